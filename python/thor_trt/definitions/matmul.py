@@ -1,0 +1,90 @@
+"""A matrix product in each arithmetic, and the norm in front of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from thor_trt import formats
+from thor_trt.contracts import WeightFormat
+from thor_trt.errors import Error
+
+# The first of each is Thor's.
+ARITHMETICS = {"bf16": ("bf16",), "fp8": ("w8a8",), "nvfp4": ("w4a4", "w4a8")}
+SMALLEST_BOUND = 2.0**-60  # Keeps the reciprocal of an all-zero row's scale finite.
+
+
+def modulation_row(tensors: Mapping[str, Tensor], row: int) -> Tensor:
+    """One row of table plus modulation, shaped to broadcast over `x`."""
+    summed = (tensors["modulation_table"] + tensors["modulation"])[:, :, row]
+    batch, groups, width = summed.shape
+    return summed.view(batch, groups, *[1] * (tensors["x"].ndim - 3), width)
+
+
+def layer_norm(x: Tensor, epsilon: float) -> Tensor:
+    return torch.nn.functional.layer_norm(x.float(), x.shape[-1:], eps=epsilon)
+
+
+def modulated_norm(
+    tensors: Mapping[str, Tensor], epsilon: float, shift_row: int, scale_row: int
+) -> Tensor:
+    scale, shift = modulation_row(tensors, scale_row), modulation_row(tensors, shift_row)
+    return layer_norm(tensors["x"], epsilon) * (1 + scale) + shift
+
+
+def quantise_rows(x: Tensor, arithmetic: str, bound: Tensor | None = None) -> Tensor:
+    """`x` [M, K] as the tensor cores see it. Each row is scaled to its own bound or maximum."""
+    if arithmetic == "exact":
+        return x
+    if arithmetic == "bf16":
+        return x.bfloat16().float()
+    bound = (x.abs().amax(-1, keepdim=True) if bound is None else bound).clamp(min=SMALLEST_BOUND)
+    if arithmetic == "w4a4":
+        scale = bound * (1 / (formats.E4M3_MAX * formats.E2M1_MAX))
+        return formats.decode_nvfp4(*formats.encode_nvfp4(x * (1 / scale))) * scale
+    scale = bound * (1 / formats.E4M3_MAX)
+    return formats.round_to_e4m3(x * (1 / scale)) * scale
+
+
+def decode_weight(
+    tensors: Mapping[str, Tensor], weight_format: WeightFormat, arithmetic: str, prefix: str = ""
+) -> Tensor:
+    """The [N, K] matrix in FP32, as the tensor cores see it."""
+    weight = tensors[f"{prefix}weight"]
+    if weight_format == "bf16":
+        return weight.float()
+    if weight_format == "fp8":
+        values = formats.decode_e4m3(weight)
+    else:
+        values = formats.decode_nvfp4(weight, tensors[f"{prefix}block_scales"])
+    if arithmetic == "w4a8":
+        values = formats.round_to_e4m3(values * (1 / formats.E2M1_MAX)) * formats.E2M1_MAX
+    scales = tensors[f"{prefix}global_scales"]
+    return (values.unflatten(0, (len(scales), -1)) * scales.view(-1, 1, 1)).flatten(0, 1)
+
+
+def linear(
+    x: Tensor,
+    tensors: Mapping[str, Tensor],
+    weight_format: WeightFormat,
+    arithmetic: str | None,
+    prefix: str = "",
+    bound: Tensor | None = None,
+) -> Tensor:
+    """quantise(x) @ weight.T + bias in FP32. `bound` [..., 1] limits the rows of `x`."""
+    allowed = ARITHMETICS[weight_format]
+    arithmetic = arithmetic or allowed[0]
+    if arithmetic not in (*allowed, "exact"):
+        raise Error(f"{weight_format} weights have no arithmetic {arithmetic!r}; use {allowed}.")
+    row_bounds = None if bound is None else bound.reshape(-1, 1)
+    rows = quantise_rows(x.reshape(-1, x.shape[-1]), arithmetic, row_bounds)
+    y = rows @ decode_weight(tensors, weight_format, arithmetic, prefix).T
+    if f"{prefix}bias" in tensors:
+        y += tensors[f"{prefix}bias"].float()
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def gelu(x: Tensor) -> Tensor:
+    return torch.nn.functional.gelu(x, approximate="tanh")

@@ -1,0 +1,78 @@
+"""E4M3 and NVFP4 in plain PyTorch: the specification of the bytes that the kernels read."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+E4M3_MAX = 448.0
+E2M1_MAX = 6.0
+NVFP4_BLOCK = 16
+SCALE_TILE_ROWS = 128
+SCALE_TILE_COLUMNS = 4
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def round_to_e4m3(x: Tensor) -> Tensor:
+    """The nearest E4M3 value, saturating, as FP32."""
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).float()
+
+
+def decode_e4m3(data: Tensor) -> Tensor:
+    return data.view(torch.float8_e4m3fn).float()
+
+
+def encode_e2m1(x: Tensor) -> Tensor:
+    """UINT8 codes of the nearest E2M1 values, ties to the even code, saturating."""
+    # The code is a concave, piecewise linear function of the magnitude. FP64 keeps it exact.
+    size = x.abs().double().clamp(max=E2M1_MAX)
+    code = torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4).round()
+    return code.to(torch.uint8) | (x.signbit().to(torch.uint8) << 3)
+
+
+def decode_e2m1(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
+    return torch.cat((magnitudes, -magnitudes))[codes.int()]
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """[..., K] codes to INT8 [..., K/2], the even element in the low nibble."""
+    return (codes[..., 0::2] | (codes[..., 1::2] << 4)).view(torch.int8)
+
+
+def unpack_nibbles(data: Tensor) -> Tensor:
+    data = data.view(torch.uint8)
+    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def swizzle_scales(scales: Tensor) -> Tensor:
+    """Row-major scale bytes [R, C] to the 128x4 tiles that Thor's tensor cores read."""
+    rows, columns = scales.shape
+    padding = (0, -columns % SCALE_TILE_COLUMNS, 0, -rows % SCALE_TILE_ROWS)
+    padded = torch.nn.functional.pad(scales.view(torch.int8), padding)
+    tiles = padded.view(-1, 4, 32, padded.shape[1] // SCALE_TILE_COLUMNS, SCALE_TILE_COLUMNS)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(padded.shape)
+
+
+def unswizzle_scales(swizzled: Tensor, rows: int, columns: int) -> Tensor:
+    tiles = swizzled.view(-1, swizzled.shape[1] // SCALE_TILE_COLUMNS, 32, 4, SCALE_TILE_COLUMNS)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(swizzled.shape)[:rows, :columns]
+
+
+def encode_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes [R, K/2] and swizzled block scales of `x` [R, K], given in units of its global scale.
+
+    This is the activations' rule: a block too small for any scale becomes zeros.
+    """
+    blocks = x.unflatten(-1, (-1, NVFP4_BLOCK))
+    scales = round_to_e4m3(blocks.abs().amax(-1, keepdim=True) * (1 / E2M1_MAX))
+    codes = encode_e2m1(blocks * torch.where(scales > 0, 1 / scales, 0)).flatten(-2)
+    return pack_nibbles(codes), swizzle_scales(scales.squeeze(-1).to(torch.float8_e4m3fn))
+
+
+def decode_nvfp4(data: Tensor, swizzled_scales: Tensor) -> Tensor:
+    """Code times block scale, [R, K] in FP32; the global scale is still to be applied."""
+    values = decode_e2m1(unpack_nibbles(data)).unflatten(-1, (-1, NVFP4_BLOCK))
+    scales = decode_e4m3(unswizzle_scales(swizzled_scales, values.shape[0], values.shape[1]))
+    return (values * scales.unsqueeze(-1)).flatten(-2)
