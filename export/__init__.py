@@ -1,0 +1,1 @@
+"""Turn checkpoints into ONNX bundles whose heavy regions are plugin nodes."""

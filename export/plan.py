@@ -1,0 +1,43 @@
+"""A graph without its weights, and the recipes that fill it from a checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx
+
+
+@dataclass(frozen=True)
+class Copied:
+    """Checkpoint tensors joined along axis 0, then cast and reshaped to match the initializer."""
+
+    initializer: str
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Matrices of one shape joined along axis 0, each with a global scale of its own.
+
+    The string fields name initializers; `thor_trt.contracts.weight_ports` gives their layouts.
+    """
+
+    keys: tuple[str, ...]
+    weight_format: Literal["fp8", "nvfp4"]
+    weight: str
+    global_scales: str
+    block_scales: str | None = None
+    hidden_bound: str | None = None  # For an FFN's first matrix; it also needs the bias.
+    bias_key: str | None = None
+
+
+Recipe = Copied | Quantised
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An initializer that a recipe names has its type and shape but no data; others are inline."""
+
+    model: onnx.ModelProto
+    recipes: tuple[Recipe, ...]
