@@ -1,0 +1,1 @@
+"""Build TensorRT engines from a bundle. Nothing here imports torch or diffusers."""

@@ -1,0 +1,85 @@
+"""Finding TensorRT and a GPU, and what each TensorRT version needs."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+import os
+from types import ModuleType
+
+from thor_trt.errors import Error
+
+Version = tuple[int, int]
+
+OLDEST: Version = (10, 13)
+COMPILER_VARIABLE = "__LUNOWUD"
+
+_HOW_TO_GET = (
+    "On Jetson Thor, run `sudo apt install nvidia-jetpack` and make the virtual environment with "
+    "`--system-site-packages`, so that it sees JetPack's TensorRT. Elsewhere, run "
+    "`pip install tensorrt`. An engine runs only on the kind of machine that built it."
+)
+
+
+def uses_rtx() -> bool:
+    """TensorRT-RTX builds with no GPU, which suits a trial of graphs that have no plugins."""
+    choice = os.environ.get("THOR_TRT_BUILDER") or "tensorrt"
+    if choice not in ("tensorrt", "rtx"):
+        raise Error(f"THOR_TRT_BUILDER is {choice!r}; use tensorrt or rtx.")
+    return choice == "rtx"
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec(_modules()[-1]) is not None
+
+
+def import_tensorrt() -> ModuleType:
+    try:
+        return [importlib.import_module(name) for name in _modules()][-1]
+    except (ImportError, OSError) as error:
+        advice = "Install thor-trt's `test` extra." if uses_rtx() else _HOW_TO_GET
+        raise Error(f"TensorRT cannot be imported ({error}). {advice}") from error
+
+
+def version(trt: ModuleType) -> Version:
+    major, minor = (int(part) for part in trt.__version__.split(".")[:2])
+    if (major, minor) < OLDEST and not uses_rtx():
+        raise Error(f"TensorRT {trt.__version__} is too old; 10.13 is the oldest. {_HOW_TO_GET}")
+    return major, minor
+
+
+def has_gpu() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return not failed and count.value > 0
+
+
+def compiler_environment(tensorrt: Version) -> dict[str, str]:
+    """Switches that avoid known faults in TensorRT's graph compiler. The user's own ones win.
+
+    They are undocumented; NVIDIA's TensorRT Edge-LLM sets the same ones for the same versions.
+    """
+    flags = {}
+    if tensorrt >= (10, 13):
+        flags["-peep:fc_h_fusion"] = "off"  # Fusing sibling MatMuls gives wrong results.
+    if (10, 13) <= tensorrt < (10, 15) or tensorrt >= (11, 0):
+        flags["-peep:match_dual_gemm"] = "off"
+    if tensorrt >= (10, 15):
+        flags["-mlir:autotune:num_threads"] = "1"
+        flags["-mlir:collective:fp4"] = "off"
+        flags["-cask_fusion:async_policy"] = "1"
+    if tensorrt >= (11, 1):
+        flags["-kgen:codegen:cuda_tile"] = "0"  # All-zero MXFP8 blocks become NaN.
+    own = os.environ.get(COMPILER_VARIABLE, "").split()
+    taken = {flag.partition("=")[0] for flag in own}
+    words = [*(f"{key}={value}" for key, value in flags.items() if key not in taken), *own]
+    return {COMPILER_VARIABLE: " ".join(words)} if words else {}
+
+
+def _modules() -> list[str]:
+    return ["tensorrt_rtx_libs", "tensorrt_rtx_bindings"] if uses_rtx() else ["tensorrt"]
