@@ -1,0 +1,1 @@
+"""Export of Wan2.2's transformers."""
