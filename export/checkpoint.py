@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -14,7 +19,7 @@ from thor_trt.bundle import stays_inside
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 _LFS_POINTER_START = b"version https://git-lfs"
 
@@ -26,6 +31,14 @@ class Weights(Protocol):
     def tensor(self, key: str, rows: slice = ...) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    offset: int
+    dtype: str
+    shape: Shape
+
+
 class Checkpoint:
     """The files `<folder>/<stem>*.safetensors`, which must hold exactly `shapes`."""
 
@@ -34,54 +47,58 @@ class Checkpoint:
         self.files = _find_files(repository, folder, stem)
         self._repository = repository
         self._where = repository.describe(folder)
-        self._holders: dict[str, Any] = {}
+        self._tensors: dict[str, _Stored] = {}
 
     def download_bytes(self) -> int:
         return self._repository.download_bytes(self.files)
 
     def open(self) -> None:
         """Fetches the files and checks their headers, once."""
-        if self._holders:
+        if self._tensors:
             return
-        holders: dict[str, Any] = {}
+        tensors: dict[str, _Stored] = {}
         for name in self.files:
             where = self._repository.describe(name)
-            file = _open_file(self._repository.fetch(name), where)
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                if key in holders:
+            for key, stored in _read_header(self._repository.fetch(name), where).items():
+                if key in tensors:
                     raise Error(f"{where} repeats {key} of another shard. Download them again.")
-                self._check_tensor(key, file.get_slice(key), where)
-                holders[key] = file
-        if extra := sorted(holders.keys() - self.shapes.keys()):
+                self._check_tensor(key, stored, where)
+                tensors[key] = stored
+        if extra := sorted(tensors.keys() - self.shapes.keys()):
             raise Error(
                 f"{self._where} holds {abridge(extra)}, which its config has no place for, and "
                 "leaving them out would change the model. Use the config that came with these "
                 "weights, and merge any LoRA into them first."
             )
-        if missing := sorted(self.shapes.keys() - holders.keys()):
+        if missing := sorted(self.shapes.keys() - tensors.keys()):
             raise Error(
                 f"{self._where} lacks {abridge(missing)}. Download it again, with the config "
                 "that came with these weights."
             )
-        self._holders = holders
+        self._tensors = tensors
 
     def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
+        """Read, not mapped: every page seen through a mapping would stay in resident memory."""
         self.open()
-        try:
-            return self._holders[key].get_slice(key)[rows]
-        except SafetensorError as error:
-            raise Error(f"cannot read {key} in {self._where}: {error}. Check the file.") from None
+        stored = self._tensors[key]
+        dtype = _FLOAT_TYPES[stored.dtype]
+        first, last, _ = rows.indices(stored.shape[0])
+        row_bytes = math.prod(stored.shape[1:]) * dtype.itemsize
+        size = (last - first) * row_bytes
+        data = np.fromfile(stored.path, np.uint8, size, offset=stored.offset + first * row_bytes)
+        if len(data) != size:
+            raise Error(f"{stored.path} was truncated while {key} was read. Download it again.")
+        return torch.from_numpy(data).view(dtype).view(-1, *stored.shape[1:])
 
-    def _check_tensor(self, key: str, header: Any, where: str) -> None:
-        if header.get_dtype() not in _FLOAT_TYPES and key in self.shapes:
+    def _check_tensor(self, key: str, stored: _Stored, where: str) -> None:
+        if stored.dtype not in _FLOAT_TYPES and key in self.shapes:
             raise Error(
-                f"{where} stores {key} as {header.get_dtype()}. Export from an unquantised "
-                f"checkpoint ({', '.join(_FLOAT_TYPES)})."
+                f"{where} stores {key} as {stored.dtype}. Export from an unquantised checkpoint "
+                f"({', '.join(_FLOAT_TYPES)})."
             )
-        shape = tuple(header.get_shape())
-        if shape != self.shapes.get(key, shape):
+        if stored.shape != self.shapes.get(key, stored.shape):
             raise Error(
-                f"{where}: {key} has shape {list(shape)}, but the config implies "
+                f"{where}: {key} has shape {list(stored.shape)}, but the config implies "
                 f"{list(self.shapes[key])}. Use the config that came with these weights."
             )
 
@@ -118,14 +135,23 @@ def _files_of_index(repository: Repository, folder: str, index: str) -> list[str
     return [f"{folder}/{shard}" for shard in shards]
 
 
-def _open_file(path: Path, where: str) -> Any:
-    try:
-        # Not mapped: every page read through a mapping would stay in our resident memory.
-        return safe_open(path, framework="pt", backend="pread")
-    except SafetensorError as error:
-        with path.open("rb") as file:
+def _read_header(path: Path, where: str) -> dict[str, _Stored]:
+    """safetensors checks the header against the file, but does not tell us the offsets."""
+    with path.open("rb") as file:
+        try:
+            safe_open(path, framework="np", backend="pread")
+        except SafetensorError as error:
             if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
                 raise Error(f"{where} is only a Git LFS pointer. Run `git lfs pull`.") from None
-        raise Error(
-            f"{where} is truncated or is not a safetensors file ({error}). Download it again."
-        ) from None
+            raise Error(
+                f"{where} is truncated or is not a safetensors file ({error}). Download it again."
+            ) from None
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    return {
+        key: _Stored(
+            path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
+        )
+        for key, entry in header.items()
+        if key != "__metadata__"
+    }
