@@ -12,9 +12,8 @@ from export.checkpoint import Checkpoint, Weights
 from export.repository import Repository, contents, open_repository, read_json
 from export.wan import miniature
 from export.wan.config import Config, parse_config, tensor_shapes
+from export.wan.options import EXAMPLE_MODEL
 from thor_trt.errors import Error
-
-EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 
 _INDEX = "model_index.json"
 _PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")

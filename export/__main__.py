@@ -1,0 +1,111 @@
+"""The `python -m export` command. A subcommand imports torch only once it has work to do."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from engines.cli import add_build_options
+from export.wan import options as wan_options
+from thor_trt.errors import Error
+
+PAST_TOLERANCE = 1
+USER_MISTAKE = 2
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except (Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return USER_MISTAKE
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Abbreviations would become ambiguous as options are added.
+    parser = argparse.ArgumentParser(
+        "python -m export", description="Turn a checkpoint into an ONNX bundle.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    wan = command("wan22", "Export Wan2.2's transformers.")
+    wan_options.add_options(wan)
+    _add_output_options(wan, Path("out/wan22"))
+    wan.set_defaults(run=_export_wan)
+
+    verify = command("verify", "Compare a bundle with diffusers; exit with 1 past the tolerance.")
+    verify.add_argument("bundle", type=Path, metavar="DIR")
+    verify.add_argument(
+        "--model", metavar="M", help="the checkpoint; needed if the bundle came from a folder"
+    )
+    verify.add_argument(
+        "--backend",
+        type=str.lower,
+        default="auto",
+        metavar="B",
+        help="reference (any CPU), cuda, or auto (the default)",
+    )
+    verify.set_defaults(run=_verify)
+    return parser
+
+
+def _add_output_options(parser: argparse.ArgumentParser, default_out: Path) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=default_out,
+        metavar="DIR",
+        help="a new or empty folder, or a bundle to replace (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the download, disk and memory needed"
+    )
+    parser.add_argument(
+        "--no-build", action="store_true", help="build no engines, even where TensorRT is present"
+    )
+    add_build_options(parser)
+
+
+def _export_wan(args: argparse.Namespace) -> int:
+    options = wan_options.resolve_options(args)
+    if not args.model:
+        choice = f"--precision {options.precision}" if options.plugins else "--no-plugins"
+        print(
+            "No --model was given, so this is a built-in miniature of Wan2.2 with random weights.\n"
+            "For the real model:\n"
+            f"  python -m export wan22 --model {wan_options.EXAMPLE_MODEL} {choice}",
+            flush=True,
+        )
+    from export.wan import command
+
+    command.run(args, options)
+    return 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    from thor_trt.bundle import read_manifest
+
+    read_manifest(args.bundle)  # A wrong folder is reported before the slow imports.
+    from export.verify import verify
+
+    return 0 if verify(args.bundle, args.model, args.backend) else PAST_TOLERANCE
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    for package in ("export", "engines", "thor_trt"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `kill` cleans up too.
+    sys.exit(main())

@@ -1,0 +1,146 @@
+"""The folder that a bundle goes to: checked first, then filled whole or not at all."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from export.repository import abridge
+from thor_trt.bundle import MANIFEST_NAME
+from thor_trt.errors import Error
+
+_CACHES = ("*.engine",)  # Built from the bundle, so they go when it is replaced.
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def check_destination(out: Path) -> None:
+    """`out` may be absent, empty, or a bundle with nothing else in it."""
+    out = out.resolve()
+    if not out.exists():
+        if not (parent := _nearest_existing(out)).is_dir():
+            raise Error(f"cannot create {out}: {parent} is a file. Choose another --out.")
+        return
+    if not out.is_dir():
+        raise Error(f"{out} is a file. Choose another --out.")
+    if out.is_mount() or Path.cwd().is_relative_to(out):
+        what = "a mount point" if out.is_mount() else "or holds the current folder"
+        raise Error(f"{out} is {what}, so it cannot be replaced. Use --out {out / 'bundle'}.")
+    own = _bundle_files(out)
+    present = (path.relative_to(out) for path in out.rglob("*") if not _is_folder(path))
+    if own is None:
+        if any(out.iterdir()):
+            raise Error(f"{out} exists and is not a bundle. Choose another --out, or remove it.")
+    elif others := [str(path) for path in present if str(path) not in own and not _is_cache(path)]:
+        raise Error(
+            f"replacing the bundle in {out} would delete {abridge(sorted(others))}, which export "
+            "did not write. Move them, or choose another --out."
+        )
+
+
+def check_space(needs: Mapping[Path, int]) -> None:
+    """`needs` gives the bytes to be written under each path. Those on one disk add up."""
+    disks: dict[int, list[Path]] = {}
+    for path, size in needs.items():
+        if size:
+            disks.setdefault(_nearest_existing(path).stat().st_dev, []).append(path)
+    for paths in disks.values():
+        needed = sum(needs[path] for path in paths)
+        free = shutil.disk_usage(_nearest_existing(paths[0])).free
+        if needed > free:
+            raise Error(
+                f"{gibibytes(needed)} must be written to {' and '.join(map(str, paths))}, and the "
+                f"disk has {gibibytes(free)} free. Make room, or choose another disk with --out "
+                "(HF_HOME, for downloads)."
+            )
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """Yields an empty folder, which takes the place of `out` if the block ends normally."""
+    out = out.resolve()
+    work = out.with_name(f".{out.name}.partial")
+    new, old = work / "new", work / "old"
+
+    def clean_up() -> None:
+        if old.exists() and not out.exists():  # Stopped between the two renames.
+            old.rename(out)
+        for folder in (new, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        with _locked(work, out):
+            try:
+                clean_up()  # After an export that was killed.
+                new.mkdir()
+                yield new
+                for path in (*new.rglob("*"), new):
+                    _flush(path)
+                check_destination(out)  # An export is long enough for this to have changed.
+                if out.exists():
+                    out.rename(old)
+                new.rename(out)
+            finally:
+                clean_up()
+                if not any(work.iterdir()):
+                    work.rmdir()
+    except OSError as error:
+        culprit = f" ({error.filename})" if error.filename else ""
+        raise Error(
+            f"cannot write {out}: {error.strerror}{culprit}. Fix that, or choose another --out."
+        ) from None
+
+
+@contextmanager
+def _locked(work: Path, out: Path) -> Iterator[None]:
+    descriptor = os.open(work, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(
+                f"another export is writing {out}. Wait, or choose another --out."
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _bundle_files(folder: Path) -> set[str] | None:
+    """Laxer than `read_manifest`: a bundle with a truncated file is there to be replaced."""
+    try:
+        manifest = json.loads((folder / MANIFEST_NAME).read_bytes())
+        if {"format_version", "model", "parts"} <= manifest.keys():
+            return {MANIFEST_NAME, *manifest["files"].keys()}
+    except (OSError, ValueError, RecursionError, AttributeError, KeyError):
+        pass
+    return None
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _is_cache(path: Path) -> bool:
+    return any(path.match(pattern) for pattern in _CACHES)
+
+
+def _nearest_existing(path: Path) -> Path:
+    path = path.resolve()
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())

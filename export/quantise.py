@@ -1,0 +1,157 @@
+"""Weights to NVFP4 and FP8, with the codes and scales that NVIDIA's ModelOpt gives.
+
+Speed comes from the cache: a matrix goes through in pieces small enough for every temporary to
+stay there, and each step is one contiguous NumPy loop that vectorises.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thor_trt import formats
+from thor_trt.formats import E2M1_MAX, E4M3_MAX, NVFP4_BLOCK
+
+_PIECE = 1 << 18  # Elements.
+_SMALLEST_E4M3 = np.float32(2.0**-9)
+# ModelOpt divides by zero below this, for an all-zero matrix above all.
+_SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal
+
+_E4M3_VALUES = formats.decode_e4m3(torch.arange(256, dtype=torch.uint8)).numpy()
+_BYTE_VALUES = formats.decode_e2m1(formats.unpack_nibbles(torch.arange(256).byte()[:, None]))
+_BYTE_SQUARES = _BYTE_VALUES.square().sum(1).numpy()
+
+# The largest magnitude that rounds to each of the E2M1 codes 0 to 6. Ties go to the even code.
+_E2M1_LIMITS = np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0], np.float32)
+_E2M1_LIMITS[1::2] = np.nextafter(_E2M1_LIMITS[1::2], np.float32(0))
+
+
+class NotFinite(ValueError):
+    """A tensor holds NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class QuantisedMatrix:
+    codes: Tensor  # INT8: [N, K] of E4M3, or [N, K/2] of E2M1 pairs.
+    global_scale: float
+    block_scales: Tensor | None = None  # INT8 [N, K/16] of E4M3, not yet swizzled.
+
+
+def quantise_fp8(matrix: Tensor) -> QuantisedMatrix:
+    """`matrix` is BF16, FP16 or FP32 [N, K]."""
+    values = matrix.reshape(-1)
+    global_scale = _global_scale(values, E4M3_MAX)
+    codes = np.empty(len(values), np.uint8)
+    for piece in _pieces(len(values)):
+        codes[piece] = _encode_e4m3(_widen(values[piece]) / global_scale)
+    return QuantisedMatrix(_as_int8(codes, len(matrix)), float(global_scale))
+
+
+def quantise_nvfp4(matrix: Tensor) -> QuantisedMatrix:
+    """`matrix` is BF16, FP16 or FP32 [N, K], with K a multiple of 16."""
+    if matrix.shape[1] % NVFP4_BLOCK:
+        raise ValueError(f"NVFP4 needs rows of a multiple of {NVFP4_BLOCK}, not {matrix.shape[1]}")
+    values = matrix.reshape(-1)
+    global_scale = _global_scale(values, E2M1_MAX * E4M3_MAX)
+    codes = np.empty(len(values) // 2, np.uint8)
+    scales = np.empty(len(values) // NVFP4_BLOCK, np.uint8)
+    for piece in _pieces(len(values)):
+        wide = _widen(values[piece])
+        block_scales = _block_scales(wide, global_scale)
+        divisors = _E4M3_VALUES.take(block_scales) * global_scale
+        codes[piece.start // 2 : piece.stop // 2] = _encode_e2m1_pairs(
+            wide / divisors.repeat(NVFP4_BLOCK)
+        )
+        scales[piece.start // NVFP4_BLOCK : piece.stop // NVFP4_BLOCK] = block_scales
+    rows = len(matrix)
+    return QuantisedMatrix(_as_int8(codes, rows), float(global_scale), _as_int8(scales, rows))
+
+
+def largest_row_norm(matrix: QuantisedMatrix) -> float:
+    """An FP32 value that the L2 norm of no row of the dequantised NVFP4 matrix exceeds."""
+    assert matrix.block_scales is not None
+    codes, scales = (data.numpy().view(np.uint8) for data in (matrix.codes, matrix.block_scales))
+    bytes_per_block = np.ones(NVFP4_BLOCK // 2, np.float32)
+    largest = 0.0
+    for rows in _pieces(len(codes), max(1, _PIECE // codes.shape[1])):
+        block_squares = _BYTE_SQUARES.take(codes[rows]).reshape(-1, len(bytes_per_block))
+        squares = (block_squares @ bytes_per_block) * _E4M3_VALUES.take(scales[rows].ravel()) ** 2
+        row_squares = squares.reshape(-1, scales.shape[1]).sum(1, dtype=np.float64)
+        largest = max(largest, row_squares.max())
+    # The sums are exact. The margin covers FP32's rounding of the weights and of the result.
+    return math.sqrt(largest) * matrix.global_scale * (1 + 2.0**-20)
+
+
+def largest_magnitude(values: Tensor) -> float:
+    """Raises `NotFinite` where there is none."""
+    # Without its sign, a float orders as an integer does, with NaN above all else.
+    bits = values.reshape(-1).view(torch.int32 if values.itemsize == 4 else torch.int16).numpy()
+    no_sign = np.iinfo(bits.dtype).max
+    largest = max((bits[piece] & no_sign).max() for piece in _pieces(len(bits)))
+    magnitude = torch.tensor(largest).view(values.dtype).item()
+    if not math.isfinite(magnitude):
+        raise NotFinite
+    return magnitude
+
+
+def _pieces(length: int, step: int = _PIECE) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def _widen(values: Tensor) -> np.ndarray:
+    return values.float().numpy()
+
+
+def _as_int8(data: np.ndarray, rows: int) -> Tensor:
+    return torch.from_numpy(data).view(torch.int8).view(rows, -1)
+
+
+def _global_scale(values: Tensor, largest_code: float) -> np.float32:
+    scale = np.float32(largest_magnitude(values)) / np.float32(largest_code)
+    return max(scale, _SMALLEST_GLOBAL_SCALE)
+
+
+def _block_scales(values: np.ndarray, global_scale: np.float32) -> np.ndarray:
+    # Overlapping shifts do needless work, but a reduction over 16 elements does not vectorise.
+    largest = np.abs(values).view(np.int32)
+    for shift in (8, 4):
+        largest = np.maximum(largest[:-shift], largest[shift:])
+    step = NVFP4_BLOCK
+    largest = np.maximum(
+        np.maximum(largest[0::step], largest[1::step]),
+        np.maximum(largest[2::step], largest[3::step]),
+    )
+    scales = largest.view(np.float32) / (np.float32(E2M1_MAX) * global_scale)
+    scales[scales == 0] = 1
+    return _encode_e4m3(np.maximum(scales, _SMALLEST_E4M3))
+
+
+def _encode_e2m1_pairs(values: np.ndarray) -> np.ndarray:
+    codes = (values < 0).view(np.uint8) * np.uint8(8)
+    magnitudes = np.abs(values, out=values)
+    for limit in _E2M1_LIMITS:
+        codes += (magnitudes > limit).view(np.uint8)
+    pairs = codes.view(np.uint16)
+    return (pairs | (pairs >> 4)).astype(np.uint8)
+
+
+def _encode_e4m3(values: np.ndarray) -> np.ndarray:
+    """For magnitudes below 464, which round to at most 448. Overwrites `values`.
+
+    Adding 2^20 times a value's binade lets the FPU round it to three mantissa bits, which end up
+    at the bottom of the sum. The addend carries the code's exponent field in those same bits.
+    """
+    signs = np.signbit(values).view(np.uint8) * np.uint8(128)
+    magnitudes = np.abs(values, out=values)
+    smallest_normal_exponent = 127 - 6
+    addends = magnitudes.view(np.int32) >> 23
+    np.clip(addends, smallest_normal_exponent, 255, out=addends)
+    addends *= (1 << 23) + 8
+    addends += (20 << 23) - 8 * smallest_normal_exponent
+    magnitudes += addends.view(np.float32)
+    return magnitudes.view(np.int32).astype(np.uint8) | signs

@@ -1,0 +1,130 @@
+"""Streams a checkpoint through a plan's recipes into an ONNX file and its external data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor
+
+from export import quantise
+from export.checkpoint import Weights
+from export.plan import Copied, Plan, Quantised, Recipe
+from export.repository import abridge
+from thor_trt import formats
+from thor_trt.bundle import PartFiles
+from thor_trt.errors import Error
+
+ALIGNMENT = 256
+
+_COPY_ELEMENTS = 1 << 22
+_QUANTISERS = {"fp8": quantise.quantise_fp8, "nvfp4": quantise.quantise_nvfp4}
+_TORCH_TYPES: dict[int, torch.dtype] = {
+    onnx.TensorProto.BFLOAT16: torch.bfloat16,
+    onnx.TensorProto.FLOAT: torch.float32,
+    onnx.TensorProto.INT8: torch.int8,
+}
+
+Initializers = dict[str, onnx.TensorProto]
+# An initializer's name and its next bytes. Its pieces come together, and in order.
+Pieces = Iterator[tuple[str, Tensor]]
+
+
+def write_part(
+    folder: Path, name: str, plan: Plan, weights: Weights, advance: Callable[[int], object]
+) -> PartFiles:
+    """Memory holds one matrix at a time. `advance` is told how many more weights are done."""
+    _check_nothing_is_dropped(name, plan, weights)
+    files = PartFiles(onnx=f"{name}.onnx", data=f"{name}.onnx.data")
+    model = onnx.ModelProto()
+    model.CopyFrom(plan.model)
+    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+    extents: dict[str, tuple[int, int]] = {}
+    done: set[str] = set()
+    with (folder / files["data"]).open("wb") as data:
+        for recipe in plan.recipes:
+            for target, piece in _pieces(recipe, weights, initializers, name):
+                if target not in extents:
+                    data.write(bytes(-data.tell() % ALIGNMENT))
+                offset, length = extents.get(target, (data.tell(), 0))
+                length += data.write(piece.reshape(-1).view(torch.uint8).numpy().data)
+                extents[target] = offset, length
+            advance(sum(math.prod(weights.shapes[key]) for key in set(recipe.keys) - done))
+            done.update(recipe.keys)
+    for target, (offset, length) in extents.items():
+        _point_at(initializers[target], files["data"], offset, length)
+    (folder / files["onnx"]).write_bytes(model.SerializeToString())
+    return files
+
+
+def _check_nothing_is_dropped(name: str, plan: Plan, weights: Weights) -> None:
+    used = {key for recipe in plan.recipes for key in recipe.keys}
+    if unused := sorted(weights.shapes.keys() - used):
+        raise Error(
+            f"the graph of {name} does not use {abridge(unused)}, so it is not the checkpoint's "
+            "model. Install the diffusers release that constraints.txt names."
+        )
+
+
+def _pieces(recipe: Recipe, weights: Weights, initializers: Initializers, part: str) -> Pieces:
+    if isinstance(recipe, Copied):
+        dtype = _TORCH_TYPES[initializers[recipe.initializer].data_type]
+        return _copy(recipe, weights, dtype, part)
+    return _quantise(recipe, weights, part)
+
+
+def _copy(recipe: Copied, weights: Weights, dtype: torch.dtype, part: str) -> Pieces:
+    for key in recipe.keys:
+        rows, *row_shape = weights.shapes[key]
+        step = max(1, _COPY_ELEMENTS // math.prod(row_shape))
+        for first in range(0, rows, step):
+            piece = weights.tensor(key, slice(first, first + step)).to(dtype)
+            with _blaming(part, key):
+                quantise.largest_magnitude(piece)
+            yield recipe.initializer, piece
+
+
+def _quantise(recipe: Quantised, weights: Weights, part: str) -> Pieces:
+    global_scales, block_scales, row_norms = [], [], []
+    for key in recipe.keys:
+        with _blaming(part, key):
+            matrix = _QUANTISERS[recipe.weight_format](weights.tensor(key))
+        yield recipe.weight, matrix.codes
+        global_scales.append(matrix.global_scale)
+        if matrix.block_scales is not None:
+            block_scales.append(matrix.block_scales)
+        if recipe.hidden_bound:
+            row_norms.append(quantise.largest_row_norm(matrix))
+    yield recipe.global_scales, torch.tensor(global_scales, dtype=torch.float32)
+    if recipe.block_scales:
+        yield recipe.block_scales, formats.swizzle_scales(torch.cat(block_scales))
+    if recipe.hidden_bound:
+        assert recipe.bias_key is not None
+        with _blaming(part, recipe.bias_key):
+            bias = quantise.largest_magnitude(weights.tensor(recipe.bias_key).bfloat16())
+        yield recipe.hidden_bound, torch.tensor([max(row_norms), bias], dtype=torch.float32)
+
+
+@contextmanager
+def _blaming(part: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except quantise.NotFinite:
+        raise Error(
+            f"{key} of {part} holds NaN or infinity. The checkpoint is damaged: download it again."
+        ) from None
+
+
+def _point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    expected = math.prod(tensor.dims) * _TORCH_TYPES[tensor.data_type].itemsize
+    if length != expected:
+        raise RuntimeError(f"the recipe of {tensor.name} gave {length} bytes, not {expected}")
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
