@@ -59,6 +59,11 @@ struct Tactic {
   void (*launch)(const Call&, const Gpu&, Workspace&, Stream);
 };
 
+constexpr int32_t kPortableTactic = 1;
+constexpr int32_t kSm90Tactic = 2;
+const char* refuses_before_ampere(const Gpu& gpu);
+const char* refuses_all_but_hopper(const Gpu& gpu);
+
 struct Op {
   const char* name;
   std::vector<AttributeSpec> attributes;

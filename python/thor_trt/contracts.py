@@ -120,7 +120,7 @@ class SparseAttention:
     mode "self": Q, K and V are columns of `x` [B, F, H, W, C]. Q and K get 3D RoPE, and each
     block of 256 queries attends to its best `kept_blocks` [1] blocks of 128 keys (0 or less: all).
     mode "cross": Q is in `x` [B, ..., C], K and V are in `context` [B, T, C']; dense, no RoPE.
-    `output_blocks` adds the choice as an output: ascending key blocks, padded with -1.
+    `output_blocks` adds self's choice as an output: ascending key blocks, padded with -1.
     """
 
     heads: int = 1

@@ -60,15 +60,16 @@ def unswizzle_scales(swizzled: Tensor, rows: int, columns: int) -> Tensor:
     return tiles.permute(0, 3, 2, 1, 4).reshape(swizzled.shape)[:rows, :columns]
 
 
-def encode_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes [R, K/2] and swizzled block scales of `x` [R, K], given in units of its global scale.
+def encode_nvfp4(x: Tensor, factor: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    """Codes [R, K/2] and swizzled block scales of `x` [R, K] times `factor` [R, 1].
 
     This is the activations' rule: a block too small for any scale becomes zeros.
     """
     blocks = x.unflatten(-1, (-1, NVFP4_BLOCK))
-    scales = round_to_e4m3(blocks.abs().amax(-1, keepdim=True) * (1 / E2M1_MAX))
-    codes = encode_e2m1(blocks * torch.where(scales > 0, 1 / scales, 0)).flatten(-2)
-    return pack_nibbles(codes), swizzle_scales(scales.squeeze(-1).to(torch.float8_e4m3fn))
+    scales = round_to_e4m3(blocks.abs().amax(-1) * factor * (1 / E2M1_MAX))
+    factors = torch.where(scales > 0, factor * (1 / scales), 0)
+    codes = encode_e2m1(blocks * factors.unsqueeze(-1)).flatten(-2)
+    return pack_nibbles(codes), swizzle_scales(scales.to(torch.float8_e4m3fn))
 
 
 def decode_nvfp4(data: Tensor, swizzled_scales: Tensor) -> Tensor:

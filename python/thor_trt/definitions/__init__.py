@@ -6,19 +6,17 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, Op, SparseAttention
-from thor_trt.definitions.fused_linear import fused_linear
-from thor_trt.definitions.nvfp4_split_n_ffn import nvfp4_split_n_ffn
-from thor_trt.definitions.sparse_attention import sparse_attention
+from thor_trt import contracts
+from thor_trt.definitions import fused_linear, nvfp4_split_n_ffn, sparse_attention
 
-_DEFINITIONS: dict[type[Op], Callable[..., list[Tensor]]] = {
-    FusedLinear: fused_linear,
-    Nvfp4SplitNFfn: nvfp4_split_n_ffn,
-    SparseAttention: sparse_attention,
+_DEFINITIONS: dict[type[contracts.Op], Callable[..., list[Tensor]]] = {
+    contracts.FusedLinear: fused_linear.fused_linear,
+    contracts.Nvfp4SplitNFfn: nvfp4_split_n_ffn.nvfp4_split_n_ffn,
+    contracts.SparseAttention: sparse_attention.sparse_attention,
 }
 
 
-def run(op: Op, inputs: Sequence[Tensor], arithmetic: str | None = None) -> list[Tensor]:
+def run(op: contracts.Op, inputs: Sequence[Tensor], arithmetic: str | None = None) -> list[Tensor]:
     """The outputs of `op` for `inputs` in the contract's order, on the inputs' device.
 
     `arithmetic` is a tactic's (see docs/plugins.md), or "exact" to leave activations unrounded.

@@ -43,7 +43,7 @@ def quantise_rows(x: Tensor, arithmetic: str, bound: Tensor | None = None) -> Te
     bound = (x.abs().amax(-1, keepdim=True) if bound is None else bound).clamp(min=SMALLEST_BOUND)
     if arithmetic == "w4a4":
         scale = bound * (1 / (formats.E4M3_MAX * formats.E2M1_MAX))
-        return formats.decode_nvfp4(*formats.encode_nvfp4(x * (1 / scale))) * scale
+        return formats.decode_nvfp4(*formats.encode_nvfp4(x, 1 / scale)) * scale
     scale = bound * (1 / formats.E4M3_MAX)
     return formats.round_to_e4m3(x * (1 / scale)) * scale
 

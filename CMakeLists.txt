@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.25)
+project(thor_trt LANGUAGES NONE)
+
+option(THOR_TRT_FAKE_GPU "Replace the kernels with CPU stand-ins, for testing host code" OFF)
+option(THOR_TRT_SANITIZE "Build host code with ASan and UBSan" OFF)
+option(THOR_TRT_TESTS "Build the test programs" OFF)
+
+include(cmake/Architectures.cmake)
+if(NOT THOR_TRT_ARCHS AND NOT THOR_TRT_FAKE_GPU)
+  message(STATUS "No GPU and no THOR_TRT_ARCHS: building no kernels. Export still works.")
+  return()
+endif()
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(THOR_TRT_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# Every folder under plugins/ops is an op.
+file(GLOB contracts CONFIGURE_DEPENDS plugins/ops/*/contract.cpp)
+list(TRANSFORM contracts REPLACE ".*/([^/]+)/contract.cpp" "THOR_TRT_OP(\\1)")
+list(JOIN contracts "\n" op_list)
+file(CONFIGURE OUTPUT generated/op_list.inc CONTENT "${op_list}\n")
+
+file(GLOB host_sources CONFIGURE_DEPENDS
+  plugins/core/*.cpp plugins/device/*.cpp plugins/ops/*/*.cpp)
+add_library(thor_trt_host OBJECT ${host_sources})
+target_include_directories(thor_trt_host PUBLIC plugins PRIVATE "${PROJECT_BINARY_DIR}/generated")
+
+if(THOR_TRT_FAKE_GPU)
+  file(GLOB fake_sources CONFIGURE_DEPENDS tests/fake_gpu/*.cpp)
+  add_library(thor_trt_device OBJECT ${fake_sources})
+else()
+  include(cmake/Kernels.cmake)
+endif()
+target_include_directories(thor_trt_device PUBLIC plugins)
+
+include(cmake/SharedLibrary.cmake)
+thor_trt_shared_library(thor_trt_kernels EXPORTS
+  thor_trt_abi_version thor_trt_last_error "thor_trt_node_*" "thor_trt_internal_*")
+install(FILES plugins/include/thor_trt.h DESTINATION include)
+
+include(cmake/TensorRT.cmake)
+if(TARGET thor_trt_tensorrt_headers)
+  add_subdirectory(plugins/tensorrt)
+  if(THOR_TRT_TESTS)
+    add_subdirectory(tests/trt/host)
+  endif()
+endif()

@@ -1,0 +1,43 @@
+# Defines thor_trt_device from every .cu file.
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(FATAL_ERROR "Kernels for ${THOR_TRT_ARCHS} need nvcc. Install the CUDA 13 toolkit or "
+      "set CUDA_HOME. To install without kernels, set THOR_TRT_ARCHS=''.")
+  endif()
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+if(NOT CUTLASS_INCLUDE_DIR)
+  find_package(Python COMPONENTS Interpreter REQUIRED)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c
+    "from importlib.util import find_spec; print(find_spec('cutlass_library').submodule_search_locations[0])"
+    OUTPUT_VARIABLE cutlass_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(CUTLASS_INCLUDE_DIR "${cutlass_package}/source/include")
+endif()
+if(NOT EXISTS "${CUTLASS_INCLUDE_DIR}/cute/config.hpp")
+  message(FATAL_ERROR "CUTLASS is missing: pip install nvidia-cutlass, or set CUTLASS_INCLUDE_DIR.")
+endif()
+
+file(GLOB device_sources CONFIGURE_DEPENDS plugins/core/*.cu plugins/device/*.cu plugins/ops/*/*.cu)
+add_library(thor_trt_device OBJECT ${device_sources})
+target_include_directories(thor_trt_device SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}")
+target_compile_options(thor_trt_device PRIVATE --expt-relaxed-constexpr --ptxas-options=-warn-spills)
+
+# A file that is named for an architecture is built for that one alone.
+foreach(source IN LISTS device_sources)
+  set(archs ${THOR_TRT_ARCHS})
+  if(source MATCHES "sm([0-9]+)[^/]*\\.cu$")
+    set(archs ${CMAKE_MATCH_1}a)
+  endif()
+  list(TRANSFORM archs REPLACE "(.+)" "-gencode=arch=compute_\\1,code=sm_\\1")
+  set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${archs}")
+endforeach()
+
+cmake_host_system_information(RESULT free_mib QUERY AVAILABLE_PHYSICAL_MEMORY)
+math(EXPR jobs "1 + ${free_mib} / 3072")
+set_property(GLOBAL APPEND PROPERTY JOB_POOLS nvcc=${jobs})
+set_property(TARGET thor_trt_device PROPERTY JOB_POOL_COMPILE nvcc)

@@ -1,0 +1,15 @@
+# A library of all ops plus SOURCES, which exports only the C symbols in EXPORTS.
+function(thor_trt_shared_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "EXPORTS;SOURCES")
+  if(THOR_TRT_FAKE_GPU)
+    list(APPEND arg_EXPORTS thor_trt_fake_launch_count)
+  endif()
+  set(script "${CMAKE_CURRENT_BINARY_DIR}/${name}.map")
+  file(CONFIGURE OUTPUT "${script}" CONTENT "{ global: ${arg_EXPORTS}; local: *; };\n")
+
+  add_library(${name} SHARED ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE thor_trt_host thor_trt_device)
+  target_link_options(${name} PRIVATE "LINKER:--version-script=${script}" "LINKER:--no-undefined")
+  set_property(TARGET ${name} PROPERTY LINK_DEPENDS "${script}")
+  install(TARGETS ${name} LIBRARY DESTINATION lib)
+endfunction()

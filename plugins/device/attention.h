@@ -1,0 +1,89 @@
+// Block-sparse attention with heads of 128: the passes that pack its operands, and its cores.
+#pragma once
+
+#include "core/gpu.h"
+#include "device/matrix.h"
+
+namespace thor_trt {
+
+constexpr int kHeadWidth = 128;
+constexpr int kMaxHeads = 64;
+constexpr int kQueryBlock = 256;
+constexpr int kKeyBlock = 128;
+constexpr int kMaxKeyBlocks = 2048;
+constexpr int kKeySamples = 128;
+constexpr int kKeySampleParts = 8;
+
+// Q, K or V where the caller has it: BF16 [batch, tokens, heads * 128] inside wider rows.
+struct HeadRows {
+  const uint8_t* data = nullptr;
+  int64_t row_bytes = 0;
+  int32_t tokens = 0;
+};
+
+// Q, K or V as the cores read it: [batch, heads, padded tokens / 64] tiles (attention_tiles.cuh).
+struct HeadTiles {
+  uint8_t* data = nullptr;
+  int32_t padded_tokens = 0;
+  // E4M3 only. Q and K have [heads]; V has [batch, heads, key blocks].
+  float* scales = nullptr;
+};
+
+struct HeadLayout {
+  Format format = Format::kBf16;  // Or E4M3.
+  int32_t batch = 0, heads = 0;
+
+  constexpr int64_t elements(int64_t tokens) const { return tokens * batch * heads * kHeadWidth; }
+  constexpr int64_t bytes(int64_t tokens) const {
+    return elements(tokens) * element_bits(format) / 8;
+  }
+};
+
+// Fills [frames * height * width, 64] pairs of cosine and sine.
+struct RopeTable {
+  int32_t frames = 0, height = 0, width = 0;
+  float theta = 0;
+  float* data = nullptr;
+};
+
+void fill_rope_table(const RopeTable& table, Stream stream);
+
+// RMS norm across heads, RoPE, K smoothing and rounding.
+struct PackQueriesAndKeys {
+  struct Side {
+    HeadRows rows;
+    const uint8_t* gain = nullptr;  // BF16 [heads * 128].
+    HeadTiles tiles;
+    // Optional: sums of each 128 tokens, as [batch, heads, 32, padded tokens / 128, 4].
+    float* sums = nullptr;
+  } query, key;
+  HeadLayout layout;
+  float epsilon = 0;
+  const float* rope = nullptr;   // Optional.
+  float* key_samples = nullptr;  // Scratch: [batch, kKeySampleParts, heads * 128].
+};
+
+void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream);
+void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
+                 Stream stream);
+
+// Which key blocks each query block attends to.
+struct BlockChoice {
+  const int32_t* kept = nullptr;  // On the device. Null, 0 or less: all.
+  int32_t* blocks = nullptr;      // [batch, heads, query blocks, key blocks], ascending, then -1.
+};
+
+void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream stream);
+
+struct Attention {
+  HeadLayout layout;
+  int32_t queries = 0, keys = 0;
+  HeadTiles q, k, v;
+  BlockChoice choice;      // Without blocks it is dense.
+  uint8_t* out = nullptr;  // BF16 [batch, queries, heads * 128].
+};
+
+void attend_portable(const Attention& attention, const Gpu& gpu, Stream stream);
+void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream);
+
+}  // namespace thor_trt

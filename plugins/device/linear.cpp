@@ -1,0 +1,74 @@
+#include "device/linear.h"
+
+namespace thor_trt {
+namespace {
+
+// Activations and outputs stream through the rest of the cache.
+constexpr int64_t kShardsInL2 = 3;
+
+}  // namespace
+
+const char* GemmCore::arithmetic(Format weight) const {
+  if (weight == Format::kNvfp4) return widens_nvfp4 ? "w4a8" : "w4a4";
+  return weight == Format::kE4m3 ? "w8a8" : "bf16";
+}
+
+Matrix take_matrix(Workspace& workspace, Format format, int64_t rows, int64_t columns) {
+  Matrix matrix{format, rows, static_cast<int32_t>(columns)};
+  matrix.data = workspace.take(rows * matrix.row_bytes());
+  if (format == Format::kNvfp4) matrix.block_scales = workspace.take(matrix.block_scale_bytes());
+  return matrix;
+}
+
+Matrix bf16_matrix(const Tensor& tensor) {
+  return {Format::kBf16, tensor.shape.rows(), static_cast<int32_t>(tensor.shape[-1]),
+          tensor.as<uint8_t>()};
+}
+
+ModulationRow modulation_row(const Call& call, const char* row_attribute) {
+  const Shape& shape = call["modulation"].shape;
+  const int64_t offset = call.attributes.integer(row_attribute) * shape[3];
+  return {call.data<float>("modulation_table") + offset,
+          call.data<float>("modulation") + (shape[2] == 1 ? 0 : offset), shape[2] * shape[3],
+          call["x"].shape.rows() / (shape[0] * shape[1])};
+}
+
+LayerNorm modulated_norm(const Call& call) {
+  LayerNorm norm;
+  norm.kind = LayerNorm::Kind::kModulated;
+  norm.epsilon = call.attributes.real("epsilon");
+  norm.scale = modulation_row(call, "scale_row");
+  norm.shift = modulation_row(call, "shift_row");
+  return norm;
+}
+
+Layer::Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, Format format,
+             Workspace& workspace)
+    : core(core) {
+  const Shape& shape = call[ports.weight].shape;
+  const auto columns = static_cast<int32_t>(shape[1] * (format == Format::kNvfp4 ? 2 : 1));
+  gemm.b = stored_weight = {format, shape[0], columns, call.data<uint8_t>(ports.weight),
+                            call.data<uint8_t>(ports.block_scales)};
+  if (core.operand_format(format) != format) {
+    gemm.b = take_matrix(workspace, Format::kE4m3, shape[0], columns);
+    gemm.epilogue.factor = kWidenedUnit;
+  }
+  if (const Tensor* scales = call.find(ports.global_scales)) {
+    gemm.epilogue.global_scales = scales->as<float>();
+    gemm.epilogue.columns_per_scale = static_cast<int32_t>(shape[0] / scales->shape[0]);
+  }
+  gemm.epilogue.bias = call.data<uint8_t>(ports.bias);
+  gemm.shards = call.attributes.integer("shards");
+}
+
+void Layer::launch(const Gpu& gpu, Stream stream) const {
+  if (gemm.b.format != stored_weight.format) widen_nvfp4(stored_weight, gemm.b, stream);
+  Gemm fitted = gemm;
+  if (fitted.shards == 0) {
+    const int64_t bytes = gemm.b.rows * gemm.b.row_bytes() + gemm.b.block_scale_bytes();
+    fitted.shards = static_cast<int32_t>(ceil_div(bytes * kShardsInL2, gpu.l2_bytes));
+  }
+  core.launch(fitted, gpu, stream);
+}
+
+}  // namespace thor_trt

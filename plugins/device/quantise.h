@@ -1,0 +1,38 @@
+// The passes over memory that put a GEMM's operands into its format.
+#pragma once
+
+#include "core/gpu.h"
+#include "device/matrix.h"
+
+namespace thor_trt {
+
+constexpr int kMaxNormColumns = 8192;
+constexpr int kMaxQuantiseColumns = 16384;
+
+struct LayerNorm {
+  enum class Kind { kNone, kPlain, kAffine, kModulated } kind = Kind::kNone;
+  float epsilon = 0;
+  const float* weight = nullptr;  // These two if affine,
+  const float* bias = nullptr;
+  ModulationRow scale, shift;  // and these two if modulated.
+};
+
+// out * row_scales = norm(x), each row scaled to its own maximum.
+struct QuantiseRows {
+  const uint8_t* x = nullptr;  // BF16, shaped as `out`.
+  LayerNorm norm;
+  Matrix out;
+  float* row_scales = nullptr;  // Not for BF16.
+
+  // Optional: the row scales of an FFN's hidden values, which will be in the format of `out`.
+  const float* hidden_bound = nullptr;
+  float* hidden_scales = nullptr;
+};
+
+void quantise_rows(const QuantiseRows& args, const Gpu& gpu, Stream stream);
+
+// e4m3 = round(nvfp4 / kWidenedUnit), for tensor cores that have no FP4.
+constexpr float kWidenedUnit = 6;
+void widen_nvfp4(const Matrix& nvfp4, const Matrix& e4m3, Stream stream);
+
+}  // namespace thor_trt

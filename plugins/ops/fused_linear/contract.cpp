@@ -1,0 +1,82 @@
+#include "core/error.h"
+#include "ops/fused_linear/fused_linear.h"
+
+namespace thor_trt {
+namespace fused_linear {
+
+Format weight_format(const Attributes& attributes) {
+  const std::string& name = attributes.choice("weight_format");
+  return name == "nvfp4" ? Format::kNvfp4 : name == "fp8" ? Format::kE4m3 : Format::kBf16;
+}
+
+namespace {
+
+Signature signature(const Attributes& attributes) {
+  check_linear_attributes(attributes);
+  const std::string &norm = attributes.choice("norm"), &epilogue = attributes.choice("epilogue");
+  std::vector<Port> inputs{{"x", DType::kBFloat16}};
+  add_weight_ports(inputs, kPorts, weight_format(attributes));
+  if (attributes.integer("has_bias")) inputs.push_back({"bias", DType::kBFloat16});
+  if (norm == "affine") {
+    inputs.push_back({"norm_weight", DType::kFloat32});
+    inputs.push_back({"norm_bias", DType::kFloat32});
+  }
+  if (norm == "modulated" || epilogue == "gated_residual") add_modulation_ports(inputs);
+  if (epilogue == "residual" || epilogue == "gated_residual") {
+    inputs.push_back({"residual", DType::kBFloat16});
+  }
+  return {inputs, {{"y", DType::kBFloat16}}};
+}
+
+std::vector<SymbolicShape> output_shapes(const Attributes&,
+                                         const std::vector<SymbolicShape>& inputs, ShapeAlgebra&) {
+  SymbolicShape y = inputs[0];
+  y.back() = inputs[1][0];
+  return {y};
+}
+
+void check(const Call& call) {
+  const std::string& norm = call.attributes.choice("norm");
+  const Format format = weight_format(call.attributes);
+  const int64_t columns = check_rows(call, norm != "none", format != Format::kBf16);
+  Shape y = call["x"].shape;
+  y.dims[y.rank - 1] = check_weight(call, kPorts, format, columns);
+  if (norm == "affine") {
+    call.require_shape("norm_weight", {columns});
+    call.require_shape("norm_bias", {columns});
+  } else if (norm == "modulated") {
+    check_modulation(call, "shift_row", columns);
+    check_modulation(call, "scale_row", columns);
+  }
+  if (call.attributes.choice("epilogue") == "gated_residual") {
+    check_modulation(call, "gate_row", y[-1]);
+  }
+  if (call.find("residual")) call.require_shape("residual", y);
+}
+
+}  // namespace
+}  // namespace fused_linear
+
+const Op& fused_linear_op() {
+  static const Op op{
+      "FusedLinear",
+      {
+          {"weight_format", "bf16", {"bf16", "fp8", "nvfp4"}},
+          {"has_bias", 1},
+          {"norm", "none", {"none", "plain", "affine", "modulated"}},
+          {"epsilon", 1e-6f},
+          {"epilogue", "none", {"none", "gelu", "residual", "gated_residual"}},
+          {"shift_row", 0},
+          {"scale_row", 1},
+          {"gate_row", 2},
+          {"shards", 0},
+      },
+      fused_linear::signature,
+      fused_linear::output_shapes,
+      fused_linear::check,
+      fused_linear::tactics(),
+  };
+  return op;
+}
+
+}  // namespace thor_trt

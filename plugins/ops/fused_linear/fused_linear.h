@@ -1,0 +1,13 @@
+// y = epilogue(quantise(norm(x)) @ weight.T + bias)
+#pragma once
+
+#include "device/linear_contract.h"
+
+namespace thor_trt::fused_linear {
+
+inline constexpr WeightPorts kPorts{"weight", "block_scales", "global_scales", "bias"};
+
+Format weight_format(const Attributes& attributes);
+std::vector<Tactic> tactics();
+
+}  // namespace thor_trt::fused_linear

@@ -1,0 +1,78 @@
+#include "core/error.h"
+#include "device/attention_contract.h"
+#include "ops/sparse_attention/sparse_attention.h"
+
+namespace thor_trt {
+namespace sparse_attention {
+namespace {
+
+Signature signature(const Attributes& attributes) {
+  check_norm_and_rope_attributes(attributes);
+  std::vector<Port> inputs{{"x", DType::kBFloat16}};
+  if (is_cross(attributes)) inputs.push_back({"context", DType::kBFloat16});
+  inputs.push_back({"query_gain", DType::kBFloat16});
+  inputs.push_back({"key_gain", DType::kBFloat16});
+  if (!is_cross(attributes)) inputs.push_back({"kept_blocks", DType::kInt32});
+  std::vector<Port> outputs{{"y", DType::kBFloat16}};
+  if (attributes.integer("output_blocks")) {
+    require(!is_cross(attributes), "cross-attention is dense, so output_blocks must be 0");
+    outputs.push_back({"blocks", DType::kInt32});
+  }
+  return {inputs, outputs};
+}
+
+std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
+                                         const std::vector<SymbolicShape>& inputs,
+                                         ShapeAlgebra& algebra) {
+  const int64_t heads = attributes.integer("heads");
+  SymbolicShape y = inputs[0];
+  y.back() = algebra.constant(heads * kHeadWidth);
+  if (!attributes.integer("output_blocks")) return {y};
+  const Dim tokens = count_tokens(y, algebra);
+  return {y,
+          {y[0], algebra.constant(heads), algebra.ceil_div(tokens, algebra.constant(kQueryBlock)),
+           algebra.ceil_div(tokens, algebra.constant(kKeyBlock))}};
+}
+
+void check(const Call& call) {
+  const Shape& x = call["x"].shape;
+  if (is_cross(call.attributes)) {
+    const Shape& context = call["context"].shape;
+    require(context.rank == 3 && context[0] == x[0] && context[1] > 0, "context is ", context,
+            "; it must be [", x[0], ", at least 1 token, features]");
+  } else {
+    require_grid(call, "x");
+    call.require_shape("kept_blocks", {1});
+  }
+  check_head_columns(call, "x", "query_offset");
+  check_head_columns(call, key_source(call.attributes), "key_offset");
+  check_head_columns(call, key_source(call.attributes), "value_offset");
+  check_gains(call);
+}
+
+}  // namespace
+}  // namespace sparse_attention
+
+const Op& sparse_attention_op() {
+  static const Op op{
+      "SparseAttention",
+      {
+          {"heads", 1},
+          {"mode", "self", {"self", "cross"}},
+          {"precision", "fp8", {"fp8", "bf16"}},
+          {"query_offset", 0},
+          {"key_offset", 0},
+          {"value_offset", 0},
+          {"epsilon", 1e-6f},
+          {"rope_theta", 10000.0f},
+          {"output_blocks", 0},
+      },
+      sparse_attention::signature,
+      sparse_attention::output_shapes,
+      sparse_attention::check,
+      sparse_attention::tactics(),
+  };
+  return op;
+}
+
+}  // namespace thor_trt

@@ -1,0 +1,49 @@
+"""Runs the kernels on torch tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from thor_trt import abi
+from thor_trt.contracts import Op
+from thor_trt.errors import Error
+
+
+@functools.cache
+def node(op: Op) -> abi.Node:
+    return abi.Node(op)
+
+
+def view(tensor: Tensor) -> abi.View:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return abi.view(tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
+
+
+def tactic(op: Op) -> abi.Tactic:
+    """The tactic that `run` takes on the current GPU."""
+    return node(op).best_tactic()
+
+
+def run(op: Op, inputs: Sequence[Tensor], chosen: abi.Tactic | None = None) -> list[Tensor]:
+    """Enqueues `op` on the current stream. It can be captured in a CUDA graph."""
+    devices = {tensor.device for tensor in inputs}
+    if len(devices) != 1 or not inputs[0].is_cuda:
+        found = ", ".join(sorted(map(str, devices)))
+        raise Error(f"{type(op).__name__} needs all its inputs on one GPU, but they are on {found}.")
+    kernel, views = node(op), [view(tensor) for tensor in inputs]
+    with torch.cuda.device(inputs[0].device):
+        chosen = chosen or kernel.best_tactic()
+        outputs = [
+            torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
+            for dtype, shape in kernel.outputs(views)
+        ]
+        size = kernel.workspace_bytes(chosen, views)
+        workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
+        stream = torch.cuda.current_stream().cuda_stream
+        results = [view(output) for output in outputs]
+        kernel.launch(chosen, views, results, workspace.data_ptr(), size, stream)
+    return outputs

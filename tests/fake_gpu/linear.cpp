@@ -1,0 +1,72 @@
+#include "core/error.h"
+#include "device/gemm.h"
+#include "device/quantise.h"
+#include "fake_gpu.h"
+
+namespace thor_trt {
+namespace {
+
+using namespace fake_gpu;
+
+void read_matrix(const Matrix& matrix) {
+  read(matrix.data, matrix.rows * matrix.row_bytes());
+  read(matrix.block_scales, matrix.block_scale_bytes());
+}
+
+void write_matrix(const Matrix& matrix) {
+  write(matrix.data, matrix.rows * matrix.row_bytes());
+  write(matrix.block_scales, matrix.block_scale_bytes());
+}
+
+void read_modulation(const ModulationRow& row, const Matrix& matrix) {
+  if (!row.table) return;
+  read(row.table, 4 * matrix.columns);
+  const int64_t last_group = (matrix.rows - 1) / row.rows_per_group;
+  read(row.values, 4 * (last_group * row.group_stride + matrix.columns));
+}
+
+}  // namespace
+
+void quantise_rows(const QuantiseRows& args, const Gpu&, Stream) {
+  count_launch();
+  read(args.x, 2 * args.out.rows * args.out.columns);
+  read(args.norm.weight, 4 * args.out.columns);
+  read(args.norm.bias, 4 * args.out.columns);
+  read_modulation(args.norm.scale, args.out);
+  read_modulation(args.norm.shift, args.out);
+  read(args.hidden_bound, 8);
+  write_matrix(args.out);
+  write(args.row_scales, 4 * args.out.rows);
+  write(args.hidden_scales, 4 * args.out.rows);
+}
+
+void widen_nvfp4(const Matrix& nvfp4, const Matrix& e4m3, Stream) {
+  count_launch();
+  read_matrix(nvfp4);
+  write_matrix(e4m3);
+}
+
+void gemm_portable(const Gemm& gemm, const Gpu&, Stream) {
+  count_launch();
+  const Epilogue& epilogue = gemm.epilogue;
+  const Matrix& out = epilogue.out;
+  require(gemm.a.format == gemm.b.format && gemm.a.columns == gemm.b.columns &&
+              out.rows == gemm.a.rows && out.columns == gemm.b.rows && gemm.shards > 0,
+          "the GEMM's operands disagree");
+  read_matrix(gemm.a);
+  read_matrix(gemm.b);
+  read(epilogue.row_scales, 4 * out.rows);
+  read(epilogue.global_scales, 4 * out.columns / epilogue.columns_per_scale);
+  read(epilogue.bias, 2 * out.columns);
+  read_modulation(epilogue.gate, out);
+  read(epilogue.residual, 2 * out.rows * out.columns);
+  read(epilogue.out_scales, 4 * out.rows);
+  write_matrix(out);
+}
+
+void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 90 && gemm.a.format != Format::kNvfp4, "Hopper's GEMM cannot run this");
+  gemm_portable(gemm, gpu, stream);
+}
+
+}  // namespace thor_trt

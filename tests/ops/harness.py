@@ -1,0 +1,147 @@
+"""Holds any tactic of any op to its definition."""
+
+import math
+
+import pytest
+import torch
+
+from tests.ops.cases import named
+from thor_trt import definitions, native
+from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention
+from thor_trt.definitions import sparse_attention as attention
+
+# What each arithmetic's rounding adds to a product of Gaussian data. BF16's is on top of the one
+# unit in the last place that the output is always allowed.
+OWN_ERROR = {"w4a4": 0.095, "w4a8": 0.095, "w8a8": 0.04, "fp8": 0.055, "bf16": 0.008}
+TIMES_CLOSER = 4
+# A value on a rounding boundary may go either way, and all that follows in its row is then rounded
+# differently. So one row in a hundred may be off by the arithmetic's own error on both sides.
+BOUNDARY_ROWS = 100
+GUARD_BYTES = 4096
+POISON = 0xFF  # NaN in FP32, BF16 and E4M3; -1 in INT32.
+
+
+def assert_close(actual, expected, arithmetic, residual=0):
+    """Per row and per column, so that no local fault hides in an overall norm."""
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    assert actual.isfinite().all(), "the output is not finite"
+    expected = expected.float()
+    error = ((actual - expected).abs() - expected.abs() / 128).clamp(min=0).flatten(0, -2)
+    signal = (expected - residual).flatten(0, -2)
+
+    def rms(x, axis):
+        return x.double().square().mean(axis).sqrt()
+
+    def limit(samples):
+        return OWN_ERROR[arithmetic] / TIMES_CLOSER * (1 + 3 / math.sqrt(samples))
+
+    rows, columns = error.shape
+    row_sizes = rms(signal, 1).clamp(min=1e-30)
+    by_row = rms(error, 1) / row_sizes
+    worst = f"row {int(by_row.argmax())} of {rows} is off by {by_row.max():.4f}"
+    assert (by_row > limit(columns)).sum() <= rows // BOUNDARY_ROWS, worst
+    assert by_row.max() <= 2 * OWN_ERROR[arithmetic], worst
+
+    scale = row_sizes.float().unsqueeze(1)
+    by_column = rms(error / scale, 0) / rms(signal / scale, 0).clamp(min=1)
+    worst = f"column {int(by_column.argmax())} of {columns} is off by {by_column.max():.4f}"
+    assert by_column.max() <= limit(rows), worst
+
+
+def assert_best_blocks(blocks, scores, kept):
+    """`blocks` lists the top `kept` of `scores` in ascending order, up to FP32 rounding."""
+    count = scores.shape[-1]
+    kept = count if kept <= 0 else min(kept, count)
+    chosen = blocks[..., :kept].long()
+    assert (blocks[..., kept:] == -1).all()
+    assert (chosen >= 0).all() and (chosen < count).all() and (chosen.diff() > 0).all()
+    threshold = scores.topk(kept).values[..., -1:]
+    slack = 1e-4 * scores.abs().amax(-1, keepdim=True) + 1e-6
+    assert (scores.gather(-1, chosen) >= threshold - slack).all()
+    assert (scores.scatter(-1, chosen, -math.inf) <= threshold + slack).all()
+
+
+def assert_matches(op, inputs, outputs, arithmetic):
+    tensors = named(op, inputs)
+    if isinstance(op, SparseAttention) and op.output_blocks:
+        q, k, _ = attention.project(op, tensors)
+        scores = attention.block_scores(q, attention.smooth(k))
+        assert_best_blocks(outputs[1], scores, int(tensors["kept_blocks"]))
+        expected = attention.sparse_attention(op, tensors, arithmetic, outputs[1])
+    else:
+        expected = definitions.run(op, inputs, arithmetic)
+    residual = tensors.get("x" if isinstance(op, Nvfp4SplitNFfn) else "residual", 0)
+    assert_close(outputs[0], expected[0], arithmetic, residual)
+
+
+def find_tactic(op, name):
+    tactic = next(tactic for tactic in native.node(op).tactics if tactic.name == name)
+    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return tactic
+
+
+class GuardedLaunch:
+    """One op whose every buffer starts as NaN and lies between poisoned guards."""
+
+    def __init__(self, op, inputs, tactic):
+        self.node, self.tactic, self._buffers = native.node(op), tactic, []
+        self.inputs = [self._allocate(x.shape, x.dtype).copy_(x) for x in inputs]
+        views = [native.view(x) for x in self.inputs]
+        outputs = self.node.outputs(views)
+        self.outputs = [self._allocate(shape, getattr(torch, dtype)) for dtype, shape in outputs]
+        self.workspace = self._allocate([self.node.workspace_bytes(tactic, views)], torch.uint8)
+
+    def _allocate(self, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES
+        self._buffers.append(torch.full((size,), POISON, dtype=torch.uint8, device="cuda"))
+        return self._buffers[-1][GUARD_BYTES:-GUARD_BYTES].view(dtype).view(*shape)
+
+    def __call__(self):
+        inputs, outputs = ([native.view(x) for x in side] for side in (self.inputs, self.outputs))
+        workspace = self.workspace.data_ptr(), len(self.workspace)
+        stream = torch.cuda.current_stream().cuda_stream
+        self.node.launch(self.tactic, inputs, outputs, *workspace, stream)
+
+    def assert_guards_intact(self):
+        for buffer in self._buffers:
+            guards = torch.cat((buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
+            assert (guards == POISON).all(), "a kernel wrote outside its buffer"
+
+
+def same_bits(a, b):
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def run_guarded(op, inputs, tactic):
+    launch = GuardedLaunch(op, inputs, tactic)
+    launch()
+    first = [output.clone() for output in launch.outputs]
+    launch()
+    launch.assert_guards_intact()
+    assert all(map(same_bits, first, launch.outputs)), "a second launch gave other bits"
+    assert all(map(same_bits, inputs, launch.inputs)), "a kernel changed an input"
+    return first
+
+
+def check(case, tactic_name):
+    op, inputs = case
+    tactic = find_tactic(op, tactic_name)
+    outputs = run_guarded(op, inputs, tactic)
+    assert_matches(op, inputs, outputs, tactic.arithmetic)
+    return outputs
+
+
+def check_replay(case, new_case, tactic_name):
+    """Captures `case` in a CUDA graph, and replays it on the data of `new_case`."""
+    (op, inputs), (_, new_inputs) = case, new_case
+    launch = GuardedLaunch(op, inputs, find_tactic(op, tactic_name))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        launch()
+    graph.replay()
+    for target, source in zip(launch.inputs, new_inputs, strict=True):
+        target.copy_(source)
+    graph.replay()
+    launch.assert_guards_intact()
+    assert_matches(op, new_inputs, launch.outputs, launch.tactic.arithmetic)
