@@ -1,0 +1,120 @@
+"""Lower a graph to what TensorRT 10.13 parses, and hold it to the rules for deployed graphs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx
+from onnx import TensorProto
+
+from export.plan import Plan
+from export.surgery.editing import ONNX_TYPES
+from thor_trt import contracts
+from thor_trt.errors import Error
+from thor_trt.runtime.graph_runner import node_attributes
+
+DEPLOYED_OPSET = 22
+_IR_VERSION = 10
+# TensorRT 10.13 parses these, and opset 23 gave them only new types.
+_DEPLOYABLE_OPS = frozenset(
+    {"Add", "Cast", "Concat", "Cos", "Div", "Gather", "Gemm", "Identity", "MatMul", "Mul"}
+    | {"Reshape", "Shape", "Sigmoid", "Sin", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"}
+)
+_BANNED_TYPES = (TensorProto.UINT8, TensorProto.DOUBLE)
+_ABSOLUTE_PATH = re.compile(r"""(^|[\s"'=])(/[\w.-]+/|[A-Za-z]:\\)""")
+
+
+def lower(plan: Plan) -> None:
+    model = plan.model
+    model.ir_version = _IR_VERSION
+    for opset in model.opset_import:
+        if not opset.domain:
+            opset.version = DEPLOYED_OPSET
+    if problems := list(violations(plan)):
+        raise Error(
+            f"TensorRT 10.13 could not use this graph: {'; '.join(problems[:5])}. "
+            "Install the pinned releases of diffusers and torch, or use --no-plugins."
+        )
+
+
+def violations(plan: Plan) -> Iterator[str]:
+    model, graph = plan.model, plan.model.graph
+    opsets = {opset.domain: opset.version for opset in model.opset_import}
+    if opsets != {"": DEPLOYED_OPSET, contracts.DOMAIN: 1}:
+        yield f"it imports the opsets {opsets}"
+    if model.functions:
+        yield "it has local functions"
+    for text in filter(_ABSOLUTE_PATH.search, _texts(model)):
+        yield f"it holds a path, in {text!r}"
+
+    types = {}
+    for name, data_type, sizes in _tensors(graph):
+        types[name] = data_type
+        if data_type in _BANNED_TYPES:
+            yield f"{name} is {TensorProto.DataType.Name(data_type)}"
+        if 0 in sizes:
+            yield f"{name} is empty"
+        if math.prod(sizes) >= 2**31:
+            yield f"{name} has 2^31 elements or more"
+    if types.get("timestep", TensorProto.FLOAT) != TensorProto.FLOAT:
+        yield "timestep is not FP32"
+
+    for node in graph.node:
+        if node.domain == contracts.DOMAIN:
+            yield from _plugin_violations(node, types)
+        elif node.domain or node.op_type not in _DEPLOYABLE_OPS:
+            yield f"{node.name} is a {node.op_type}"
+    products = Counter(node.input[0] for node in graph.node if node.op_type in ("Gemm", "MatMul"))
+    for name, count in products.items():
+        if count > 1:  # TensorRT fuses such siblings, with wrong results on Thor.
+            yield f"{count} native matrix products share the input {name}"
+    yield from _indirect_weights(plan)
+
+
+def _plugin_violations(node: onnx.NodeProto, types: dict[str, int]) -> Iterator[str]:
+    attributes = node_attributes(node)
+    identity = {"plugin_version": contracts.PLUGIN_VERSION, "plugin_namespace": contracts.DOMAIN}
+    for key, value in identity.items():
+        if attributes.get(key) != value:
+            yield f"{node.name} lacks {key}={value}"
+    op = contracts.make_op(node.op_type, attributes)
+    for names, ports in ((node.input, op.inputs()), (node.output, op.outputs())):
+        if [types.get(name) for name in names] != [ONNX_TYPES[kind] for kind in ports.values()]:
+            yield f"{node.name} does not have the tensors {ports}"
+
+
+def _indirect_weights(plan: Plan) -> Iterator[str]:
+    """Plugin inputs that standard ops make from checkpoint tensors alone."""
+    graph = plan.model.graph
+    weights = {tensor.name for tensor in graph.initializer if not tensor.raw_data}
+    from_weights, from_inputs = set(weights), {value.name for value in graph.input}
+    for node in graph.node:
+        if node.domain == contracts.DOMAIN:
+            for name in node.input:
+                if name in from_weights and name not in weights and name not in from_inputs:
+                    yield f"a standard op lies between a weight and {node.name}"
+        for reached in (from_weights, from_inputs):
+            if node.op_type != "Shape" and not reached.isdisjoint(node.input):
+                reached.update(node.output)
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, int, list[int]]]:
+    """Name, type and the sizes that are static."""
+    for tensor in graph.initializer:
+        yield tensor.name, tensor.data_type, list(tensor.dims)
+    for value in itertools.chain(graph.input, graph.value_info, graph.output):
+        kind = value.type.tensor_type
+        sizes = [size.dim_value for size in kind.shape.dim if size.HasField("dim_value")]
+        yield value.name, kind.elem_type, sizes
+
+
+def _texts(model: onnx.ModelProto) -> Iterator[str]:
+    graph = model.graph
+    holders = (model, graph, *graph.node, *graph.initializer, *graph.input, *graph.value_info)
+    for holder in (*holders, *graph.output):
+        yield holder.doc_string
+        yield from (entry.value for entry in holder.metadata_props)

@@ -1,0 +1,81 @@
+"""From a Wan transformer's configuration to its graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from export.lowering import lower
+from export.plan import Plan
+from export.surgery.leftovers import require_fused
+from export.surgery.tensors import downstream, onnx_type
+from export.surgery.weights import Weight, export_plan
+from export.wan.rewrites import RULES
+from export.wan.rewrites.context import WanContext
+from export.wan.tracing import CONTEXT, block_boundary, trace
+from thor_trt.contracts import WeightFormat
+from thor_trt.errors import Error
+
+
+def build_plan(
+    config: Mapping[str, Any],
+    *,
+    precision: WeightFormat,
+    attention: Literal["fp8", "bf16"],
+    per_frame_timestep: bool,
+    plugins: bool,
+) -> Plan:
+    """Without `plugins` it is diffusers' BF16 graph, so `precision` and `attention` play no part."""
+    graph = trace(config, per_frame_timestep)
+    if not plugins:
+        return export_plan(graph)
+    context = WanContext(graph, config["patch_size"], weight_formats(precision), attention)
+    fuse(context, config["num_layers"])
+    plan = export_plan(graph)
+    lower(plan)
+    return plan
+
+
+def weight_formats(precision: WeightFormat) -> Callable[[str], WeightFormat]:
+    """By layer. The embedders and the head hold few of the weights, and stay in BF16."""
+    return lambda layer: precision if layer.startswith("blocks.") else "bf16"
+
+
+def fuse(context: WanContext, blocks: int) -> None:
+    graph = context.graph
+    keep_time_in_fp32(context)
+    outcomes = {rule.name: rule.apply(graph, context) for rule in RULES}
+    context.join_plugins({CONTEXT, *map(block_boundary, range(blocks + 1))})
+    require_fused(graph, [context.latents, context.text], outcomes.values())
+
+    nvfp4_ffns = sum(
+        all(context.format_of(f"blocks.{i}.ffn.net.{n}") == "nvfp4" for n in ("0.proj", "2"))
+        for i in range(blocks)
+    )
+    expected = {"self_attention": blocks, "cross_attention": blocks, "nvfp4_ffn": nvfp4_ffns}
+    for rule, count in expected.items():
+        if outcomes[rule].count != count:
+            raise Error(
+                f"the rule {rule} replaced {outcomes[rule].count} regions, not {count}. "
+                "This diffusers release builds Wan in a new way; install the pinned one."
+            )
+
+
+def keep_time_in_fp32(context: WanContext) -> None:
+    """diffusers narrows the time MLP to BF16 halfway; the plugins take its result in FP32."""
+    region = downstream([context.timestep]) - downstream([context.latents, context.text])
+    node: gs.Node
+    for node in [node for node in context.graph.nodes if node.outputs[0].name in region]:
+        for tensor in (*node.inputs, *node.outputs):
+            if tensor.dtype is None or onnx_type(tensor) != TensorProto.BFLOAT16:
+                continue
+            if isinstance(tensor, Weight):
+                tensor.retype(TensorProto.FLOAT)
+            else:
+                tensor.dtype = TensorProto.FLOAT
+        if node.op == "Cast":
+            context.bypass(node)
+    context.graph.cleanup()

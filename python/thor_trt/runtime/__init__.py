@@ -1,0 +1,1 @@
+"""What runs a bundle. `thor_trt.load` is the only public entry."""

@@ -1,0 +1,113 @@
+"""Run an ONNX graph node by node. It is no compiler: whatever costs time belongs in a plugin."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from thor_trt import contracts
+from thor_trt.errors import Error
+from thor_trt.runtime.initializers import read_inline
+from thor_trt.runtime.standard_ops import STANDARD_OPS
+
+RunPlugin = Callable[[contracts.Op, Sequence[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class _Step:
+    node: onnx.NodeProto
+    call: Callable[..., Tensor | Sequence[Tensor]]
+    last_uses: frozenset[str]  # Dropped once the step has run.
+
+
+class GraphRunner:
+    """Computes `outputs` from `inputs`: by default the graph's own, else any of its tensors.
+
+    `weights` holds, on `device`, the initializers that the model does not hold inline. Only those
+    between the inputs and the outputs are needed. `run_plugin` is `definitions.run` or
+    `native.run`.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Tensor],
+        run_plugin: RunPlugin,
+        device: str = "cpu",
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> None:
+        graph = model.graph
+        self.device = device
+        self.inputs = [value.name for value in graph.input] if inputs is None else list(inputs)
+        self.outputs = [value.name for value in graph.output] if outputs is None else list(outputs)
+
+        self._steps: list[_Step] = []
+        given = {"", *self.inputs}
+        needed = set(self.outputs) - given
+        for node in reversed(graph.node):
+            if needed.isdisjoint(node.output):
+                continue
+            last_uses = frozenset({*node.input, *node.output} - needed - given)
+            self._steps.append(_Step(node, _bind(node, run_plugin), last_uses))
+            needed = (needed | set(node.input)) - set(node.output) - given
+        self._steps.reverse()
+
+        initializers = {tensor.name: tensor for tensor in graph.initializer}
+        if missing := needed - initializers.keys():
+            raise Error(f"the graph cannot compute {self.outputs} without {sorted(missing)}.")
+        self._constants = {
+            name: weights[name] if name in weights else _constant(initializers[name], device)
+            for name in needed
+        }
+
+    @torch.no_grad()
+    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        values = self._constants | {name: inputs[name] for name in self.inputs}
+        for step in self._steps:
+            _run_step(step, values)
+        return {name: values[name] for name in self.outputs}
+
+
+def _run_step(step: _Step, values: dict[str, Tensor]) -> None:
+    results = step.call(*(values[name] if name else None for name in step.node.input))
+    values.update(
+        zip(step.node.output, [results] if isinstance(results, Tensor) else results, strict=True)
+    )
+    for name in step.last_uses:
+        del values[name]
+
+
+def _constant(tensor: onnx.TensorProto, device: str) -> Tensor:
+    value = read_inline(tensor)
+    return value if value.dtype == torch.int64 else value.to(device)
+
+
+def _bind(node: onnx.NodeProto, run_plugin: RunPlugin) -> Callable[..., Tensor | Sequence[Tensor]]:
+    attributes = node_attributes(node)
+    if node.domain == contracts.DOMAIN:
+        version = attributes.get("plugin_version")
+        if version != contracts.PLUGIN_VERSION:
+            raise Error(
+                f"{node.name} needs version {version} of {node.op_type}, and this release has "
+                f"version {contracts.PLUGIN_VERSION}. Export the bundle again with this release."
+            )
+        op = contracts.make_op(node.op_type, attributes)
+        return lambda *inputs: run_plugin(op, [x.contiguous() for x in inputs])
+    if node.domain or node.op_type not in STANDARD_OPS:
+        raise Error(
+            f"this release cannot run the op {node.op_type} (node {node.name}). "
+            "Export the bundle again with this release."
+        )
+    return functools.partial(STANDARD_OPS[node.op_type], **attributes)
+
+
+def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+    return {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}

@@ -1,0 +1,103 @@
+"""Open a bundle on a backend. torch is imported only once a backend needs it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from thor_trt.bundle import Manifest, read_manifest
+from thor_trt.errors import Error
+
+if TYPE_CHECKING:
+    from thor_trt.runtime.wan_transformer import WanTransformer
+
+BACKENDS = ("auto", "tensorrt", "cuda", "reference")
+_LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in NVFP4.
+
+
+class Bundle(Mapping[str, "WanTransformer"]):
+    """A bundle's parts by name. A part's weights are read when it is first asked for."""
+
+    def __init__(self, folder: Path, manifest: Manifest, backend: str) -> None:
+        self.backend = backend
+        self._folder = folder
+        self._manifest = manifest
+        self._loaded: dict[str, WanTransformer] = {}
+
+    def __getitem__(self, name: str) -> WanTransformer:
+        if name not in self:
+            raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
+        if name not in self._loaded:
+            from thor_trt.runtime.torch_backends import open_graph
+            from thor_trt.runtime.wan_transformer import WanTransformer
+
+            graph = open_graph(self._folder / self._manifest["parts"][name]["onnx"], self.backend)
+            self._loaded[name] = WanTransformer(graph, self._manifest)
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._manifest["parts"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._manifest["parts"])
+
+    def __len__(self) -> int:
+        return len(self._manifest["parts"])
+
+
+class _NoSuchPart(Error, KeyError):
+    """Also a KeyError, as `Mapping.get` expects."""
+
+    __str__ = Error.__str__
+
+
+def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
+    """The parts of the bundle in `folder`, each a function from named inputs to named outputs.
+
+    `backend` is "cuda", "reference" (PyTorch on the CPU) or "auto", which prints its choice.
+    """
+    if backend not in BACKENDS:
+        raise Error(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}.")
+    manifest = read_manifest(folder)
+    if backend == "tensorrt":
+        raise Error(
+            "this release builds TensorRT engines but does not run them from Python. "
+            "Use the backend 'cuda', which runs the same kernels, or run the engine with trtexec."
+        )
+    if backend == "cuda" and (obstacle := _why_not_cuda()):
+        raise Error(f"the backend 'cuda' cannot run: {obstacle}")
+    if backend == "auto":
+        backend = _choose_backend(manifest)
+    return Bundle(Path(folder).resolve(), manifest, backend)
+
+
+def _choose_backend(manifest: Manifest) -> str:
+    obstacle = _why_not_cuda()
+    if obstacle is None:
+        print("thor-trt: using the backend 'cuda'.", file=sys.stderr)
+        return "cuda"
+    largest = max(manifest["files"][part["data"]] for part in manifest["parts"].values())
+    if largest > _LARGEST_PART_FOR_CPU:
+        raise Error(
+            f"this model ({largest / 2**30:.1f} GiB a part) needs a GPU, but {obstacle} "
+            "To run it on the CPU anyway, very slowly, ask for the backend 'reference'."
+        )
+    print(f"thor-trt: using the backend 'reference' on the CPU, since {obstacle}", file=sys.stderr)
+    return "reference"
+
+
+def _why_not_cuda() -> str | None:
+    import torch
+
+    from thor_trt import library
+
+    if not torch.cuda.is_available():
+        return "PyTorch finds no GPU (it needs an NVIDIA GPU and a CUDA build of PyTorch)."
+    try:
+        library.find("kernels")
+    except Error as error:
+        return str(error)
+    return None

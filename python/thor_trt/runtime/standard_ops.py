@@ -1,0 +1,153 @@
+"""The standard ONNX ops that our graphs hold, as torch calls.
+
+An entry takes a node's inputs in order (None for one left out) and its attributes by name.
+INT64 tensors are shapes and indices. They live on the host, so reading them never waits for a GPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+from torch.nn import functional
+
+TORCH_TYPES: dict[int, torch.dtype] = {
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.INT8: torch.int8,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
+}
+
+
+def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
+    sizes = enumerate(shape.tolist())
+    return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in sizes])
+
+
+def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    rank = x.ndim + axes.numel()
+    for axis in sorted(axis % rank for axis in axes.flatten().tolist()):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _slice(
+    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    index = [slice(None)] * x.ndim
+    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        axis = i if axes is None else int(axes[i])
+        step = 1 if steps is None else int(steps[i])
+        index[axis] = slice(start, min(end, x.shape[axis]), step)
+    return x[tuple(index)]
+
+
+def _split(
+    x: Tensor, sizes: Tensor | None = None, axis: int = 0, num_outputs: int = 1
+) -> Sequence[Tensor]:
+    return x.chunk(num_outputs, axis) if sizes is None else x.split(sizes.tolist(), axis)
+
+
+def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return x[(slice(None),) * (axis % x.ndim) + (indices,)]
+
+
+def _scatter(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
+    accumulate = {"none": False, "add": True}[reduction]
+    return x.index_put(indices.to(x.device).unbind(-1), updates, accumulate)
+
+
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    return torch.addmm(c, a.T if transA else a, b.T if transB else b, beta=beta, alpha=alpha)
+
+
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    strides: Sequence[int] = (1, 1, 1),
+    pads: Sequence[int] = (0,) * 6,
+    dilations: Sequence[int] = (1, 1, 1),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+) -> Tensor:
+    if auto_pad != "NOTSET":
+        raise NotImplementedError(f"auto_pad {auto_pad}")
+    padded = functional.pad(x, [pads[axis + side] for axis in (2, 1, 0) for side in (0, 3)])
+    return functional.conv3d(padded, weight, bias, strides, 0, dilations, group)
+
+
+def _layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    return functional.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
+
+
+def _rms_norm(
+    x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return functional.rms_norm(x, x.shape[axis:], scale, epsilon)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    is_causal: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    qk_matmul_output_mode: int = 0,
+) -> Tensor:
+    if softcap:
+        raise NotImplementedError("softcap")
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=bool(is_causal), scale=scale)
+
+
+STANDARD_OPS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
+    "Add": torch.add,
+    "Attention": _attention,
+    "Cast": lambda x, to: x.to(TORCH_TYPES[to]),
+    "Concat": lambda *xs, axis: torch.cat(xs, axis),
+    "Conv": _conv,
+    "Cos": torch.cos,
+    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
+    "Gather": _gather,
+    "Gelu": functional.gelu,
+    "Gemm": _gemm,
+    "Identity": lambda x: x,
+    "LayerNormalization": _layer_norm,
+    "MatMul": torch.matmul,
+    "Mul": torch.mul,
+    "Range": lambda start, limit, step: torch.arange(int(start), int(limit), int(step)),
+    "Reshape": _reshape,
+    "RMSNormalization": _rms_norm,
+    "ScatterND": _scatter,
+    "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
+    "Sigmoid": torch.sigmoid,
+    "Sin": torch.sin,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "Sub": torch.sub,
+    "Transpose": lambda x, perm: x.permute(perm),
+    "Unsqueeze": _unsqueeze,
+}
