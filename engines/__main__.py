@@ -1,0 +1,44 @@
+"""python -m engines build DIR"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from engines import cli
+from thor_trt.errors import Error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m engines")
+    summary = "build a TensorRT engine for each part of a bundle"
+    commands = parser.add_subparsers(dest="command", required=True)
+    build = commands.add_parser("build", help=summary, description=summary)
+    build.add_argument("bundle", type=Path, metavar="DIR", help="what `python -m export` wrote")
+    build.add_argument(
+        "--dry-run", action="store_true", help="check the bundle and print the trtexec commands"
+    )
+    cli.add_build_options(build)
+    args = parser.parse_args(argv)
+    try:
+        if args.dry_run:
+            from engines import job, trtexec
+
+            print(trtexec.script(job.plan_jobs(args.bundle, args.size, args.frames)))
+        else:
+            cli.build_from_args(args.bundle, args)
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it too cleans up.
+    sys.exit(main())

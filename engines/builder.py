@@ -1,0 +1,112 @@
+"""The child process that drives TensorRT. It writes only into a scratch folder."""
+
+from __future__ import annotations
+
+import mmap
+import pickle
+import signal
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from engines import callbacks, layers, toolchain
+from engines.job import WORKSPACE_MIB, Job
+from thor_trt import library
+from thor_trt.errors import Error
+
+ENGINE, CACHE, MESSAGE = "engine", "cache", "message"  # In the scratch folder.
+
+
+def build_engine(trt: ModuleType, job: Job, scratch: Path) -> None:
+    logger = trt.Logger(trt.Logger.WARNING)
+    if job.plugins:
+        load_plugins(trt)
+    _compile(trt, logger, job, scratch)
+    if job.plugins:
+        layers.require_plugin_layers(_describe(trt, logger, scratch / ENGINE), job.plugins)
+        print(f"All {len(job.plugins)} plugin nodes are plugin layers")
+
+
+def load_plugins(trt: ModuleType) -> None:
+    """Into the global registry, which the builder's and the runtime's both fall back on."""
+    path = library.find("plugins")
+    registry = trt.get_plugin_registry()
+    if registry.load_library(str(path)) is None:
+        raise Error(f"TensorRT could not load {path}. Install thor-trt again on this machine.")
+
+
+def _compile(trt: ModuleType, logger: Any, job: Job, scratch: Path) -> None:
+    try:
+        builder = trt.Builder(logger)
+    except TypeError as error:  # How the bindings report a constructor that failed.
+        raise Error("TensorRT's builder did not start. It needs a GPU and its driver.") from error
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)  # It owns the weights until the build ends.
+    if not parser.parse_from_file(str(job.onnx)):
+        first = parser.get_error(0) if parser.num_errors else "it gave no reason"
+        raise Error(
+            f"TensorRT {trt.__version__} cannot parse {job.onnx}: {first}\n"
+            "Export the model again. A --no-plugins graph needs TensorRT 10.15 or later."
+        )
+
+    config = builder.create_builder_config()
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE_MIB << 20)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the layers' types.
+    config.progress_monitor = callbacks.progress_monitor(trt)
+    for shapes in job.profiles:
+        profile = builder.create_optimization_profile()
+        for name, largest in shapes.largest.items():
+            profile.set_shape(name, shapes.smallest[name], largest, largest)
+        config.add_optimization_profile(profile)
+    cache = _attach_timing_cache(config, job.timing_cache)
+
+    with (scratch / ENGINE).open("wb") as file:
+        failures: list[OSError] = []
+        writer = callbacks.file_writer(trt, file, failures)
+        built = builder.build_serialized_network_to_stream(network, config, writer)
+    if failures:
+        raise failures[0]
+    if not built:
+        raise Error("TensorRT's builder refused the graph; its messages are above.")
+    (scratch / f"{CACHE}.partial").write_bytes(cache.serialize())
+    (scratch / f"{CACHE}.partial").replace(scratch / CACHE)
+
+
+def _attach_timing_cache(config: Any, path: Path) -> Any:
+    if path.exists():
+        cache = config.create_timing_cache(path.read_bytes())
+        if cache is not None and config.set_timing_cache(cache, False):
+            print(f"Using the timings in {path.name}", flush=True)
+            return cache
+        print(f"{path.name} is damaged, or from another GPU or TensorRT; starting anew", flush=True)
+    cache = config.create_timing_cache(b"")
+    config.set_timing_cache(cache, False)
+    return cache
+
+
+def _describe(trt: ModuleType, logger: Any, path: Path) -> str:
+    runtime = trt.Runtime(logger)
+    # Mapped, since a copy in memory would double what a large engine needs.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        engine = runtime.deserialize_cuda_engine(data)
+        if engine is None:
+            raise Error("TensorRT cannot load the engine that it built; its messages are above.")
+        inspector = engine.create_engine_inspector()
+        return str(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+
+
+def _main() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The parent reports it and cleans up.
+    job, scratch = pickle.load(sys.stdin.buffer)  # From engines.build, through a pipe.
+    try:
+        build_engine(toolchain.import_tensorrt(), job, scratch)
+    except (Error, OSError) as error:
+        (scratch / ENGINE).unlink(missing_ok=True)  # The disk may be full.
+        (scratch / MESSAGE).write_text(str(error))
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

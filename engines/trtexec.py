@@ -1,0 +1,59 @@
+"""The trtexec commands that build the same engines."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from engines import toolchain
+from engines.job import WORKSPACE_MIB, Job
+from engines.profiles import Shapes
+from thor_trt import library
+from thor_trt.errors import Error
+
+
+def script(jobs: Sequence[Job]) -> str:
+    """A shell script, with comments on whatever had to be assumed."""
+    lines = []
+    if toolchain.is_installed() and not toolchain.uses_rtx():
+        version = toolchain.version(toolchain.import_tensorrt())
+    else:
+        version = toolchain.OLDEST
+        lines.append("# TensorRT is not installed here, so these switches are those for 10.13.")
+    plugins = "libthor_trt_plugins.so"
+    if any(job.plugins for job in jobs):
+        try:
+            plugins = str(library.find("plugins"))
+        except Error:
+            lines.append(f"# {plugins} is not built here; put its path on Thor in its place.")
+    lines += [_command(job, version, plugins) for job in jobs]
+    return "\n".join(lines)
+
+
+def _command(job: Job, version: toolchain.Version, plugins: str) -> str:
+    # JetPack does not put trtexec on the PATH.
+    program = shutil.which("trtexec", path="/usr/src/tensorrt/bin") or "trtexec"
+    environment = toolchain.compiler_environment(version)
+    words = [program, f"--onnx={job.onnx}", f"--saveEngine={job.engine}", "--stronglyTyped"]
+    if job.plugins:
+        words.append(f"--dynamicPlugins={plugins}")
+    for index, profile in enumerate(job.profiles):
+        words += [
+            f"--profile={index}",
+            f"--minShapes={_shapes(profile.smallest)}",
+            f"--optShapes={_shapes(profile.largest)}",
+            f"--maxShapes={_shapes(profile.largest)}",
+        ]
+    words += [
+        f"--memPoolSize=workspace:{WORKSPACE_MIB}",
+        f"--timingCacheFile={job.timing_cache}",
+        "--profilingVerbosity=detailed",
+        "--skipInference",
+    ]
+    settings = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
+    return " ".join([*settings, shlex.join(words)])
+
+
+def _shapes(shapes: Shapes) -> str:
+    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
