@@ -46,7 +46,7 @@ def trace(config: Mapping[str, Any], per_frame_timestep: bool) -> gs.Graph:
 
 @functools.cache  # The two experts share a configuration.
 def _trace_one_block(config_json: str, per_frame_timestep: bool) -> bytes:
-    model = _build_on_meta(json.loads(config_json))
+    model = build_on_meta(json.loads(config_json))
     if per_frame_timestep:
         _treat_frames_as_batch(model)
     block = model.blocks[0]
@@ -70,19 +70,24 @@ def _trace_one_block(config_json: str, per_frame_timestep: bool) -> bytes:
         "timestep": {1: FRAMES} if per_frame_timestep else {},
         "encoder_hidden_states": {1: TEXT_TOKENS},
     }
-    rope = WanRotaryPosEmbed(config.attention_head_dim, config.patch_size, config.rope_max_seq_len)
-    buffers = dict(rope.named_buffers(prefix="rope"))
+    buffers = dict(rope_module(model).named_buffers(prefix="rope"))
     return trace_without_weights(model, inputs, axes, ["sample"], buffers).SerializeToString()
 
 
-def _build_on_meta(config: dict[str, Any]) -> WanTransformer3DModel:
+def build_on_meta(config: Mapping[str, Any]) -> WanTransformer3DModel:
     """With the types that `from_pretrained` gives in BF16."""
     with torch.device("meta"):
-        model = WanTransformer3DModel.from_config(config)
+        model = WanTransformer3DModel.from_config(dict(config))
     for key, parameter in model.named_parameters():
         if not set(key.split(".")) & set(model._keep_in_fp32_modules):
             parameter.data = parameter.data.bfloat16()
     return model.eval().requires_grad_(False)
+
+
+def rope_module(model: WanTransformer3DModel) -> WanRotaryPosEmbed:
+    """With real tables, which no checkpoint holds."""
+    config = model.config
+    return WanRotaryPosEmbed(config.attention_head_dim, config.patch_size, config.rope_max_seq_len)
 
 
 def _treat_frames_as_batch(model: WanTransformer3DModel) -> None:

@@ -1,6 +1,15 @@
 """Run Wan2.2 on Jetson Thor through TensorRT plugins."""
 
+import importlib
+from types import ModuleType
+
 from thor_trt.errors import Error
 from thor_trt.runtime.loading import load
 
 __all__ = ["Error", "load"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "ops":  # On first use, since it imports torch.
+        return importlib.import_module("thor_trt.ops")
+    raise AttributeError(f"module 'thor_trt' has no attribute {name!r}")

@@ -59,11 +59,14 @@ class GraphRunner:
             needed = (needed | set(node.input)) - set(node.output) - given
         self._steps.reverse()
 
-        initializers = {tensor.name: tensor for tensor in graph.initializer}
-        if missing := needed - initializers.keys():
-            raise Error(f"the graph cannot compute {self.outputs} without {sorted(missing)}.")
+        inline = {tensor.name: tensor for tensor in graph.initializer if tensor.raw_data}
+        if missing := sorted(needed - inline.keys() - weights.keys()):
+            raise Error(
+                f"the graph cannot compute {', '.join(self.outputs)} without {missing[0]}. "
+                "Give it as an input or a weight."
+            )
         self._constants = {
-            name: weights[name] if name in weights else _constant(initializers[name], device)
+            name: weights[name] if name in weights else _constant(inline[name], device)
             for name in needed
         }
 

@@ -14,9 +14,7 @@ from thor_trt.runtime.standard_ops import TORCH_TYPES
 
 
 def read_inline(tensor: onnx.TensorProto) -> Tensor:
-    return _typed(
-        np.frombuffer(onnx.numpy_helper.to_array(tensor).tobytes(), np.uint8).copy(), tensor
-    )
+    return _typed(np.frombuffer(tensor.raw_data, np.uint8).copy(), tensor)
 
 
 def read_external(model: onnx.ModelProto, folder: Path, device: str) -> dict[str, Tensor]:

@@ -1,0 +1,102 @@
+"""diffusers' Wan transformer as the yardstick, exact or plainly rounded.
+
+A module's weights are read as it starts and dropped as it ends, so a 14B model needs little memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from export.wan.source import Part
+from export.wan.tracing import build_on_meta, rope_module
+from thor_trt import formats
+from thor_trt.contracts import WeightFormat
+
+
+def plainly_rounded(x: Tensor, number_format: WeightFormat) -> Tensor:
+    """To the nearest value, with the one global scale that the largest magnitude suggests."""
+    if number_format == "bf16":
+        return x
+    rows = x.float().reshape(-1, x.shape[-1])
+    largest = rows.abs().max().clamp(min=torch.finfo(torch.float32).tiny ** 0.5)
+    if number_format == "fp8":
+        scale = largest / formats.E4M3_MAX
+        rounded = formats.round_to_e4m3(rows / scale)
+    else:
+        scale = largest / (formats.E4M3_MAX * formats.E2M1_MAX)
+        rounded = formats.decode_nvfp4(*formats.encode_nvfp4(rows / scale))
+    return (rounded * scale).reshape(x.shape).to(x.dtype)
+
+
+@torch.no_grad()
+def run_exact(
+    part: Part, inputs: Mapping[str, Tensor], device: str, *, bf16_weights: bool = False
+) -> Tensor:
+    """In FP32. `bf16_weights` first rounds the weights that diffusers would load in BF16."""
+
+    def load(key: str, dtype: torch.dtype) -> Tensor:
+        stored = part.tensor(key).to(device)
+        return (stored.to(dtype) if bf16_weights else stored).float()
+
+    model = _streamed_model(part, load, device)
+    return model(**{name: x.to(device).float() for name, x in inputs.items()}).sample.cpu()
+
+
+@torch.no_grad()
+def run_rounded(
+    part: Part, inputs: Mapping[str, Tensor], device: str, precision: WeightFormat, attention: str
+) -> Tensor:
+    """In BF16, with the operands of the blocks' linear layers and attention rounded as named."""
+
+    def load(key: str, dtype: torch.dtype) -> Tensor:
+        weight = part.tensor(key).to(device, dtype)
+        quantised = key.startswith("blocks.") and weight.ndim == 2
+        return plainly_rounded(weight, precision) if quantised else weight
+
+    model = _streamed_model(part, load, device)
+    for module in model.blocks.modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(lambda _, args: plainly_rounded(args[0], precision))
+    with _Fp8Attention() if attention == "fp8" else contextlib.nullcontext():
+        sample = model(**{name: x.to(device) for name, x in inputs.items()}).sample
+    return sample.float().cpu()
+
+
+def _streamed_model(part: Part, load: Callable[[str, torch.dtype], Tensor], device: str) -> Any:
+    def fill(prefix: str, empty: Mapping[str, nn.Parameter], module: nn.Module, *_: Any) -> None:
+        for name, parameter in empty.items():
+            setattr(module, name, nn.Parameter(load(prefix + name, parameter.dtype), False))
+
+    def drop(empty: Mapping[str, nn.Parameter], module: nn.Module, *_: Any) -> None:
+        for name, parameter in empty.items():
+            setattr(module, name, parameter)
+
+    model = build_on_meta(part.config)
+    model.rope = rope_module(model).to(device)
+    for path, module in model.named_modules():
+        if empty := dict(module.named_parameters(recurse=False)):
+            module.register_forward_pre_hook(functools.partial(fill, path and f"{path}.", empty))
+            module.register_forward_hook(functools.partial(drop, empty))
+    return model
+
+
+class _Fp8Attention(TorchFunctionMode):
+    """Rounds Q, K and V after norm and RoPE, where no module's hook can reach them."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is nn.functional.scaled_dot_product_attention:
+            kwargs |= dict(zip(("query", "key", "value"), args, strict=False))
+            for name in ("query", "key", "value"):
+                kwargs[name] = plainly_rounded(kwargs[name], "fp8")
+            args = ()
+        return func(*args, **kwargs)

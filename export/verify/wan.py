@@ -1,0 +1,155 @@
+"""Compare a Wan bundle with diffusers.
+
+An error is the relative L2 distance from diffusers in FP32. A bundle may have a set multiple of the
+error that diffusers itself has when it plainly rounds what the bundle rounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from export.verify.standard_graph import Fp32Session
+from export.verify.upstream import run_exact, run_rounded
+from export.wan.source import Part, reopen_source
+from thor_trt import load
+from thor_trt.bundle import read_manifest
+from thor_trt.errors import Error
+from thor_trt.runtime.torch_backends import read_model, read_weights
+from thor_trt.runtime.wan_transformer import WanTransformer
+
+BF16_MULTIPLE = 2.5
+QUANTISED_MULTIPLE = 1.25
+ONNXRUNTIME_LIMIT = 1e-4
+
+
+@dataclass(frozen=True)
+class Case:
+    grid: tuple[int, int, int]
+    text_tokens: int
+    batch: int  # A small grid needs several samples for a steady error.
+
+
+CASES = (Case((5, 6, 7), text_tokens=512, batch=1), Case((1, 1, 5), text_tokens=19, batch=8))
+
+
+@dataclass(frozen=True)
+class Finding:
+    error: float
+    limit: float
+    rule: str
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # False for NaN.
+
+
+def verify(bundle: Path, model: str | None, backend: str) -> bool:
+    """Prints a line for each part and grid, and returns whether all were within their limits."""
+    manifest = read_manifest(bundle)
+    backend = load(bundle, backend).backend
+    source = reopen_source(manifest["source"], model)
+    if missing := manifest["parts"].keys() - source.parts.keys():
+        raise Error(
+            f"the checkpoint has no {min(missing)}, and the bundle has. "
+            "Give --model the checkpoint that the bundle was exported from."
+        )
+    source.fetch()
+    options = manifest["options"]
+    per_frame_timestep = manifest["config"]["per_frame_timestep"]
+    if options["sparsity"]:
+        print("diffusers' attention is dense, so this comparison keeps every key block.")
+
+    def findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
+        part = source.parts[name]
+        inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in CASES}
+        ours = load(bundle, backend)[name]  # Afresh, so that one part is in memory at a time.
+        for case in CASES:
+            yield backend, case, compare(ours, part, inputs[case], options, backend)
+        if not options["plugins"]:
+            path = bundle / manifest["parts"][name]["onnx"]
+            graph = read_model(path)
+            session = Fp32Session(graph, read_weights(graph, path, "cpu"))
+            for case in CASES:
+                yield "onnxruntime", case, _compare_standard(session, part, inputs[case], case)
+
+    passed = True
+    for name in manifest["parts"]:
+        for runner, case, finding in findings(name):
+            print(
+                f"{'ok  ' if finding.passed else 'FAIL'} {name} on {runner}, grid {case.grid}: "
+                f"error {finding.error:.3g}, limit {finding.limit:.3g} ({finding.rule})",
+                flush=True,
+            )
+            passed &= finding.passed
+    print(
+        "The bundle matches diffusers."
+        if passed
+        else "The bundle does not match diffusers. It is damaged, or from another checkpoint."
+    )
+    return passed
+
+
+def random_inputs(
+    config: Mapping[str, Any], case: Case, per_frame_timestep: bool
+) -> dict[str, Tensor]:
+    """As diffusers takes them. Each frame of a per-token timestep has its own value."""
+    generator = torch.Generator().manual_seed(0)
+    frames, rows, columns = case.grid
+    size = [cells * step for cells, step in zip(case.grid, config["patch_size"], strict=True)]
+    latents = torch.randn(case.batch, config["in_channels"], *size, generator=generator)
+    text = torch.randn(case.batch, case.text_tokens, config["text_dim"], generator=generator)
+    times = 1000 * torch.rand(case.batch, frames, generator=generator)
+    return {
+        "hidden_states": latents.bfloat16(),
+        "timestep": times.repeat_interleave(rows * columns, 1)
+        if per_frame_timestep
+        else times[:, 0],
+        "encoder_hidden_states": text.bfloat16(),
+    }
+
+
+def compare(
+    ours: WanTransformer,
+    part: Part,
+    inputs: Mapping[str, Tensor],
+    options: Mapping[str, Any],
+    backend: str,
+) -> Finding:
+    """`options` are the manifest's."""
+    dense = {"kept_blocks": 0} if options["plugins"] else {}
+    actual = torch.from_numpy(ours(**inputs, **dense)["sample"])
+    device = "cuda" if backend == "cuda" else "cpu"
+    precision, attention = options["precision"], options["attention"]
+    exact = run_exact(part, inputs, device)
+    yardstick = relative_error(run_rounded(part, inputs, device, precision, attention), exact)
+    if precision == attention == "bf16":
+        multiple, how = BF16_MULTIPLE, "in bf16"
+    else:
+        multiple, how = QUANTISED_MULTIPLE, f"with {precision} layers and {attention} attention"
+    rule = f"{multiple} times diffusers' {yardstick:.3g} {how}"
+    return Finding(relative_error(actual, exact), multiple * yardstick, rule)
+
+
+def _compare_standard(
+    session: Fp32Session, part: Part, inputs: Mapping[str, Tensor], case: Case
+) -> Finding:
+    first = {name: x[:1] for name, x in inputs.items()}
+    exact = run_exact(part, first, "cpu", bf16_weights=True)
+    if first["timestep"].ndim == 2:
+        first["timestep"] = first["timestep"].view(1, case.grid[0], -1)[..., 0]
+    return Finding(relative_error(session(first), exact), ONNXRUNTIME_LIMIT, "both in FP32")
+
+
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    if actual.shape != exact.shape:
+        raise Error(
+            f"the bundle gives {list(actual.shape)} where the checkpoint gives "
+            f"{list(exact.shape)}. Give --model the checkpoint that the bundle was exported from."
+        )
+    return float((actual.double() - exact.double()).norm() / exact.double().norm())
