@@ -14,7 +14,8 @@ from export.repository import abridge
 from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
 
-_CACHES = ("*.engine",)  # Built from the bundle, so they go when it is replaced.
+# What `python -m engines build` leaves in a bundle. It goes when the bundle is replaced.
+_CACHES = ("*.engine", "timing.cache", ".building-*/*")
 
 
 def gibibytes(size: float) -> str:

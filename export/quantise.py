@@ -1,14 +1,16 @@
 """Weights to NVFP4 and FP8, with the codes and scales that NVIDIA's ModelOpt gives.
 
 Speed comes from the cache: a matrix goes through in pieces small enough for every temporary to
-stay there, and each step is one contiguous NumPy loop that vectorises.
+stay there, and each step is one contiguous NumPy loop that vectorises. Threads share the pieces.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +19,10 @@ from torch import Tensor
 from thor_trt import formats
 from thor_trt.formats import E2M1_MAX, E4M3_MAX, NVFP4_BLOCK
 
+_Result = TypeVar("_Result")
+
 _PIECE = 1 << 18  # Elements.
+_MAX_THREADS = 8  # Each step returns to the interpreter, whose lock they share.
 _SMALLEST_E4M3 = np.float32(2.0**-9)
 # ModelOpt divides by zero below this, for an all-zero matrix above all.
 _SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal
@@ -47,8 +52,11 @@ def quantise_fp8(matrix: Tensor) -> QuantisedMatrix:
     values = matrix.reshape(-1)
     global_scale = _global_scale(values, E4M3_MAX)
     codes = np.empty(len(values), np.uint8)
-    for piece in _pieces(len(values)):
+
+    def encode(piece: slice) -> None:
         codes[piece] = _encode_e4m3(_widen(values[piece]) / global_scale)
+
+    _map_pieces(encode, len(values))
     return QuantisedMatrix(_as_int8(codes, len(matrix)), float(global_scale))
 
 
@@ -60,7 +68,8 @@ def quantise_nvfp4(matrix: Tensor) -> QuantisedMatrix:
     global_scale = _global_scale(values, E2M1_MAX * E4M3_MAX)
     codes = np.empty(len(values) // 2, np.uint8)
     scales = np.empty(len(values) // NVFP4_BLOCK, np.uint8)
-    for piece in _pieces(len(values)):
+
+    def encode(piece: slice) -> None:
         wide = _widen(values[piece])
         block_scales = _block_scales(wide, global_scale)
         divisors = _E4M3_VALUES.take(block_scales) * global_scale
@@ -68,6 +77,8 @@ def quantise_nvfp4(matrix: Tensor) -> QuantisedMatrix:
             wide / divisors.repeat(NVFP4_BLOCK)
         )
         scales[piece.start // NVFP4_BLOCK : piece.stop // NVFP4_BLOCK] = block_scales
+
+    _map_pieces(encode, len(values))
     rows = len(matrix)
     return QuantisedMatrix(_as_int8(codes, rows), float(global_scale), _as_int8(scales, rows))
 
@@ -76,13 +87,13 @@ def largest_row_norm(matrix: QuantisedMatrix) -> float:
     """An FP32 value that the L2 norm of no row of the dequantised NVFP4 matrix exceeds."""
     assert matrix.block_scales is not None
     codes, scales = (data.numpy().view(np.uint8) for data in (matrix.codes, matrix.block_scales))
-    bytes_per_block = np.ones(NVFP4_BLOCK // 2, np.float32)
-    largest = 0.0
-    for rows in _pieces(len(codes), max(1, _PIECE // codes.shape[1])):
-        block_squares = _BYTE_SQUARES.take(codes[rows]).reshape(-1, len(bytes_per_block))
-        squares = (block_squares @ bytes_per_block) * _E4M3_VALUES.take(scales[rows].ravel()) ** 2
-        row_squares = squares.reshape(-1, scales.shape[1]).sum(1, dtype=np.float64)
-        largest = max(largest, row_squares.max())
+
+    def largest_square(rows: slice) -> float:
+        block_squares = _BYTE_SQUARES.take(codes[rows]).reshape(-1, NVFP4_BLOCK // 2)
+        squares = np.einsum("ij->i", block_squares) * _E4M3_VALUES.take(scales[rows].ravel()) ** 2
+        return squares.reshape(-1, scales.shape[1]).sum(1, dtype=np.float64).max()
+
+    largest = max(_map_pieces(largest_square, len(codes), max(1, _PIECE // codes.shape[1])))
     # The sums are exact. The margin covers FP32's rounding of the weights and of the result.
     return math.sqrt(largest) * matrix.global_scale * (1 + 2.0**-20)
 
@@ -92,19 +103,29 @@ def largest_magnitude(values: Tensor) -> float:
     # Without its sign, a float orders as an integer does, with NaN above all else.
     bits = values.reshape(-1).view(torch.int32 if values.itemsize == 4 else torch.int16).numpy()
     no_sign = np.iinfo(bits.dtype).max
-    largest = max((bits[piece] & no_sign).max() for piece in _pieces(len(bits)))
+    largest = max(_map_pieces(lambda piece: (bits[piece] & no_sign).max(), len(bits)))
     magnitude = torch.tensor(largest).view(values.dtype).item()
     if not math.isfinite(magnitude):
         raise NotFinite
     return magnitude
 
 
-def _pieces(length: int, step: int = _PIECE) -> Iterator[slice]:
-    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+def _map_pieces(work: Callable[[slice], _Result], length: int, step: int = _PIECE) -> list[_Result]:
+    pieces = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+    threads = min(torch.get_num_threads(), _MAX_THREADS, len(pieces))
+    if threads == 1:
+        return [work(piece) for piece in pieces]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, pieces))
 
 
 def _widen(values: Tensor) -> np.ndarray:
-    return values.float().numpy()
+    """Not with torch, which would start threads of its own inside each of ours."""
+    if values.dtype == torch.bfloat16:
+        return np.left_shift(values.view(torch.uint16).numpy(), 16, dtype=np.uint32).view(
+            np.float32
+        )
+    return values.numpy().astype(np.float32, copy=False)
 
 
 def _as_int8(data: np.ndarray, rows: int) -> Tensor:

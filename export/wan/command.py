@@ -75,7 +75,8 @@ def bundle_bytes(source: Source, options: Options) -> int:
             if key.startswith("blocks."):
                 size = _BYTES_PER_WEIGHT[options.precision] if len(shape) == 2 else 4
             else:
-                size = 4 if "time_embedder" in key or len(shape) != 2 else 2
+                fp32 = "time_embedder" in key or ("time_proj" in key and options.plugins)
+                size = 4 if fp32 or len(shape) != 2 else 2
             total += math.prod(shape) * size
     return math.ceil(total)
 

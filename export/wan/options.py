@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass
+from typing import Literal
 
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
+
+Attention = Literal["fp8", "bf16"]
 
 EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 
@@ -16,7 +19,7 @@ class Options:
     """What shapes the bundle: the manifest's `options`."""
 
     precision: WeightFormat
-    attention: str
+    attention: Attention
     sparsity: float
     plugins: bool
 
@@ -68,5 +71,5 @@ def resolve_options(args: argparse.Namespace) -> Options:
                     "Leave out one of the two."
                 )
     precision: WeightFormat = args.precision or ("bf16" if args.no_plugins else "fp8")
-    attention = args.attention or ("bf16" if precision == "bf16" else "fp8")
+    attention: Attention = args.attention or ("bf16" if precision == "bf16" else "fp8")
     return Options(precision, attention, args.sparsity, not args.no_plugins)

@@ -32,7 +32,9 @@ def shard(folder, dtype=torch.bfloat16):
     from diffusers import WanTransformer3DModel
 
     model = WanTransformer3DModel.from_pretrained(folder)
-    model.load_state_dict({k: v.to(dtype).clone() for k, v in model.state_dict().items()}, assign=True)
+    model.load_state_dict(
+        {k: v.to(dtype).clone() for k, v in model.state_dict().items()}, assign=True
+    )
     shutil.rmtree(folder)
     model.save_pretrained(folder, max_shard_size="2MB")
     shards = sorted(folder.glob("*.safetensors"))
@@ -41,4 +43,6 @@ def shard(folder, dtype=torch.bfloat16):
 
 
 def snapshot(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }

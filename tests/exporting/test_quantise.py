@@ -45,7 +45,9 @@ def dequantise(matrix):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_a_matrix_of_several_pieces_and_a_remainder(dtype):
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_matrix_of_several_pieces_and_a_remainder(dtype, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     assert_equals_modelopt((0.02 * gaussian(1001, 592)).to(dtype))
 
 

@@ -63,9 +63,13 @@ def test_a_pipeline_that_diffusers_saved(tmp_path, has_vae):
     from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
 
     transformer = WanTransformer3DModel.from_pretrained(exports.checkpoint("ti2v") / "transformer")
-    vae = AutoencoderKLWan(base_dim=4, num_res_blocks=1, scale_factor_spatial=32) if has_vae else None
+    vae = (
+        AutoencoderKLWan(base_dim=4, num_res_blocks=1, scale_factor_spatial=32) if has_vae else None
+    )
     scheduler = UniPCMultistepScheduler()
-    WanPipeline(None, None, vae, scheduler, transformer, expand_timesteps=True).save_pretrained(tmp_path)
+    WanPipeline(None, None, vae, scheduler, transformer, expand_timesteps=True).save_pretrained(
+        tmp_path
+    )
     source = open_source(str(tmp_path))
     assert list(source.parts) == ["transformer"] and source.per_frame_timestep
     assert source.vae_stride == ((4, 32, 32) if has_vae else (4, 16, 16))

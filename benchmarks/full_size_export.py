@@ -1,0 +1,125 @@
+"""Exports one full-size A14B expert of random weights to NVFP4; reports time and peak memory.
+
+    python -m benchmarks.full_size_export [--layers N]
+
+It needs 35 GiB in the temporary folder (TMPDIR) and has no peer, so it runs only on its own.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import onnx
+import torch
+from safetensors.torch import save_file
+from tqdm import tqdm
+
+from export.destination import check_space, gibibytes
+from export.wan.config import CLASS_NAME, DEFAULTS, Config, tensor_shapes
+from export.wan.source import open_source
+from thor_trt import Error, formats
+from thor_trt.bundle import read_manifest
+from thor_trt.contracts import Nvfp4SplitNFfn
+
+_MEMORY_LIMIT = 4 << 30
+_ERROR_LIMIT = 0.1  # NVFP4 rounds Gaussian values with a relative error of 0.095.
+_DISK_BYTES_PER_WEIGHT = 2.65  # The checkpoint and the bundle.
+
+# The child reads its own peak: the one that `wait` reports would include ours from before `exec`.
+_EXPORT_THEN_SAVE_STATUS = """
+import pathlib, sys
+from export.__main__ import main
+status = main(sys.argv[2:])
+pathlib.Path(sys.argv[1]).write_text(pathlib.Path("/proc/self/status").read_text())
+sys.exit(status)
+"""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layers", type=int, default=DEFAULTS["num_layers"], metavar="N")
+    config = DEFAULTS | {"num_layers": parser.parse_args().layers}
+    weights = sum(map(math.prod, tensor_shapes(config).values()))
+    with tempfile.TemporaryDirectory(prefix="thor-trt-") as folder:
+        checkpoint, bundle = Path(folder, "checkpoint"), Path(folder, "bundle")
+        try:
+            check_space({checkpoint: int(weights * _DISK_BYTES_PER_WEIGHT)})
+        except Error:
+            parser.error(f"{tempfile.gettempdir()} is too small; set TMPDIR to a larger disk")
+        _write_checkpoint(checkpoint, config)
+        seconds, peak = _export(checkpoint, bundle)
+        size = sum(read_manifest(bundle)["files"].values())
+        error = _last_matrix_error(checkpoint, bundle, config)
+    print(
+        f"{weights / 1e9:.2f} G weights, {gibibytes(2 * weights)} of BF16 to {gibibytes(size)}: "
+        f"{seconds:.0f} s, peak resident memory {peak / 2**30:.2f} GiB, "
+        f"relative error of the last matrix {error:.4f}"
+    )
+    return 0 if peak <= _MEMORY_LIMIT and error <= _ERROR_LIMIT else 1
+
+
+def _write_checkpoint(folder: Path, config: Config) -> None:
+    """Each tensor is a different window on one pool, since drawing them all would take minutes."""
+    shapes = tensor_shapes(config)
+    stride = 1009
+    size = max(map(math.prod, shapes.values())) + stride * len(shapes)
+    pool = torch.empty(size).normal_(0, 0.02, generator=torch.Generator().manual_seed(0)).bfloat16()
+    windows = {
+        key: pool[stride * index :][: math.prod(shape)].view(shape)
+        for index, (key, shape) in enumerate(shapes.items())
+    }
+    shards = {
+        key: f"{key.split('.')[1] if key.startswith('blocks.') else 'rest'}.safetensors"
+        for key in shapes
+    }
+    part = folder / "transformer"
+    part.mkdir(parents=True)
+    for shard in tqdm(dict.fromkeys(shards.values()), "checkpoint", unit=" shards", mininterval=5):
+        save_file(
+            {key: windows[key].clone() for key in shapes if shards[key] == shard}, part / shard
+        )
+    index = {"_class_name": "WanPipeline", "transformer": ["diffusers", CLASS_NAME]}
+    for path, content in {
+        folder / "model_index.json": index,
+        part / "config.json": config,
+        part / "diffusion_pytorch_model.safetensors.index.json": {"weight_map": shards},
+    }.items():
+        path.write_text(json.dumps(content))
+
+
+def _export(checkpoint: Path, bundle: Path) -> tuple[float, int]:
+    """Seconds, and peak resident bytes."""
+    status = bundle.with_name("status")
+    command = [sys.executable, "-c", _EXPORT_THEN_SAVE_STATUS, str(status), "wan22", "--no-build"]
+    command += ["--model", str(checkpoint), "--out", str(bundle), "--precision", "nvfp4"]
+    start = time.perf_counter()
+    subprocess.run(command, check=True)
+    seconds = time.perf_counter() - start
+    return seconds, 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+
+
+def _last_matrix_error(checkpoint: Path, bundle: Path, config: Config) -> float:
+    """Read back with onnx. At full size it lies past 4 GiB, where a 32-bit offset would wrap."""
+    graph = onnx.load(bundle / "transformer.onnx", load_external_data=False).graph
+    node = [node for node in graph.node if node.op_type == Nvfp4SplitNFfn.__name__][-1]
+    names = dict(zip(Nvfp4SplitNFfn().inputs(), node.input, strict=True))
+    initializers = {tensor.name: tensor for tensor in graph.initializer}
+    codes, block_scales, global_scale = (
+        torch.tensor(onnx.numpy_helper.to_array(initializers[names[port]], str(bundle)))
+        for port in ("down_weight", "down_block_scales", "down_global_scales")
+    )
+    part = open_source(str(checkpoint)).parts["transformer"]
+    original = part.tensor(f"blocks.{config['num_layers'] - 1}.ffn.net.2.weight").double()
+    decoded = formats.decode_nvfp4(codes, block_scales) * global_scale
+    return ((decoded - original).norm() / original.norm()).item()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
