@@ -16,7 +16,7 @@ from torch import Tensor
 
 from export.verify.standard_graph import Fp32Session
 from export.verify.upstream import run_exact, run_rounded
-from export.wan.source import Part, reopen_source
+from export.wan.source import Part, Source, reopen_source
 from thor_trt import load
 from thor_trt.bundle import read_manifest
 from thor_trt.errors import Error
@@ -54,11 +54,8 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     manifest = read_manifest(bundle)
     backend = load(bundle, backend).backend
     source = reopen_source(manifest["source"], model)
-    if missing := manifest["parts"].keys() - source.parts.keys():
-        raise Error(
-            f"the checkpoint has no {min(missing)}, and the bundle has. "
-            "Give --model the checkpoint that the bundle was exported from."
-        )
+    for name, files in manifest["parts"].items():
+        _check_same_model(name, bundle / files["onnx"], source)
     source.fetch()
     options = manifest["options"]
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
@@ -93,6 +90,21 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
         else "The bundle does not match diffusers. It is damaged, or from another checkpoint."
     )
     return passed
+
+
+def _check_same_model(name: str, path: Path, source: Source) -> None:
+    fix = "Give --model the checkpoint that the bundle was exported from."
+    if name not in source.parts:
+        raise Error(f"the bundle has a {name} and the checkpoint has none. {fix}")
+    graph = read_model(path).graph
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in (*graph.input, *graph.output)}
+    for key, size in {
+        "in_channels": shapes["hidden_states"][1].dim_value,
+        "out_channels": shapes["sample"][1].dim_value,
+        "text_dim": shapes["encoder_hidden_states"][2].dim_value,
+    }.items():
+        if (theirs := source.parts[name].config[key]) != size:
+            raise Error(f"{name} has {key} {size}, and the checkpoint's has {theirs}. {fix}")
 
 
 def random_inputs(
@@ -147,9 +159,4 @@ def _compare_standard(
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
-    if actual.shape != exact.shape:
-        raise Error(
-            f"the bundle gives {list(actual.shape)} where the checkpoint gives "
-            f"{list(exact.shape)}. Give --model the checkpoint that the bundle was exported from."
-        )
     return float((actual.double() - exact.double()).norm() / exact.double().norm())

@@ -1,0 +1,96 @@
+"""What each folder may use, as docs/architecture.md states it."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+OUR_PACKAGES = {"thor_trt", "export", "engines", "tests", "benchmarks", "samples"}
+HEAVY = {"torch", "diffusers", "transformers"}
+PYTHON_BANS = {
+    "python/thor_trt": (OUR_PACKAGES - {"thor_trt"}) | {"diffusers"},
+    "export": OUR_PACKAGES - {"export", "thor_trt", "engines"},
+    "engines": (OUR_PACKAGES - {"engines", "thor_trt"}) | HEAVY,
+}
+# The export command takes the options of `engines build` and goes on to build.
+MAY_USE_ENGINES = {"export/__main__.py", "export/wan/command.py"}
+
+CPP_MAY_USE = {
+    "core": {"core", "include", "CUDA"},
+    "device": {"device", "core", "CUDA", "CUTLASS"},
+    "ops": {"device", "core", "CUDA"},
+    "tensorrt": {"tensorrt", "core", "TensorRT"},
+}
+LIBRARIES = {"TensorRT": r"Nv\w+\.h", "CUTLASS": r"(cutlass|cute)/.*", "CUDA": r"cuda.*"}
+
+
+def imported_packages(source):
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            found.add(node.module.partition(".")[0])
+    return found
+
+
+def forbidden_includes(path, source):
+    """`path` is relative to plugins/. An op may include its own folder, and no other op's."""
+    layer, forbidden = path.parts[0], []
+    for header in re.findall(r'^\s*#\s*include\s*["<]([^">]+)', source, re.MULTILINE):
+        owners = [name for name, pattern in LIBRARIES.items() if re.fullmatch(pattern, header)]
+        if header.partition("/")[0] in (*CPP_MAY_USE, "include", ".."):
+            owners.append(header.partition("/")[0])
+        own_folder = Path(header).parent == path.parent
+        if not own_folder and not set(owners) <= CPP_MAY_USE[layer]:
+            forbidden.append(header)
+    return forbidden
+
+
+@pytest.mark.parametrize("folder", PYTHON_BANS)
+def test_python_imports(folder):
+    paths = list((ROOT / folder).rglob("*.py"))
+    assert paths
+    for path in paths:
+        name, banned = path.relative_to(ROOT).as_posix(), PYTHON_BANS[folder]
+        if folder == "export" and name not in MAY_USE_ENGINES:
+            banned = banned | {"engines"}
+        assert not imported_packages(path.read_text()) & banned, name
+
+
+@pytest.mark.parametrize("layer", CPP_MAY_USE)
+def test_cpp_includes(layer):
+    plugins = ROOT / "plugins"
+    paths = [p for p in (plugins / layer).rglob("*") if p.suffix in (".h", ".cpp", ".cu", ".cuh")]
+    assert paths
+    for path in paths:
+        assert not forbidden_includes(path.relative_to(plugins), path.read_text()), path
+
+
+def test_the_scans_see_a_breach():
+    assert imported_packages("def f():\n    from torch.nn import Linear") == {"torch"}
+    headers = ["ops/b/x.h", "NvInfer.h", "cute/tensor.hpp", "../b/x.h", "tensorrt/log.h"]
+    source = "\n".join(f'#include "{name}"' for name in [*headers, "ops/a/y.h", "core/op.h"])
+    assert forbidden_includes(Path("ops/a/sm90.cu"), source) == headers
+
+
+def test_thor_trt_and_all_of_engines_import_no_torch_even_indirectly():
+    script = f"""
+import importlib, pkgutil, sys
+import engines, thor_trt
+for module in pkgutil.walk_packages(engines.__path__, "engines."):
+    importlib.import_module(module.name)
+assert "engines.cli" in sys.modules
+print(*sorted({HEAVY} & sys.modules.keys()))
+"""
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'python'}"}
+    child = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert (child.returncode, child.stdout.strip()) == (0, ""), child.stderr
