@@ -25,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         if args.dry_run:
-            from engines import job, trtexec
+            from engines import planning, trtexec
 
-            print(trtexec.script(job.plan_jobs(args.bundle, args.size, args.frames)))
+            print(trtexec.script(planning.plan_jobs(args.bundle, args.size, args.frames)))
         else:
             cli.build_from_args(args.bundle, args)
     except Error as error:

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engines import builder, preflight, toolchain
-from engines.job import Job, plan_jobs
+from engines.job import Job
+from engines.planning import plan_jobs
 from engines.profiles import Size
 from thor_trt.errors import Error
 
@@ -32,14 +33,14 @@ def build(
         print(f"Building {job.engine.name} for {labels}", flush=True)
         start = time.monotonic()
         try:
-            _build_part(job, version)
+            build_part(job, version)
         except OSError as error:
             raise Error(f"cannot write {job.engine}: {error.strerror}.") from error
         megabytes = job.engine.stat().st_size / 1e6
         print(f"Wrote {job.engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s")
 
 
-def _build_part(job: Job, version: toolchain.Version) -> None:
+def build_part(job: Job, version: toolchain.Version) -> None:
     folder = job.engine.parent
     free = shutil.disk_usage(folder).free
     if free < job.weight_bytes:
@@ -49,21 +50,26 @@ def _build_part(job: Job, version: toolchain.Version) -> None:
         )
     with tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as name:
         scratch = Path(name)
-        status = subprocess.run(
-            [sys.executable, "-P", "-m", builder.__name__],
-            input=pickle.dumps((job, scratch)),
-            env={
-                **os.environ,
-                **toolchain.compiler_environment(version),
-                "PYTHONPATH": os.pathsep.join(sys.path),
-            },
-        ).returncode
+        status = _run_builder(job, scratch, version)
         # Timings are worth keeping even from a build whose engine failed its check.
         if (scratch / builder.CACHE).exists():
             (scratch / builder.CACHE).replace(job.timing_cache)
         if status != 0:
             raise Error(f"{job.engine.name} was not built: {_explain(status, scratch)}")
         (scratch / builder.ENGINE).replace(job.engine)
+
+
+def _run_builder(job: Job, scratch: Path, version: toolchain.Version) -> int:
+    command = [sys.executable, "-P", "-W", "ignore::DeprecationWarning", "-m", builder.__name__]
+    environment = os.environ | toolchain.compiler_environment(version)
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+    try:
+        child.communicate(pickle.dumps((job, scratch)))
+    finally:  # After an interrupt, it must be gone before its folder is removed.
+        child.kill()
+        child.wait()
+    return child.returncode
 
 
 def _explain(status: int, scratch: Path) -> str:

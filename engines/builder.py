@@ -77,7 +77,6 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
     if path.exists():
         cache = config.create_timing_cache(path.read_bytes())
         if cache is not None and config.set_timing_cache(cache, False):
-            print(f"Using the timings in {path.name}", flush=True)
             return cache
         print(f"{path.name} is damaged, or from another GPU or TensorRT; starting anew", flush=True)
     cache = config.create_timing_cache(b"")

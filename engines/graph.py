@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,8 +51,9 @@ def plugin_ops(model: onnx.ModelProto) -> dict[str, contracts.Op]:
 
 
 def check_volumes(model: onnx.ModelProto, inputs: Shapes, label: str) -> None:
-    for name, kind in tensor_types(model, inputs):
-        shape = static_shape(name, kind)
+    inferred = ((name, static_shape(name, kind)) for name, kind in tensor_types(model, inputs))
+    # Inputs go first, because ONNX cannot even describe one whose sizes overflow int64.
+    for name, shape in itertools.chain(inputs.items(), inferred):
         if math.prod(shape) >= ELEMENT_LIMIT:
             raise Error(
                 f"at {label}, the tensor {name!r} has the shape {list(shape)}, and TensorRT needs "

@@ -16,7 +16,7 @@ def check_plugins(
 ) -> None:
     if toolchain.uses_rtx():
         raise Error(
-            "TensorRT-RTX has no plugin layers. Unset THOR_TRT_BUILDER, or export with --no-plugins."
+            "TensorRT-RTX has no plugin layers. Unset THOR_TRT_BUILDER or export with --no-plugins."
         )
     _check_major_version(tensorrt[0])
     tactics, untuned = set(), set()

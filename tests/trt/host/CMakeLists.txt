@@ -7,3 +7,6 @@ else()
   target_sources(trt_host PRIVATE device_cuda.cpp)
   target_link_libraries(trt_host PRIVATE CUDA::cudart_static)
 endif()
+
+add_library(trt_spy SHARED spy.cpp)
+target_link_libraries(trt_spy PRIVATE thor_trt_tensorrt_headers ${CMAKE_DL_LIBS})

@@ -1,0 +1,88 @@
+"""One-layer bundles with a Wan transformer's inputs, and the command that builds them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tests.trt import nvidia
+from thor_trt.bundle import write_manifest
+
+STAND_IN = Path(__file__).with_name("stand_in")
+CONFIG = {
+    "vae_stride": [4, 8, 8],
+    "patch": [1, 2, 2],
+    "per_frame_timestep": False,
+    "text_tokens": 512,
+}
+
+
+def write(folder, *, plugin=False, features=32, last_op="Relu"):
+    """The layer maps each latent pixel's 16 channels to `features`."""
+    nodes = [helper.make_node("Transpose", ["hidden_states"], ["x"], perm=[0, 2, 3, 4, 1])]
+    weight = np.ones((features, 16), ml_dtypes.bfloat16)
+    if plugin:
+        attributes = {"has_bias": 0, "plugin_version": "1", "plugin_namespace": "thor_trt"}
+        ends = ["x", "weight"], ["y"]
+        nodes.append(
+            helper.make_node("FusedLinear", *ends, "layer", None, "thor_trt", **attributes)
+        )
+    else:
+        nodes.append(helper.make_node("MatMul", ["x", "weight"], ["y"]))
+    nodes.append(helper.make_node(last_op, ["y"], ["sample"]))
+    graph = helper.make_graph(
+        nodes,
+        "one layer",
+        [helper.make_tensor_value_info("hidden_states", TensorProto.BFLOAT16, [1, 16, *"fhw"])],
+        [helper.make_tensor_value_info("sample", TensorProto.BFLOAT16, None)],
+        [numpy_helper.from_array(weight if plugin else weight.T, "weight")],
+    )
+    opsets = [helper.make_opsetid("", 22), helper.make_opsetid("thor_trt", 1)]
+    part = {"onnx": "transformer.onnx", "data": "transformer.onnx.data"}
+    folder.mkdir(exist_ok=True)
+    onnx.save(
+        helper.make_model(graph, opset_imports=opsets, ir_version=10),
+        folder / part["onnx"],
+        save_as_external_data=True,
+        location=part["data"],
+        size_threshold=0,
+    )
+    manifest = {
+        "format_version": 1,
+        "model": "wan22",
+        "source": {},
+        "options": {"precision": "bf16", "attention": "bf16", "sparsity": 0.0, "plugins": plugin},
+        "config": CONFIG,
+        "parts": {"transformer": part},
+        "files": {name: (folder / name).stat().st_size for name in part.values()},
+    }
+    write_manifest(folder, manifest)
+    return folder
+
+
+def command(bundle, *options):
+    return [sys.executable, "-m", "engines", "build", str(bundle), *options]
+
+
+def build(bundle, *options, tensorrt=STAND_IN, cwd=None, **variables):
+    """`tensorrt` is a folder to put first on the path, or "rtx"."""
+    if tensorrt == "rtx":
+        environment = nvidia.environment(THOR_TRT_BUILDER="rtx", **variables)
+    else:
+        environment = nvidia.environment(tensorrt, **variables)
+    return subprocess.run(
+        command(bundle, *options), env=environment, cwd=cwd, capture_output=True, text=True
+    )
+
+
+def error_of(done):
+    assert done.returncode == 2 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    return done.stderr
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}

@@ -1,0 +1,40 @@
+"""`python -m engines build` with a real parser and builder: those of TensorRT-RTX."""
+
+import shutil
+
+from tests import exports
+from tests.building import bundles
+from tests.trt.nvidia import needs_rtx
+
+pytestmark = needs_rtx
+
+
+def test_exported_model_builds_after_a_move_and_from_another_folder(tmp_path):
+    moved = shutil.copytree(exports.bundle("ti2v", "--no-plugins"), tmp_path / "a b" / "moved")
+    sizes = "--size", "64x96", "--size", "96x64", "--frames", "5"
+    done = bundles.build("a b/moved", *sizes, tensorrt="rtx", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "Building engine..." in done.stderr  # The builder's own name for its phase.
+    weights = (moved / "transformer.onnx.data").stat().st_size
+    assert (moved / "transformer.engine").stat().st_size > weights
+    assert (moved / "timing.cache").stat().st_size > 0
+
+
+def test_default_profiles_build(tmp_path):
+    done = bundles.build(bundles.write(tmp_path), tensorrt="rtx")
+    assert done.returncode == 0, done.stderr
+    assert all(size in done.stdout for size in ("832x480", "480x832", "1280x720", "720x1280"))
+    weights = (tmp_path / "transformer.onnx.data").read_bytes()
+    assert weights in (tmp_path / "transformer.engine").read_bytes()
+
+
+def test_parsers_complaint_is_passed_on(tmp_path):
+    before = bundles.contents(bundles.write(tmp_path, last_op="Bernoulli"))
+    message = bundles.error_of(bundles.build(tmp_path, tensorrt="rtx"))
+    assert "cannot parse" in message and "Bernoulli" in message.partition("cannot parse")[2]
+    assert bundles.contents(tmp_path) == before
+
+
+def test_plugins_are_refused_before_the_parser_can_abort(tmp_path):
+    done = bundles.build(bundles.write(tmp_path, plugin=True), tensorrt="rtx")
+    assert "--no-plugins" in bundles.error_of(done)

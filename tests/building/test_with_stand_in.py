@@ -1,0 +1,138 @@
+"""`python -m engines build` on plugin graphs and with faults, against a stand-in for TensorRT."""
+
+import ctypes
+import json
+import os
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from tests.building import bundles
+from tests.trt import driver, nvidia
+
+SMALL = "--size", "64x32", "--frames", "9"
+
+
+@pytest.fixture
+def libraries():
+    folder = driver.built_folder(sanitize=False)
+    major = ctypes.CDLL(str(folder / "libthor_trt_plugins.so")).thor_trt_tensorrt_major()
+    return {"THOR_TRT_LIBRARY_DIR": folder, "STAND_IN_VERSION": f"{major}.16.0"}
+
+
+@pytest.fixture
+def with_plugin(tmp_path):
+    return bundles.write(tmp_path / "it's a $bundle", plugin=True)
+
+
+def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
+    options = *SMALL, "--size", "32x64"
+    done = bundles.build(with_plugin, *options, **libraries)
+    assert done.returncode == 0, done.stderr
+    assert "FusedLinear runs on the sm90 tactic" in done.stdout
+    assert "All 1 plugin nodes are plugin layers" in done.stdout
+    told = json.loads((with_plugin / "transformer.engine").read_text())
+    assert told["profiles"] == [
+        {"hidden_states": [[1, 16, 1, 4, 8], [1, 16, 3, 4, 8], [1, 16, 3, 4, 8]]},
+        {"hidden_states": [[1, 16, 1, 8, 4], [1, 16, 3, 8, 4], [1, 16, 3, 8, 4]]},
+    ]
+    assert told["flags"] == 1 << 1 and "fc_h_fusion=off" in told["switches"]
+
+    before = bundles.contents(with_plugin)
+    printed = bundles.build(with_plugin, *options, "--dry-run", **libraries).stdout
+    assert bundles.contents(with_plugin) == before
+    setting, program, *words = shlex.split(printed)
+    profiles = []
+    for index, profile in enumerate(told["profiles"]):
+        profiles.append(f"--profile={index}")
+        for end, shape in zip(("min", "opt", "max"), profile["hidden_states"], strict=True):
+            profiles.append(f"--{end}Shapes=hidden_states:{'x'.join(map(str, shape))}")
+    assert setting == f"__LUNOWUD={told['switches']}" and program.endswith("trtexec")
+    assert words == [
+        f"--onnx={with_plugin}/transformer.onnx",
+        f"--saveEngine={with_plugin}/transformer.engine",
+        "--stronglyTyped",
+        *(f"--dynamicPlugins={path}" for path in told["libraries"]),
+        *profiles,
+        f"--memPoolSize=workspace:{told['workspace'] >> 20}",
+        f"--timingCacheFile={with_plugin}/timing.cache",
+        f"--profilingVerbosity={told['verbosity']}",
+        "--skipInference",
+    ]
+
+
+def test_thor_needs_allow_portable(with_plugin, libraries):
+    thor = {**libraries, "THOR_TRT_FAKE_CAPABILITY": 110}
+    assert "--allow-portable" in bundles.error_of(bundles.build(with_plugin, *SMALL, **thor))
+    assert not (with_plugin / "transformer.engine").exists()
+    done = bundles.build(with_plugin, *SMALL, "--allow-portable", **thor)
+    assert done.returncode == 0 and "runs on the portable tactic" in done.stdout
+
+
+def test_engine_without_its_plugin_layer_is_not_kept(with_plugin, libraries):
+    done = bundles.build(with_plugin, *SMALL, STAND_IN="no-plugin-layer", **libraries)
+    assert "did not become plugin layers, such as 'layer'" in bundles.error_of(done)
+    assert not (with_plugin / "transformer.engine").exists()
+
+
+def test_library_for_another_major_version_is_refused(with_plugin, libraries):
+    done = bundles.build(with_plugin, **{**libraries, "STAND_IN_VERSION": "99.0.0"})
+    assert "TensorRT 99 is installed" in bundles.error_of(done)
+
+
+def test_missing_library_is_named(with_plugin, tmp_path):
+    done = bundles.build(with_plugin, THOR_TRT_LIBRARY_DIR=tmp_path)
+    assert "libthor_trt_plugins.so" in bundles.error_of(done)
+
+
+def test_timing_cache_is_carried_on_unless_tensorrt_rejects_it(tmp_path):
+    cache = bundles.write(tmp_path) / "timing.cache"
+    cache.write_bytes(b"from another GPU")
+    assert "starting anew" in bundles.build(tmp_path, *SMALL).stdout
+    assert "starting anew" not in bundles.build(tmp_path, *SMALL).stdout
+    assert cache.read_bytes() == b"++"  # The stand-in adds one for each build.
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("SIGSEGV", "crashed (SIGSEGV)"),
+        ("SIGKILL", "memory ran out"),
+        ("refuse", "refused the graph"),
+        ("no-gpu", "needs a GPU"),
+        ("file-too-large", "File too large"),
+    ],
+)
+def test_failed_build_is_reported_and_changes_no_file(fault, message, tmp_path):
+    (bundles.write(tmp_path) / "transformer.engine").write_text("an earlier engine")
+    before = bundles.contents(tmp_path)
+    assert message in bundles.error_of(bundles.build(tmp_path, *SMALL, STAND_IN=fault))
+    assert bundles.contents(tmp_path) == before
+
+
+def test_termination_ends_the_builder_and_leaves_no_file(tmp_path):
+    before = bundles.contents(bundles.write(tmp_path))
+    environment = nvidia.environment(bundles.STAND_IN, STAND_IN="hang")
+    with subprocess.Popen(
+        bundles.command(tmp_path, *SMALL), env=environment, stdout=subprocess.PIPE, text=True
+    ) as parent:
+        child = next(int(line.split()[1]) for line in parent.stdout if line.startswith("hanging"))
+        parent.send_signal(signal.SIGTERM)
+        assert parent.wait(timeout=30) == 130
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
+    assert bundles.contents(tmp_path) == before
+
+
+def test_old_tensorrt_is_refused(tmp_path):
+    done = bundles.build(bundles.write(tmp_path), STAND_IN_VERSION="10.3.0")
+    assert "10.3.0 is too old" in bundles.error_of(done)
+
+
+def test_neither_process_imports_torch_or_diffusers(with_plugin, libraries):
+    done = bundles.build(with_plugin, *SMALL, PYTHONPROFILEIMPORTTIME=1, **libraries)
+    imported = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+    assert done.returncode == 0 and imported.count("engines.job") == 2
+    assert not {"torch", "diffusers"} & set(imported)
