@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 from onnx import TensorProto
@@ -114,7 +115,8 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, int, list[int]]]:
 
 def _texts(model: onnx.ModelProto) -> Iterator[str]:
     graph = model.graph
-    holders = (model, graph, *graph.node, *graph.initializer, *graph.input, *graph.value_info)
-    for holder in (*holders, *graph.output):
+    values = (*graph.input, *graph.value_info, *graph.output)
+    holders: list[Any] = [model, graph, *graph.node, *graph.initializer, *values]
+    for holder in holders:
         yield holder.doc_string
         yield from (entry.value for entry in holder.metadata_props)

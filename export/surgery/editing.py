@@ -10,7 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.surgery.tensors import onnx_type
+from export.surgery.tensors import onnx_type, producer
 from thor_trt import contracts
 
 Shape = Sequence[int | str]
@@ -81,6 +81,6 @@ class Editor:
 
 def read_plugin(output: gs.Tensor) -> tuple[Any, dict[str, gs.Tensor]]:
     """The op and the ports of the plugin node that produces `output`."""
-    node = output.inputs[0]
+    node = producer(output)
     op = contracts.make_op(node.op, node.attrs)
     return op, dict(zip(op.inputs(), node.inputs, strict=True))

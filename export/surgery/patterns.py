@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import onnx
 import onnx_graphsurgeon as gs
 
 from export.surgery.tensors import aliases, evaluate, origin, producer
@@ -59,15 +60,15 @@ def ones(tensor: gs.Tensor, found: Found) -> None:
 def node(op: str, *inputs: Pattern, name: str = "", **attributes: Any) -> Pattern:
     """An output of `op`, with any inputs if none are given. `name` receives that output.
 
-    Each of `attributes` must be on the node with that value; None means that it must be absent.
+    Each of `attributes` must have that value, given or by default; None stands for no value.
     """
     orders = (inputs, inputs[::-1]) if op in ("Add", "Mul") else (inputs,)
 
     def match(tensor: gs.Tensor, found: Found) -> None:
         source = origin(tensor)
+        require(source.inputs, f"expected {op} but found {source.name}")
         actual = producer(source)
-        if actual is None or actual.op != op:
-            raise Mismatch(f"expected {op} but found {actual.op if actual else source.name}")
+        require(actual.op == op, f"expected {op} but found {actual.op}")
         failures = []
         for order in orders:
             attempt: Found = {name: source} if name else {}
@@ -87,7 +88,7 @@ def _match_node(
     actual: gs.Node, inputs: tuple[Pattern, ...], attributes: Mapping[str, Any], found: Found
 ) -> None:
     for key, wanted in attributes.items():
-        value = actual.attrs.get(key)
+        value = actual.attrs[key] if key in actual.attrs else _default(actual.op, key)
         require(value == wanted, f"{actual.op} has {key}={value}, not {wanted}")
     if not inputs:
         return
@@ -98,6 +99,12 @@ def _match_node(
             pattern(tensor, found)
         except Mismatch as failure:
             raise Mismatch(str(failure), failure.depth + matched) from None
+
+
+def _default(op: str, attribute: str) -> Any:
+    default = onnx.defs.get_schema(op).attributes[attribute].default_value
+    value = onnx.helper.get_attribute_value(default)
+    return value.decode() if isinstance(value, bytes) else value
 
 
 @dataclass(frozen=True)

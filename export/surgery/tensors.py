@@ -18,8 +18,9 @@ def onnx_type(tensor: gs.Tensor) -> int:
     return dtype_to_onnx(tensor.dtype)
 
 
-def producer(tensor: gs.Tensor) -> gs.Node | None:
-    return tensor.inputs[0] if tensor.inputs else None
+def producer(tensor: gs.Tensor) -> gs.Node:
+    """Graph inputs and constants have none: their `inputs` are empty."""
+    return tensor.inputs[0]
 
 
 def only_relabels(node: gs.Node) -> bool:
@@ -32,7 +33,7 @@ def only_relabels(node: gs.Node) -> bool:
 def aliases(tensor: gs.Tensor) -> list[gs.Tensor]:
     """`tensor`, then each earlier tensor that it only relabels."""
     chain = [tensor]
-    while (node := producer(chain[-1])) is not None and only_relabels(node):
+    while chain[-1].inputs and only_relabels(node := producer(chain[-1])):
         chain.append(node.inputs[0])
     return chain
 
@@ -87,8 +88,7 @@ def evaluate(tensor: gs.Tensor, given: Mapping[str, Tensor]) -> Tensor:
             return values[wanted.name]
         if isinstance(wanted, gs.Constant) and not isinstance(wanted, Weight):
             return read_inline(OnnxExporter.export_tensor_proto(wanted))
-        node = producer(wanted)
-        if node is None or node.op not in STANDARD_OPS:
+        if not wanted.inputs or (node := producer(wanted)).op not in STANDARD_OPS:
             raise LookupError(f"it depends on {wanted.name}")
         results = STANDARD_OPS[node.op](*map(value_of, node.inputs), **node.attrs)
         names = [output.name for output in node.outputs]

@@ -52,7 +52,7 @@ def export_plan(graph: gs.Graph) -> Plan:
 
 
 def _just_in_time(graph: gs.Graph) -> list[gs.Node]:
-    """The nodes depth first. `toposort` would compute, and hold, every block's text K and V first."""
+    """Depth first. `toposort` would compute, and hold, every block's text K and V at the start."""
     order, seen = [], set()
     pending = [(node, False) for tensor in reversed(graph.outputs) for node in tensor.inputs]
     while pending:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from export.lowering import lower
@@ -28,7 +27,7 @@ def build_plan(
     per_frame_timestep: bool,
     plugins: bool,
 ) -> Plan:
-    """Without `plugins` it is diffusers' BF16 graph, so `precision` and `attention` play no part."""
+    """Without `plugins` it is diffusers' BF16 graph, whatever `precision` and `attention` say."""
     graph = trace(config, per_frame_timestep)
     if not plugins:
         return export_plan(graph)
@@ -67,7 +66,6 @@ def fuse(context: WanContext, blocks: int) -> None:
 def keep_time_in_fp32(context: WanContext) -> None:
     """diffusers narrows the time MLP to BF16 halfway; the plugins take its result in FP32."""
     region = downstream([context.timestep]) - downstream([context.latents, context.text])
-    node: gs.Node
     for node in [node for node in context.graph.nodes if node.outputs[0].name in region]:
         for tensor in (*node.inputs, *node.outputs):
             if tensor.dtype is None or onnx_type(tensor) != TensorProto.BFLOAT16:

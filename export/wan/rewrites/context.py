@@ -82,8 +82,8 @@ class WanContext(Editor):
         # A reshape with `allowzero` states all its sizes, so any layout serves it too.
         for node in plugins + [node for node in self.graph.nodes if node.attrs.get("allowzero")]:
             for index, tensor in enumerate(list(node.inputs)):
-                source = producer(origin(tensor))
-                if source is None or source.domain != DOMAIN:
+                start = origin(tensor)
+                if not start.inputs or (source := producer(start)).domain != DOMAIN:
                     continue
                 for name in kept_names & {alias.name for alias in aliases(tensor)}:
                     names[source.name] = name

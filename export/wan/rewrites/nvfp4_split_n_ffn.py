@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from os.path import commonprefix
 
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
@@ -52,7 +51,7 @@ def _replace(found: Found, context: WanContext) -> None:
         "hidden_bound": Weight(bound, TensorProto.FLOAT, [2], recipe),
     }
     op = Nvfp4SplitNFfn(up_op.epsilon, up_op.shift_row, up_op.scale_row, down_op.gate_row)
-    name = commonprefix([up_name, producer(root).name]).rstrip(".").removesuffix(".net")
+    name = up_name.partition(".net.")[0]
     context.substitute(root, context.plugin(name, op, ports, root.shape))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from os.path import commonprefix
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -37,9 +36,9 @@ def _rotated(name: str) -> Pattern:
         norms, seen, pending = [], set(), [tensor]
         while pending:
             current = pending.pop()
-            source = producer(current)
-            if source is not None and current.name not in seen:
+            if current.inputs and current.name not in seen:
                 seen.add(current.name)
+                source = producer(current)
                 if source.op == "RMSNormalization":
                     norms.append(current)
                 elif not source.domain:
@@ -106,8 +105,7 @@ def _epsilon(found: Found, name: str) -> float:
 def _join_projections(found: Found, context: WanContext, *names: str) -> gs.Variable:
     """The layers to_k and to_v become one node, to_kv."""
     layers = [producer(found[name]).name for name in names]
-    stem = commonprefix(layers)
-    name = stem + "".join(layer.removeprefix(stem) for layer in layers)
+    name = layers[0] + "".join(layer.rpartition("_")[2] for layer in layers[1:])
     first = found[names[0]]
     return new_linear(context, name, layers, read_plugin(first)[1]["x"], first.shape[-1])
 

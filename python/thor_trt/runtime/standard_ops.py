@@ -115,6 +115,8 @@ def _attention(
     scale: float | None = None,
     softcap: float = 0.0,
     qk_matmul_output_mode: int = 0,
+    q_num_heads: int = 0,  # The shapes of 4-D inputs already say these two.
+    kv_num_heads: int = 0,
 ) -> Tensor:
     if softcap:
         raise NotImplementedError("softcap")
