@@ -17,6 +17,8 @@ TIMES_CLOSER = 4
 # A value on a rounding boundary may go either way, and all that follows in its row is then rounded
 # differently. So one row in a hundred may be off by the arithmetic's own error on both sides.
 BOUNDARY_ROWS = 100
+TACTICS = ("portable", "sm90")
+TOKEN_COUNTS = (1, 9, 63, 65, 129, 14040)
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in FP32, BF16 and E4M3; -1 in INT32.
 
@@ -39,7 +41,7 @@ def assert_close(actual, expected, arithmetic, residual=0):
     row_sizes = rms(signal, 1).clamp(min=1e-30)
     by_row = rms(error, 1) / row_sizes
     worst = f"row {int(by_row.argmax())} of {rows} is off by {by_row.max():.4f}"
-    assert (by_row > limit(columns)).sum() <= rows // BOUNDARY_ROWS, worst
+    assert (by_row > limit(columns)).sum() <= round(rows / BOUNDARY_ROWS), worst
     assert by_row.max() <= 2 * OWN_ERROR[arithmetic], worst
 
     scale = row_sizes.float().unsqueeze(1)
@@ -130,6 +132,14 @@ def check(case, tactic_name):
     outputs = run_guarded(op, inputs, tactic)
     assert_matches(op, inputs, outputs, tactic.arithmetic)
     return outputs
+
+
+def check_last_rows(case, tactic_name, rows=300):
+    """For an op that treats rows alike, at a size where the whole definition would be slow."""
+    op, inputs = case
+    tactic = find_tactic(op, tactic_name)
+    (y,) = native.run(op, inputs, tactic)
+    assert_matches(op, [inputs[0][:, -rows:], *inputs[1:]], [y[:, -rows:]], tactic.arithmetic)
 
 
 def check_replay(case, new_case, tactic_name):

@@ -1,0 +1,138 @@
+// Block-sparse attention on mma.sync. A block takes 64 queries, 16 per warp.
+//
+// E4M3 operands are widened to FP16 in registers, which is exact. K's next block loads during the
+// product with V, and V's during the product with K.
+#include "device/mma.cuh"
+#include "device/softmax.cuh"
+
+namespace thor_trt {
+namespace {
+
+constexpr int kThreads = kTileTokens / 16 * kWarp;
+constexpr int kTilesPerBlock = kKeyBlock / kTileTokens;
+constexpr int kStepChunks = 2;  // Of each row, per load_matrices.
+
+template <Format kFormat>
+struct Shared {
+  uint8_t q[Tiles<kFormat>::kBytes];
+  uint8_t k[kTilesPerBlock * Tiles<kFormat>::kBytes];
+  uint8_t v[kTilesPerBlock * Tiles<kFormat>::kBytes];
+};
+
+template <int kBytes>
+__device__ void start_copy(uint8_t (&target)[kBytes], const uint8_t* source) {
+#pragma unroll
+  for (int i = 0; i < kBytes; i += kThreads * kChunkBytes) {
+    copy_chunk_async(target + i + threadIdx.x * kChunkBytes, source + i + threadIdx.x * kChunkBytes);
+  }
+  commit_copies();
+}
+
+// sums[0:8] += a @ b.T, for 16 rows of 32 bytes each as load_matrices gives them.
+template <Format kFormat>
+__device__ void multiply(float* sums, const Words<4>& a, const Words<4>& b) {
+  if constexpr (kFormat == Format::kBf16) {
+    mma_16x8x16<true>(sums, a, b[0], b[2]);
+    mma_16x8x16<true>(sums + 4, a, b[1], b[3]);
+  } else {
+    const auto low = [](uint32_t word) { return e4m3_pair_to_half(word); };
+    const auto high = [](uint32_t word) { return e4m3_pair_to_half(word >> 16); };
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const Words<4> wide{low(a[i]), low(a[i + 1]), high(a[i]), high(a[i + 1])};
+      mma_16x8x16<false>(sums, wide, low(b[i]), high(b[i]));
+      mma_16x8x16<false>(sums + 4, wide, low(b[i + 1]), high(b[i + 1]));
+    }
+  }
+}
+
+template <Format kFormat>
+__device__ void score(const Shared<kFormat>& shared, Scores& scores) {
+  using Layout = Tiles<kFormat>;
+  const int row = threadIdx.x % 16, half = threadIdx.x / 16 % 2, warp = threadIdx.x / kWarp;
+#pragma unroll
+  for (int chunk = 0; chunk < Layout::kTokenBytes / kChunkBytes; chunk += kStepChunks) {
+    const Words<4> q = load_matrices(shared.q + Layout::token_offset(16 * warp + row, chunk + half));
+#pragma unroll
+    for (int key = 0; key < kKeyBlock; key += 16) {
+      multiply<kFormat>(scores + key / 2, q,
+                        load_matrices(shared.k + Layout::token_offset(key + row, chunk + half)));
+    }
+  }
+}
+
+template <Format kFormat>
+__device__ void add_values(const Shared<kFormat>& shared, const Weights<kFormat>& weights,
+                           Outputs& sums) {
+  using Layout = Tiles<kFormat>;
+  constexpr int kSlotChunks = Layout::kSlotBytes / kChunkBytes;
+  const int row = threadIdx.x % 16, half = threadIdx.x / 16 % 2;
+#pragma unroll
+  for (int chunk = 0; chunk < kTilesPerBlock * kSlotChunks; chunk += kStepChunks) {
+    const uint8_t* tile = shared.v + chunk / kSlotChunks * Layout::kBytes;
+    const uint32_t* w = weights + 2 * chunk;
+#pragma unroll
+    for (int slot = 0; slot < kHeadWidth; slot += 16) {
+      multiply<kFormat>(sums + slot / 2, {w[0], w[1], w[2], w[3]},
+                        load_matrices(tile + Layout::slot_offset(slot + row, chunk % kSlotChunks + half)));
+    }
+  }
+}
+
+template <Format kFormat>
+__global__ __launch_bounds__(kThreads) void attend_portable_kernel(
+    const __grid_constant__ Attention attention) {
+  using Layout = Tiles<kFormat>;
+  extern __shared__ __align__(kChunkBytes) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<kFormat>*>(memory);
+  const int head = blockIdx.y, first_query = blockIdx.x * kTileTokens;
+  const int kept = kept_count(attention.choice, attention.k.padded_tokens / kKeyBlock);
+  const auto key_block = [&](int i) { return KeyBlock(attention, head, first_query / kQueryBlock, i); };
+
+  KeyBlock block = key_block(0);
+  start_copy(shared.q, Layout::at(attention.q, head, first_query));
+  start_copy(shared.k, Layout::at(attention.k, head, block.first_key));
+  RunningSoftmax softmax(score_unit(attention, head));
+  Outputs sums = {};
+  float unit = block.value_scale;  // Of `sums`.
+
+  for (int i = 0; i < kept; ++i) {
+    const KeyBlock next = key_block(min(i + 1, kept - 1));
+    wait_for_copies<0>();
+    __syncthreads();
+    start_copy(shared.v, Layout::at(attention.v, head, block.first_key));
+    Scores scores = {};
+    score(shared, scores);
+    const Floats<2> decay = softmax.raise_maxima(scores, attention.keys - block.first_key);
+    Weights<kFormat> weights;
+    softmax.weigh<kFormat>(scores, weights);
+    const float ratio = unit / block.value_scale;
+#pragma unroll
+    for (int j = 0; j < kOutputCount; ++j) sums[j] *= decay[row_of(j)] * ratio;
+    unit = block.value_scale;
+
+    wait_for_copies<0>();
+    __syncthreads();
+    if (i + 1 < kept) start_copy(shared.k, Layout::at(attention.k, head, next.first_key));
+    add_values(shared, weights, sums);
+    block = next;
+  }
+  softmax.write(sums, unit, attention, head, first_query + threadIdx.x / kWarp * 16);
+}
+
+template <Format kFormat>
+void launch(const Attention& attention, Stream stream) {
+  const dim3 grid(ceil_div(attention.queries, kTileTokens),
+                  attention.layout.batch * attention.layout.heads);
+  launch_kernel(attend_portable_kernel<kFormat>, grid, kThreads, sizeof(Shared<kFormat>), stream,
+                attention);
+}
+
+}  // namespace
+
+void attend_portable(const Attention& attention, const Gpu&, Stream stream) {
+  const bool fp8 = attention.layout.format == Format::kE4m3;
+  (fp8 ? launch<Format::kE4m3> : launch<Format::kBf16>)(attention, stream);
+}
+
+}  // namespace thor_trt

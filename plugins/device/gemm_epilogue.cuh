@@ -1,0 +1,96 @@
+// Turns a tile of sums into output, for every GEMM core.
+#pragma once
+
+#include "device/gemm.h"
+#include "device/launch.cuh"
+#include "device/numbers.cuh"
+
+namespace thor_trt {
+
+// GELU's tanh form as x * sigmoid(2u), which unlike tanh.approx stays accurate for negative x.
+__device__ inline float gelu(float x) {
+  constexpr float kLinear = -2 * 0.7978845608f * 1.4426950409f, kCubic = kLinear * 0.044715f;
+  return __fdividef(x, 1 + fast_exp2(x * fmaf(x * x, kCubic, kLinear)));
+}
+
+// One thread's eight columns of a tile. Neighbouring lanes must hold neighbouring columns.
+class ColumnWriter {
+ public:
+  static constexpr int kColumns = 8;
+  using Values = Floats<kColumns>;
+
+  // What a row needs from global memory. Fetching several first hides their latency.
+  struct RowInputs {
+    Words<kColumns / 2> residual;
+    float scale, out_scale;
+  };
+
+  __device__ ColumnWriter(const Epilogue& epilogue, int column)
+      : epilogue_(epilogue), column_(column), factor_(epilogue.factor) {
+    rows_ = column < epilogue.out.columns ? epilogue.out.rows : 0;
+    if (!rows_) return;
+    if (epilogue.global_scales) factor_ *= epilogue.global_scales[column / epilogue.columns_per_scale];
+    if (epilogue.bias) bias_ = unpack_bf16(load<Words<kColumns / 2>>(epilogue.bias + 2 * column));
+  }
+
+  __device__ RowInputs fetch(int row) const {
+    RowInputs inputs{{}, 1, 1};
+    if (row >= rows_) return inputs;
+    if (epilogue_.residual) {
+      inputs.residual = load<Words<kColumns / 2>>(epilogue_.residual + 2 * element(row));
+    }
+    if (epilogue_.row_scales) inputs.scale = epilogue_.row_scales[row];
+    if (epilogue_.out_scales) inputs.out_scale = epilogue_.out_scales[row];
+    return inputs;
+  }
+
+  // Rows must come in ascending order. `kQuantised` is the format of an output that is not BF16.
+  template <Format kQuantised>
+  __device__ void write(int row, Values y, const RowInputs& inputs) {
+    if (row >= rows_) return;
+    const float scale = inputs.scale * factor_;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) y[i] = fmaf(y[i], scale, bias_[i]);
+    if (epilogue_.gelu) {
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) y[i] = gelu(y[i]);
+    }
+    if (epilogue_.residual) {
+      if (epilogue_.gate.table && row >= gate_end_) load_gate(row);
+      const Values residual = unpack_bf16(inputs.residual);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) y[i] = fmaf(y[i], gate_[i], residual[i]);
+    }
+
+    const Matrix& out = epilogue_.out;
+    if (kQuantised == Format::kBf16 || out.format == Format::kBf16) {
+      store(out.data + 2 * element(row), pack_bf16<kColumns>(y.items));
+    } else if constexpr (kQuantised == Format::kE4m3) {
+      store(out.data + element(row), pack_e4m3<kColumns>(y.items, __frcp_rn(inputs.out_scale)));
+    } else if constexpr (kQuantised == Format::kNvfp4) {
+      const unsigned pair = 3u << (threadIdx.x % kWarp & ~1);
+      const float largest = largest_magnitude<kColumns>(y.items);
+      const Nvfp4Block block(max_or_nan(largest, __shfl_xor_sync(pair, largest, 1)),
+                             __frcp_rn(inputs.out_scale));
+      store(out.data + element(row) / 2, block.pack<kColumns>(y.items));
+      if (column_ % kNvfp4Block == 0) block_scale(out, row, column_) = block.scale();
+    }
+  }
+
+ private:
+  __device__ int64_t element(int row) const { return int64_t{row} * epilogue_.out.columns + column_; }
+
+  __device__ void load_gate(int row) {
+    const int rows_per_group = epilogue_.gate.rows_per_group, group = row / rows_per_group;
+    gate_ = load_modulation<kColumns>(epilogue_.gate, group, column_);
+    gate_end_ = (group + 1) * rows_per_group;
+  }
+
+  const Epilogue& epilogue_;
+  int column_, rows_;
+  float factor_;
+  Values bias_{}, gate_{1, 1, 1, 1, 1, 1, 1, 1};
+  int gate_end_ = 0;
+};
+
+}  // namespace thor_trt
