@@ -56,7 +56,16 @@ def quantise_fp8(matrix: Tensor) -> QuantisedMatrix:
     def encode(piece: slice) -> None:
         codes[piece] = _encode_e4m3(_widen(values[piece]) / global_scale)
 
-    _map_pieces(encode, len(values))
+    def look_up(piece: slice) -> None:
+        table.take(values[piece].view(torch.uint16).numpy(), out=codes[piece], mode="clip")
+
+    if values.itemsize == 2:  # Few enough values to encode each of them once.
+        every_value = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16)).view(values.dtype)
+        with np.errstate(all="ignore"):  # Those beyond the matrix's range are never looked up.
+            table = _encode_e4m3(_widen(every_value) / global_scale)
+        _map_pieces(look_up, len(values))
+    else:
+        _map_pieces(encode, len(values))
     return QuantisedMatrix(_as_int8(codes, len(matrix)), float(global_scale))
 
 

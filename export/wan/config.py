@@ -79,7 +79,7 @@ def check_kernel_limits(config: Config, precision: str, where: str) -> None:
             f"{where} has {config['num_attention_heads']} heads; the kernels take at most "
             f"{_MAX_HEADS}. {fix}"
         )
-    multiples = {"ffn_dim": 64 if precision == "nvfp4" else 16, "text_dim": 16, "freq_dim": 16}
+    multiples = {"ffn_dim": 64 if precision == "nvfp4" else 16, "text_dim": 16}
     for key, multiple in multiples.items():
         if config[key] % multiple or config[key] > _MAX_COLUMNS:
             raise Error(

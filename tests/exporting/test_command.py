@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from engines import cli as engines
+from engines.planning import plan_jobs
 from export import quantise, writer
 from export.__main__ import main
 from export.wan import command, miniature
@@ -201,3 +202,11 @@ def test_engines_are_built_where_they_can_be(out, monkeypatch):
     assert main(["wan22", "--out", str(out), "--sparsity", "0.5", "--frames", "33"]) == 0
     ((manifest, args),) = built
     assert (manifest["options"]["sparsity"], args.frames) == (0.5, 33)
+
+
+def test_what_an_engine_build_leaves_goes_with_the_bundle(out):
+    for job in plan_jobs(out, None, None):
+        job.engine.touch()
+        job.timing_cache.touch()
+    assert export(out) == 0
+    assert {path.name for path in out.iterdir()} == {"manifest.json", *read_manifest(out)["files"]}

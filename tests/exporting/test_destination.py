@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from engines.job import TIMING_CACHE
 from export.destination import check_destination, check_space, staged
 from tests.exporting.editing import ENVIRONMENT, snapshot
 from thor_trt import Error
@@ -45,7 +44,6 @@ def test_a_new_folder_appears_only_at_the_end(tmp_path):
 
 def test_a_bundle_is_replaced_and_its_engines_go(out):
     (out / "transformer.engine").touch()
-    (out / TIMING_CACHE).touch()
     with staged(out) as folder:
         fill(folder, "new")
     assert_only(out, "new")
