@@ -83,8 +83,7 @@ template <Format kFormat>
 __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
     const __grid_constant__ Attention attention) {
   using Layout = Tiles<kFormat>;
-  extern __shared__ __align__(kChunkBytes) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kFormat>*>(memory);
+  auto& shared = *dynamic_shared<Shared<kFormat>>();
   const int head = blockIdx.y, first_query = blockIdx.x * kTileTokens;
   const int kept = kept_count(attention.choice, attention.k.padded_tokens / kKeyBlock);
   const auto key_block = [&](int i) { return KeyBlock(attention, head, first_query / kQueryBlock, i); };

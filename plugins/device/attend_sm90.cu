@@ -14,9 +14,6 @@
 namespace thor_trt {
 namespace {
 
-#ifndef ATT_PINGPONG
-#define ATT_PINGPONG 1
-#endif
 constexpr int kCluster = 2, kMathGroups = 2, kMathWarps = 4 * kMathGroups;
 constexpr int kThreads = (kMathGroups + 1) * kWarpgroup;
 constexpr int kLoadRegisters = 40, kMathRegisters = 232;
@@ -120,13 +117,16 @@ class MathGroup {
   __device__ MathGroup(Shared<kFormat>& shared, int group) : shared_(shared), group_(group) {}
 
   __device__ __forceinline__ void run(const Attention& attention, int kept) {
-    if (ATT_PINGPONG && group_ == 1) pass_turn();
+    if (group_ == 1) pass_turn();
     for (Work work;; work = work.plus(1)) {
       const bool live = work.live(attention);
       if (live) shared_.queries.wait_full(query_at_);
-      start_products();
+      update_output();
+      start_scores();
+      start_values();
       const Note note = shared_.notes[key_at_.stage];
       finish_values();
+      if constexpr (kFp8) add_block_sums();
       if (const Work done = work.plus(-1); done.index >= 0) {
         softmax_.write(sums_, note.previous_value_scale, attention, done.head(attention),
                        done.first_query(attention) + threadIdx.x / kWarp * 16);
@@ -134,9 +134,10 @@ class MathGroup {
       if (!live) break;
 
 #pragma unroll
-      for (int i = 0; i < kOutputCount; ++i) sums_[i] = 0;
+      for (int i = 0; i < kOutputCount; ++i) sums_[i] = block_sums_[i] = 0;
+      carry_ = {};
       softmax_ = RunningSoftmax(note.score_unit);
-      carry_ = softmax_.raise_maxima(scores_, note.valid_keys);
+      decay_ = softmax_.raise_maxima(scores_, note.valid_keys);
       softmax_.template weigh<kFormat>(scores_, weights_);
 #pragma unroll 1
       for (int i = 1; i < kept; ++i) step();
@@ -148,33 +149,30 @@ class MathGroup {
 
  private:
   __device__ __forceinline__ void step() {
-    start_products();
+    start_scores();
+    // The output is brought up to date while the warp would otherwise wait for the scores. The
+    // repeated wait only keeps the compiler from moving that work ahead of their start.
+    shared_.keys.wait_full(key_at_);
+    update_output();
+    start_values();
     const Note& note = shared_.notes[key_at_.stage];
     const int valid_keys = note.valid_keys;
     const float value_ratio = note.value_ratio;
     cute::warpgroup_wait<1>();
     wgmma::pin(scores_);
-    const Floats<2> decay = softmax_.raise_maxima(scores_, valid_keys);
+    decay_ = softmax_.raise_maxima(scores_, valid_keys);
+    if constexpr (kFp8) decay_ = {decay_[0] * value_ratio, decay_[1] * value_ratio};
     finish_values();
     softmax_.template weigh<kFormat>(scores_, weights_);
-    if constexpr (kFp8) {
-      carry_ = {decay[0] * value_ratio, decay[1] * value_ratio};
-    } else {
-#pragma unroll
-      for (int i = 0; i < kOutputCount; ++i) sums_[i] *= decay[row_of(i)];
-    }
   }
 
-  // Starts scores = Q K, then the previous weights times their V.
-  __device__ __forceinline__ void start_products() {
-    Outputs& products = kFp8 ? block_sums_ : sums_;
+  __device__ __forceinline__ void start_scores() {
     const auto& stage = shared_.stages[key_at_.stage];
     const uint64_t q = wgmma::describe<128>(shared_.q[query_at_.stage][group_], Layout::kGroupBytes);
     const uint64_t k = wgmma::describe<128>(stage.k, Layout::kGroupBytes);
-    const uint64_t v = wgmma::describe<Layout::kSlotBytes>(stage.v);
     shared_.keys.wait_full(key_at_);
-    if (ATT_PINGPONG) await_turn();
-    wgmma::pin(scores_), wgmma::pin(products), wgmma::pin(weights_);
+    await_turn();
+    wgmma::pin(scores_);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int byte = 0; byte < Layout::kTokenBytes; byte += wgmma::kDepthBytes) {
@@ -183,6 +181,24 @@ class MathGroup {
                                                  wgmma::advance(k, offset));
     }
     cute::warpgroup_commit_batch();
+  }
+
+  __device__ __forceinline__ void update_output() {
+    if constexpr (kFp8) {
+      add_block_sums();
+      carry_ = decay_;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kOutputCount; ++i) sums_[i] *= decay_[row_of(i)];
+    }
+  }
+
+  // Starts the product of the previous block's weights with its V.
+  __device__ __forceinline__ void start_values() {
+    Outputs& products = kFp8 ? block_sums_ : sums_;
+    const uint64_t v = wgmma::describe<Layout::kSlotBytes>(shared_.stages[key_at_.stage].v);
+    wgmma::pin(sums_), wgmma::pin(products), wgmma::pin(weights_);
+    cute::warpgroup_arrive();
 #pragma unroll
     for (int byte = 0; byte < kCluster * Layout::kSlotBytes; byte += wgmma::kDepthBytes) {
       const uint32_t offset = byte / Layout::kSlotBytes * Layout::kBytes + byte % Layout::kSlotBytes;
@@ -191,7 +207,7 @@ class MathGroup {
                                                    w[3], wgmma::advance(v, offset));
     }
     cute::warpgroup_commit_batch();
-    if (ATT_PINGPONG) pass_turn();
+    pass_turn();
   }
 
   __device__ __forceinline__ void finish_values() {
@@ -200,10 +216,11 @@ class MathGroup {
     const int lane = threadIdx.x % kWarp;
     shared_.keys.empty[key_at_.stage].arrive_in_block(lane, lane < kCluster);
     key_at_.advance();
-    if constexpr (kFp8) {
+  }
+
+  __device__ __forceinline__ void add_block_sums() {
 #pragma unroll
-      for (int i = 0; i < kOutputCount; ++i) sums_[i] = fmaf(sums_[i], carry_[row_of(i)], block_sums_[i]);
-    }
+    for (int i = 0; i < kOutputCount; ++i) sums_[i] = fmaf(sums_[i], carry_[row_of(i)], block_sums_[i]);
   }
 
   __device__ void await_turn() const { cutlass::arch::NamedBarrier::sync(kMathGroups * kWarpgroup, group_); }
@@ -218,14 +235,14 @@ class MathGroup {
   Scores scores_;
   Weights<kFormat> weights_;
   Outputs sums_, block_sums_;
-  Floats<2> carry_ = {};  // Brings `sums_` to the units of `block_sums_`.
+  Floats<2> carry_ = {};  // Brings `sums_` to the units of `block_sums_`,
+  Floats<2> decay_ = {};  // and those to the units of `weights_`.
 };
 
 template <Format kFormat>
 __global__ __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster) void attend_sm90_kernel(
     const __grid_constant__ Attention attention) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kFormat>*>(memory);
+  auto& shared = *dynamic_shared<Shared<kFormat>>();
   if (threadIdx.x == 0) {
     shared.keys.init(1, kCluster * kMathWarps);
     shared.queries.init(1, kMathWarps);

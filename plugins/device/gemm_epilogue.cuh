@@ -25,11 +25,18 @@ class ColumnWriter {
     float scale, out_scale;
   };
 
-  __device__ ColumnWriter(const Epilogue& epilogue, int column)
-      : epilogue_(epilogue), column_(column), factor_(epilogue.factor) {
-    rows_ = column < epilogue.out.columns ? epilogue.out.rows : 0;
+  // Rows from `end_row` on are skipped, as is all that lies outside the output.
+  __device__ ColumnWriter(const Epilogue& epilogue, int column, int end_row)
+      : epilogue_(epilogue), column_(column) {
+    rows_ = column < epilogue.out.columns ? min(end_row, static_cast<int>(epilogue.out.rows)) : 0;
     if (!rows_) return;
-    if (epilogue.global_scales) factor_ *= epilogue.global_scales[column / epilogue.columns_per_scale];
+    if (epilogue.global_scales && epilogue.columns_per_scale == 1) {
+      factors_ = load<Values>(epilogue.global_scales + column);
+    } else {
+      const float factor = epilogue.global_scales ? epilogue.global_scales[column / epilogue.columns_per_scale] : 1;
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) factors_[i] = factor;
+    }
     if (epilogue.bias) bias_ = unpack_bf16(load<Words<kColumns / 2>>(epilogue.bias + 2 * column));
   }
 
@@ -48,9 +55,9 @@ class ColumnWriter {
   template <Format kQuantised>
   __device__ void write(int row, Values y, const RowInputs& inputs) {
     if (row >= rows_) return;
-    const float scale = inputs.scale * factor_;
+    const float scale = inputs.scale * epilogue_.factor;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) y[i] = fmaf(y[i], scale, bias_[i]);
+    for (int i = 0; i < kColumns; ++i) y[i] = fmaf(y[i] * scale, factors_[i], bias_[i]);
     if (epilogue_.gelu) {
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) y[i] = gelu(y[i]);
@@ -66,12 +73,12 @@ class ColumnWriter {
     if (kQuantised == Format::kBf16 || out.format == Format::kBf16) {
       store(out.data + 2 * element(row), pack_bf16<kColumns>(y.items));
     } else if constexpr (kQuantised == Format::kE4m3) {
-      store(out.data + element(row), pack_e4m3<kColumns>(y.items, __frcp_rn(inputs.out_scale)));
+      store(out.data + element(row), pack_e4m3<kColumns>(y.items, reciprocal(inputs.out_scale)));
     } else if constexpr (kQuantised == Format::kNvfp4) {
       const unsigned pair = 3u << (threadIdx.x % kWarp & ~1);
       const float largest = largest_magnitude<kColumns>(y.items);
       const Nvfp4Block block(max_or_nan(largest, __shfl_xor_sync(pair, largest, 1)),
-                             __frcp_rn(inputs.out_scale));
+                             reciprocal(inputs.out_scale));
       store(out.data + element(row) / 2, block.pack<kColumns>(y.items));
       if (column_ % kNvfp4Block == 0) block_scale(out, row, column_) = block.scale();
     }
@@ -88,8 +95,7 @@ class ColumnWriter {
 
   const Epilogue& epilogue_;
   int column_, rows_;
-  float factor_;
-  Values bias_{}, gate_{1, 1, 1, 1, 1, 1, 1, 1};
+  Values factors_{}, bias_{}, gate_{1, 1, 1, 1, 1, 1, 1, 1};
   int gate_end_ = 0;
 };
 

@@ -56,8 +56,7 @@ struct Piece {
 template <Format kFormat>
 __global__ __launch_bounds__(kThreads) void gemm_portable_kernel(const __grid_constant__ Gemm gemm,
                                                                  const TileOrder order) {
-  extern __shared__ __align__(kChunkBytes) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Shared& shared = *dynamic_shared<Shared>();
   const TileOrder::Corner corner = order[blockIdx.x];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int warp_row = warp / 4 * kWarpRows, warp_column = warp % 4 * kWarpColumns;
@@ -116,7 +115,7 @@ __global__ __launch_bounds__(kThreads) void gemm_portable_kernel(const __grid_co
 
   constexpr int kAcross = kTile / ColumnWriter::kColumns;
   const int column = threadIdx.x % kAcross * ColumnWriter::kColumns;
-  ColumnWriter writer(gemm.epilogue, corner.column + column);
+  ColumnWriter writer(gemm.epilogue, corner.column + column, corner.row + kTile);
   for (int row = threadIdx.x / kAcross; row < kTile; row += kThreads / kAcross) {
     writer.write<kFormat>(corner.row + row, load<ColumnWriter::Values>(&shared.sums[row][column]),
                           writer.fetch(corner.row + row));

@@ -18,7 +18,7 @@ constexpr int kCluster = 2, kRows = 128, kColumns = 256, kHalf = kColumns / 2, k
 constexpr int kMathWarps = 8, kEpilogueWarps = 3, kThreads = 3 * kWarpgroup;
 constexpr int kSums = wgmma::kRows * kColumns / kWarpgroup;
 constexpr int kHalfChunks = kHalf * 2 / kChunkBytes;
-constexpr int kMathRegisters = 200, kOtherRegisters = 104;
+constexpr int kMathRegisters = 192, kOtherRegisters = 120;
 
 struct Stage {
   uint8_t a[kRows][kSwizzledRowBytes];
@@ -135,20 +135,25 @@ __device__ void write_tiles(const Params& params, Shared& shared) {
   for_each_tile(params, [&](int tile_row, int tile_column) {
 #pragma unroll 1
     for (int half = 0; half < kColumns; half += kHalf, at.advance()) {
-      ColumnWriter writer(params.epilogue, tile_column + half + chunk * ColumnWriter::kColumns);
-      ColumnWriter::RowInputs inputs[kBatch];
+      ColumnWriter writer(params.epilogue, tile_column + half + chunk * ColumnWriter::kColumns, tile_row + kRows);
+      // A whole batch is fetched ahead: to wait for one load is to wait for all that follow it.
+      const auto fetch = [&](int batch) {
+        Vector<ColumnWriter::RowInputs, kBatch> inputs;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) inputs[i] = writer.fetch(tile_row + first_row + i * kRowStep);
+        for (int i = 0; i < kBatch; ++i) inputs[i] = writer.fetch(tile_row + batch + i * kRowStep);
+        return inputs;
+      };
+      auto next = fetch(first_row);
       shared.handover.wait_full(at);
 #pragma unroll 1
       for (int batch = first_row; batch < kRows; batch += kBatch * kRowStep) {
+        const auto inputs = next;
+        next = fetch(batch + kBatch * kRowStep);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const int row = batch + i * kRowStep, next = row + kBatch * kRowStep;
-          if (row >= kRows) break;
-          const Words<4> sums = shared.half_tile_chunk(row, chunk);
+          const int row = batch + i * kRowStep;
+          const Words<4> sums = shared.half_tile_chunk(row % kRows, chunk);
           writer.write<kFormat>(tile_row + row, unpack_bf16(sums), inputs[i]);
-          if (next < kRows) inputs[i] = writer.fetch(tile_row + next);
         }
       }
       __syncwarp();
@@ -160,8 +165,7 @@ __device__ void write_tiles(const Params& params, Shared& shared) {
 template <Format kFormat>
 __global__ __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster) void gemm_sm90_kernel(
     const __grid_constant__ Params params) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Shared& shared = *dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.operands.init(1, kCluster * kMathWarps);
     shared.handover.init(kMathWarps, kEpilogueWarps);

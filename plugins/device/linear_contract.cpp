@@ -38,9 +38,9 @@ int64_t check_weight(const Call& call, const WeightPorts& names, Format format, 
   }
   if (format != Format::kBf16) {
     const Shape& scales = call[names.global_scales].shape;
-    require(scales.rank == 1 && scales[0] > 0 && rows % (scales[0] * kOutputVector) == 0,
-            names.global_scales, " is ", scales, "; it must split the ", rows,
-            " output features into equal multiples of ", kOutputVector);
+    require(scales.rank == 1 && scales[0] > 0 && (scales[0] == rows || rows % (scales[0] * kOutputVector) == 0),
+            names.global_scales, " is ", scales, "; it must have one entry for each of the ", rows,
+            " output features, or split them into equal multiples of ", kOutputVector);
   }
   if (call.find(names.bias)) call.require_shape(names.bias, {rows});
   return rows;
@@ -53,6 +53,7 @@ int64_t check_rows(const Call& call, bool has_norm, bool is_quantised) {
           kMaxNormColumns, " features");
   require(!is_quantised || x[-1] <= kMaxQuantiseColumns, "x is ", x,
           "; a quantised row has at most ", kMaxQuantiseColumns, " features");
+  if (call.find("input_bound")) call.require_shape("input_bound", {1});
   return x[-1];
 }
 

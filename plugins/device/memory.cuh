@@ -34,6 +34,14 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The block's dynamic shared memory; all lanes must call this together. The shuffle stops the
+// compiler from working the address out again, from a slow special register, inside hot loops.
+template <class T = uint8_t>
+__device__ T* dynamic_shared() {
+  extern __shared__ __align__(1024) uint8_t dynamic_memory[];
+  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_memory), 0)));
+}
+
 // Writes zeros, and reads nothing, unless `valid`.
 __device__ inline void copy_chunk_async(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),

@@ -14,10 +14,12 @@ class NormRope {
   static constexpr int kChannels = 16;
   static constexpr int kThreadsPerHead = kHeadWidth / kChannels;
   static constexpr int kMaxThreads = kMaxHeads * kThreadsPerHead;
-  static constexpr int kBytesPerThread = ValueRing::kBytesPerThread + RopeRing::kBytesPerThread;
   using Values = Floats<kChannels>;
 
   static int threads(int heads) { return round_up(heads * kThreadsPerHead, kWarp); }
+  static int shared_bytes(int heads) {
+    return BlockReducer::kBytes + threads(heads) * (ValueRing::kBytesPerThread + RopeRing::kBytesPerThread);
+  }
 
   // Threads past the last head see zeros. `rope` may be null.
   __device__ NormRope(int heads, const uint8_t* gain, float epsilon, const float* rope)
@@ -42,9 +44,8 @@ class NormRope {
   template <class TokenAt, class Consume>
   __device__ void stream(const HeadRows& rows, int batch, int count, TokenAt token_at,
                          Consume consume) const {
-    extern __shared__ __align__(kChunkBytes) uint8_t memory[];
-    __shared__ BlockReducer::Storage partials;
-    BlockReducer reducer(partials);
+    uint8_t* memory = dynamic_shared() + BlockReducer::kBytes;
+    BlockReducer reducer(memory - BlockReducer::kBytes);
     const ValueRing values(memory);
     const RopeRing rotations(memory + blockDim.x * ValueRing::kBytesPerThread);
     const int warp_offset = threadIdx.x / kWarp * ValueRing::kStageBytes;

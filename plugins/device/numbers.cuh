@@ -44,6 +44,13 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
+// Rounded as 1 / x is, where both x and the result are normal; it leaves out the other cases' branch.
+__device__ inline float reciprocal(float x) {
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  return fmaf(estimate, fmaf(-x, estimate, 1), estimate);
+}
+
 template <int kWords>
 __device__ Floats<2 * kWords> unpack_bf16(const Words<kWords>& words) {
   Floats<2 * kWords> values;
@@ -126,7 +133,7 @@ class Nvfp4Block {
   __device__ Nvfp4Block(float largest_magnitude, float factor) {
     const float wanted = __fmul_rn(largest_magnitude * factor, 1 / kE2m1Max);
     scale_ = __nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3);
-    factor_ = scale_ ? factor * __frcp_rn(e4m3_to_float(scale_)) : 0;
+    factor_ = scale_ ? factor * reciprocal(e4m3_to_float(scale_)) : 0;
     saturates_ = !(largest_magnitude * factor_ < 7);  // Only where the scale is subnormal.
   }
 

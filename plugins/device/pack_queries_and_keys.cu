@@ -95,7 +95,7 @@ __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
 
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream) {
   const int threads = NormRope::threads(args.layout.heads);
-  const int shared_bytes = threads * NormRope::kBytesPerThread;
+  const int shared_bytes = NormRope::shared_bytes(args.layout.heads);
   launch_kernel(sample_keys_kernel, dim3(kKeySampleParts, args.layout.batch), threads, shared_bytes,
                 stream, args);
   const auto kernel = args.layout.format == Format::kE4m3

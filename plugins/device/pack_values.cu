@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kThreads) void pack_values_kernel(const HeadRows ro
 
   float scale = 1;
   if constexpr (kFormat == Format::kE4m3) {
-    __shared__ BlockReducer::Storage partials;
+    __shared__ alignas(float) uint8_t partials[BlockReducer::kBytes];
     const float bound = BlockReducer(partials).max(largest_in(patch));
     scale = max_or_nan(bound, kSmallestHeadBound) * (1 / kE4m3Max);
   }
@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kThreads) void pack_values_kernel(const HeadRows ro
 
   uint8_t* tile = Layout::at(tiles, batch_head, first_token / kTileTokens * kTileTokens);
   const int chunk = first_token % kTileTokens * Layout::kElementBytes / kChunkBytes;
-  const float factor = __frcp_rn(scale);
+  const float factor = reciprocal(scale);
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
     const int slot = channel_slot(first_channel + c);

@@ -17,11 +17,12 @@ struct LayerNorm {
   ModulationRow scale, shift;  // and these two if modulated.
 };
 
-// out * row_scales = norm(x), each row scaled to its own maximum.
+// out * row_scales = norm(x), each row scaled to its own maximum or to `bound`.
 struct QuantiseRows {
   const uint8_t* x = nullptr;  // BF16, shaped as `out`.
   LayerNorm norm;
   Matrix out;
+  const float* bound = nullptr;  // Optional. Larger values saturate.
   float* row_scales = nullptr;  // Not for BF16.
 
   // Optional: the row scales of an FFN's hidden values, which will be in the format of `out`.

@@ -1,26 +1,21 @@
 // out = quantise(layer_norm(x) * gain + shift), with one scale per row.
 //
-// A block streams the rows of one modulation group. Each thread keeps its columns' gain and shift in
-// registers and holds whole NVFP4 blocks, so x is read once and nothing else is read per row.
+// A block streams rows. Each thread keeps its columns' gain and shift in registers and holds whole
+// NVFP4 blocks, so x is read once and nothing else is read per row. Rows come in the order of the
+// swizzled scales (r, r + 32, r + 64, r + 96), so four rows' scale bytes leave in one store.
 #include <algorithm>
 
-#include "device/quantise.h"
-#include "device/rows.cuh"
+#include "device/layer_norm.cuh"
 
 namespace thor_trt {
 namespace {
 
-#ifndef QUANT_COLUMNS
-#define QUANT_COLUMNS 32
-#endif
-constexpr int kColumns = QUANT_COLUMNS;  // Per thread.
-constexpr int kBlocks = kColumns / kNvfp4Block;
+constexpr int kColumns = 2 * kNvfp4Block;  // Per thread.
+constexpr int kQuad = 4, kQuadStride = kScaleTileRows / kQuad;
 constexpr float kSmallestBound = 0x1p-60f;
-// Past this ratio of squared mean to variance, E[x^2] - mean^2 loses too many bits.
-constexpr float kMostCancellation = 4;
 
 using Ring = WarpRing<kColumns * 2 / kChunkBytes>;
-using Block = Floats<kNvfp4Block>;
+using Values = Floats<kColumns>;
 
 template <Format kFormat>
 __device__ float scale_for(float bound) {
@@ -28,121 +23,88 @@ __device__ float scale_for(float bound) {
   return max_or_nan(bound, kSmallestBound) * (1 / kLargest);
 }
 
-class Normaliser {
- public:
-  __device__ Normaliser(const LayerNorm& norm, int column, int columns)
-      : epsilon_(norm.epsilon), per_column_(1.0f / columns), valid_(columns - column) {
-#pragma unroll
-    for (int first = 0; first < kColumns; first += kNvfp4Block) {
-      Block gain{}, shift{};
-      const bool valid = first < valid_, affine = norm.kind == LayerNorm::Kind::kAffine;
-      if (valid && affine) {
-        gain = load<Block>(norm.weight + column + first);
-        shift = load<Block>(norm.bias + column + first);
-      } else if (valid && norm.kind == LayerNorm::Kind::kModulated) {
-        gain = load_modulation<kNvfp4Block>(norm.scale, blockIdx.y, column + first);
-        shift = load_modulation<kNvfp4Block>(norm.shift, blockIdx.y, column + first);
-      }
-#pragma unroll
-      for (int i = 0; i < kNvfp4Block; ++i) {
-        gain_[first + i] = gain[i] + (valid && !affine);
-        shift_[first + i] = shift[i];
-      }
-    }
-  }
-
-  __device__ void operator()(Floats<kColumns>& x, BlockReducer& reducer) const {
-    float2 moments = mean_and_variance(x, reducer);
-    if (moments.x * moments.x > kMostCancellation * moments.y) {
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) {
-        x[i] -= i / kNvfp4Block * kNvfp4Block < valid_ ? moments.x : 0;
-      }
-      moments = mean_and_variance(x, reducer);
-    }
-    const float factor = rsqrtf(fmaxf(moments.y, 0) + epsilon_), offset = -moments.x * factor;
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) x[i] = fmaf(fmaf(x[i], factor, offset), gain_[i], shift_[i]);
-  }
-
- private:
-  __device__ float2 mean_and_variance(const Floats<kColumns>& x, BlockReducer& reducer) const {
-    float even = x[0], odd = x[1];
-#pragma unroll
-    for (int i = 2; i < kColumns; i += 2) even += x[i], odd += x[i + 1];
-    const float2 sums = reducer.sums(even + odd, sum_of_squares(x));
-    const float mean = sums.x * per_column_;
-    return {mean, fmaf(-mean, mean, sums.y * per_column_)};
-  }
-
-  float gain_[kColumns], shift_[kColumns];  // Zero past the row's end.
-  float epsilon_, per_column_;
-  int valid_;
-};
-
+// Gives the two NVFP4 block scales.
 template <Format kFormat>
-__device__ void write_row(const QuantiseRows& args, int row, int column, const Floats<kColumns>& x,
-                          BlockReducer& reducer) {
+__device__ uint32_t write_row(const QuantiseRows& args, int row, const Values& x, BlockReducer& reducer) {
   constexpr int kBits = element_bits(kFormat);
-  const Matrix& out = args.out;
-  float largest[kBlocks], factor = 1;
-  if constexpr (kFormat != Format::kBf16) {
-    float bound = 0;
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      largest[i] = largest_magnitude<kNvfp4Block>(&x[i * kNvfp4Block]);
-      bound = max_or_nan(bound, largest[i]);
-    }
-    const float scale = scale_for<kFormat>(reducer.max(bound));
-    if (threadIdx.x == 0) args.row_scales[row] = scale;
-    factor = __frcp_rn(scale);
+  const int column = threadIdx.x * kColumns;
+  const float *low = x.items, *high = low + kNvfp4Block;
+  const bool has_low = column < args.out.columns, has_high = column + kNvfp4Block < args.out.columns;
+  uint8_t* target = args.out.data + column * kBits / 8 + int64_t{row} * (args.out.columns / 8 * kBits);
+  if constexpr (kFormat == Format::kBf16) {
+    if (has_low) store(target, pack_bf16<kNvfp4Block>(low));
+    if (has_high) store(target + 2 * kNvfp4Block, pack_bf16<kNvfp4Block>(high));
+    return 0;
   }
 
-  uint8_t* target = out.data + int64_t{row} * (out.columns * kBits / 8) + column * kBits / 8;
-#pragma unroll
-  for (int i = 0; i < kBlocks; ++i) {
-    const int first = i * kNvfp4Block;
-    if (column + first >= out.columns) break;
-    if constexpr (kFormat == Format::kBf16) {
-      store(target + first * 2, pack_bf16<kNvfp4Block>(&x[first]));
-    } else if constexpr (kFormat == Format::kE4m3) {
-      store(target + first, pack_e4m3<kNvfp4Block>(&x[first], factor));
-    } else {
-      const Nvfp4Block block(largest[i], factor);
-      store(target + first / 2, block.pack<kNvfp4Block>(&x[first]));
-      (&block_scale(out, row, column))[i] = block.scale();
-    }
+  const float largest[] = {largest_magnitude<kNvfp4Block>(low), largest_magnitude<kNvfp4Block>(high)};
+  const float scale = scale_for<kFormat>(args.bound ? *args.bound : reducer.max(max_or_nan(largest[0], largest[1])));
+  if (threadIdx.x == 0) args.row_scales[row] = scale;
+  const float factor = reciprocal(scale);
+  if constexpr (kFormat == Format::kE4m3) {
+    if (has_low) store(target, pack_e4m3<kNvfp4Block>(low, factor));
+    if (has_high) store(target + kNvfp4Block, pack_e4m3<kNvfp4Block>(high, factor));
+    return 0;
   }
+
+  const Nvfp4Block first(largest[0], factor), second(largest[1], factor);
+  const Words<2> a = first.pack<kNvfp4Block>(low), b = second.pack<kNvfp4Block>(high);
+  if (has_low) store(target, Words<4>{a[0], a[1], b[0], b[1]});
+  return first.scale() | second.scale() << 8;
+}
+
+// `scales` has two bytes for each row of the quad. A pair of lanes holds sixteen adjacent bytes.
+__device__ void write_block_scales(const Matrix& out, int first_row, uint64_t scales) {
+  const bool odd = threadIdx.x % 2;
+  const uint32_t early = scales, late = scales >> 32;
+  const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? early : late, 1);
+  const uint32_t left = odd ? other : early, right = odd ? late : other;
+  const int column = threadIdx.x / 2 * 2 * kColumns;
+  if (column >= out.columns) return;
+  store(&block_scale(out, first_row, column) + 8 * odd,
+        Words<2>{__byte_perm(left, right, 0x5410), __byte_perm(left, right, 0x7632)});
 }
 
 template <Format kFormat, bool kNorm>
-__global__ __maxnreg__(kNorm ? 4 * kColumns + (kColumns == 16 ? 32 : 0) : 64)
-void quantise_rows_kernel(const QuantiseRows args, int rows_per_group) {
-  extern __shared__ __align__(kChunkBytes) uint8_t memory[];
-  __shared__ BlockReducer::Storage partials;
-  BlockReducer reducer(partials);
-  const Ring ring(memory);
-  const int column = threadIdx.x * kColumns, row_bytes = args.out.columns * 2;
+__global__ __maxnreg__(kNorm ? 128 : 64) void quantise_rows_kernel(
+    const __grid_constant__ QuantiseRows args, int quads) {
+  uint8_t* memory = dynamic_shared();
+  BlockReducer reducer(memory);
+  const Ring ring(memory + BlockReducer::kBytes);
+  Normaliser<kColumns> normalise(args.norm, args.out.columns);
+  const int rows = args.out.rows, row_bytes = args.out.columns * 2;
   const int warp_offset = threadIdx.x / kWarp * Ring::kStageBytes;
-  const Normaliser normalise(args.norm, column, kNorm ? args.out.columns : 0);
+  const uint32_t first_quad = int64_t{quads} * blockIdx.x / gridDim.x;
+  const uint32_t end_quad = int64_t{quads} * (blockIdx.x + 1) / gridDim.x;
 
-  // Neighbouring blocks take neighbouring rows, whose scale bytes then meet in L2.
-  const auto row_at = [&](int i) -> int { return blockIdx.y * rows_per_group + blockIdx.x + i * gridDim.x; };
-  const auto fill = [&](int i, int stage) {
-    ring.fill(stage, args.x + warp_offset + int64_t{row_at(i)} * row_bytes, row_bytes - warp_offset);
+  const auto row_at = [&](uint32_t i) -> int {
+    const uint32_t quad = first_quad + i / kQuad;
+    return quad / kQuadStride * kScaleTileRows + quad % kQuadStride + i % kQuad * kQuadStride;
   };
-  const int count = (rows_per_group - blockIdx.x + gridDim.x - 1) / gridDim.x;
-  stream_rows(count, fill, [&](int i, int stage) {
-    auto x = unpack_bf16(ring.read<Words<kColumns / 2>>(stage, threadIdx.x % kWarp));
-    if constexpr (kNorm) normalise(x, reducer);
-    if (kNorm && kFormat != Format::kBf16 && args.hidden_scales) {
-      const float squares = reducer.sums(sum_of_squares(x), 0).x;
-      if (threadIdx.x == 0) {
-        const float bound = __fmul_rn(sqrtf(squares), args.hidden_bound[0]) + args.hidden_bound[1];
-        args.hidden_scales[row_at(i)] = scale_for<kFormat>(bound);
+  const auto fill = [&](int i, int stage) {
+    const int row = row_at(i);
+    if (row < rows) ring.fill(stage, args.x + warp_offset + int64_t{row} * row_bytes, row_bytes - warp_offset);
+  };
+  uint64_t scales = 0;
+  stream_rows(kQuad * (end_quad - first_quad), fill, [&](int i, int stage) {
+    const int row = row_at(i);
+    scales >>= 16;
+    if (row < rows) {
+      if constexpr (kNorm) normalise.move_to(row);
+      Values x = unpack_bf16(ring.read<Words<kColumns / 2>>(stage, threadIdx.x % kWarp));
+      if constexpr (kNorm) normalise(x, reducer);
+      if (kNorm && kFormat != Format::kBf16 && args.hidden_scales) {
+        const float squares = reducer.sums(sum_of_squares(x), 0).x;
+        if (threadIdx.x == 0) {
+          const float bound = __fmul_rn(sqrtf(squares), args.hidden_bound[0]) + args.hidden_bound[1];
+          args.hidden_scales[row] = scale_for<kFormat>(bound);
+        }
       }
+      scales |= uint64_t{write_row<kFormat>(args, row, x, reducer)} << 48;
     }
-    write_row<kFormat>(args, row_at(i), column, x, reducer);
+    if (kFormat == Format::kNvfp4 && i % kQuad == kQuad - 1) {
+      write_block_scales(args.out, row - (kQuad - 1) * kQuadStride, scales);
+    }
   });
 }
 
@@ -161,13 +123,10 @@ auto choose_kernel(Format format, bool norm) {
 void quantise_rows(const QuantiseRows& args, const Gpu& gpu, Stream stream) {
   const auto kernel = choose_kernel(args.out.format, args.norm.kind != LayerNorm::Kind::kNone);
   const int threads = round_up(ceil_div(args.out.columns, kColumns), kWarp);
-  const int shared_bytes = threads * Ring::kBytesPerThread;
-  const bool grouped = args.norm.kind == LayerNorm::Kind::kModulated;
-  const int rows_per_group = grouped ? args.norm.scale.rows_per_group : args.out.rows;
-  const int groups = args.out.rows / rows_per_group;
-  const int share = resident_blocks(kernel, threads, shared_bytes, gpu) / groups;
-  launch_kernel(kernel, dim3(std::clamp(share, 1, rows_per_group), groups), threads, shared_bytes,
-                stream, args, rows_per_group);
+  const int shared_bytes = BlockReducer::kBytes + threads * Ring::kBytesPerThread;
+  const int quads = round_up(args.out.rows, kScaleTileRows) / kQuad;
+  const int blocks = std::min(quads, resident_blocks(kernel, threads, shared_bytes, gpu));
+  launch_kernel(kernel, blocks, threads, shared_bytes, stream, args, quads);
 }
 
 }  // namespace thor_trt

@@ -21,11 +21,12 @@ class WarpRing {
 
   // Past `valid_bytes` the stage gets zeros.
   __device__ void fill(int stage, const uint8_t* source, int valid_bytes = kStageBytes) const {
+    const int lane = threadIdx.x % kWarp;
+    uint8_t* target = at(stage, lane);
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const int chunk = threadIdx.x % kWarp + i * kWarp;
-      copy_chunk_async(at(stage, chunk), source + chunk * kChunkBytes,
-                       chunk * kChunkBytes < valid_bytes);
+    for (int offset = 0; offset < kStageBytes; offset += kWarp * kChunkBytes) {
+      copy_chunk_async(target + offset, source + lane * kChunkBytes + offset,
+                       offset < valid_bytes - lane * kChunkBytes);
     }
   }
 
@@ -40,7 +41,7 @@ class WarpRing {
 
  private:
   // The swizzle lets lanes read runs of 2 or 4 chunks without bank conflicts.
-  __device__ uint8_t* at(int stage, int chunk) const {
+  __device__ uint8_t* at(int stage, uint32_t chunk) const {
     return memory_ + stage * kStageBytes + (chunk ^ (chunk / 8 % 4)) * kChunkBytes;
   }
 
@@ -86,10 +87,10 @@ __device__ float sum_of_squares(const Floats<kCount>& values) {
 class BlockReducer {
  public:
   // Consecutive reductions alternate between the halves, so none overwrites one still being read.
-  using Storage = float[2][2 * kWarp];
+  static constexpr int kBytes = 2 * 2 * kWarp * sizeof(float);
 
-  __device__ explicit BlockReducer(Storage& storage) : storage_(storage) {
-    for (int i = threadIdx.x; i < 4 * kWarp; i += blockDim.x) (&storage[0][0])[i] = 0;
+  __device__ explicit BlockReducer(uint8_t* shared) : storage_(reinterpret_cast<float*>(shared)) {
+    for (int i = threadIdx.x; i < 4 * kWarp; i += blockDim.x) storage_[i] = 0;
     __syncthreads();
   }
 
@@ -117,9 +118,9 @@ class BlockReducer {
  private:
   __device__ static int lane() { return threadIdx.x % kWarp; }
   __device__ static int warp() { return threadIdx.x / kWarp; }
-  __device__ float* next() { return storage_[half_ ^= 1]; }
+  __device__ float* next() { return storage_ + (half_ ^= 2 * kWarp); }
 
-  Storage& storage_;
+  float* storage_;
   int half_ = 0;
 };
 

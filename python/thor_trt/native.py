@@ -33,7 +33,10 @@ def run(op: Op, inputs: Sequence[Tensor], chosen: abi.Tactic | None = None) -> l
     devices = {tensor.device for tensor in inputs}
     if len(devices) != 1 or not inputs[0].is_cuda:
         found = ", ".join(sorted(map(str, devices)))
-        raise Error(f"{type(op).__name__} needs all its inputs on one GPU, but they are on {found}.")
+        raise Error(
+            f"{type(op).__name__} needs all its inputs on one GPU, but they are on {found}."
+        )
+    inputs = [tensor.contiguous() for tensor in inputs]
     kernel, views = node(op), [view(tensor) for tensor in inputs]
     with torch.cuda.device(inputs[0].device):
         chosen = chosen or kernel.best_tactic()

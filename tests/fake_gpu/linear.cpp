@@ -34,6 +34,7 @@ void quantise_rows(const QuantiseRows& args, const Gpu&, Stream) {
   read(args.norm.bias, 4 * args.out.columns);
   read_modulation(args.norm.scale, args.out);
   read_modulation(args.norm.shift, args.out);
+  read(args.bound, 4);
   read(args.hidden_bound, 8);
   write_matrix(args.out);
   write(args.row_scales, 4 * args.out.rows);

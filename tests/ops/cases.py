@@ -66,6 +66,7 @@ def linear_case(
         **layer(randn, op.weight_format, outputs, inputs, parts),
         "norm_weight": 1 + randn(inputs) / 4,
         "norm_bias": randn(inputs) / 4,
+        "input_bound": torch.tensor([3.5], device=device),
         **modulation(randn, shape, width, per_frame, modulation_rows),
     }
     if "residual" in op.inputs():
@@ -82,6 +83,7 @@ def ffn_case(
         **layer(randn, "nvfp4", hidden, width, prefix="up_"),
         **layer(randn, "nvfp4", width, hidden, prefix="down_"),
         **modulation(randn, shape, width, per_frame),
+        "input_bound": torch.tensor([3.5], device=device),
     }
     row_norms = decode_weight(tensors, "nvfp4", "exact", "up_").norm(dim=1)
     tensors["hidden_bound"] = torch.stack((row_norms.max(), tensors["up_bias"].abs().max()))

@@ -62,6 +62,12 @@ def test_awkward_rows(tactic, weight_format, norm):
 
 
 @needs_gpu
+def test_a_scale_for_each_feature_and_a_calibrated_bound(tactic, weight_format):
+    options = {"weight_format": weight_format, "has_input_bound": int(weight_format != "bf16")}
+    harness.check(case((1, 150), parts=512, **options), tactic)
+
+
+@needs_gpu
 def test_a_nan_shows_in_its_row_alone(tactic, weight_format):
     op, inputs = case((1, 9), weight_format=weight_format)
     inputs[0][0, 4, 100] = torch.nan

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.gpu import needs_gpu
 from tests.ops import harness
@@ -39,6 +40,13 @@ def test_awkward_rows(tactic, gain):
     rows[40:60] *= 100
     rows[60:80] /= 100
     tensors["modulation"][:, :, op.scale_row] += gain - 1
+    harness.check((op, inputs), tactic)
+
+
+@needs_gpu
+def test_calibrated_bounds_saturate(tactic):
+    op, inputs = case((1, 150), has_input_bound=1)
+    named(op, inputs)["hidden_bound"].copy_(torch.tensor([0, 3]))
     harness.check((op, inputs), tactic)
 
 

@@ -14,6 +14,7 @@ namespace {
 Signature signature(const Attributes& attributes) {
   check_linear_attributes(attributes);
   const std::string &norm = attributes.choice("norm"), &epilogue = attributes.choice("epilogue");
+  require(!attributes.integer("has_input_bound") || weight_format(attributes) != Format::kBf16, "BF16 activations have no scale, so has_input_bound must be 0");
   std::vector<Port> inputs{{"x", DType::kBFloat16}};
   add_weight_ports(inputs, kPorts, weight_format(attributes));
   if (attributes.integer("has_bias")) inputs.push_back({"bias", DType::kBFloat16});
@@ -25,6 +26,7 @@ Signature signature(const Attributes& attributes) {
   if (epilogue == "residual" || epilogue == "gated_residual") {
     inputs.push_back({"residual", DType::kBFloat16});
   }
+  if (attributes.integer("has_input_bound")) inputs.push_back({"input_bound", DType::kFloat32});
   return {inputs, {{"y", DType::kBFloat16}}};
 }
 
@@ -70,6 +72,7 @@ const Op& fused_linear_op() {
           {"scale_row", 1},
           {"gate_row", 2},
           {"shards", 0},
+          {"has_input_bound", 0},
       },
       fused_linear::signature,
       fused_linear::output_shapes,

@@ -36,6 +36,7 @@ template <const GemmCore& kCore>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   Steps steps(kCore, call, workspace);
   steps.rows.x = call.data<uint8_t>("x");
+  steps.rows.bound = call.data<float>("input_bound");
   steps.rows.norm = layer_norm(call);
   if (!steps.reads_x_directly) quantise_rows(steps.rows, gpu, stream);
 

@@ -14,6 +14,7 @@ Signature signature(const Attributes& attributes) {
   add_weight_ports(inputs, kDown, Format::kNvfp4);
   inputs.push_back({kDown.bias, DType::kBFloat16});
   add_modulation_ports(inputs);
+  if (attributes.integer("has_input_bound")) inputs.push_back({"input_bound", DType::kFloat32});
   return {inputs, {{"y", DType::kBFloat16}}};
 }
 
@@ -39,7 +40,7 @@ void check(const Call& call) {
 const Op& nvfp4_split_n_ffn_op() {
   static const Op op{
       "Nvfp4SplitNFfn",
-      {{"epsilon", 1e-6f}, {"shift_row", 3}, {"scale_row", 4}, {"gate_row", 5}, {"shards", 0}},
+      {{"epsilon", 1e-6f}, {"shift_row", 3}, {"scale_row", 4}, {"gate_row", 5}, {"shards", 0}, {"has_input_bound", 0}},
       nvfp4_split_n_ffn::signature,
       nvfp4_split_n_ffn::output_shapes,
       nvfp4_split_n_ffn::check,

@@ -27,6 +27,7 @@ template <const GemmCore& kCore>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   Steps steps(kCore, call, workspace);
   steps.rows.x = call.data<uint8_t>("x");
+  steps.rows.bound = call.data<float>("input_bound");
   steps.rows.norm = modulated_norm(call);
   steps.rows.hidden_bound = call.data<float>("hidden_bound");
   quantise_rows(steps.rows, gpu, stream);

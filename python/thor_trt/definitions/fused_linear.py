@@ -21,7 +21,7 @@ def fused_linear(
     elif op.norm == "modulated":
         x = modulated_norm(tensors, op.epsilon, op.shift_row, op.scale_row)
 
-    y = linear(x, tensors, op.weight_format, arithmetic)
+    y = linear(x, tensors, op.weight_format, arithmetic, bound=tensors.get("input_bound"))
 
     if op.epilogue == "gelu":
         y = gelu(y)

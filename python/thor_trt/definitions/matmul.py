@@ -73,7 +73,7 @@ def linear(
     prefix: str = "",
     bound: Tensor | None = None,
 ) -> Tensor:
-    """quantise(x) @ weight.T + bias in FP32. `bound` [..., 1] limits the rows of `x`."""
+    """quantise(x) @ weight.T + bias in FP32. `bound` [..., 1] or [1] limits the rows of `x`."""
     allowed = ARITHMETICS[weight_format]
     arithmetic = arithmetic or allowed[0]
     if arithmetic not in (*allowed, "exact"):

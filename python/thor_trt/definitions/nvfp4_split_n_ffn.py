@@ -17,6 +17,6 @@ def nvfp4_split_n_ffn(
     # Cauchy-Schwarz. It overshoots by about four of E4M3's fifteen binades.
     row_norm, largest_bias = tensors["hidden_bound"]
     bound = x.norm(dim=-1, keepdim=True) * row_norm + largest_bias
-    hidden = gelu(linear(x, tensors, "nvfp4", arithmetic, "up_"))
+    hidden = gelu(linear(x, tensors, "nvfp4", arithmetic, "up_", tensors.get("input_bound")))
     y = linear(hidden, tensors, "nvfp4", arithmetic, "down_", bound)
     return [(tensors["x"] + modulation_row(tensors, op.gate_row) * y).bfloat16()]

@@ -1,0 +1,45 @@
+"""What each plugin takes and gives.
+
+A class is an ONNX op type and its fields are the node's attributes. The attributes decide which
+inputs exist, so a node never has an empty input. `plugins/ops/*/contract.cpp` states the same
+contracts for C++. This package does not import torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, get_args, get_type_hints
+
+from thor_trt.contracts.attention import (
+    HEAD_WIDTH,
+    KEY_BLOCK,
+    QUERY_BLOCK,
+    SparseAttention,
+    kept_blocks,
+)
+from thor_trt.contracts.linear import FusedLinear, Nvfp4SplitNFfn, WeightFormat, weight_ports
+from thor_trt.contracts.ports import DType, Ports, Shape
+from thor_trt.errors import Error
+
+DOMAIN = "thor_trt"  # Also the plugin namespace.
+PLUGIN_VERSION = "1"
+
+Op = FusedLinear | Nvfp4SplitNFfn | SparseAttention
+OPS: dict[str, type[Op]] = {op.__name__: op for op in get_args(Op)}
+
+
+def make_op(name: str, attributes: Mapping[str, Any]) -> Op:
+    """The op that a plugin node describes. `attributes` may include the node's `plugin_*` keys."""
+    if name not in OPS:
+        raise Error(
+            f"unknown plugin {name!r}; this release has {', '.join(OPS)}. Upgrade thor-trt."
+        )
+    hints = get_type_hints(OPS[name])
+    values = {key: value for key, value in attributes.items() if not key.startswith("plugin_")}
+    for key, value in values.items():
+        if key not in hints:
+            raise Error(f"{name} has no attribute {key!r}; it has {', '.join(hints)}.")
+        choices = get_args(hints[key])
+        if choices and value not in choices:
+            raise Error(f"{name}: {key} is {value!r}; use one of {', '.join(choices)}.")
+    return OPS[name](**values)

@@ -1,0 +1,62 @@
+"""Wan's attention over blocks of consecutive tokens."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.errors import Error
+
+HEAD_WIDTH = 128
+QUERY_BLOCK = 256
+KEY_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class SparseAttention:
+    """RMS norm of Q and K across heads, then attention with heads of 128.
+
+    mode "self": Q, K and V are columns of `x` [B, F, H, W, C]. Q and K get 3D RoPE, and each
+    block of 256 queries attends to its best `kept_blocks` [1] blocks of 128 keys (0 or less: all).
+    mode "cross": Q is in `x` [B, ..., C], K and V are in `context` [B, T, C']; dense, no RoPE.
+    `output_blocks` adds self's choice as an output: ascending key blocks, padded with -1.
+    """
+
+    heads: int = 1
+    mode: Literal["self", "cross"] = "self"
+    precision: Literal["fp8", "bf16"] = "fp8"
+    query_offset: int = 0  # The first column of each.
+    key_offset: int = 0
+    value_offset: int = 0
+    epsilon: float = 1e-6
+    rope_theta: float = 10000.0
+    output_blocks: int = 0
+
+    def inputs(self) -> Ports:
+        gains: Ports = {"query_gain": "bfloat16", "key_gain": "bfloat16"}
+        if self.mode == "cross":
+            return {"x": "bfloat16", "context": "bfloat16", **gains}
+        return {"x": "bfloat16", **gains, "kept_blocks": "int32"}
+
+    def outputs(self) -> Ports:
+        return {"y": "bfloat16", "blocks": "int32"} if self.output_blocks else {"y": "bfloat16"}
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+        batch, *grid, _ = shapes["x"]
+        result = [(batch, *grid, self.heads * HEAD_WIDTH)]
+        if self.output_blocks:
+            tokens = math.prod(grid)
+            result.append((batch, self.heads, -(-tokens // QUERY_BLOCK), -(-tokens // KEY_BLOCK)))
+        return result
+
+
+def kept_blocks(tokens: int, sparsity: float) -> int:
+    """The `kept_blocks` input for a sparsity, rounded as the sparse checkpoints were trained."""
+    if not 0 <= sparsity < 1:
+        raise Error(f"sparsity is {sparsity}; use a value from 0 (dense) up to, but not, 1.")
+    if sparsity == 0:
+        return 0
+    return max(1, int((1 - sparsity) * -(-tokens // KEY_BLOCK)))
