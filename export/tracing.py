@@ -51,6 +51,7 @@ def trace_without_weights(
         _simplify(program.model)
     _apply_names(program.model)
     model = ir.to_proto(program.model)
+    _drop_default_attributes(model)
 
     # `_simplify` left the weights behind the true inputs.
     for value in model.graph.input[len(inputs) :]:
@@ -77,6 +78,19 @@ def _simplify(model: ir.Model) -> None:
     passes.DeduplicateInitializersPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)
     passes.ClearMetadataAndDocStringPass()(model)  # Stack traces hold this machine's paths.
+
+
+def _drop_default_attributes(model: onnx.ModelProto) -> None:
+    """torch's releases differ in which defaults they spell out."""
+    value = onnx.helper.get_attribute_value
+    for node in model.graph.node:
+        if node.domain:
+            continue
+        known = onnx.defs.get_schema(node.op_type, TRACE_OPSET).attributes
+        for attribute in list(node.attribute):
+            default = known[attribute.name].default_value
+            if default.type and value(default) == value(attribute):
+                node.attribute.remove(attribute)
 
 
 def _apply_names(model: ir.Model) -> None:

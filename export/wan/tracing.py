@@ -49,6 +49,7 @@ def _trace_one_block(config_json: str, per_frame_timestep: bool) -> bytes:
     model = build_on_meta(json.loads(config_json))
     if per_frame_timestep:
         _treat_frames_as_batch(model)
+    model.rope.register_forward_pre_hook(_assume_grid_fits_tables)
     block = model.blocks[0]
     block.register_forward_pre_hook(lambda _, args: (named(args[0], block_boundary(0)), *args[1:]))
     block.register_forward_hook(lambda _, args, output: named(output, block_boundary(1)))
@@ -88,6 +89,12 @@ def rope_module(model: WanTransformer3DModel) -> WanRotaryPosEmbed:
     """With real tables, which no checkpoint holds."""
     config = model.config
     return WanRotaryPosEmbed(config.attention_head_dim, config.patch_size, config.rope_max_seq_len)
+
+
+def _assume_grid_fits_tables(rope: WanRotaryPosEmbed, args: tuple[Tensor]) -> None:
+    """torch 2.11 cannot otherwise tell the length of a slice of the RoPE tables."""
+    for size, patch in zip(args[0].shape[2:], rope.patch_size, strict=True):
+        torch._check(size // patch <= rope.max_seq_len)
 
 
 def _treat_frames_as_batch(model: WanTransformer3DModel) -> None:

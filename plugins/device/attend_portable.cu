@@ -23,7 +23,8 @@ template <int kBytes>
 __device__ void start_copy(uint8_t (&target)[kBytes], const uint8_t* source) {
 #pragma unroll
   for (int i = 0; i < kBytes; i += kThreads * kChunkBytes) {
-    copy_chunk_async(target + i + threadIdx.x * kChunkBytes, source + i + threadIdx.x * kChunkBytes);
+    copy_chunk_async(target + i + threadIdx.x * kChunkBytes,
+                     source + i + threadIdx.x * kChunkBytes);
   }
   commit_copies();
 }
@@ -52,7 +53,8 @@ __device__ void score(const Shared<kFormat>& shared, Scores& scores) {
   const int row = threadIdx.x % 16, half = threadIdx.x / 16 % 2, warp = threadIdx.x / kWarp;
 #pragma unroll
   for (int chunk = 0; chunk < Layout::kTokenBytes / kChunkBytes; chunk += kStepChunks) {
-    const Words<4> q = load_matrices(shared.q + Layout::token_offset(16 * warp + row, chunk + half));
+    const Words<4> q =
+        load_matrices(shared.q + Layout::token_offset(16 * warp + row, chunk + half));
 #pragma unroll
     for (int key = 0; key < kKeyBlock; key += 16) {
       multiply<kFormat>(scores + key / 2, q,
@@ -73,8 +75,9 @@ __device__ void add_values(const Shared<kFormat>& shared, const Weights<kFormat>
     const uint32_t* w = weights + 2 * chunk;
 #pragma unroll
     for (int slot = 0; slot < kHeadWidth; slot += 16) {
-      multiply<kFormat>(sums + slot / 2, {w[0], w[1], w[2], w[3]},
-                        load_matrices(tile + Layout::slot_offset(slot + row, chunk % kSlotChunks + half)));
+      multiply<kFormat>(
+          sums + slot / 2, {w[0], w[1], w[2], w[3]},
+          load_matrices(tile + Layout::slot_offset(slot + row, chunk % kSlotChunks + half)));
     }
   }
 }
@@ -86,7 +89,9 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
   auto& shared = *dynamic_shared<Shared<kFormat>>();
   const int head = blockIdx.y, first_query = blockIdx.x * kTileTokens;
   const int kept = kept_count(attention.choice, attention.k.padded_tokens / kKeyBlock);
-  const auto key_block = [&](int i) { return KeyBlock(attention, head, first_query / kQueryBlock, i); };
+  const auto key_block = [&](int i) {
+    return KeyBlock(attention, head, first_query / kQueryBlock, i);
+  };
 
   KeyBlock block = key_block(0);
   start_copy(shared.q, Layout::at(attention.q, head, first_query));

@@ -1,9 +1,9 @@
 // Block-sparse attention on Hopper, in E4M3 or BF16.
 //
-// A persistent pair of blocks takes 256 queries of one head and shares K and V by multicast. In each
-// block one warp loads, and two warpgroups take 64 queries each. A step multiplies by one block of K
-// and the previous block of V, also across query blocks, so the pipeline never drains; one
-// warpgroup's softmax runs while the other has the tensor cores.
+// A persistent pair of blocks takes 256 queries of one head and shares K and V by multicast. In
+// each block one warp loads, and two warpgroups take 64 queries each. A step multiplies by one
+// block of K and the previous block of V, also across query blocks, so the pipeline never drains;
+// one warpgroup's softmax runs while the other has the tensor cores.
 //
 // Hopper's FP8 sums keep only about 14 bits, so each block's product with V starts from zero and is
 // added to the output in FP32.
@@ -46,13 +46,17 @@ struct Work {
   int index = blockIdx.x / kCluster;
 
   __device__ static int per_head(const Attention& a) { return a.q.padded_tokens / kQueryBlock; }
-  __device__ bool live(const Attention& a) const { return index < per_head(a) * a.layout.batch * a.layout.heads; }
+  __device__ bool live(const Attention& a) const {
+    return index < per_head(a) * a.layout.batch * a.layout.heads;
+  }
   __device__ int head(const Attention& a) const { return index / per_head(a); }
   __device__ int query_block(const Attention& a) const { return index % per_head(a); }
   __device__ int first_query(const Attention& a) const {
     return query_block(a) * kQueryBlock + blockIdx.x % kCluster * kMathGroups * kTileTokens;
   }
-  __device__ Work plus(int steps) const { return {index + steps * static_cast<int>(gridDim.x / kCluster)}; }
+  __device__ Work plus(int steps) const {
+    return {index + steps * static_cast<int>(gridDim.x / kCluster)};
+  }
 };
 
 template <Format kFormat>
@@ -62,7 +66,8 @@ __device__ void load_queries(const Attention& attention, Shared<kFormat>& shared
     Barrier& full = shared.queries.full[at.stage];
     shared.queries.wait_empty(at);
     full.arrive_expecting(sizeof(shared.q[0]));
-    bulk_copy(shared.q[at.stage], Tiles<kFormat>::at(attention.q, work.head(attention), work.first_query(attention)),
+    bulk_copy(shared.q[at.stage],
+              Tiles<kFormat>::at(attention.q, work.head(attention), work.first_query(attention)),
               sizeof(shared.q[0]), full);
   }
 }
@@ -81,10 +86,13 @@ __device__ void load_keys(const Attention& attention, Shared<kFormat>& shared, i
       auto& stage = shared.stages[at.stage];
       Barrier& full = shared.keys.full[at.stage];
       shared.keys.wait_empty(at);
-      shared.notes[at.stage] = {valid_keys, __fdividef(previous_scale, scale), previous_scale, unit};
+      shared.notes[at.stage] = {valid_keys, __fdividef(previous_scale, scale), previous_scale,
+                                unit};
       full.arrive_expecting(sizeof(stage));
-      bulk_multicast(stage.k[rank], attention.k.data + uint64_t{tile} * Layout::kBytes, Layout::kBytes, full, 0b11);
-      bulk_multicast(stage.v[rank], attention.v.data + uint64_t{previous_tile} * Layout::kBytes, Layout::kBytes, full, 0b11);
+      bulk_multicast(stage.k[rank], attention.k.data + uint64_t{tile} * Layout::kBytes,
+                     Layout::kBytes, full, 0b11);
+      bulk_multicast(stage.v[rank], attention.v.data + uint64_t{previous_tile} * Layout::kBytes,
+                     Layout::kBytes, full, 0b11);
     }
     at.advance();
     previous_tile = tile;
@@ -96,7 +104,8 @@ __device__ void load_keys(const Attention& attention, Shared<kFormat>& shared, i
     const float unit = score_unit(attention, head);
     for (int first = 0; first < kept; first += kWarp) {
       // Each lane looks one block up, so that 32 steps share the latency.
-      const KeyBlock mine(attention, head, work.query_block(attention), min(first + lane, kept - 1));
+      const KeyBlock mine(attention, head, work.query_block(attention),
+                          min(first + lane, kept - 1));
 #pragma unroll 1
       for (int i = 0; i < min(kWarp, kept - first); ++i) {
         const uint32_t key = __shfl_sync(kAllLanes, mine.first_key, i);
@@ -168,7 +177,8 @@ class MathGroup {
 
   __device__ __forceinline__ void start_scores() {
     const auto& stage = shared_.stages[key_at_.stage];
-    const uint64_t q = wgmma::describe<128>(shared_.q[query_at_.stage][group_], Layout::kGroupBytes);
+    const uint64_t q =
+        wgmma::describe<128>(shared_.q[query_at_.stage][group_], Layout::kGroupBytes);
     const uint64_t k = wgmma::describe<128>(stage.k, Layout::kGroupBytes);
     shared_.keys.wait_full(key_at_);
     await_turn();
@@ -201,7 +211,8 @@ class MathGroup {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int byte = 0; byte < kCluster * Layout::kSlotBytes; byte += wgmma::kDepthBytes) {
-      const uint32_t offset = byte / Layout::kSlotBytes * Layout::kBytes + byte % Layout::kSlotBytes;
+      const uint32_t offset =
+          byte / Layout::kSlotBytes * Layout::kBytes + byte % Layout::kSlotBytes;
       const uint32_t* w = weights_ + byte / wgmma::kDepthBytes * 4;
       wgmma::multiply<wgmma::Register128<kFormat>>(products, !kFp8 || byte > 0, w[0], w[1], w[2],
                                                    w[3], wgmma::advance(v, offset));
@@ -220,11 +231,16 @@ class MathGroup {
 
   __device__ __forceinline__ void add_block_sums() {
 #pragma unroll
-    for (int i = 0; i < kOutputCount; ++i) sums_[i] = fmaf(sums_[i], carry_[row_of(i)], block_sums_[i]);
+    for (int i = 0; i < kOutputCount; ++i)
+      sums_[i] = fmaf(sums_[i], carry_[row_of(i)], block_sums_[i]);
   }
 
-  __device__ void await_turn() const { cutlass::arch::NamedBarrier::sync(kMathGroups * kWarpgroup, group_); }
-  __device__ void pass_turn() const { cutlass::arch::NamedBarrier::arrive(kMathGroups * kWarpgroup, 1 - group_); }
+  __device__ void await_turn() const {
+    cutlass::arch::NamedBarrier::sync(kMathGroups * kWarpgroup, group_);
+  }
+  __device__ void pass_turn() const {
+    cutlass::arch::NamedBarrier::arrive(kMathGroups * kWarpgroup, 1 - group_);
+  }
 
   Shared<kFormat>& shared_;
   int group_;
@@ -250,7 +266,8 @@ __global__ __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster) void attend
   }
   cute::cluster_sync();
 
-  const int kept = __shfl_sync(kAllLanes, kept_count(attention.choice, attention.k.padded_tokens / kKeyBlock), 0);
+  const int kept = __shfl_sync(
+      kAllLanes, kept_count(attention.choice, attention.k.padded_tokens / kKeyBlock), 0);
   const int group = warpgroup_index();
   if (group < kMathGroups) {
     cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
@@ -267,9 +284,11 @@ __global__ __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster) void attend
 
 template <Format kFormat>
 void launch(const Attention& attention, const Gpu& gpu, Stream stream) {
-  const int work = attention.layout.batch * attention.layout.heads * (attention.q.padded_tokens / kQueryBlock);
-  launch_kernel(attend_sm90_kernel<kFormat>, kCluster * std::min(work, gpu.multiprocessors / kCluster),
-                kThreads, sizeof(Shared<kFormat>), stream, attention);
+  const int work =
+      attention.layout.batch * attention.layout.heads * (attention.q.padded_tokens / kQueryBlock);
+  launch_kernel(attend_sm90_kernel<kFormat>,
+                kCluster * std::min(work, gpu.multiprocessors / kCluster), kThreads,
+                sizeof(Shared<kFormat>), stream, attention);
 }
 
 }  // namespace

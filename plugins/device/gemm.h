@@ -10,7 +10,7 @@ namespace thor_trt {
 struct Epilogue {
   const float* row_scales = nullptr;
   const float* global_scales = nullptr;  // Each for `columns_per_scale` output columns.
-  int32_t columns_per_scale = 1;  // 1, or a multiple of 8.
+  int32_t columns_per_scale = 1;         // 1, or a multiple of 8.
   float factor = 1;
   const uint8_t* bias = nullptr;  // BF16.
   bool gelu = false;

@@ -33,7 +33,8 @@ class ColumnWriter {
     if (epilogue.global_scales && epilogue.columns_per_scale == 1) {
       factors_ = load<Values>(epilogue.global_scales + column);
     } else {
-      const float factor = epilogue.global_scales ? epilogue.global_scales[column / epilogue.columns_per_scale] : 1;
+      const float factor =
+          epilogue.global_scales ? epilogue.global_scales[column / epilogue.columns_per_scale] : 1;
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) factors_[i] = factor;
     }
@@ -85,7 +86,9 @@ class ColumnWriter {
   }
 
  private:
-  __device__ int64_t element(int row) const { return int64_t{row} * epilogue_.out.columns + column_; }
+  __device__ int64_t element(int row) const {
+    return int64_t{row} * epilogue_.out.columns + column_;
+  }
 
   __device__ void load_gate(int row) {
     const int rows_per_group = epilogue_.gate.rows_per_group, group = row / rows_per_group;

@@ -1,7 +1,8 @@
 // out = epilogue(a @ b.T) on mma.sync, in 128x128 tiles with FP32 sums.
 //
-// E4M3 and NVFP4 values are exact in FP16, so they are decoded on their way to shared memory and the
-// product is the one that FP8 and FP4 tensor cores compute. Eight warps each own 64x32 of the tile.
+// E4M3 and NVFP4 values are exact in FP16, so they are decoded on their way to shared memory and
+// the product is the one that FP8 and FP4 tensor cores compute. Eight warps each own 64x32 of the
+// tile.
 #include "device/gemm_epilogue.cuh"
 #include "device/mma.cuh"
 #include "device/tile_order.h"
@@ -95,7 +96,8 @@ __global__ __launch_bounds__(kThreads) void gemm_portable_kernel(const __grid_co
         const Words<4> a = load_matrices(&operands[0][warp_row + 16 * m + lane % 16][k]);
 #pragma unroll
         for (int n = 0; n < kWarpColumns / 8; ++n) {
-          mma_16x8x16<kFormat == Format::kBf16>(sums[m][n], a, b[n / 2][n % 2], b[n / 2][2 + n % 2]);
+          mma_16x8x16<kFormat == Format::kBf16>(sums[m][n], a, b[n / 2][n % 2],
+                                                b[n / 2][2 + n % 2]);
         }
       }
     }

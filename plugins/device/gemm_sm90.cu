@@ -1,8 +1,9 @@
 // out = epilogue(a @ b.T) on Hopper, in BF16 or E4M3.
 //
-// Persistent pairs of blocks take 256x256 tiles, and share `b` by multicast. In each block one thread
-// loads, two warpgroups multiply 64x256 each, and three warps run the epilogue. Sums reach it as BF16
-// through shared memory, half a tile at a time, so the tensor cores never wait for an epilogue.
+// Persistent pairs of blocks take 256x256 tiles, and share `b` by multicast. In each block one
+// thread loads, two warpgroups multiply 64x256 each, and three warps run the epilogue. Sums reach
+// it as BF16 through shared memory, half a tile at a time, so the tensor cores never wait for an
+// epilogue.
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "device/gemm_epilogue.cuh"
@@ -31,7 +32,9 @@ struct Shared {
   RingBarriers<kStages> operands;
   RingBarriers<1> handover;
 
-  __device__ Words<4>& half_tile_chunk(int row, int chunk) { return half_tile[row][chunk ^ row % 8]; }
+  __device__ Words<4>& half_tile_chunk(int row, int chunk) {
+    return half_tile[row][chunk ^ row % 8];
+  }
 };
 
 struct Params {
@@ -43,7 +46,8 @@ struct Params {
 
 template <class Body>
 __device__ void for_each_tile(const Params& params, Body body) {
-  for (int tile = blockIdx.x / kCluster; tile < params.order.count(); tile += gridDim.x / kCluster) {
+  for (int tile = blockIdx.x / kCluster; tile < params.order.count();
+       tile += gridDim.x / kCluster) {
     const TileOrder::Corner corner = params.order[tile];
     body(corner.row + blockIdx.x % kCluster * kRows, corner.column);
   }
@@ -135,7 +139,8 @@ __device__ void write_tiles(const Params& params, Shared& shared) {
   for_each_tile(params, [&](int tile_row, int tile_column) {
 #pragma unroll 1
     for (int half = 0; half < kColumns; half += kHalf, at.advance()) {
-      ColumnWriter writer(params.epilogue, tile_column + half + chunk * ColumnWriter::kColumns, tile_row + kRows);
+      ColumnWriter writer(params.epilogue, tile_column + half + chunk * ColumnWriter::kColumns,
+                          tile_row + kRows);
       // A whole batch is fetched ahead: to wait for one load is to wait for all that follow it.
       const auto fetch = [&](int batch) {
         Vector<ColumnWriter::RowInputs, kBatch> inputs;
@@ -163,8 +168,8 @@ __device__ void write_tiles(const Params& params, Shared& shared) {
 }
 
 template <Format kFormat>
-__global__ __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster) void gemm_sm90_kernel(
-    const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kThreads, 1)
+    __cluster_dims__(kCluster) void gemm_sm90_kernel(const __grid_constant__ Params params) {
   Shared& shared = *dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.operands.init(1, kCluster * kMathWarps);

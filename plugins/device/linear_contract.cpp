@@ -38,7 +38,8 @@ int64_t check_weight(const Call& call, const WeightPorts& names, Format format, 
   }
   if (format != Format::kBf16) {
     const Shape& scales = call[names.global_scales].shape;
-    require(scales.rank == 1 && scales[0] > 0 && (scales[0] == rows || rows % (scales[0] * kOutputVector) == 0),
+    require(scales.rank == 1 && scales[0] > 0 &&
+                (scales[0] == rows || rows % (scales[0] * kOutputVector) == 0),
             names.global_scales, " is ", scales, "; it must have one entry for each of the ", rows,
             " output features, or split them into equal multiples of ", kOutputVector);
   }

@@ -39,7 +39,8 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 template <class T = uint8_t>
 __device__ T* dynamic_shared() {
   extern __shared__ __align__(1024) uint8_t dynamic_memory[];
-  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_memory), 0)));
+  return static_cast<T*>(
+      __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_memory), 0)));
 }
 
 // Writes zeros, and reads nothing, unless `valid`.

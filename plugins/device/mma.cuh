@@ -18,10 +18,10 @@ __device__ inline Words<4> load_matrices(const void* row) {
 // sums[0:4] += a (16x16) @ b (16x8), in BF16 or else FP16.
 template <bool kBf16>
 __device__ void mma_16x8x16(float* sums, const Words<4>& a, uint32_t b_low, uint32_t b_high) {
-#define THOR_TRT_MMA(type)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])             \
+#define THOR_TRT_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
   if constexpr (kBf16) {
     THOR_TRT_MMA("bf16");

@@ -18,7 +18,8 @@ class NormRope {
 
   static int threads(int heads) { return round_up(heads * kThreadsPerHead, kWarp); }
   static int shared_bytes(int heads) {
-    return BlockReducer::kBytes + threads(heads) * (ValueRing::kBytesPerThread + RopeRing::kBytesPerThread);
+    return BlockReducer::kBytes +
+           threads(heads) * (ValueRing::kBytesPerThread + RopeRing::kBytesPerThread);
   }
 
   // Threads past the last head see zeros. `rope` may be null.
@@ -49,13 +50,15 @@ class NormRope {
     const ValueRing values(memory);
     const RopeRing rotations(memory + blockDim.x * ValueRing::kBytesPerThread);
     const int warp_offset = threadIdx.x / kWarp * ValueRing::kStageBytes;
-    const uint8_t* first_row = rows.data + int64_t{batch} * rows.tokens * rows.row_bytes + warp_offset;
+    const uint8_t* first_row =
+        rows.data + int64_t{batch} * rows.tokens * rows.row_bytes + warp_offset;
     const float per_channel = 1.0f / width_;
 
     const auto fill = [&](int i, int stage) {
       const int token = token_at(i);
       values.fill(stage, first_row + token * rows.row_bytes, 2 * width_ - warp_offset);
-      if (rope_) rotations.fill(stage, reinterpret_cast<const uint8_t*>(rope_ + token * kHeadWidth));
+      if (rope_)
+        rotations.fill(stage, reinterpret_cast<const uint8_t*>(rope_ + token * kHeadWidth));
     };
     stream_rows(count, fill, [&](int i, int stage) {
       Values x = unpack_bf16(values.read<Words<kChannels / 2>>(stage, threadIdx.x % kWarp));

@@ -44,7 +44,8 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
-// Rounded as 1 / x is, where both x and the result are normal; it leaves out the other cases' branch.
+// Rounded as 1 / x is, where both x and the result are normal; it leaves out the other cases'
+// branch.
 __device__ inline float reciprocal(float x) {
   float estimate;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
@@ -111,7 +112,8 @@ __device__ inline uint32_t pack_e2m1(const float* values) {
   }
   return codes;
 #else
-  // The code is min(2x, x + 2, x/2 + 4), rounded; adding 2^23 does that and leaves it in the low bits.
+  // The code is min(2x, x + 2, x/2 + 4), rounded; adding 2^23 does that and leaves it in the low
+  // bits.
   constexpr float kRounder = 0x1p23f;
   constexpr uint32_t kRounderBits = 0x4b000000u;
   uint32_t signs = 0;

@@ -42,7 +42,8 @@ __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
   const bool is_key = blockIdx.x < key_blocks;
   const PackQueriesAndKeys::Side& side = is_key ? args.key : args.query;
   const int block = blockIdx.x - (is_key ? 0 : key_blocks), first = block * kKeyBlock;
-  const int head = threadIdx.x / NormRope::kThreadsPerHead, part = threadIdx.x % NormRope::kThreadsPerHead;
+  const int head = threadIdx.x / NormRope::kThreadsPerHead,
+            part = threadIdx.x % NormRope::kThreadsPerHead;
   const int batch_head = blockIdx.y * args.layout.heads + head;
   const NormRope rows(args.layout.heads, side.gain, args.epsilon, args.rope);
 
@@ -87,7 +88,8 @@ __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
 #pragma unroll
   for (int c = 0; c < kChannels; c += 4) {
     const int64_t quad = (int64_t{batch_head} * kHeadWidth + part * kChannels + c) / 4;
-    store(side.sums + (quad * blocks + block) * 4, float4{sums[c], sums[c + 1], sums[c + 2], sums[c + 3]});
+    store(side.sums + (quad * blocks + block) * 4,
+          float4{sums[c], sums[c + 1], sums[c + 2], sums[c + 3]});
   }
 }
 

@@ -32,7 +32,8 @@ __global__ __launch_bounds__(kThreads) void pack_values_kernel(const HeadRows ro
   const int head = blockIdx.x, batch_head = blockIdx.z * gridDim.x + head;
   const int first_token = blockIdx.y * kKeyBlock + threadIdx.x % (kKeyBlock / kTokens) * kTokens;
   const int first_channel = threadIdx.x / (kKeyBlock / kTokens) * kChannels;
-  const uint8_t* source = rows.data + (int64_t{blockIdx.z} * rows.tokens + first_token) * rows.row_bytes +
+  const uint8_t* source = rows.data +
+                          (int64_t{blockIdx.z} * rows.tokens + first_token) * rows.row_bytes +
                           2 * (head * kHeadWidth + first_channel);
   Patch patch = {};
 #pragma unroll

@@ -23,7 +23,7 @@ struct QuantiseRows {
   LayerNorm norm;
   Matrix out;
   const float* bound = nullptr;  // Optional. Larger values saturate.
-  float* row_scales = nullptr;  // Not for BF16.
+  float* row_scales = nullptr;   // Not for BF16.
 
   // Optional: the row scales of an FFN's hidden values, which will be in the format of `out`.
   const float* hidden_bound = nullptr;

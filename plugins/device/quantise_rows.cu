@@ -25,20 +25,25 @@ __device__ float scale_for(float bound) {
 
 // Gives the two NVFP4 block scales.
 template <Format kFormat>
-__device__ uint32_t write_row(const QuantiseRows& args, int row, const Values& x, BlockReducer& reducer) {
+__device__ uint32_t write_row(const QuantiseRows& args, int row, const Values& x,
+                              BlockReducer& reducer) {
   constexpr int kBits = element_bits(kFormat);
   const int column = threadIdx.x * kColumns;
   const float *low = x.items, *high = low + kNvfp4Block;
-  const bool has_low = column < args.out.columns, has_high = column + kNvfp4Block < args.out.columns;
-  uint8_t* target = args.out.data + column * kBits / 8 + int64_t{row} * (args.out.columns / 8 * kBits);
+  const bool has_low = column < args.out.columns,
+             has_high = column + kNvfp4Block < args.out.columns;
+  uint8_t* target =
+      args.out.data + column * kBits / 8 + int64_t{row} * (args.out.columns / 8 * kBits);
   if constexpr (kFormat == Format::kBf16) {
     if (has_low) store(target, pack_bf16<kNvfp4Block>(low));
     if (has_high) store(target + 2 * kNvfp4Block, pack_bf16<kNvfp4Block>(high));
     return 0;
   }
 
-  const float largest[] = {largest_magnitude<kNvfp4Block>(low), largest_magnitude<kNvfp4Block>(high)};
-  const float scale = scale_for<kFormat>(args.bound ? *args.bound : reducer.max(max_or_nan(largest[0], largest[1])));
+  const float largest[] = {largest_magnitude<kNvfp4Block>(low),
+                           largest_magnitude<kNvfp4Block>(high)};
+  const float scale = scale_for<kFormat>(
+      args.bound ? *args.bound : reducer.max(max_or_nan(largest[0], largest[1])));
   if (threadIdx.x == 0) args.row_scales[row] = scale;
   const float factor = reciprocal(scale);
   if constexpr (kFormat == Format::kE4m3) {
@@ -83,7 +88,8 @@ __global__ __maxnreg__(kNorm ? 128 : 64) void quantise_rows_kernel(
   };
   const auto fill = [&](int i, int stage) {
     const int row = row_at(i);
-    if (row < rows) ring.fill(stage, args.x + warp_offset + int64_t{row} * row_bytes, row_bytes - warp_offset);
+    if (row < rows)
+      ring.fill(stage, args.x + warp_offset + int64_t{row} * row_bytes, row_bytes - warp_offset);
   };
   uint64_t scales = 0;
   stream_rows(kQuad * (end_quad - first_quad), fill, [&](int i, int stage) {
@@ -96,7 +102,8 @@ __global__ __maxnreg__(kNorm ? 128 : 64) void quantise_rows_kernel(
       if (kNorm && kFormat != Format::kBf16 && args.hidden_scales) {
         const float squares = reducer.sums(sum_of_squares(x), 0).x;
         if (threadIdx.x == 0) {
-          const float bound = __fmul_rn(sqrtf(squares), args.hidden_bound[0]) + args.hidden_bound[1];
+          const float bound =
+              __fmul_rn(sqrtf(squares), args.hidden_bound[0]) + args.hidden_bound[1];
           args.hidden_scales[row] = scale_for<kFormat>(bound);
         }
       }

@@ -22,7 +22,9 @@ __global__ void rope_table_kernel(const RopeTable table,
   const int pair = threadIdx.x % kPairs;
   const uint64_t turns = frequencies.turns[pair];
   const int frame_tokens = table.height * table.width;
-  const int stride = pair < kFirstRowPair ? frame_tokens : pair < kFirstColumnPair ? table.width : 1;
+  const int stride = pair < kFirstRowPair      ? frame_tokens
+                     : pair < kFirstColumnPair ? table.width
+                                               : 1;
   const int size = pair < kFirstRowPair      ? table.frames
                    : pair < kFirstColumnPair ? table.height
                                              : table.width;

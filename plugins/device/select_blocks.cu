@@ -11,7 +11,7 @@ namespace {
 constexpr int kQueryBlocks = 8, kThreads = kQueryBlocks * kWarp, kQuads = kHeadWidth / 4;
 
 __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQueriesAndKeys packed,
-                                                                 const BlockChoice choice) {
+                                                                    const BlockChoice choice) {
   extern __shared__ uint32_t ranks[];  // [kQueryBlocks, key blocks]
   __shared__ float4 queries[kQueryBlocks][kQuads];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -22,7 +22,8 @@ __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQu
 
   if (kept < key_blocks) {
     // Sums serve as well as means here: they scale a whole row of scores alike.
-    const int64_t index = (head * kQuads + lane) * query_blocks + min(query_block, query_blocks - 1);
+    const int64_t index =
+        (head * kQuads + lane) * query_blocks + min(query_block, query_blocks - 1);
     const auto halves = load<Floats<8>>(packed.query.sums + 8 * index);
     queries[warp][lane] = {halves[0] + halves[4], halves[1] + halves[5], halves[2] + halves[6],
                            halves[3] + halves[7]};
@@ -31,7 +32,8 @@ __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQu
       float scores[kQueryBlocks] = {};
 #pragma unroll 8
       for (int quad = 0; quad < kQuads; ++quad) {
-        const auto k = load<float4>(packed.key.sums + 4 * ((head * kQuads + quad) * key_blocks + block));
+        const auto k =
+            load<float4>(packed.key.sums + 4 * ((head * kQuads + quad) * key_blocks + block));
 #pragma unroll
         for (int i = 0; i < kQueryBlocks; ++i) {
           const float4 q = queries[i][quad];
@@ -40,7 +42,8 @@ __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQu
       }
       const float weight = 1.0f / min(kKeyBlock, packed.key.rows.tokens - block * kKeyBlock);
 #pragma unroll
-      for (int i = 0; i < kQueryBlocks; ++i) ranks[i * key_blocks + block] = score_rank(scores[i] * weight);
+      for (int i = 0; i < kQueryBlocks; ++i)
+        ranks[i * key_blocks + block] = score_rank(scores[i] * weight);
     }
     __syncthreads();
   }
@@ -60,7 +63,8 @@ __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQu
 void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream stream) {
   const dim3 grid(ceil_div(packed.query.tiles.padded_tokens / kQueryBlock, kQueryBlocks),
                   packed.layout.batch * packed.layout.heads);
-  const int shared_bytes = kQueryBlocks * packed.key.tiles.padded_tokens / kKeyBlock * sizeof(uint32_t);
+  const int shared_bytes =
+      kQueryBlocks * packed.key.tiles.padded_tokens / kKeyBlock * sizeof(uint32_t);
   launch_kernel(select_blocks_kernel, grid, kThreads, shared_bytes, stream, packed, choice);
 }
 

@@ -129,7 +129,8 @@ struct KeyBlock {
 
   __device__ KeyBlock(const Attention& attention, int batch_head, int query_block, int index) {
     const int count = attention.k.padded_tokens / kKeyBlock;
-    const int64_t row = int64_t{batch_head} * (attention.q.padded_tokens / kQueryBlock) + query_block;
+    const int64_t row =
+        int64_t{batch_head} * (attention.q.padded_tokens / kQueryBlock) + query_block;
     if (attention.choice.blocks) index = attention.choice.blocks[row * count + index];
     index = max(0, min(index, count - 1));
     first_key = index * kKeyBlock;

@@ -34,7 +34,8 @@ __device__ inline void write_top_k(const uint32_t* ranks, int count, int kept, i
     const int index = first + lane;
     const bool tied = index < count && ranks[index] == threshold;
     const unsigned ties = __ballot_sync(kAllLanes, tied);
-    const bool taken = tied ? __popc(ties & earlier) < ties_left : index < count && ranks[index] > threshold;
+    const bool taken =
+        tied ? __popc(ties & earlier) < ties_left : index < count && ranks[index] > threshold;
     const unsigned takers = __ballot_sync(kAllLanes, taken);
     if (taken) chosen[__popc(takers & earlier)] = index;
     chosen += __popc(takers);

@@ -46,7 +46,8 @@ using Register128 = Choose<kFormat, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kK>,
                            gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<>>;
 
 template <class Mma, size_t... kIndex, class... Operands>
-__device__ __forceinline__ void spread(float* sums, bool add, std::index_sequence<kIndex...>, Operands... operands) {
+__device__ __forceinline__ void spread(float* sums, bool add, std::index_sequence<kIndex...>,
+                                       Operands... operands) {
   Mma::fma(operands..., sums[kIndex]..., static_cast<gmma::ScaleOut>(add));
 }
 

@@ -14,7 +14,8 @@ namespace {
 Signature signature(const Attributes& attributes) {
   check_linear_attributes(attributes);
   const std::string &norm = attributes.choice("norm"), &epilogue = attributes.choice("epilogue");
-  require(!attributes.integer("has_input_bound") || weight_format(attributes) != Format::kBf16, "BF16 activations have no scale, so has_input_bound must be 0");
+  require(!attributes.integer("has_input_bound") || weight_format(attributes) != Format::kBf16,
+          "BF16 activations have no scale, so has_input_bound must be 0");
   std::vector<Port> inputs{{"x", DType::kBFloat16}};
   add_weight_ports(inputs, kPorts, weight_format(attributes));
   if (attributes.integer("has_bias")) inputs.push_back({"bias", DType::kBFloat16});

@@ -40,7 +40,12 @@ void check(const Call& call) {
 const Op& nvfp4_split_n_ffn_op() {
   static const Op op{
       "Nvfp4SplitNFfn",
-      {{"epsilon", 1e-6f}, {"shift_row", 3}, {"scale_row", 4}, {"gate_row", 5}, {"shards", 0}, {"has_input_bound", 0}},
+      {{"epsilon", 1e-6f},
+       {"shift_row", 3},
+       {"scale_row", 4},
+       {"gate_row", 5},
+       {"shards", 0},
+       {"has_input_bound", 0}},
       nvfp4_split_n_ffn::signature,
       nvfp4_split_n_ffn::output_shapes,
       nvfp4_split_n_ffn::check,

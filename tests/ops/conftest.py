@@ -1,0 +1,18 @@
+import pytest
+
+from tests import host_build
+from tests.ops.examples import EXAMPLES
+from thor_trt import abi
+
+
+@pytest.fixture(params=EXAMPLES.values(), ids=EXAMPLES)
+def example(request):
+    return request.param()
+
+
+@pytest.fixture
+def host_node(monkeypatch):
+    """Makes nodes of the real host code, on a fake GPU."""
+    monkeypatch.delenv("THOR_TRT_TACTICS", raising=False)
+    path = host_build.build() / "libthor_trt_kernels.so"
+    return lambda op: abi.Node(op, path)

@@ -1,0 +1,17 @@
+"""Small cases that between them use every op, port and mode."""
+
+from functools import partial
+
+from tests.ops.cases import attention_case, ffn_case, linear_case
+
+EXAMPLES = {
+    "linear-bf16": partial(linear_case, has_bias=0, epilogue="residual"),
+    "linear-fp8": partial(linear_case, weight_format="fp8", norm="affine", has_input_bound=1),
+    "linear-nvfp4": partial(
+        linear_case, weight_format="nvfp4", norm="modulated", epilogue="gated_residual", parts=2
+    ),
+    "ffn": ffn_case,
+    "ffn-calibrated": partial(ffn_case, has_input_bound=1),
+    "self-attention": partial(attention_case, (2, 3, 9, 11), kept=2, output_blocks=1),
+    "cross-attention": partial(attention_case, context_tokens=7, precision="bf16"),
+}
