@@ -1,6 +1,8 @@
-"""E4M3 and NVFP4 in plain PyTorch: the specification of the bytes that the kernels read."""
+"""E4M3, NVFP4 and MXFP8 in plain PyTorch: the specification of the kernels' bytes."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 from torch import Tensor
@@ -8,6 +10,8 @@ from torch import Tensor
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 NVFP4_BLOCK = 16
+MXFP8_BLOCK = 32
+UE8M0_BIAS = 127
 SCALE_TILE_ROWS = 128
 SCALE_TILE_COLUMNS = 4
 
@@ -77,3 +81,29 @@ def decode_nvfp4(data: Tensor, swizzled_scales: Tensor) -> Tensor:
     values = decode_e2m1(unpack_nibbles(data)).unflatten(-1, (-1, NVFP4_BLOCK))
     scales = decode_e4m3(unswizzle_scales(swizzled_scales, values.shape[0], values.shape[1]))
     return (values * scales.unsqueeze(-1)).flatten(-2)
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    """Exact, which `pow` is not on every device."""
+    return ((exponents.long() + 1023) << 52).view(torch.float64)
+
+
+def encode_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 bytes [..., K] and UE8M0 scale bytes [..., K/32] of FP32 `x`, both as INT8.
+
+    A scale is the smallest power of two with which its block does not saturate.
+    """
+    blocks = x.unflatten(-1, (-1, MXFP8_BLOCK))
+    mantissas, exponents = blocks.abs().amax(-1, keepdim=True).frexp()
+    top_mantissa, top_exponent = math.frexp(E4M3_MAX)
+    exponents = exponents - top_exponent + (mantissas > top_mantissa)
+    scales = torch.where(mantissas > 0, exponents + UE8M0_BIAS, 0).clamp(min=0)
+    payload = (blocks * _power_of_two(UE8M0_BIAS - scales).float()).to(torch.float8_e4m3fn)
+    return payload.view(torch.int8).flatten(-2), scales.squeeze(-1).to(torch.uint8).view(torch.int8)
+
+
+def decode_mxfp8(payload: Tensor, scales: Tensor) -> Tensor:
+    factors = _power_of_two(scales.view(torch.uint8).int() - UE8M0_BIAS).float()
+    return (decode_e4m3(payload).unflatten(-1, (-1, MXFP8_BLOCK)) * factors.unsqueeze(-1)).flatten(
+        -2
+    )

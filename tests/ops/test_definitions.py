@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tests.ops.cases import attention_case, ffn_case, linear_case, named
 from thor_trt import definitions
 from thor_trt.definitions import sparse_attention as attention
+from thor_trt.definitions.block_attention import select_blocks
 
 
 def distance(a, b):
@@ -51,7 +52,7 @@ def test_selection_follows_the_block_means():
     q, k = torch.zeros(1, 1, 300, 128), torch.zeros(1, 1, 300, 128)
     q[..., :256, 0], q[..., 256:, 0] = 1, -1
     k[..., :128, 0], k[..., 256:, 0] = 1, 2  # The short last block has the smaller sum.
-    blocks = attention.select_blocks(attention.block_scores(q, k), 1)
+    blocks = select_blocks(attention.block_scores(q, k), 1)
     assert blocks[0, 0].tolist() == [[2, -1, -1], [1, -1, -1]]
 
 

@@ -14,7 +14,7 @@ from export.surgery.tensors import evaluate, origin, producer
 from export.wan.rewrites.context import WanContext
 from export.wan.rewrites.fused_linear import new_linear, require_one_reader
 from thor_trt.contracts import HEAD_WIDTH, SparseAttention
-from thor_trt.definitions.sparse_attention import rope_angles
+from thor_trt.definitions.qk_norm_rope import rope_angles
 
 _PROBE_GRID = (3, 4, 5)
 _PROBE_TOLERANCE = 2**-6  # A few roundings to BF16, of values up to the square root of 2.

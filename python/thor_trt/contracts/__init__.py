@@ -14,17 +14,29 @@ from thor_trt.contracts.attention import (
     HEAD_WIDTH,
     KEY_BLOCK,
     QUERY_BLOCK,
+    QkNormRope,
     SparseAttention,
     kept_blocks,
 )
 from thor_trt.contracts.linear import FusedLinear, Nvfp4SplitNFfn, WeightFormat, weight_ports
+from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.ports import DType, Ports, Shape
+from thor_trt.contracts.vsa import Vsa64Tile, VsaAttention, kept_tiles
 from thor_trt.errors import Error
 
 DOMAIN = "thor_trt"  # Also the plugin namespace.
 PLUGIN_VERSION = "1"
 
-Op = FusedLinear | Nvfp4SplitNFfn | SparseAttention
+Op = (
+    FusedLinear
+    | Nvfp4SplitNFfn
+    | SparseAttention
+    | QkNormRope
+    | Mxfp8Pack
+    | Mxfp8Attention
+    | Vsa64Tile
+    | VsaAttention
+)
 OPS: dict[str, type[Op]] = {op.__name__: op for op in get_args(Op)}
 
 

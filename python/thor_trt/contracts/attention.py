@@ -53,10 +53,34 @@ class SparseAttention:
         return result
 
 
-def kept_blocks(tokens: int, sparsity: float) -> int:
-    """The `kept_blocks` input for a sparsity, rounded as the sparse checkpoints were trained."""
+@dataclass(frozen=True)
+class QkNormRope:
+    """`x` [B, F, H, W, C] with Q's and K's columns after RMS norm across heads and 3D RoPE."""
+
+    heads: int = 1
+    query_offset: int = 0
+    key_offset: int = 0
+    epsilon: float = 1e-6
+    rope_theta: float = 10000.0
+
+    def inputs(self) -> Ports:
+        return {"x": "bfloat16", "query_gain": "bfloat16", "key_gain": "bfloat16"}
+
+    def outputs(self) -> Ports:
+        return {"y": "bfloat16"}
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+        return [shapes["x"]]
+
+
+def check_sparsity(sparsity: float) -> None:
     if not 0 <= sparsity < 1:
         raise Error(f"sparsity is {sparsity}; use a value from 0 (dense) up to, but not, 1.")
+
+
+def kept_blocks(tokens: int, sparsity: float) -> int:
+    """The `kept_blocks` input for a sparsity, rounded as the sparse checkpoints were trained."""
+    check_sparsity(sparsity)
     if sparsity == 0:
         return 0
     return max(1, int((1 - sparsity) * -(-tokens // KEY_BLOCK)))

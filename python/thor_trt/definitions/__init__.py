@@ -7,12 +7,24 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from thor_trt import contracts
-from thor_trt.definitions import fused_linear, nvfp4_split_n_ffn, sparse_attention
+from thor_trt.definitions import (
+    fused_linear,
+    mxfp8,
+    nvfp4_split_n_ffn,
+    qk_norm_rope,
+    sparse_attention,
+    vsa,
+)
 
 _DEFINITIONS: dict[type[contracts.Op], Callable[..., list[Tensor]]] = {
     contracts.FusedLinear: fused_linear.fused_linear,
     contracts.Nvfp4SplitNFfn: nvfp4_split_n_ffn.nvfp4_split_n_ffn,
     contracts.SparseAttention: sparse_attention.sparse_attention,
+    contracts.QkNormRope: qk_norm_rope.qk_norm_rope,
+    contracts.Mxfp8Pack: mxfp8.mxfp8_pack,
+    contracts.Mxfp8Attention: mxfp8.mxfp8_attention,
+    contracts.Vsa64Tile: vsa.vsa64_tile,
+    contracts.VsaAttention: vsa.vsa_attention,
 }
 
 
