@@ -52,6 +52,10 @@ class Checkpoint:
     def download_bytes(self) -> int:
         return self._repository.download_bytes(self.files)
 
+    def holds(self, key: str) -> bool:
+        paths = {name: self._repository.fetch(name) for name in self.files}
+        return any(key in _read_header(paths[n], self._repository.describe(n)) for n in paths)
+
     def open(self) -> None:
         """Fetches the files and checks their headers, once."""
         if self._tensors:

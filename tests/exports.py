@@ -19,7 +19,7 @@ _STALE_SECONDS = 3600
 
 
 def checkpoint(variant="t2v"):
-    """The miniature "t2v", "i2v" or "ti2v", as a diffusers folder."""
+    """The miniature "t2v", "i2v", "ti2v" or "fastwan", as a diffusers folder."""
     from export.wan import miniature
 
     return _cached(variant, lambda folder: miniature.write(folder, variant))

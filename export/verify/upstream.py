@@ -5,7 +5,6 @@ A module's weights are read as it starts and dropped as it ends, so a 14B model 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,8 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from export.verify.vsa_processor import VsaProcessor
+from export.wan.config import GATE
+from export.wan.options import attention_arithmetic
 from export.wan.source import Part
-from export.wan.tracing import build_on_meta, rope_module
+from export.wan.tracing import add_gates, build_on_meta, rope_module
 from thor_trt import formats
 from thor_trt.contracts import WeightFormat
 
@@ -37,7 +39,12 @@ def plainly_rounded(x: Tensor, number_format: WeightFormat) -> Tensor:
 
 @torch.no_grad()
 def run_exact(
-    part: Part, inputs: Mapping[str, Tensor], device: str, *, bf16_weights: bool = False
+    part: Part,
+    inputs: Mapping[str, Tensor],
+    device: str,
+    *,
+    bf16_weights: bool = False,
+    vsa_sparsity: float = 0.0,
 ) -> Tensor:
     """In FP32. `bf16_weights` first rounds the weights that diffusers would load in BF16."""
 
@@ -45,7 +52,7 @@ def run_exact(
         stored = part.tensor(key).to(device)
         return (stored.to(dtype) if bf16_weights else stored).float()
 
-    model = _streamed_model(part, load, device)
+    model = _streamed_model(part, load, device, inputs, vsa_sparsity)
     return model(**{name: x.to(device).float() for name, x in inputs.items()}).sample.cpu()
 
 
@@ -60,16 +67,27 @@ def run_rounded(
         quantised = key.startswith("blocks.") and weight.ndim == 2
         return plainly_rounded(weight, precision) if quantised else weight
 
-    model = _streamed_model(part, load, device)
+    model = _streamed_model(part, load, device, inputs)
     for module in model.blocks.modules():
         if isinstance(module, nn.Linear):
             module.register_forward_pre_hook(lambda _, args: plainly_rounded(args[0], precision))
-    with _Fp8Attention() if attention == "fp8" else contextlib.nullcontext():
+    cross = attention_arithmetic(attention, precision)
+    mode = _RoundedAttention()
+    for block in model.blocks:
+        mode.watch(block.attn1, "fp8" if attention == "mxfp8" else cross)
+        mode.watch(block.attn2, cross)
+    with mode:
         sample = model(**{name: x.to(device) for name, x in inputs.items()}).sample
     return sample.float().cpu()
 
 
-def _streamed_model(part: Part, load: Callable[[str, torch.dtype], Tensor], device: str) -> Any:
+def _streamed_model(
+    part: Part,
+    load: Callable[[str, torch.dtype], Tensor],
+    device: str,
+    inputs: Mapping[str, Tensor],
+    vsa_sparsity: float = 0.0,
+) -> Any:
     def fill(prefix: str, empty: Mapping[str, nn.Parameter], module: nn.Module, *_: Any) -> None:
         for name, parameter in empty.items():
             setattr(module, name, nn.Parameter(load(prefix + name, parameter.dtype), False))
@@ -80,6 +98,13 @@ def _streamed_model(part: Part, load: Callable[[str, torch.dtype], Tensor], devi
 
     model = build_on_meta(part.config)
     model.rope = rope_module(model).to(device)
+    if part.has_gate:
+        add_gates(model)
+    if part.has_gate or vsa_sparsity:
+        sizes = zip(inputs["hidden_states"].shape[2:], part.config["patch_size"], strict=True)
+        grid = [size // step for size, step in sizes]
+        for block in model.blocks:
+            block.attn1.set_processor(VsaProcessor(grid, getattr(block, GATE, None), vsa_sparsity))
     for path, module in model.named_modules():
         if empty := dict(module.named_parameters(recurse=False)):
             module.register_forward_pre_hook(functools.partial(fill, path and f"{path}.", empty))
@@ -87,8 +112,13 @@ def _streamed_model(part: Part, load: Callable[[str, torch.dtype], Tensor], devi
     return model
 
 
-class _Fp8Attention(TorchFunctionMode):
+class _RoundedAttention(TorchFunctionMode):
     """Rounds Q, K and V after norm and RoPE, where no module's hook can reach them."""
+
+    _format: WeightFormat = "bf16"
+
+    def watch(self, attention: nn.Module, number_format: WeightFormat) -> None:
+        attention.register_forward_pre_hook(lambda *_: setattr(self, "_format", number_format))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -97,6 +127,6 @@ class _Fp8Attention(TorchFunctionMode):
         if func is nn.functional.scaled_dot_product_attention:
             kwargs |= dict(zip(("query", "key", "value"), args, strict=False))
             for name in ("query", "key", "value"):
-                kwargs[name] = plainly_rounded(kwargs[name], "fp8")
+                kwargs[name] = plainly_rounded(kwargs[name], self._format)
             args = ()
         return func(*args, **kwargs)

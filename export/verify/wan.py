@@ -60,7 +60,7 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     options = manifest["options"]
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
     if options["sparsity"]:
-        print("diffusers' attention is dense, so this comparison keeps every key block.")
+        print("A near tie can change a choice of blocks, so this comparison keeps every key block.")
 
     def findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
         part = source.parts[name]
@@ -134,13 +134,13 @@ def compare(
     backend: str,
 ) -> Finding:
     """`options` are the manifest's."""
-    dense = {"kept_blocks": 0} if options["plugins"] else {}
+    dense = {"kept_blocks": 0} if options["plugins"] and options["attention"] != "mxfp8" else {}
     actual = torch.from_numpy(ours(**inputs, **dense)["sample"])
     device = "cuda" if backend == "cuda" else "cpu"
     precision, attention = options["precision"], options["attention"]
     exact = run_exact(part, inputs, device)
     yardstick = relative_error(run_rounded(part, inputs, device, precision, attention), exact)
-    if precision == attention == "bf16":
+    if precision == "bf16" and attention in ("bf16", "vsa"):
         multiple, how = BF16_MULTIPLE, "in bf16"
     else:
         multiple, how = QUANTISED_MULTIPLE, f"with {precision} layers and {attention} attention"

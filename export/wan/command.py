@@ -10,17 +10,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import onnx
 from tqdm import tqdm
 
 from engines import cli as engines
+from engines.graph import check_volumes, declared_inputs
 from engines.profiles import wan_profiles
 from export.destination import check_destination, check_space, gibibytes, staged
+from export.plan import Plan
 from export.repository import download_folder
 from export.wan.config import check_kernel_limits
 from export.wan.options import Options
 from export.wan.source import Source, open_source
 from export.writer import write_part
 from thor_trt.bundle import FORMAT_VERSION, Manifest, PartFiles, write_manifest
+from thor_trt.errors import Error
 
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
 
@@ -53,9 +57,14 @@ def run(args: argparse.Namespace, options: Options) -> None:
     if args.dry_run:
         return
 
+    source.fetch()
+    _check_gates(source, options)
+    plans = _trace(source, options)
+    if args.size or args.frames or (not args.no_build and engines.can_build()):
+        for plan in plans.values():
+            _check_sizes(plan, source, args)
     with staged(out) as folder:
-        source.fetch()
-        _write_bundle(folder, source, options)
+        _write_bundle(folder, source, options, plans)
     print(f"Wrote {out}.")
     if not args.no_build and engines.can_build():
         engines.build_from_args(out, args)
@@ -113,25 +122,52 @@ def _runtime_config(source: Source) -> dict[str, Any]:
     }
 
 
-def _write_bundle(folder: Path, source: Source, options: Options) -> None:
+def _check_gates(source: Source, options: Options) -> None:
+    for name, part in source.parts.items():
+        if options.attention == "vsa" and not part.has_gate:
+            print(f"Note: {name} has no to_gate_compress, so VSA's coarse branch is left out.")
+        if options.attention != "vsa" and part.has_gate:
+            raise Error(f"{name} was trained with VSA and has its gates. Use --attention vsa.")
+
+
+def _trace(source: Source, options: Options) -> dict[str, Plan]:
     print("Tracing the graph.", flush=True)
     from export.wan.graph import build_plan
 
-    parts: dict[str, PartFiles] = {}
-    for name, part in source.parts.items():
-        plan = build_plan(
+    return {
+        name: build_plan(
             part.config,
             precision=options.precision,
             attention=options.attention,
             per_frame_timestep=source.per_frame_timestep,
             plugins=options.plugins,
+            has_gate=part.has_gate,
         )
+        for name, part in source.parts.items()
+    }
+
+
+def _check_sizes(plan: Plan, source: Source, args: argparse.Namespace) -> None:
+    """Refuses now the sizes that the engine build would refuse."""
+    model = onnx.ModelProto()
+    model.CopyFrom(plan.model)
+    for tensor in model.graph.initializer:
+        if not tensor.raw_data:
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+    inputs = declared_inputs(model)
+    for profile in wan_profiles(_runtime_config(source), inputs, args.size, args.frames):
+        check_volumes(model, profile.largest, profile.label)
+
+
+def _write_bundle(folder: Path, source: Source, options: Options, plans: dict[str, Plan]) -> None:
+    parts: dict[str, PartFiles] = {}
+    for name, part in source.parts.items():
         total = sum(map(math.prod, part.weights.shapes.values()))
         interval = 0.1 if sys.stderr.isatty() else 10  # Seconds. Keeps a log short.
         with tqdm(
             desc=name, total=total, unit=" weights", unit_scale=True, mininterval=interval
         ) as bar:
-            parts[name] = write_part(folder, name, plan, part.weights, bar.update)
+            parts[name] = write_part(folder, name, plans[name], part.weights, bar.update)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         model="wan22",

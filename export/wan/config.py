@@ -11,6 +11,7 @@ from thor_trt.errors import Error
 Config = dict[str, Any]
 
 CLASS_NAME = "WanTransformer3DModel"
+GATE = "to_gate_compress"  # A block's extra layer in the checkpoints that were trained with VSA.
 
 # What diffusers assumes for a key that the file leaves out: T2V-A14B.
 _SIZES = {
@@ -38,7 +39,7 @@ DEFAULTS: Config = {**_SIZES, **_FIXED, "eps": 1e-6}
 _MAX_LAYERS = 1024  # Only so that a damaged config fails at once.
 _MAX_HEADS = 64
 _MAX_COLUMNS = 16384
-_SUPPORTED = "Use a Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B checkpoint in diffusers' layout."
+_SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
 
 
 def parse_config(stored: Config, where: str) -> Config:
@@ -93,7 +94,7 @@ def check_kernel_limits(config: Config, precision: str, where: str) -> None:
             )
 
 
-def tensor_shapes(config: Config) -> dict[str, Shape]:
+def tensor_shapes(config: Config, has_gate: bool = False) -> dict[str, Shape]:
     """The keys and shapes of the checkpoint. Far quicker than importing diffusers to ask it."""
     width, patch = config["num_attention_heads"] * HEAD_WIDTH, config["patch_size"]
     layers: dict[str, Shape] = {
@@ -114,6 +115,8 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
                 layers[f"{attention}.{projection}"] = (width, width)
             for norm in ("norm_q", "norm_k"):
                 shapes[f"{attention}.{norm}.weight"] = (width,)
+        if has_gate:
+            layers[f"{block}.{GATE}"] = (width, width)
         layers[f"{block}.norm2"] = (width,)
         layers[f"{block}.ffn.net.0.proj"] = (config["ffn_dim"], width)
         layers[f"{block}.ffn.net.2"] = (width, config["ffn_dim"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from onnx import TensorProto
 
@@ -12,7 +12,8 @@ from export.plan import Plan
 from export.surgery.leftovers import require_fused
 from export.surgery.tensors import downstream, onnx_type
 from export.surgery.weights import Weight, export_plan
-from export.wan.rewrites import RULES
+from export.wan.options import Attention, attention_arithmetic
+from export.wan.rewrites import rules, self_attention_rule
 from export.wan.rewrites.context import WanContext
 from export.wan.tracing import CONTEXT, block_boundary, trace
 from thor_trt.contracts import WeightFormat
@@ -23,16 +24,20 @@ def build_plan(
     config: Mapping[str, Any],
     *,
     precision: WeightFormat,
-    attention: Literal["fp8", "bf16"],
+    attention: Attention,
     per_frame_timestep: bool,
     plugins: bool,
+    has_gate: bool = False,
 ) -> Plan:
     """Without `plugins` it is diffusers' BF16 graph, whatever `precision` and `attention` say."""
     graph = trace(config, per_frame_timestep)
     if not plugins:
         return export_plan(graph)
-    context = WanContext(graph, config["patch_size"], weight_formats(precision), attention)
-    fuse(context, config["num_layers"])
+    arithmetic = attention_arithmetic(attention, precision)
+    context = WanContext(
+        graph, config["patch_size"], weight_formats(precision), arithmetic, has_gate
+    )
+    fuse(context, config["num_layers"], attention)
     plan = export_plan(graph)
     lower(plan)
     return plan
@@ -43,18 +48,24 @@ def weight_formats(precision: WeightFormat) -> Callable[[str], WeightFormat]:
     return lambda layer: precision if layer.startswith("blocks.") else "bf16"
 
 
-def fuse(context: WanContext, blocks: int) -> None:
+def fuse(context: WanContext, blocks: int, attention: Attention = "fp8") -> None:
     graph = context.graph
     keep_time_in_fp32(context)
-    outcomes = {rule.name: rule.apply(graph, context) for rule in RULES}
+    outcomes = {rule.name: rule.apply(graph, context) for rule in rules(attention)}
     context.join_plugins({CONTEXT, *map(block_boundary, range(blocks + 1))})
     require_fused(graph, [context.latents, context.text], outcomes.values())
+    if not context.kept_blocks.outputs:
+        graph.inputs.pop()
 
     nvfp4_ffns = sum(
         all(context.format_of(f"blocks.{i}.ffn.net.{n}") == "nvfp4" for n in ("0.proj", "2"))
         for i in range(blocks)
     )
-    expected = {"self_attention": blocks, "cross_attention": blocks, "nvfp4_ffn": nvfp4_ffns}
+    expected = {
+        self_attention_rule(attention).name: blocks,
+        "cross_attention": blocks,
+        "nvfp4_ffn": nvfp4_ffns,
+    }
     for rule, count in expected.items():
         if outcomes[rule].count != count:
             raise Error(

@@ -32,6 +32,8 @@ class Variant:
     boundary_ratio: float | None = None
     per_frame_timestep: bool = False
     vae_stride: tuple[int, int, int] = (4, 8, 8)
+    has_gate: bool = False
+    pipeline: str = "WanPipeline"
 
     def config(self, **overrides: Any) -> Config:
         channels = {"in_channels": self.in_channels, "out_channels": self.out_channels}
@@ -40,8 +42,9 @@ class Variant:
 
 VARIANTS = {
     "t2v": Variant(16, 16, boundary_ratio=0.875),
-    "i2v": Variant(36, 16, boundary_ratio=0.9),
+    "i2v": Variant(36, 16, boundary_ratio=0.9, pipeline="WanImageToVideoPipeline"),
     "ti2v": Variant(48, 48, ("transformer",), per_frame_timestep=True, vae_stride=(4, 16, 16)),
+    "fastwan": Variant(16, 16, ("transformer",), has_gate=True, pipeline="WanDMDPipeline"),
 }
 
 
@@ -82,19 +85,23 @@ def write(folder: Path, variant: str = "t2v", seed: int = 0, **config_overrides:
     """Has diffusers save the transformers, and adds the pipeline's index and the VAE's strides."""
     from diffusers import WanTransformer3DModel
 
+    from export.wan.tracing import add_gates
+
     if variant not in VARIANTS:
         raise Error(f"there is no miniature {variant!r}; use one of {', '.join(VARIANTS)}.")
     chosen, folder = VARIANTS[variant], Path(folder)
     config = chosen.config(**config_overrides)
-    shapes = tensor_shapes(config)
+    shapes = tensor_shapes(config, chosen.has_gate)
     for part in chosen.parts:
         weights = RandomWeights(shapes, part, seed)
         with torch.device("meta"):
             model = WanTransformer3DModel(**config)
+        if chosen.has_gate:
+            add_gates(model)
         model.load_state_dict({key: weights.tensor(key) for key in shapes}, assign=True)
         model.save_pretrained(folder / part)
     index = {
-        "_class_name": "WanImageToVideoPipeline" if variant == "i2v" else "WanPipeline",
+        "_class_name": chosen.pipeline,
         "boundary_ratio": chosen.boundary_ratio,
         "expand_timesteps": chosen.per_frame_timestep,
         **{part: ["diffusers", CLASS_NAME] for part in chosen.parts},

@@ -9,7 +9,7 @@ from typing import Literal
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 
-Attention = Literal["fp8", "bf16"]
+Attention = Literal["fp8", "bf16", "mxfp8", "vsa"]
 
 EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
 
@@ -22,6 +22,12 @@ class Options:
     attention: Attention
     sparsity: float
     plugins: bool
+
+
+def attention_arithmetic(attention: str, precision: str) -> Literal["fp8", "bf16"]:
+    """Of cross-attention in every mode, and of self-attention in all but mxfp8."""
+    decides = attention if attention in ("fp8", "bf16") else precision
+    return "bf16" if decides == "bf16" else "fp8"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +47,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attention",
         type=str.lower,
-        choices=("fp8", "bf16"),
-        help="the arithmetic of attention (default: fp8, or bf16 with --precision bf16)",
+        choices=("fp8", "bf16", "mxfp8", "vsa"),
+        help="the kind of self-attention (default: fp8, or bf16 with --precision bf16)",
     )
     parser.add_argument(
         "--sparsity",
@@ -70,6 +76,11 @@ def resolve_options(args: argparse.Namespace) -> Options:
                     f"--{name} {value} needs plugins; the --no-plugins graph is BF16 and dense. "
                     "Leave out one of the two."
                 )
+    if args.attention == "mxfp8" and args.sparsity:
+        raise Error(
+            f"--attention mxfp8 is dense, so it cannot have --sparsity {args.sparsity}. "
+            "Use --attention fp8 or vsa, or --sparsity 0."
+        )
     precision: WeightFormat = args.precision or ("bf16" if args.no_plugins else "fp8")
     attention: Attention = args.attention or ("bf16" if precision == "bf16" else "fp8")
     return Options(precision, attention, args.sparsity, not args.no_plugins)

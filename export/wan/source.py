@@ -11,12 +11,12 @@ from torch import Tensor
 from export.checkpoint import Checkpoint, Weights
 from export.repository import Repository, contents, open_repository, read_json
 from export.wan import miniature
-from export.wan.config import Config, parse_config, tensor_shapes
+from export.wan.config import GATE, Config, parse_config, tensor_shapes
 from export.wan.options import EXAMPLE_MODEL
 from thor_trt.errors import Error
 
 _INDEX = "model_index.json"
-_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
+_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", "WanDMDPipeline")
 _PART_NAMES = ("transformer", "transformer_2")  # The high-noise expert, then the low-noise one.
 
 
@@ -24,6 +24,10 @@ _PART_NAMES = ("transformer", "transformer_2")  # The high-noise expert, then th
 class Part:
     config: Config  # Every constructor argument of diffusers' class, and nothing else.
     weights: Weights
+
+    @property
+    def has_gate(self) -> bool:
+        return f"blocks.0.{GATE}.weight" in self.weights.shapes
 
     def tensor(self, key: str) -> Tensor:
         """In the type that the checkpoint stores."""
@@ -45,8 +49,11 @@ class Source:
 
     def fetch(self) -> None:
         """Downloads the weights that are not here yet, and checks every file's header."""
-        for checkpoint in self._checkpoints():
-            checkpoint.open()
+        for part in self.parts.values():
+            if isinstance(part.weights, Checkpoint):
+                has_gate = part.weights.holds(f"blocks.0.{GATE}.weight")
+                part.weights.shapes = tensor_shapes(part.config, has_gate)
+                part.weights.open()
 
     def _checkpoints(self) -> list[Checkpoint]:
         weights = (part.weights for part in self.parts.values())

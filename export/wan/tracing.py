@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from export.surgery.repeat import repeat_block
 from export.surgery.weights import import_graph
 from export.tracing import named, trace_without_weights
+from export.wan.config import GATE
 
 FRAMES, TEXT_TOKENS = "frames", "text_tokens"  # Names of dynamic sizes.
 VIDEO_AXES = (FRAMES, "height", "width")
@@ -83,6 +84,13 @@ def build_on_meta(config: Mapping[str, Any]) -> WanTransformer3DModel:
         if not set(key.split(".")) & set(model._keep_in_fp32_modules):
             parameter.data = parameter.data.bfloat16()
     return model.eval().requires_grad_(False)
+
+
+def add_gates(model: WanTransformer3DModel) -> None:
+    """Gives each block the layer that VSA checkpoints hold, on the meta device."""
+    for block in model.blocks:
+        like = block.attn1.to_q.weight
+        setattr(block, GATE, nn.Linear(*like.shape, device="meta", dtype=like.dtype))
 
 
 def rope_module(model: WanTransformer3DModel) -> WanRotaryPosEmbed:

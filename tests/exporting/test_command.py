@@ -126,6 +126,8 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
         ("--sparsity nan", "--sparsity is nan"),
         ("--no-plugins --precision nvfp4", "--precision nvfp4 needs plugins"),
         ("--no-plugins --sparsity 0.5", "--sparsity 0.5 needs plugins"),
+        ("--attention mxfp8 --sparsity 0.5", "mxfp8 is dense"),
+        ("--size 16000x16000", "2^31 elements"),
         ("--model ./a --model ./b", "more than once"),
         ("--model ./absent", "there is no folder"),
         ("--size 830x480", "nearest size is 832x480"),

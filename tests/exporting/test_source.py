@@ -19,6 +19,7 @@ KEY = "blocks.1.ffn.net.2.weight"
 RELEASES = {
     "t2v": {},
     "i2v": {"in_channels": 36},
+    "wan2.1-1.3b": {"num_attention_heads": 12, "ffn_dim": 8960},
     "ti2v": {"num_attention_heads": 24, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48},
 }
 

@@ -11,7 +11,7 @@ from export.verify.wan import Case, random_inputs
 from export.wan import miniature
 from export.wan.config import tensor_shapes
 from export.wan.graph import keep_time_in_fp32, weight_formats
-from export.wan.rewrites import RULES
+from export.wan.rewrites import rules
 from export.wan.rewrites.context import WanContext
 from export.wan.source import Part
 from export.wan.tracing import trace
@@ -38,7 +38,8 @@ def before(rule, variant="t2v", format_of=None):
     """One block, with the rules in front of `rule` applied."""
     context = traced(variant, format_of=format_of)
     keep_time_in_fp32(context)
-    for earlier in RULES[: RULES.index(rule)]:
+    order = rules(rule.name.removesuffix("_attention"))
+    for earlier in order[: order.index(rule)]:
         earlier.apply(context.graph, context)
     return context
 

@@ -10,16 +10,19 @@ from export.surgery.tensors import origin, producer, readers
 from export.surgery.weights import Weight
 from export.verify.wan import relative_error
 from export.wan.graph import weight_formats
-from export.wan.rewrites import RULES
+from export.wan.rewrites import rules
 from tests.graph import stages
 
-BY_NAME = {rule.name: rule for rule in RULES}
+RULES = rules("fp8")
+BY_NAME = {rule.name: rule for mode in ("fp8", "mxfp8", "vsa") for rule in rules(mode)}
 # In a model of one block.
 MATCHES = {
     "linear": 13,
     "patch_embedding": 1,
     "cross_attention": 1,
     "self_attention": 1,
+    "mxfp8_attention": 1,
+    "vsa_attention": 1,
     "modulated_norm": 3,
     "affine_norm": 1,
     "gelu": 2,
@@ -28,6 +31,7 @@ MATCHES = {
     "nvfp4_ffn": 1,
 }
 BF16_NOISE = 0.01
+MXFP8_NOISE = 0.05  # Its packing is part of the graph, so no arithmetic leaves it out.
 
 
 def prepared(name, variant="t2v"):
@@ -41,7 +45,8 @@ def test_a_rule_matches_its_regions_and_keeps_the_result(name, variant):
     context, rule = prepared(name, variant), BY_NAME[name]
     expected = stages.run(context.graph, variant)
     assert rule.apply(context.graph, context).count == MATCHES[name]
-    assert relative_error(stages.run(context.graph, variant), expected) < BF16_NOISE
+    noise = MXFP8_NOISE if name == "mxfp8_attention" else BF16_NOISE
+    assert relative_error(stages.run(context.graph, variant), expected) < noise
     assert rule.apply(context.graph, context).count == 0
 
 
@@ -106,6 +111,11 @@ def leave_key_unrotated(context):
 
 def add_mask(context):
     first(context, "Attention").inputs.append(floats(0, 1, 1))
+
+
+def add_gate_of_another_format(context):
+    context.has_gate = True
+    with_format(context, "blocks.0.to_gate_compress", "fp8")
 
 
 def cross_attention(context):
@@ -180,6 +190,12 @@ NEAR_MISSES = [
     ("self_attention", leave_key_unrotated, "the key does not get"),
     ("self_attention", lambda c: after(c, TO_Q).attrs.update(epsilon=1e-3), "epsilons differ"),
     ("self_attention", lambda c: after(c, TO_Q).attrs.update(axis=1), "axis=1"),
+    ("mxfp8_attention", add_mask, "4 inputs"),
+    ("mxfp8_attention", halve_rope_theta, "3D RoPE"),
+    ("mxfp8_attention", lambda c: add_reader(c, TO_V), "another reader"),
+    ("vsa_attention", lambda c: first(c, "Attention").attrs.update(scale=1.0), "scale=1.0"),
+    ("vsa_attention", leave_key_unrotated, "the key does not get"),
+    ("vsa_attention", add_gate_of_another_format, "the gate and the query"),
     ("modulated_norm", lambda c: set_input(first_gain(c), 1, floats(2)), "is not 1"),
     ("modulated_norm", lambda c: set_input(first_norm(c), 1, floats(0.5, 256)), "is not 1"),
     ("modulated_norm", lambda c: first_norm(c).attrs.update(axis=1), "axis=1"),

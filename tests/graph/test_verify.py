@@ -22,6 +22,7 @@ from thor_trt.runtime.torch_backends import read_model
 
 NVFP4, FP8, BF16 = (("--precision", name) for name in ("nvfp4", "fp8", "bf16"))
 PLAIN = ("--no-plugins",)
+MXFP8, VSA = (("--attention", name) for name in ("mxfp8", "vsa"))
 BUNDLES = [
     ("t2v", NVFP4),
     ("t2v", FP8),
@@ -33,6 +34,12 @@ BUNDLES = [
     ("ti2v", BF16),
     ("ti2v", (*BF16, "--attention", "fp8")),
     ("ti2v", PLAIN),
+    ("ti2v", MXFP8),
+    ("ti2v", (*BF16, *MXFP8)),
+    ("ti2v", (*BF16, *VSA)),
+    ("fastwan", (*NVFP4, *VSA)),
+    ("fastwan", (*FP8, *VSA)),
+    ("fastwan", (*BF16, *VSA)),
 ]
 over_bundles = pytest.mark.parametrize(
     ("variant", "options"), BUNDLES, ids=[" ".join((v, *o)) for v, o in BUNDLES]
@@ -73,7 +80,7 @@ def real_width(tmp_path_factory):
 
 
 @needs_gpu
-@over_precisions
+@pytest.mark.parametrize("options", [NVFP4, FP8, BF16, MXFP8, VSA], ids=" ".join)
 def test_the_real_width_passes_on_the_gpu(real_width, options):
     model, out = str(real_width), str(real_width / "bundle")
     assert main(["wan22", "--model", model, "--out", out, "--no-build", *options]) == 0

@@ -8,10 +8,10 @@ from typing import Literal
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.surgery.editing import Editor, Shape
+from export.surgery.editing import ONNX_TYPES, Editor, Shape
 from export.surgery.tensors import aliases, origin, producer
 from export.wan.tracing import TEXT_TOKENS, VIDEO_AXES
-from thor_trt.contracts import DOMAIN, WeightFormat
+from thor_trt.contracts import DOMAIN, Op, WeightFormat
 
 
 class WanContext(Editor):
@@ -26,11 +26,13 @@ class WanContext(Editor):
         patch: Sequence[int],
         format_of: Callable[[str], WeightFormat],
         attention: Literal["fp8", "bf16"],
+        has_gate: bool = False,
     ) -> None:
         super().__init__(graph)
         self.patch = tuple(patch)
         self.format_of = format_of  # Takes a layer's name, such as "blocks.0.attn1.to_q".
         self.attention = attention
+        self.has_gate = has_gate  # VSA's.
         self.latents, self.timestep, self.text = graph.inputs
         self.kept_blocks = gs.Variable("kept_blocks", TensorProto.INT32, [1])
         graph.inputs.append(self.kept_blocks)
@@ -66,6 +68,18 @@ class WanContext(Editor):
             new = self.reshape(new, [lead, self.integers(-1, *old.shape[2:])], old.shape)
         super().substitute(old, new)
 
+    def packing_plugin(self, name: str, op: Op, x: gs.Tensor) -> dict[str, gs.Tensor]:
+        """The outputs, by port, of a node whose tensors only the next plugin reads."""
+        node = producer(self.plugin(name, op, {"x": x}, []))
+        outputs = {
+            port: gs.Variable(f"{name}.{port}", ONNX_TYPES[kind])
+            for port, kind in op.outputs().items()
+        }
+        for port, size in zip(outputs, op.output_shapes({"x": (1, 1, 1, 1, 1)}), strict=True):
+            outputs[port].shape = [*size[:2], f"{type(op).__name__}_{port}_rows", size[3]]
+        node.outputs = list(outputs.values())
+        return outputs
+
     def modulation(self, rows: gs.Tensor) -> gs.Tensor:
         """diffusers' [G, R, C] as the plugins' [1, G, R, C], made once for all that use it."""
         if rows.name not in self._modulations:
@@ -88,9 +102,9 @@ class WanContext(Editor):
                 for name in kept_names & {alias.name for alias in aliases(tensor)}:
                     names[source.name] = name
                 if node.domain == DOMAIN or node.outputs[0].shape[-1] != tensor.shape[-1]:
-                    node.inputs[index] = source.outputs[0]
+                    node.inputs[index] = start
         self.graph.cleanup()
         taken = self.graph.tensors()
         for node in plugins:
-            if names[node.name] not in taken:
+            if len(node.outputs) == 1 and names[node.name] not in taken:
                 node.outputs[0].name = names[node.name]

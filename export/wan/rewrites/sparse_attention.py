@@ -68,7 +68,9 @@ def _check_attention(found: Found, context: WanContext, joined: tuple[str, ...])
             (batch, count, found[name].shape[-1]) == (1, heads, heads * width),
             f"the {name} is not one sequence of {heads} heads",
         )
-    require(_epsilon(found, "query") == _epsilon(found, "key"), "the norms' epsilons differ")
+    require(
+        norm_epsilon(found, "query") == norm_epsilon(found, "key"), "the norms' epsilons differ"
+    )
     for name in joined:
         require_one_reader(found[name])
     ops, ports = zip(*(read_plugin(found[name]) for name in joined), strict=True)
@@ -98,14 +100,22 @@ def _check_rope(found: Found, context: WanContext, name: str) -> None:
     )
 
 
-def _epsilon(found: Found, name: str) -> float:
+def norm_epsilon(found: Found, name: str) -> float:
     return float(producer(found[f"{name}_norm"]).attrs["epsilon"])
 
 
-def _join_projections(found: Found, context: WanContext, *names: str) -> gs.Variable:
-    """The layers to_k and to_v become one node, to_kv."""
+def attention_name(found: Found) -> str:
+    return str(producer(found["query"]).name.rpartition(".")[0])
+
+
+def join_projections(
+    found: Found, context: WanContext, names: tuple[str, ...], gate: str | None = None
+) -> gs.Variable:
+    """The layers to_k and to_v become one node, to_kv. The layer `gate` goes last."""
     layers = [producer(found[name]).name for name in names]
     name = layers[0] + "".join(layer.rpartition("_")[2] for layer in layers[1:])
+    if gate:
+        name, layers = f"{name}g", [*layers, gate]
     first = found[names[0]]
     return new_linear(context, name, layers, read_plugin(first)[1]["x"], first.shape[-1])
 
@@ -115,12 +125,11 @@ def _replace(found: Found, context: WanContext, ports: Found, **attributes: Any)
     op = SparseAttention(
         heads=root.shape[2],
         precision=context.attention,
-        epsilon=_epsilon(found, "query"),
+        epsilon=norm_epsilon(found, "query"),
         **attributes,
     )
     gains = {port: found[port] for port in ("query_gain", "key_gain")}
-    name = producer(query).name.rpartition(".")[0]
-    context.substitute(root, context.plugin(name, op, ports | gains, query.shape))
+    context.substitute(root, context.plugin(attention_name(found), op, ports | gains, query.shape))
 
 
 def _check_self(found: Found, context: WanContext) -> None:
@@ -131,7 +140,7 @@ def _check_self(found: Found, context: WanContext) -> None:
 
 
 def _replace_self(found: Found, context: WanContext) -> None:
-    x = _join_projections(found, context, "query", "key", "value")
+    x = join_projections(found, context, ("query", "key", "value"))
     ports, width = {"x": x, "kept_blocks": context.kept_blocks}, found["query"].shape[-1]
     _replace(found, context, ports, mode="self", key_offset=width, value_offset=2 * width)
 
@@ -151,7 +160,7 @@ def _check_cross(found: Found, context: WanContext) -> None:
 
 
 def _replace_cross(found: Found, context: WanContext) -> None:
-    ports = {"x": found["query"], "context": _join_projections(found, context, "key", "value")}
+    ports = {"x": found["query"], "context": join_projections(found, context, ("key", "value"))}
     _replace(found, context, ports, mode="cross", value_offset=found["key"].shape[-1])
 
 

@@ -23,6 +23,7 @@ class WanTransformer:
         self._patch: list[int] = manifest["config"]["patch"]
         self._per_frame_timestep: bool = manifest["config"]["per_frame_timestep"]
         self._sparsity: float = manifest["options"]["sparsity"]
+        self._tiled: bool = manifest["options"]["attention"] == "vsa"
 
     def __call__(self, **inputs: Any) -> dict[str, np.ndarray]:
         """{"sample": FP32 [B, C, frames, height, width]}; docs/runtime.md lists the inputs."""
@@ -45,7 +46,7 @@ class WanTransformer:
         timestep = self._timesteps(timestep, batch, grid)
         shared = {}
         if "kept_blocks" in self._graph.inputs:
-            shared["kept_blocks"] = self._kept_blocks(inputs.get("kept_blocks"), math.prod(grid))
+            shared["kept_blocks"] = self._kept_blocks(inputs.get("kept_blocks"), grid)
 
         samples = []
         for entry in zip(latents.split(1), timestep.split(1), text.split(1), strict=True):
@@ -97,8 +98,11 @@ class WanTransformer:
             )
         return by_frame[..., 0]
 
-    def _kept_blocks(self, given: Any, tokens: int) -> Tensor:
-        if given is None:
+    def _kept_blocks(self, given: Any, grid: list[int]) -> Tensor:
+        tokens = math.prod(grid)
+        if given is None and self._tiled:
+            given = contracts.kept_tiles(grid, self._sparsity)
+        elif given is None:
             given = contracts.kept_blocks(tokens, self._sparsity)
         count = _as_tensor("kept_blocks", given)
         if count.numel() != 1 or count.is_floating_point():
