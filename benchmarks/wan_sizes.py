@@ -27,3 +27,9 @@ def flex_with_random_blocks(blocks: int, size: int, kept: int) -> Work:
     options = {"BLOCK_M": size, "BLOCK_N": size} if size < 128 else None
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(q, k, v, block_mask=mask, kernel_options=options)  # type: ignore[arg-type]
+
+
+def sizes(name: str) -> list[tuple[str, tuple[int, int, int]]]:
+    """Row names and grids: 480x832x81 first, then 480x832x33 and 720x1280x81."""
+    others = ((9, 30, 52), (21, 45, 80))
+    return [(name, GRID), *((f"{name}_{math.prod(grid)}", grid) for grid in others)]

@@ -24,9 +24,13 @@ std::string describe(const Node& node) {
     return concat("{\"number\": ", tactic.number, ", \"name\": \"", tactic.name,
                   "\", \"arithmetic\": \"", tactic.arithmetic(node.attributes()), "\"}");
   };
+  std::vector<Port> strided;
+  for (const Port& input : node.signature().inputs) {
+    if (input.strided) strided.push_back(input);
+  }
   return concat("{\"attributes\": \"", node.attributes().to_text(), "\", \"inputs\": {",
-                join(node.signature().inputs, port), "}, \"outputs\": {",
-                join(node.signature().outputs, port), "}, \"tactics\": [",
+                join(node.signature().inputs, port), "}, \"strided\": {", join(strided, port),
+                "}, \"outputs\": {", join(node.signature().outputs, port), "}, \"tactics\": [",
                 join(node.op().tactics, tactic), "]}");
 }
 
@@ -47,23 +51,16 @@ std::vector<Tensor> to_tensors(const thor_trt_tensor* views, int32_t count) {
     tensor.dtype = static_cast<DType>(view.dtype);
     tensor.shape.rank = view.rank;
     std::copy_n(view.dims, view.rank, tensor.shape.dims.begin());
-
-    const bool empty = std::count(view.dims, view.dims + view.rank, 0) != 0;
-    uint64_t stride = 1;
-    for (int axis = view.rank - 1; axis >= 0; stride *= view.dims[axis--]) {
-      require(empty || view.dims[axis] == 1 || static_cast<uint64_t>(view.strides[axis]) == stride,
-              "tensor ", i, " must be contiguous");
-    }
+    std::copy_n(view.strides, view.rank, tensor.strides.emplace().begin());
   }
   return tensors;
 }
 
 thor_trt_tensor to_view(const Tensor& tensor) {
   thor_trt_tensor view{nullptr, static_cast<int32_t>(tensor.dtype), tensor.shape.rank, {}, {}};
-  int64_t stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; stride *= view.dims[axis--]) {
+  for (int axis = 0; axis < view.rank; ++axis) {
     view.dims[axis] = tensor.shape[axis];
-    view.strides[axis] = stride;
+    view.strides[axis] = tensor.stride(axis);
   }
   return view;
 }

@@ -50,6 +50,7 @@ void check_ports(const std::vector<Port>& ports, const std::vector<Tensor>& tens
       elements *= std::max<int64_t>(shape[axis], 1);
     }
     require(elements <= kMaxElements, ports[i].name, " is ", shape, ", which is too large");
+    require(ports[i].strided || tensors[i].is_contiguous(), ports[i].name, " must be contiguous");
   }
 }
 
@@ -57,7 +58,7 @@ void check_pointers(const std::vector<Port>& ports, const std::vector<Tensor>& t
   for (size_t i = 0; i < ports.size(); ++i) {
     // Kernels read a few scalars one by one, and everything else in vectors.
     const Tensor& tensor = tensors[i];
-    const bool scalars = tensor.shape.rank == 1 && tensor.shape[0] < 8;
+    const bool scalars = ports[i].strided || (tensor.shape.rank == 1 && tensor.shape[0] < 8);
     const int64_t alignment = scalars ? dtype_bytes(tensor.dtype) : kTensorAlignment;
     require(tensor.data, ports[i].name, " is a null pointer");
     require(reinterpret_cast<uintptr_t>(tensor.data) % alignment == 0, ports[i].name,

@@ -18,6 +18,7 @@ inline constexpr const char* kPluginVersion = "1";
 struct Port {
   const char* name;
   DType dtype;
+  bool strided = false;  // Whether it takes any strides and alignment.
 };
 
 struct Signature {

@@ -41,6 +41,21 @@ bool Shape::operator==(const Shape& other) const {
   return rank == other.rank && std::equal(dims.begin(), dims.begin() + rank, other.dims.begin());
 }
 
+int64_t Tensor::stride(int axis) const {
+  if (strides) return (*strides)[axis];
+  int64_t product = 1;
+  while (++axis < shape.rank) product *= shape[axis];
+  return product;
+}
+
+bool Tensor::is_contiguous() const {
+  const Tensor dense{data, dtype, shape};
+  for (int axis = 0; axis < shape.rank && shape.volume() != 0; ++axis) {
+    if (shape[axis] != 1 && stride(axis) != dense.stride(axis)) return false;
+  }
+  return true;
+}
+
 std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   stream << '[';
   for (int axis = 0; axis < shape.rank; ++axis) stream << (axis ? ", " : "") << shape[axis];

@@ -1,10 +1,11 @@
-// Views of dense, row-major device tensors.
+// Views of device tensors.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <iosfwd>
+#include <optional>
 
 namespace thor_trt {
 
@@ -49,6 +50,10 @@ struct Tensor {
   void* data = nullptr;  // Null while only shapes are known.
   DType dtype = DType::kBFloat16;
   Shape shape;
+  std::optional<std::array<int64_t, kMaxRank>> strides{};  // In elements. None is row-major.
+
+  int64_t stride(int axis) const;
+  bool is_contiguous() const;
 
   template <class T>
   T* as() const {

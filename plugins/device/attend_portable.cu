@@ -2,8 +2,8 @@
 //
 // E4M3 operands are widened to FP16 in registers, which is exact. K's next block loads during the
 // product with V, and V's during the product with K.
+#include "device/attention_schedule.cuh"
 #include "device/mma.cuh"
-#include "device/softmax.cuh"
 
 namespace thor_trt {
 namespace {
@@ -19,12 +19,16 @@ struct Shared {
   uint8_t v[kTilesPerBlock * Tiles<kFormat>::kBytes];
 };
 
-template <int kBytes>
-__device__ void start_copy(uint8_t (&target)[kBytes], const uint8_t* source) {
+// Starts to copy the tiles with these indices, which count through the heads.
+template <int kBytes, int kCount>
+__device__ void start_copy(uint8_t (&target)[kBytes], const HeadTiles& source,
+                           const uint32_t (&tiles)[kCount]) {
+  constexpr int kTileBytes = kBytes / kCount;
 #pragma unroll
   for (int i = 0; i < kBytes; i += kThreads * kChunkBytes) {
+    const uint8_t* tile = source.data + uint64_t{tiles[i / kTileBytes]} * kTileBytes;
     copy_chunk_async(target + i + threadIdx.x * kChunkBytes,
-                     source + i + threadIdx.x * kChunkBytes);
+                     tile + i % kTileBytes + threadIdx.x * kChunkBytes);
   }
   commit_copies();
 }
@@ -82,61 +86,59 @@ __device__ void add_values(const Shared<kFormat>& shared, const Weights<kFormat>
   }
 }
 
-template <Format kFormat>
+template <Format kFormat, bool kVsa>
 __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
     const __grid_constant__ Attention attention) {
-  using Layout = Tiles<kFormat>;
   auto& shared = *dynamic_shared<Shared<kFormat>>();
+  const Schedule<kVsa> schedule(attention);
   const int head = blockIdx.y, first_query = blockIdx.x * kTileTokens;
-  const int kept = kept_count(attention.choice, attention.k.padded_tokens / kKeyBlock);
-  const auto key_block = [&](int i) {
-    return KeyBlock(attention, head, first_query / kQueryBlock, i);
+  const int kept = schedule.kept(), steps = schedule.steps(kept);
+  const auto step_at = [&](int i) {
+    return schedule.step(head, first_query / schedule.kQueries, kept, i);
   };
 
-  KeyBlock block = key_block(0);
-  start_copy(shared.q, Layout::at(attention.q, head, first_query));
-  start_copy(shared.k, Layout::at(attention.k, head, block.first_key));
-  RunningSoftmax softmax(score_unit(attention, head));
+  KeyStep step = step_at(0);
+  const uint32_t query_tile[] = {head * (attention.q.padded_tokens / kTileTokens) + blockIdx.x};
+  start_copy(shared.q, attention.q, query_tile);
+  start_copy(shared.k, attention.k, step.tiles);
+  RunningSoftmax softmax(schedule.score_unit(head));
   Outputs sums = {};
-  float unit = block.value_scale;  // Of `sums`.
+  float unit = step.value_scale;  // Of `sums`.
 
-  for (int i = 0; i < kept; ++i) {
-    const KeyBlock next = key_block(min(i + 1, kept - 1));
+  for (int i = 0; i < steps; ++i) {
+    const KeyStep next = step_at(min(i + 1, steps - 1));
     wait_for_copies<0>();
     __syncthreads();
-    start_copy(shared.v, Layout::at(attention.v, head, block.first_key));
+    start_copy(shared.v, attention.v, step.tiles);
     Scores scores = {};
     score(shared, scores);
-    const Floats<2> decay = softmax.raise_maxima(scores, attention.keys - block.first_key);
+    const Floats<2> decay = softmax.raise_maxima(scores, step.valid);
     Weights<kFormat> weights;
     softmax.weigh<kFormat>(scores, weights);
-    const float ratio = unit / block.value_scale;
+    const float ratio = unit / step.value_scale;
 #pragma unroll
     for (int j = 0; j < kOutputCount; ++j) sums[j] *= decay[row_of(j)] * ratio;
-    unit = block.value_scale;
+    unit = step.value_scale;
 
     wait_for_copies<0>();
     __syncthreads();
-    if (i + 1 < kept) start_copy(shared.k, Layout::at(attention.k, head, next.first_key));
+    if (i + 1 < steps) start_copy(shared.k, attention.k, next.tiles);
     add_values(shared, weights, sums);
-    block = next;
+    step = next;
   }
-  softmax.write(sums, unit, attention, head, first_query + threadIdx.x / kWarp * 16);
-}
-
-template <Format kFormat>
-void launch(const Attention& attention, Stream stream) {
-  const dim3 grid(ceil_div(attention.queries, kTileTokens),
-                  attention.layout.batch * attention.layout.heads);
-  launch_kernel(attend_portable_kernel<kFormat>, grid, kThreads, sizeof(Shared<kFormat>), stream,
-                attention);
+  schedule.write(sums, softmax.normalisers(unit), head, first_query + threadIdx.x / kWarp * 16);
 }
 
 }  // namespace
 
 void attend_portable(const Attention& attention, const Gpu&, Stream stream) {
-  const bool fp8 = attention.layout.format == Format::kE4m3;
-  (fp8 ? launch<Format::kE4m3> : launch<Format::kBf16>)(attention, stream);
+  const dim3 grid(ceil_div(attention.queries, kTileTokens),
+                  attention.layout.batch * attention.layout.heads);
+  for_mode(attention, [&](auto format, auto vsa) {
+    constexpr Format kFormat = decltype(format)::value;
+    launch_kernel(attend_portable_kernel<kFormat, decltype(vsa)::value>, grid, kThreads,
+                  sizeof(Shared<kFormat>), stream, attention);
+  });
 }
 
 }  // namespace thor_trt

@@ -3,6 +3,7 @@
 
 #include "core/gpu.h"
 #include "device/matrix.h"
+#include "device/vsa_grid.h"
 
 namespace thor_trt {
 
@@ -14,18 +15,24 @@ constexpr int kMaxKeyBlocks = 2048;
 constexpr int kKeySamples = 128;
 constexpr int kKeySampleParts = 8;
 
-// Q, K or V where the caller has it: BF16 [batch, tokens, heads * 128] inside wider rows.
+// Q, K or V where the caller has it: BF16 [batch, tokens, heads, 128].
 struct HeadRows {
   const uint8_t* data = nullptr;
-  int64_t row_bytes = 0;
   int32_t tokens = 0;
+  int64_t batch_bytes = 0, row_bytes = 0, head_bytes = 2 * kHeadWidth, channel_bytes = 2;
+
+  // Whether eight channels can be read at once. Only the strided ops take rows where they cannot.
+  bool has_vectors() const {
+    const int64_t all = reinterpret_cast<intptr_t>(data) | batch_bytes | row_bytes | head_bytes;
+    return channel_bytes == 2 && all % kTensorAlignment == 0;
+  }
 };
 
 // Q, K or V as the cores read it: [batch, heads, padded tokens / 64] tiles (attention_tiles.cuh).
 struct HeadTiles {
   uint8_t* data = nullptr;
   int32_t padded_tokens = 0;
-  // E4M3 only. Q and K have [heads]; V has [batch, heads, key blocks].
+  // E4M3 only: [batch, heads]. Outside VSA, V has one for each key block.
   float* scales = nullptr;
 };
 
@@ -39,9 +46,9 @@ struct HeadLayout {
   }
 };
 
-// Fills [frames * height * width, 64] pairs of cosine and sine.
+// Fills [tokens, 64] pairs of cosine and sine.
 struct RopeTable {
-  int32_t frames = 0, height = 0, width = 0;
+  TokenGrid grid;
   float theta = 0;
   float* data = nullptr;
 };
@@ -64,8 +71,15 @@ struct PackQueriesAndKeys {
 };
 
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream);
+
+// With no norm, and with the scales that `tiles` already holds. `typical` [batch, heads, 128] is
+// optional, and is subtracted first.
+void pack_tokens(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
+                 const float* typical, Stream stream);
+
+enum class ValueScales { kFindForEachBlock, kGivenForEachHead };
 void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
-                 Stream stream);
+                 ValueScales scales, Stream stream);
 
 // Which key blocks each query block attends to.
 struct BlockChoice {
@@ -80,9 +94,15 @@ struct Attention {
   int32_t queries = 0, keys = 0;
   HeadTiles q, k, v;
   BlockChoice choice;      // Without blocks it is dense.
-  uint8_t* out = nullptr;  // BF16 [batch, queries, heads * 128].
+  uint8_t* out = nullptr;  // BF16 [batch, tokens, heads * 128].
+
+  // With a grid it is VSA: queries and keys count slots, a block is a tile, and `out` is untiled.
+  TokenGrid grid;
+  const uint8_t* gate = nullptr;    // Optional: BF16 [batch, heads, slots, 128], which weighs
+  const uint8_t* coarse = nullptr;  // BF16 [batch, tiles, heads * 128].
 };
 
+using AttentionCore = void (*)(const Attention&, const Gpu&, Stream);
 void attend_portable(const Attention& attention, const Gpu& gpu, Stream stream);
 void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream);
 

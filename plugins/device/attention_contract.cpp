@@ -52,8 +52,7 @@ void require_grid(const Call& call, const char* port) {
 void check_head_columns(const Call& call, const char* port, const char* offset_attribute) {
   const Shape& shape = call[port].shape;
   require(shape.rank >= 3, port, " is ", shape, "; it needs batch, token and feature axes");
-  require(shape[0] <= kMaxBatch && count_tokens(shape) <= kMaxTokens, port, " is ", shape,
-          "; the most is a batch of ", kMaxBatch, " with ", kMaxTokens, " tokens each");
+  check_token_counts(port, shape, count_tokens(shape));
   const int64_t offset = call.attributes.integer(offset_attribute);
   require(offset >= 0 && offset + head_columns(call) <= shape[-1], port, " has ", shape[-1],
           " features, too few for ", head_columns(call), " from ", offset_attribute, " ", offset);
@@ -64,8 +63,52 @@ void check_head_columns(const Call& call, const char* port, const char* offset_a
 HeadRows head_rows(const Call& call, const char* port, const char* offset_attribute) {
   const Tensor& tensor = call[port];
   const int64_t bytes = dtype_bytes(tensor.dtype);
+  const int64_t tokens = count_tokens(tensor.shape), row_bytes = tensor.shape[-1] * bytes;
   return {tensor.as<uint8_t>() + call.attributes.integer(offset_attribute) * bytes,
-          tensor.shape[-1] * bytes, static_cast<int32_t>(count_tokens(tensor.shape))};
+          static_cast<int32_t>(tokens), tokens * row_bytes, row_bytes};
+}
+
+void check_strided_heads(const Call& call, const char* port, const char* model) {
+  const Shape& shape = call[model].shape;
+  require(shape.rank == 4, model, " is ", shape, "; it must be [batch, tokens, heads, 128]");
+  check_token_counts(model, shape, shape[1]);
+  call.require_shape(port, {shape[0], shape[1], call.attributes.integer("heads"), kHeadWidth});
+}
+
+HeadRows strided_head_rows(const Tensor& tensor) {
+  // The stride of an axis of one means nothing, and must not cost the fast kernel.
+  const auto bytes = [&](int axis) {
+    return tensor.shape[axis] == 1 ? 0 : tensor.stride(axis) * dtype_bytes(tensor.dtype);
+  };
+  return {tensor.as<uint8_t>(),
+          static_cast<int32_t>(tensor.shape[1]),
+          bytes(0),
+          bytes(1),
+          bytes(2),
+          bytes(3)};
+}
+
+void check_token_counts(const char* port, const Shape& shape, int64_t tokens) {
+  require(shape[0] <= kMaxBatch && tokens <= kMaxTokens, port, " is ", shape,
+          "; the most is a batch of ", kMaxBatch, " with ", kMaxTokens, " tokens each");
+}
+
+TokenGrid token_grid(const Shape& shape) {
+  if (count_tokens(shape) == 0) return {};  // Its other sizes are not bounded.
+  return {static_cast<int32_t>(shape[1]), static_cast<int32_t>(shape[2]),
+          static_cast<int32_t>(shape[3])};
+}
+
+SymbolicShape joined_heads(SymbolicShape like, const Attributes& attributes,
+                           ShapeAlgebra& algebra) {
+  like.back() = algebra.constant(attributes.integer("heads") * kHeadWidth);
+  return like;
+}
+
+Dim count_vsa_tiles(const SymbolicShape& shape, ShapeAlgebra& algebra) {
+  SymbolicShape tiles = shape;
+  for (Dim& size : tiles) size = algebra.ceil_div(size, algebra.constant(TokenGrid::kEdge));
+  return count_tokens(tiles, algebra);
 }
 
 }  // namespace thor_trt

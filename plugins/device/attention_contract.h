@@ -19,4 +19,15 @@ void require_grid(const Call& call, const char* port);
 void check_head_columns(const Call& call, const char* port, const char* offset_attribute);
 HeadRows head_rows(const Call& call, const char* port, const char* offset_attribute);
 
+// The same two for a strided [batch, tokens, heads, 128] input, which must be shaped as `model` is.
+void check_strided_heads(const Call& call, const char* port, const char* model);
+HeadRows strided_head_rows(const Tensor& tensor);
+
+void check_token_counts(const char* port, const Shape& shape, int64_t tokens);
+TokenGrid token_grid(const Shape& shape);
+
+// `like`'s shape with heads * 128 features.
+SymbolicShape joined_heads(SymbolicShape like, const Attributes& attributes, ShapeAlgebra& algebra);
+Dim count_vsa_tiles(const SymbolicShape& shape, ShapeAlgebra& algebra);
+
 }  // namespace thor_trt

@@ -3,11 +3,9 @@
 #pragma once
 
 #include "device/attention.h"
-#include "device/memory.cuh"
+#include "device/numbers.cuh"
 
 namespace thor_trt {
-
-constexpr int kTileTokens = 64;
 
 template <Format kFormat>
 struct Tiles {
@@ -51,6 +49,9 @@ __device__ inline int kept_count(const BlockChoice& choice, int key_blocks) {
   return kept <= 0 ? key_blocks : min(kept, key_blocks);
 }
 
-constexpr float kSmallestHeadBound = 0x1p-30f;  // Keeps the ratio of two scales finite.
+__device__ inline float e4m3_scale(float bound) {
+  constexpr float kSmallestBound = 0x1p-30f;  // Keeps the ratio of two scales finite.
+  return max_or_nan(bound, kSmallestBound) * (1 / kE4m3Max);
+}
 
 }  // namespace thor_trt

@@ -50,8 +50,7 @@ class NormRope {
     const ValueRing values(memory);
     const RopeRing rotations(memory + blockDim.x * ValueRing::kBytesPerThread);
     const int warp_offset = threadIdx.x / kWarp * ValueRing::kStageBytes;
-    const uint8_t* first_row =
-        rows.data + int64_t{batch} * rows.tokens * rows.row_bytes + warp_offset;
+    const uint8_t* first_row = rows.data + batch * rows.batch_bytes + warp_offset;
     const float per_channel = 1.0f / width_;
 
     const auto fill = [&](int i, int stage) {

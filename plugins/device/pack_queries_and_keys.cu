@@ -49,10 +49,8 @@ __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
 
   // Smoothing can double a key.
   const float bound = rows.head_bound() * (is_key ? 2 : 1);
-  const float scale = max_or_nan(bound, kSmallestHeadBound) * (1 / kE4m3Max), factor = 1 / scale;
-  if (rows.active() && block == 0 && blockIdx.y == 0 && part == 0) {
-    side.tiles.scales[head] = kFormat == Format::kE4m3 ? scale : 1;
-  }
+  const float scale = e4m3_scale(bound), factor = 1 / scale;
+  if (rows.active() && block == 0 && part == 0) side.tiles.scales[batch_head] = scale;
 
   NormRope::Values typical{}, sums{};
   if (is_key && rows.active()) {

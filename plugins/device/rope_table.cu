@@ -21,15 +21,15 @@ __global__ void rope_table_kernel(const RopeTable table,
                                   const __grid_constant__ Frequencies frequencies) {
   const int pair = threadIdx.x % kPairs;
   const uint64_t turns = frequencies.turns[pair];
-  const int frame_tokens = table.height * table.width;
+  const int frame_tokens = table.grid.height * table.grid.width;
   const int stride = pair < kFirstRowPair      ? frame_tokens
-                     : pair < kFirstColumnPair ? table.width
+                     : pair < kFirstColumnPair ? table.grid.width
                                                : 1;
-  const int size = pair < kFirstRowPair      ? table.frames
-                   : pair < kFirstColumnPair ? table.height
-                                             : table.width;
+  const int size = pair < kFirstRowPair      ? table.grid.frames
+                   : pair < kFirstColumnPair ? table.grid.height
+                                             : table.grid.width;
   const int first = blockIdx.x * kTokensPerBlock;
-  const int end = min(first + kTokensPerBlock, table.frames * frame_tokens);
+  const int end = min(first + kTokensPerBlock, table.grid.tokens());
   for (int token = first + threadIdx.x / kPairs; token < end; token += kThreads / kPairs) {
     const auto angle = static_cast<int32_t>(token / stride % size * turns >> 32);
     float2 rotation;
@@ -49,7 +49,7 @@ void fill_rope_table(const RopeTable& table, Stream stream) {
       *next++ = static_cast<uint64_t>(std::ldexp(turns - std::floor(turns), 64));
     }
   }
-  const int blocks = ceil_div(table.frames * table.height * table.width, kTokensPerBlock);
+  const int blocks = ceil_div(table.grid.tokens(), kTokensPerBlock);
   launch_kernel(rope_table_kernel, blocks, kThreads, 0, stream, table, frequencies);
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kQueryBlocks = 8, kThreads = kQueryBlocks * kWarp, kQuads = kHeadWidth / 4;
 
-__global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQueriesAndKeys packed,
+__global__ __launch_bounds__(kThreads, 2) void select_blocks_kernel(const PackQueriesAndKeys packed,
                                                                     const BlockChoice choice) {
   extern __shared__ uint32_t ranks[];  // [kQueryBlocks, key blocks]
   __shared__ float4 queries[kQueryBlocks][kQuads];
@@ -30,7 +30,7 @@ __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQu
     __syncthreads();
     for (int block = threadIdx.x; block < key_blocks; block += kThreads) {
       float scores[kQueryBlocks] = {};
-#pragma unroll 8
+#pragma unroll 4
       for (int quad = 0; quad < kQuads; ++quad) {
         const auto k =
             load<float4>(packed.key.sums + 4 * ((head * kQuads + quad) * key_blocks + block));
@@ -49,13 +49,8 @@ __global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQu
   }
 
   if (query_block >= query_blocks) return;
-  int32_t* chosen = choice.blocks + (head * query_blocks + query_block) * key_blocks;
-  if (kept < key_blocks) {
-    write_top_k(ranks + warp * key_blocks, key_blocks, kept, chosen);
-    for (int i = kept + lane; i < key_blocks; i += kWarp) chosen[i] = -1;
-  } else {
-    for (int i = lane; i < key_blocks; i += kWarp) chosen[i] = i;
-  }
+  write_block_choice(ranks + warp * key_blocks, key_blocks, kept,
+                     choice.blocks + (head * query_blocks + query_block) * key_blocks);
 }
 
 }  // namespace

@@ -14,13 +14,26 @@ using Outputs = float[kOutputCount];
 
 constexpr int row_of(int entry) { return entry / 2 % 2; }
 
-__device__ inline void mask_keys(Scores& scores, int valid_keys) {
-  const int valid = valid_keys - threadIdx.x % 4 * 2;
+// How many of each tile's keys are real, for a step's two tiles.
+struct ValidKeys {
+  uint32_t counts;
+
+  ValidKeys() = default;
+  constexpr ValidKeys(uint32_t first, uint32_t second) : counts(first | second << 16) {}
+
+  __device__ bool all() const { return counts == ValidKeys(kTileTokens, kTileTokens).counts; }
+
+  __device__ void mask(Scores& scores) const {
+    const int first = threadIdx.x % 4 * 2;
+    const int limits[] = {static_cast<int>(counts & 0xffff) - first,
+                          static_cast<int>(counts >> 16) - first};
 #pragma unroll
-  for (int i = 0; i < kScoreCount; ++i) {
-    if (i / 4 * 8 + i % 2 >= valid) scores[i] = -INFINITY;
+    for (int i = 0; i < kScoreCount; ++i) {
+      const int key = i / 4 * 8 + i % 2;
+      if (key % kTileTokens >= limits[key / kTileTokens]) scores[i] = -INFINITY;
+    }
   }
-}
+};
 
 // The softmax weights as the left operand of their product with V, four words per instruction.
 template <Format kFormat>
@@ -33,11 +46,11 @@ class RunningSoftmax {
 
   // Masks a block's missing keys and takes in its maxima. Gives the factor by which each row's
   // earlier sums shrink.
-  __device__ Floats<2> raise_maxima(Scores& scores, int valid_keys) {
+  __device__ Floats<2> raise_maxima(Scores& scores, ValidKeys valid) {
     // The rare branch comes second so that the compiler keeps the maxima ahead of what follows.
     Floats<2> maxima = maxima_with(scores);
-    if (valid_keys < kKeyBlock) {
-      mask_keys(scores, valid_keys);
+    if (!valid.all()) {
+      valid.mask(scores);
       maxima = maxima_with(scores);
     }
     Floats<2> decay;
@@ -72,30 +85,15 @@ class RunningSoftmax {
     }
   }
 
-  // Writes sums * unit / total for the warp's queries from `first_query` on.
-  __device__ void write(const Outputs& sums, float unit, const Attention& attention, int batch_head,
-                        int first_query) const {
-    const int heads = attention.layout.heads, lane = threadIdx.x % kWarp;
-    const int batch = batch_head / heads, head = batch_head % heads;
+  // What turns each row's sums, which are in units of `unit`, into its result.
+  __device__ Floats<2> normalisers(float unit) const {
+    Floats<2> factors;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float total = total_[row] + __shfl_xor_sync(kAllLanes, total_[row], 1);
-      total += __shfl_xor_sync(kAllLanes, total, 2);
-      const float factor = __fdividef(unit, total);
-      const int query = first_query + lane / 4 + 8 * row;
-      const int64_t index = (int64_t{batch} * attention.queries + query) * heads + head;
-      uint8_t* target = attention.out + 2 * (index * kHeadWidth + lane % 4 * 8);
-#pragma unroll
-      for (int run = 0; run < 4; ++run) {  // See channel_slot.
-        Words<4> words;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = sums + 16 * run + 4 * i + 2 * row;
-          words[i] = pack_bf16(pair[0] * factor, pair[1] * factor);
-        }
-        if (query < attention.queries) store(target + 64 * run, words);
-      }
+      const float half = total_[row] + __shfl_xor_sync(kAllLanes, total_[row], 1);
+      factors[row] = __fdividef(unit, half + __shfl_xor_sync(kAllLanes, half, 2));
     }
+    return factors;
   }
 
  private:
@@ -121,26 +119,5 @@ class RunningSoftmax {
   float to_exponent_;
   float max_[2] = {-INFINITY, -INFINITY}, total_[2] = {};
 };
-
-// The `index`th key block of a query block.
-struct KeyBlock {
-  int first_key;
-  float value_scale;
-
-  __device__ KeyBlock(const Attention& attention, int batch_head, int query_block, int index) {
-    const int count = attention.k.padded_tokens / kKeyBlock;
-    const int64_t row =
-        int64_t{batch_head} * (attention.q.padded_tokens / kQueryBlock) + query_block;
-    if (attention.choice.blocks) index = attention.choice.blocks[row * count + index];
-    index = max(0, min(index, count - 1));
-    first_key = index * kKeyBlock;
-    value_scale = attention.v.scales[batch_head * count + index];
-  }
-};
-
-__device__ inline float score_unit(const Attention& attention, int batch_head) {
-  const int head = batch_head % attention.layout.heads;
-  return attention.q.scales[head] * attention.k.scales[head];
-}
 
 }  // namespace thor_trt

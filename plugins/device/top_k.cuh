@@ -43,4 +43,13 @@ __device__ inline void write_top_k(const uint32_t* ranks, int count, int kept, i
   }
 }
 
+// Fills a whole row of a BlockChoice. With everything kept it does not read `ranks`.
+__device__ inline void write_block_choice(const uint32_t* ranks, int count, int kept,
+                                          int32_t* row) {
+  if (kept < count) write_top_k(ranks, count, kept, row);
+  for (int i = (kept < count ? kept : 0) + threadIdx.x % kWarp; i < count; i += kWarp) {
+    row[i] = kept < count ? -1 : i;
+  }
+}
+
 }  // namespace thor_trt

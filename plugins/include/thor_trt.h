@@ -21,7 +21,8 @@ typedef struct thor_trt_tensor {
   int32_t dtype;
   int32_t rank;
   int64_t dims[THOR_TRT_MAX_RANK];
-  int64_t strides[THOR_TRT_MAX_RANK]; /* In elements. */
+  int64_t
+      strides[THOR_TRT_MAX_RANK]; /* In elements. Row-major, but for a node's "strided" inputs. */
 } thor_trt_tensor;
 
 typedef struct thor_trt_node thor_trt_node;

@@ -17,6 +17,7 @@ from thor_trt.errors import Error
 
 VERSION = 1
 MAX_RANK = 8
+ALIGNMENT = 16
 DTYPES = ("bfloat16", "float32", "int8", "int32")
 
 

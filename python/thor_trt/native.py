@@ -23,6 +23,12 @@ def view(tensor: Tensor) -> abi.View:
     return abi.view(tensor.data_ptr(), dtype, tensor.shape, tensor.stride())
 
 
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % abi.ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def tactic(op: Op) -> abi.Tactic:
     """The tactic that `run` takes on the current GPU."""
     return node(op).best_tactic()
@@ -36,8 +42,10 @@ def run(op: Op, inputs: Sequence[Tensor], chosen: abi.Tactic | None = None) -> l
         raise Error(
             f"{type(op).__name__} needs all its inputs on one GPU, but they are on {found}."
         )
-    inputs = [tensor.contiguous() for tensor in inputs]
-    kernel, views = node(op), [view(tensor) for tensor in inputs]
+    kernel = node(op)
+    ports = zip(op.inputs(), inputs, strict=True)
+    inputs = [x if name in kernel.description["strided"] else _dense(x) for name, x in ports]
+    views = [view(tensor) for tensor in inputs]
     with torch.cuda.device(inputs[0].device):
         chosen = chosen or kernel.best_tactic()
         outputs = [

@@ -2,6 +2,11 @@
 
 #include "core/error.h"
 #include "fake_gpu.h"
+#include "ops/mxfp8_attention/mxfp8_attention.h"
+#include "ops/mxfp8_pack/mxfp8_pack.h"
+#include "ops/qk_norm_rope/qk_norm_rope.h"
+#include "ops/vsa64_tile/vsa64_tile.h"
+#include "ops/vsa_attention/vsa_attention.h"
 
 namespace thor_trt {
 namespace {
@@ -9,20 +14,32 @@ namespace {
 using namespace fake_gpu;
 
 void read_rows(const HeadLayout& layout, const HeadRows& rows) {
-  const int64_t last_row = int64_t{layout.batch} * rows.tokens - 1;
-  read(rows.data, last_row * rows.row_bytes + 2 * layout.heads * kHeadWidth);
+  read(rows.data, (layout.batch - 1) * rows.batch_bytes + (rows.tokens - 1) * rows.row_bytes +
+                      (layout.heads - 1) * rows.head_bytes + (kHeadWidth - 1) * rows.channel_bytes +
+                      2);
+}
+
+// Of four-byte values, `count` for each head.
+int64_t head_bytes(const HeadLayout& layout, int64_t count) {
+  return 4 * count * layout.batch * layout.heads;
 }
 
 int64_t choice_bytes(const HeadLayout& layout, const HeadTiles& q, const HeadTiles& k) {
-  return int64_t{4} * layout.batch * layout.heads * (q.padded_tokens / kQueryBlock) *
-         (k.padded_tokens / kKeyBlock);
+  return head_bytes(layout, int64_t{q.padded_tokens / kQueryBlock} * (k.padded_tokens / kKeyBlock));
+}
+
+void touch(const HeadLayout& layout, const Mxfp8Operand& operand, bool writes) {
+  const int64_t scale_bytes = operand.tile_offset(layout.batch * layout.heads, 0);
+  writes ? write(operand.payload, layout.elements(operand.tokens))
+         : read(operand.payload, layout.elements(operand.tokens));
+  writes ? write(operand.scales, scale_bytes) : read(operand.scales, scale_bytes);
 }
 
 }  // namespace
 
 void fill_rope_table(const RopeTable& table, Stream) {
   count_launch();
-  write(table.data, int64_t{4} * table.frames * table.height * table.width * kHeadWidth);
+  write(table.data, int64_t{4} * table.grid.tokens() * kHeadWidth);
 }
 
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream) {
@@ -33,17 +50,26 @@ void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream) {
     read(side.gain, 2 * layout.heads * kHeadWidth);
     read(args.rope, int64_t{4} * side.rows.tokens * kHeadWidth);
     write(side.tiles.data, layout.bytes(side.tiles.padded_tokens));
-    write(side.tiles.scales, 4 * layout.heads);
+    write(side.tiles.scales, head_bytes(layout, 1));
     write(side.sums, 4 * layout.elements(side.tiles.padded_tokens / kKeyBlock));
   }
   write(args.key_samples, 4 * layout.elements(kKeySampleParts));
 }
 
-void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles, Stream) {
+void pack_tokens(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
+                 const float* typical, Stream) {
   count_launch();
   read_rows(layout, rows);
+  read(typical, head_bytes(layout, kHeadWidth));
+  read(tiles.scales, head_bytes(layout, 1));
   write(tiles.data, layout.bytes(tiles.padded_tokens));
-  write(tiles.scales, 4 * layout.elements(tiles.padded_tokens / kKeyBlock) / kHeadWidth);
+}
+
+void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
+                 ValueScales scales, Stream stream) {
+  pack_tokens(layout, rows, tiles, nullptr, stream);
+  if (scales == ValueScales::kFindForEachBlock)
+    write(tiles.scales, head_bytes(layout, tiles.padded_tokens / kKeyBlock));
 }
 
 void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream) {
@@ -58,13 +84,66 @@ void attend_portable(const Attention& attention, const Gpu&, Stream) {
   for (const auto& tiles : {attention.q, attention.k, attention.v}) {
     read(tiles.data, layout.bytes(tiles.padded_tokens));
   }
-  read(attention.choice.blocks, choice_bytes(layout, attention.q, attention.k));
-  write(attention.out, 2 * layout.elements(attention.queries));
+  const int64_t tiles = attention.grid.tiles();
+  read(attention.choice.blocks,
+       tiles ? head_bytes(layout, tiles * tiles) : choice_bytes(layout, attention.q, attention.k));
+  read(attention.gate, 2 * layout.elements(attention.queries));
+  read(attention.coarse, 2 * layout.elements(tiles));
+  write(attention.out, 2 * layout.elements(tiles ? attention.grid.tokens() : attention.queries));
 }
 
 void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream) {
   require(gpu.capability == 90, "Hopper's attention cannot run here");
   attend_portable(attention, gpu, stream);
+}
+
+void qk_norm_rope::launch_portable(const Args& args, Stream) {
+  count_launch();
+  for (const uint8_t* gain : args.gains) read(gain, 2 * args.layout.heads * kHeadWidth);
+  read(args.rope, int64_t{4} * args.x.tokens * kHeadWidth);
+  read(args.x.data, args.layout.batch * args.x.batch_bytes);
+  write(args.y, args.layout.batch * args.x.batch_bytes);
+}
+
+void mxfp8_pack::launch_portable(const Args& args, Stream) {
+  count_launch();
+  for (const HeadRows& source : args.sources) read_rows(args.layout, source);
+  for (const Mxfp8Operand& target : args.targets) touch(args.layout, target, /*writes=*/true);
+}
+
+void mxfp8_attention::widen(const Mxfp8Operand (&operands)[kMxOperands], const Attention& attention,
+                            Stream) {
+  count_launch();
+  for (const Mxfp8Operand& operand : operands) touch(attention.layout, operand, /*writes=*/false);
+  for (const auto& tiles : {attention.q, attention.k, attention.v})
+    write(tiles.data, attention.layout.bytes(tiles.padded_tokens));
+}
+
+void vsa64_tile::launch_portable(const Args& args, Stream) {
+  count_launch();
+  read(args.source_index, int64_t{4} * args.slots);
+  for (int i = 0; i < args.operands; ++i) {
+    read_rows(args.layout, args.sources[i]);
+    write(args.targets[i], args.layout.bytes(args.slots));
+  }
+}
+
+void vsa_attention::summarise(const Summary& summary, Stream) {
+  count_launch();
+  const HeadLayout& layout = summary.layout;
+  for (int i = 0; i < kOperands; ++i) {
+    read(summary.tiled[i], 2 * layout.elements(summary.grid.tiles() * kTileTokens));
+    write(summary.means[i], 2 * layout.elements(summary.grid.tiles()));
+    write(summary.largest[i], head_bytes(layout, summary.grid.tiles()));
+    write(summary.scales[i], head_bytes(layout, 1));
+  }
+  write(summary.typical_key, head_bytes(layout, kHeadWidth));
+}
+
+void vsa_attention::select_tiles(const Summary& summary, const BlockChoice& choice, Stream) {
+  count_launch();
+  read(choice.kept, 4);
+  write(choice.blocks, head_bytes(summary.layout, summary.grid.tiles() * summary.grid.tiles()));
 }
 
 }  // namespace thor_trt

@@ -4,9 +4,10 @@ import math
 
 import torch
 
-from thor_trt import formats
+from thor_trt import contracts, definitions, formats
 from thor_trt.contracts import HEAD_WIDTH, FusedLinear, Nvfp4SplitNFfn, SparseAttention
 from thor_trt.definitions.matmul import decode_weight
+from thor_trt.definitions.vsa import source_index
 
 
 def normal(seed, device):
@@ -108,3 +109,80 @@ def attention_case(
         tensors["x"] = randn(*shape, width)
         tensors["context"] = randn(shape[0], context_tokens, 2 * width)
     return ordered(op, tensors)
+
+
+def qk_norm_rope_case(shape=(1, 2, 3, 5), heads=2, *, seed=0, device="cpu", **attributes):
+    """Unless the offsets say otherwise, x is fused Q, K, V and a gate."""
+    width, randn = heads * HEAD_WIDTH, normal(seed, device)
+    op = contracts.QkNormRope(heads, **{"key_offset": width, **attributes})
+    gains = {name: 1 + randn(width) / 4 for name in ("query_gain", "key_gain")}
+    return ordered(op, {"x": randn(*shape, 4 * width), **gains})
+
+
+def _fused(shape, heads, count, seed, device):
+    width = heads * HEAD_WIDTH
+    names = ("query_offset", "key_offset", "value_offset", "gate_offset")[:count]
+    x = normal(seed, device)(*shape, count * width).bfloat16()
+    return x, {name: index * width for index, name in enumerate(names)}
+
+
+# Ways to lay out [B, S, heads, 128] values. The last three have no 16-byte vectors.
+LAYOUTS = {
+    "views": lambda x: x,
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "channels first": lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
+    "odd rows": lambda x: torch.nn.functional.pad(x, (0, 3))[..., :HEAD_WIDTH],
+    "odd start": lambda x: torch.nn.functional.pad(x, (1, 7))[..., 1 : HEAD_WIDTH + 1],
+}
+
+
+def _strided(x, heads, layout):
+    return [
+        LAYOUTS[layout](part)
+        for part in x.flatten(1, -2).unflatten(-1, (-1, HEAD_WIDTH)).split(heads, 2)
+    ]
+
+
+def mxfp8_pack_case(shape=(1, 33), heads=2, *, layout=None, seed=0, device="cpu"):
+    """Fused, or strided if a layout is named."""
+    x, offsets = _fused(shape, heads, 3, seed, device)
+    if layout:
+        return contracts.Mxfp8Pack(heads, "strided"), _strided(x, heads, layout)
+    return contracts.Mxfp8Pack(heads, **offsets), [x]
+
+
+def mxfp8_attention_case(shape=(1, 33), heads=2, *, change=None, seed=0, device="cpu"):
+    """`change(q, k, v)` edits the operands before they are packed."""
+    pack, (x,) = mxfp8_pack_case(shape, heads, seed=seed, device=device)
+    if change:
+        change(*x.flatten(0, -2).chunk(3, -1))
+    return contracts.Mxfp8Attention(heads), [*definitions.run(pack, [x]), x]
+
+
+def vsa_tile_case(shape=(1, 5, 6, 7), heads=2, *, has_gate=1, layout=None, seed=0, device="cpu"):
+    x, offsets = _fused(shape, heads, 3 + has_gate, seed, device)
+    if layout:
+        index = source_index(shape[1:], device).flatten()
+        return contracts.Vsa64Tile(heads, "strided", has_gate), [*_strided(x, heads, layout), index]
+    return contracts.Vsa64Tile(heads, has_gate=has_gate, **offsets), [x]
+
+
+def vsa_attention_case(
+    shape=(1, 5, 6, 7),
+    heads=2,
+    *,
+    kept=0,
+    has_gate=1,
+    change=None,
+    seed=0,
+    device="cpu",
+    **attributes,
+):
+    tile, (x,) = vsa_tile_case(shape, heads, has_gate=has_gate, seed=seed, device=device)
+    parts = x.flatten(0, -2).chunk(3 + has_gate, -1)
+    parts[-1].mul_(8 if has_gate else 1)  # Means are small, and the coarse branch must show.
+    if change:
+        change(*parts[:3])
+    op = contracts.VsaAttention(heads, has_gate=has_gate, **attributes)
+    count = torch.tensor([kept], dtype=torch.int32, device=device)
+    return op, [*definitions.run(tile, [x]), x, count]

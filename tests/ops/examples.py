@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from tests.ops import cases
 from tests.ops.cases import attention_case, ffn_case, linear_case
 
 EXAMPLES = {
@@ -14,4 +15,11 @@ EXAMPLES = {
     "ffn-calibrated": partial(ffn_case, has_input_bound=1),
     "self-attention": partial(attention_case, (2, 3, 9, 11), kept=2, output_blocks=1),
     "cross-attention": partial(attention_case, context_tokens=7, precision="bf16"),
+    "qk-norm-rope": cases.qk_norm_rope_case,
+    "mxfp8-pack": cases.mxfp8_pack_case,
+    "mxfp8-pack-strided": partial(cases.mxfp8_pack_case, layout="odd rows"),
+    "mxfp8-attention": cases.mxfp8_attention_case,
+    "vsa-tile": cases.vsa_tile_case,
+    "vsa-tile-strided": partial(cases.vsa_tile_case, has_gate=0, layout="heads first"),
+    "vsa-attention": partial(cases.vsa_attention_case, kept=3, output_blocks=1),
 }

@@ -7,8 +7,8 @@ import torch
 
 from tests.ops.cases import named
 from thor_trt import definitions, native
-from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention
-from thor_trt.definitions import sparse_attention as attention
+from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention, VsaAttention
+from thor_trt.definitions import sparse_attention, vsa
 
 # What each arithmetic's rounding adds to a product of Gaussian data. BF16's is on top of the one
 # unit in the last place that the output is always allowed.
@@ -21,6 +21,11 @@ TACTICS = ("portable", "sm90")
 TOKEN_COUNTS = (1, 9, 63, 65, 129, 14040)
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in FP32, BF16 and E4M3; -1 in INT32.
+# Of an op that chooses blocks: its scores, and its definition with the choice given.
+SELECTING = {
+    SparseAttention: (sparse_attention.selection_scores, sparse_attention.sparse_attention),
+    VsaAttention: (vsa.selection_scores, vsa.vsa_attention),
+}
 
 
 def assert_close(actual, expected, arithmetic, residual=0):
@@ -65,13 +70,16 @@ def assert_best_blocks(blocks, scores, kept):
 
 def assert_matches(op, inputs, outputs, arithmetic):
     tensors = named(op, inputs)
-    if isinstance(op, SparseAttention) and op.output_blocks:
-        q, k, _ = attention.project(op, tensors)
-        scores = attention.block_scores(q, attention.smooth(k))
-        assert_best_blocks(outputs[1], scores, int(tensors["kept_blocks"]))
-        expected = attention.sparse_attention(op, tensors, arithmetic, outputs[1])
+    if getattr(op, "output_blocks", 0):
+        scores, define = SELECTING[type(op)]
+        assert_best_blocks(outputs[1], scores(op, tensors), int(tensors["kept_blocks"]))
+        expected = define(op, tensors, arithmetic, outputs[1])
     else:
         expected = definitions.run(op, inputs, arithmetic)
+    if arithmetic == "exact":
+        for name, actual, wanted in zip(op.outputs(), outputs, expected, strict=True):
+            assert actual.shape == wanted.shape and same_bits(actual, wanted), f"{name} differs"
+        return
     residual = tensors.get("x" if isinstance(op, Nvfp4SplitNFfn) else "residual", 0)
     assert_close(outputs[0], expected[0], arithmetic, residual)
 
@@ -88,7 +96,7 @@ class GuardedLaunch:
 
     def __init__(self, op, inputs, tactic):
         self.node, self.tactic, self._buffers = native.node(op), tactic, []
-        self.inputs = [self._allocate(x.shape, x.dtype).copy_(x) for x in inputs]
+        self.inputs = [self._guarded_copy(x) for x in inputs]
         views = [native.view(x) for x in self.inputs]
         outputs = self.node.outputs(views)
         self.outputs = [self._allocate(shape, getattr(torch, dtype)) for dtype, shape in outputs]
@@ -98,6 +106,13 @@ class GuardedLaunch:
         size = math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES
         self._buffers.append(torch.full((size,), POISON, dtype=torch.uint8, device="cuda"))
         return self._buffers[-1][GUARD_BYTES:-GUARD_BYTES].view(dtype).view(*shape)
+
+    def _guarded_copy(self, x):
+        """With the same strides and alignment, and poison in the gaps."""
+        start = x.data_ptr() % 16 // x.itemsize
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        memory = self._allocate([start + last + 1], x.dtype)[start:]
+        return memory.as_strided(x.shape, x.stride()).copy_(x)
 
     def __call__(self):
         inputs, outputs = ([native.view(x) for x in side] for side in (self.inputs, self.outputs))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.gpu import needs_gpu
-from tests.ops import harness
+from tests.ops import awkward, harness
 from tests.ops.cases import attention_case, named
 from thor_trt import contracts, native
 from thor_trt.definitions.sparse_attention import sparse_attention
@@ -62,31 +62,10 @@ def test_tied_scores_go_to_the_earliest_blocks(tactic, precision):
     assert (blocks[..., :35] == torch.arange(35, device="cuda")).all()
 
 
-def zero_blocks(q, k, v):
-    q[256:512] = k[128:256] = v[128:384] = 0
-
-
-def an_element_of_500(q, k, v):
-    q[3, 5] = k[200, 130] = v[300, 7] = 500
-
-
-def small_values(q, k, v):
-    v /= 1000
-
-
-def offset_keys(q, k, v):
-    k += 20 * torch.randn_like(k[0])
-
-
-def values_of_one_sign(q, k, v):
-    v += 4
-
-
 @needs_gpu
-@pytest.mark.parametrize("change", [zero_blocks, an_element_of_500, small_values, offset_keys])
+@pytest.mark.parametrize("change", awkward.CHANGES)
 @pytest.mark.parametrize("kept", [0, 3])
 def test_awkward_data(tactic, precision, change, kept):
-    torch.manual_seed(0)
     op, inputs = case((1, 5, 11, 13), kept=kept, precision=precision)
     change(*inputs[0].flatten(0, -2).chunk(3, -1))
     harness.check((op, inputs), tactic)
@@ -95,7 +74,7 @@ def test_awkward_data(tactic, precision, change, kept):
 @needs_gpu
 def test_long_sums_do_not_drift(tactic, precision):
     op, inputs = case((1, 21, 30, 52), 1, precision=precision)
-    values_of_one_sign(*inputs[0].chunk(3, -1))
+    awkward.values_of_one_sign(*inputs[0].chunk(3, -1))
     harness.check((op, inputs), tactic)
 
 

@@ -45,5 +45,10 @@ def test_missing_tensors_are_named():
 def test_a_gpu_runs_the_kernel(example):
     op, inputs = example[0], [x.cuda() for x in example[1]]
     harness.assert_matches(op, inputs, call(op, inputs), native.tactic(op).arithmetic)
+
+
+@needs_gpu
+def test_tensors_on_two_devices_are_refused():
+    op, inputs = ffn_case()
     with pytest.raises(thor_trt.Error, match="on one GPU"):
-        call(op, [*inputs[:-1], inputs[-1].cpu()])
+        call(op, [inputs[0].cuda(), *inputs[1:]])

@@ -1,6 +1,8 @@
 """A few nodes of every op, and input shapes for them."""
 
+from thor_trt import contracts
 from thor_trt.contracts import HEAD_WIDTH, FusedLinear, Nvfp4SplitNFfn, SparseAttention
+from thor_trt.contracts.vsa import TILE_SLOTS, count_tiles
 
 WIDTH, HIDDEN = 2 * HEAD_WIDTH, 192
 
@@ -11,14 +13,19 @@ NODES = {
     "ffn": Nvfp4SplitNFfn(),
     "self-attention": SparseAttention(2, key_offset=WIDTH, value_offset=2 * WIDTH, output_blocks=1),
     "cross-attention": SparseAttention(2, "cross", "bf16", value_offset=WIDTH),
+    "qk-norm-rope": contracts.QkNormRope(2, key_offset=WIDTH),
+    "mxfp8-pack": contracts.Mxfp8Pack(2, key_offset=WIDTH, value_offset=2 * WIDTH),
+    "mxfp8-attention": contracts.Mxfp8Attention(2),
+    "vsa-tile": contracts.Vsa64Tile(2, has_gate=1, key_offset=WIDTH, value_offset=2 * WIDTH),
+    "vsa-attention": contracts.VsaAttention(2, has_gate=1, output_blocks=1),
 }
 
 
 def input_shapes(op, grid):
     """For activations on a (frames, height, width) grid, with one timestep for each frame."""
-    is_self_attention = getattr(op, "mode", None) == "self"
+    takes_qkv = hasattr(op, "key_offset") and getattr(op, "mode", "self") == "self"
     shapes = {
-        "x": (1, *grid, 3 * WIDTH if is_self_attention else WIDTH),
+        "x": (1, *grid, 3 * WIDTH if takes_qkv else WIDTH),
         "residual": (1, *grid, WIDTH),
         "norm_weight": (WIDTH,),
         "norm_bias": (WIDTH,),
@@ -29,7 +36,14 @@ def input_shapes(op, grid):
         "query_gain": (WIDTH,),
         "key_gain": (WIDTH,),
         "kept_blocks": (1,),
+        "like": (1, *grid, WIDTH),
     }
+    if isinstance(op, contracts.Mxfp8Attention):
+        pack = contracts.Mxfp8Pack(op.heads)
+        shapes |= zip(pack.outputs(), pack.output_shapes(shapes), strict=True)
+    elif isinstance(op, contracts.VsaAttention):
+        tiled = (1, op.heads, count_tiles(grid) * TILE_SLOTS, HEAD_WIDTH)
+        shapes |= dict.fromkeys(("query", "key", "value", "gate"), tiled)
     packing = 2 if getattr(op, "weight_format", "nvfp4") == "nvfp4" else 1
     for prefix, rows, columns in (
         ("", WIDTH, WIDTH),

@@ -19,6 +19,10 @@ def host(**environment):
     return Host(driver.built_folder(), **environment)
 
 
+def is_tuned(op):
+    return not isinstance(op, contracts.QkNormRope | contracts.Mxfp8Pack | contracts.Vsa64Tile)
+
+
 @pytest.fixture
 def plan():
     return host().build(FFN, [profile(FFN)])
@@ -42,7 +46,7 @@ def test_tactic_from_the_optimum_runs_the_ends_of_each_profile(op, seed, capabil
     assert plan.facts["outputs"] == [
         [driver.tensors(op.outputs(), op.output_shapes(shapes))] for p in profiles for shapes in p
     ]
-    assert [chosen for chosen, _ in plan.choices] == [tactic, tactic]
+    assert [chosen for chosen, _ in plan.choices] == [tactic if is_tuned(op) else PORTABLE] * 2
     for index, (smallest, _, largest) in enumerate(profiles):
         facts = gpu.run(plan, [smallest, largest], profile=index)
         assert all(int(count) > 0 for (count,) in facts["launches"])
@@ -62,8 +66,9 @@ def test_creator_and_saved_attributes_agree_with_the_contract(op):
 @every_node
 def test_workspace_serves_every_offered_tactic(op):
     plan = host(THOR_TRT_TACTICS="portable,sm90").build(op, [profile(op)])
-    assert plan.facts["offered"] == [[str(SM90), str(PORTABLE)]]
-    for tactic in PORTABLE, SM90:
+    tactics = [SM90, PORTABLE] if is_tuned(op) else [PORTABLE]
+    assert plan.facts["offered"] == [list(map(str, tactics))]
+    for tactic in tactics:
         plan.choices = [(tactic, plan.choices[0][1])]
         assert host().run(plan, [profile(op)[2]])["launches"] != [["0"]]
 

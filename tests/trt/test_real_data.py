@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gpu import needs_gpu
-from tests.ops import harness
+from tests.ops import cases, harness
 from tests.ops.cases import attention_case, ffn_case, linear_case, named
 from tests.trt import driver
 from thor_trt import Error, abi, library
@@ -25,6 +25,11 @@ CASES = {
     "ffn": ffn_case,
     "self-attention": functools.partial(attention_case, kept=2, output_blocks=1),
     "cross-attention": functools.partial(attention_case, context_tokens=77, precision="bf16"),
+    "qk-norm-rope": cases.qk_norm_rope_case,
+    "mxfp8-pack": cases.mxfp8_pack_case,
+    "mxfp8-attention": cases.mxfp8_attention_case,
+    "vsa-tile": cases.vsa_tile_case,
+    "vsa-attention": functools.partial(cases.vsa_attention_case, kept=3, output_blocks=1),
 }
 
 
@@ -81,5 +86,5 @@ def test_plugin_matches_its_definition(make_case, tmp_path):
 @pytest.mark.parametrize("make_case", CASES.values(), ids=CASES)
 def test_fake_gpu_zeroes_all_of_each_output(make_case, tmp_path):
     found = list(results(driver.built_folder(sanitize=False), make_case, tmp_path))
-    assert len(found) == 4
+    assert len(found) in (2, 4)  # Both ends, of one tactic or two.
     assert not any(output.any() for _, _, outputs, _ in found for output in outputs)

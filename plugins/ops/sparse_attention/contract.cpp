@@ -25,8 +25,7 @@ std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
                                          const std::vector<SymbolicShape>& inputs,
                                          ShapeAlgebra& algebra) {
   const int64_t heads = attributes.integer("heads");
-  SymbolicShape y = inputs[0];
-  y.back() = algebra.constant(heads * kHeadWidth);
+  const SymbolicShape y = joined_heads(inputs[0], attributes, algebra);
   if (!attributes.integer("output_blocks")) return {y};
   const Dim tokens = count_tokens(y, algebra);
   return {y,

@@ -1,0 +1,61 @@
+"""Packing Q, K and V from fused rows, against a copy of as many bytes and compiled PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from benchmarks.row import Row
+from benchmarks.timing import compare, copy_moving, require_gpu
+from benchmarks.wan_sizes import GRID, HEADS, sizes
+from tests.ops import cases, harness
+from thor_trt import formats, native
+from thor_trt.definitions.block_attention import in_blocks
+from thor_trt.definitions.qk_norm_rope import split_heads
+
+
+def run() -> list[Row]:
+    require_gpu()
+    return [row for size in sizes("mxfp8_pack") for row in _measure(*size)]
+
+
+def _pack_in_torch(x: Tensor) -> list[Tensor]:
+    """The same bytes, by integer arithmetic that the compiler can fuse."""
+    outputs = []
+    for operand in range(3):
+        heads = split_heads(x, operand * x.shape[-1] // 3, HEADS)
+        squares, axis = in_blocks(heads, 128).float(), -2 if operand == 2 else -1
+        blocks = squares.unflatten(axis, (4, 32))
+        bits = blocks.abs().amax(axis, keepdim=True).view(torch.int32)
+        scales = (((bits + 0x1FFFFF) >> 23) - 8).clamp(min=0)
+        payload = (blocks * ((254 - scales) << 23).view(torch.float32)).to(torch.float8_e4m3fn)
+        payload, scales = payload.reshape(1, HEADS, -1, 128), scales.squeeze(axis).byte()
+        if operand == 2:
+            payload, scales = payload[:, :, : heads.shape[2]].contiguous(), scales.mT
+        outputs += [payload, formats.swizzle_scales(scales.reshape(-1, 4))]
+    return outputs
+
+
+def _measure(name: str, grid: tuple[int, ...]) -> list[Row]:
+    op, (x,) = cases.mxfp8_pack_case((1, *grid), HEADS, device="cuda")
+    outputs = native.run(op, [x])
+    harness.assert_matches(op, [x], outputs, "exact")
+    copy = copy_moving(x.nbytes + sum(output.nbytes for output in outputs))
+    rows = [compare(name, lambda: native.run(op, [x]), "a copy", copy, 0)]
+    if grid == GRID:
+        peer = torch.compile(_pack_in_torch, dynamic=False)
+        if not all(
+            harness.same_bits(a.flatten(), b.flatten())
+            for a, b in zip(peer(x), outputs, strict=True)
+        ):
+            raise AssertionError("the peer writes other bytes")
+        rows.append(
+            compare(
+                f"{name}_vs_torch",
+                lambda: native.run(op, [x]),
+                "compiled PyTorch",
+                lambda: peer(x),
+                0,
+            )
+        )
+    return rows

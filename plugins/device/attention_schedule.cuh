@@ -1,0 +1,109 @@
+// Which keys a block of queries visits, and where its results go. This is all that the attention
+// cores need to know about a mode: `kVsa` for VSA's tiles, or else runs of consecutive tokens.
+#pragma once
+
+#include "device/softmax.cuh"
+
+namespace thor_trt {
+
+// The two tiles of K and V that one step of the softmax takes.
+struct KeyStep {
+  uint32_t tiles[2];  // Counted through the heads.
+  ValidKeys valid;
+  float value_scale;
+};
+
+template <bool kVsa>
+class Schedule {
+ public:
+  static constexpr int kQueries = kVsa ? kTileTokens : kQueryBlock;  // That share their keys.
+
+  constexpr explicit Schedule(const Attention& attention) : a_(attention) {}
+
+  constexpr int query_blocks() const { return ceil_div(a_.queries, kQueries); }
+  constexpr int key_blocks() const { return ceil_div(a_.keys, kVsa ? kTileTokens : kKeyBlock); }
+  constexpr int batch_heads() const { return a_.layout.batch * a_.layout.heads; }
+  __device__ int kept() const { return kept_count(a_.choice, key_blocks()); }
+  __device__ static int steps(int kept) { return kVsa ? (kept + 1) / 2 : kept; }
+
+  __device__ float score_unit(int head) const {
+    return a_.layout.format == Format::kE4m3 ? a_.q.scales[head] * a_.k.scales[head] : 1;
+  }
+
+  __device__ KeyStep step(int head, int query_block, int kept, int index) const {
+    const int count = key_blocks();
+    const auto chosen = [&](int i) {
+      if (a_.choice.blocks)
+        i = a_.choice.blocks[(int64_t{head} * query_blocks() + query_block) * count + i];
+      return max(0, min(i, count - 1));
+    };
+    const uint32_t base = head * (a_.k.padded_tokens / kTileTokens);
+    const bool scaled = a_.layout.format == Format::kE4m3;
+    if constexpr (kVsa) {
+      const bool paired = 2 * index + 1 < kept;
+      const int first = chosen(2 * index), second = chosen(2 * index + paired);
+      return {{base + first, base + second},
+              ValidKeys(a_.grid.tile(first).size(), paired ? a_.grid.tile(second).size() : 0),
+              scaled ? a_.v.scales[head] : 1};
+    } else {
+      const int block = chosen(index), left = min(a_.keys - block * kKeyBlock, kKeyBlock);
+      return {{base + 2 * block, base + 2 * block + 1},
+              ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)),
+              scaled ? a_.v.scales[head * count + block] : 1};
+    }
+  }
+
+  // Writes sums * factors for the warp's 16 queries from `first_query` on.
+  __device__ void write(const Outputs& sums, Floats<2> factors, int batch_head,
+                        int first_query) const {
+    const int heads = a_.layout.heads, lane = threadIdx.x % kWarp;
+    const int64_t batch = batch_head / heads;
+    const int head = batch_head % heads, tile = first_query / kTileTokens;
+    const auto offset = [&](int64_t row) { return 2 * (row * kHeadWidth + lane % 4 * 8); };
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = first_query + lane / 4 + 8 * row;
+      const int token = kVsa ? a_.grid.token(a_.grid.tile(tile), query % kTileTokens) : query;
+      const int tokens = kVsa ? a_.grid.tokens() : a_.queries;
+      if (token < 0 || token >= tokens) continue;
+      Words<4> gates[kRuns] = {}, coarse[kRuns] = {};
+      if (kVsa && a_.gate) {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          gates[run] = load<Words<4>>(a_.gate + offset(int64_t{batch_head} * a_.queries + query) +
+                                      kRunBytes * run);
+          coarse[run] = load<Words<4>>(
+              a_.coarse + offset((batch * query_blocks() + tile) * heads + head) + kRunBytes * run);
+        }
+      }
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        Floats<8> y;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          y[i] = sums[16 * run + i / 2 * 4 + 2 * row + i % 2] * factors[row];
+          if (kVsa) y[i] = fmaf(unpack_bf16(gates[run])[i], unpack_bf16(coarse[run])[i], y[i]);
+        }
+        store(a_.out + offset((batch * tokens + token) * heads + head) + kRunBytes * run,
+              pack_bf16<8>(y.items));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRuns = 4, kRunBytes = 64;  // Of a thread's channels: see channel_slot.
+
+  const Attention& a_;
+};
+
+// Calls `body(format, vsa)` with both as compile-time constants.
+template <class Body>
+void for_mode(const Attention& attention, Body body) {
+  const auto with = [&](auto format) {
+    attention.grid.frames ? body(format, std::true_type{}) : body(format, std::false_type{});
+  };
+  attention.layout.format == Format::kE4m3 ? with(std::integral_constant<Format, Format::kE4m3>{})
+                                           : with(std::integral_constant<Format, Format::kBf16>{});
+}
+
+}  // namespace thor_trt
