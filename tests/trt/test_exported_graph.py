@@ -17,6 +17,14 @@ from tests.trt import driver, nvidia
 from thor_trt import contracts
 
 
+BUNDLES = {
+    "t2v": ("t2v", "--precision", "nvfp4"),
+    "ti2v": ("ti2v", "--precision", "nvfp4"),
+    "mxfp8": ("ti2v", "--attention", "mxfp8"),
+    "vsa": ("fastwan", "--precision", "nvfp4", "--attention", "vsa"),
+}
+
+
 @dataclasses.dataclass
 class Exported:
     job: Job
@@ -32,16 +40,24 @@ class Exported:
 
 
 @functools.cache
-def load(variant):
-    first = plan_jobs(exports.bundle(variant, "--precision", "nvfp4"), [Size(96, 64)], 9)[0]
+def load(name):
+    first = plan_jobs(exports.bundle(*BUNDLES[name]), [Size(96, 64)], 9)[0]
     model, (profile,) = graph.read_model(first.onnx), first.profiles
     ends = (dict(graph.tensor_types(model, end)) for end in (profile.smallest, profile.largest))
     return Exported(first, model, *ends)
 
 
-@pytest.fixture(params=["t2v", "ti2v"])
+@pytest.fixture(params=BUNDLES)
 def exported(request):
     return load(request.param)
+
+
+def test_these_bundles_hold_all_of_wans_ops():
+    found = {type(op).__name__ for name in BUNDLES for op in load(name).job.plugins.values()}
+    assert found == {
+        *("FusedLinear", "Nvfp4SplitNFfn", "SparseAttention", "QkNormRope"),
+        *("Mxfp8Pack", "Mxfp8Attention", "Vsa64Tile", "VsaAttention"),
+    }
 
 
 def shape(types, name):
@@ -123,7 +139,6 @@ def test_parser_delivers_every_attribute(exported, folder, owner):
     lines = [line.split() for line in done.stdout.splitlines() if line.startswith("created ")]
     created = {name: dict(item.split("=") for item in text.split(";")) for _, name, text in lines}
     assert created.keys() == {node.name for node in exported.plugin_nodes}
-    assert {type(exported.job.plugins[name]) for name in created} == set(contracts.OPS.values())
     for name, texts in created.items():
         expected = dataclasses.asdict(exported.job.plugins[name])
         assert {k: type(expected[k])(text) for k, text in texts.items()} == pytest.approx(expected)

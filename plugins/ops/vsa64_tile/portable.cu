@@ -8,10 +8,7 @@
 namespace thor_trt::vsa64_tile {
 namespace {
 
-#ifndef TILE_THREADS
-#define TILE_THREADS 256
-#endif
-constexpr int kThreads = TILE_THREADS;
+constexpr int kThreads = 256;
 constexpr int kAcross = kHeadWidth / 8, kDown = kThreads / kAcross, kRows = kTileTokens / kDown;
 
 template <bool kVectors>
