@@ -11,12 +11,13 @@ class TileOrder {
     int row, column;
   };
 
+  // Shards are whole tiles, so there may be more of them than were asked for, but none is wider.
   TileOrder(const Gemm& gemm, int tile_rows, int tile_columns)
       : tile_rows_(tile_rows),
         tile_columns_(tile_columns),
         down_(static_cast<int>(ceil_div(gemm.a.rows, tile_rows))),
         across_(static_cast<int>(ceil_div(gemm.b.rows, tile_columns))),
-        shard_width_(ceil_div(across_, gemm.shards)) {}
+        shard_width_(across_ > gemm.shards ? across_ / gemm.shards : 1) {}
 
   constexpr int count() const { return down_ * across_; }
 

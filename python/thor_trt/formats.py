@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -15,6 +13,7 @@ UE8M0_BIAS = 127
 SCALE_TILE_ROWS = 128
 SCALE_TILE_COLUMNS = 4
 
+_INFINITY_BITS, _E4M3_NAN = 0x7F800000, 0x7F
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -83,27 +82,25 @@ def decode_nvfp4(data: Tensor, swizzled_scales: Tensor) -> Tensor:
     return (values * scales.unsqueeze(-1)).flatten(-2)
 
 
-def _power_of_two(exponents: Tensor) -> Tensor:
-    """Exact, which `pow` is not on every device."""
-    return ((exponents.long() + 1023) << 52).view(torch.float64)
-
-
 def encode_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 bytes [..., K] and UE8M0 scale bytes [..., K/32] of FP32 `x`, both as INT8.
 
     A scale is the smallest power of two with which its block does not saturate.
     """
     blocks = x.unflatten(-1, (-1, MXFP8_BLOCK))
-    mantissas, exponents = blocks.abs().amax(-1, keepdim=True).frexp()
-    top_mantissa, top_exponent = math.frexp(E4M3_MAX)
-    exponents = exponents - top_exponent + (mantissas > top_mantissa)
-    scales = torch.where(mantissas > 0, exponents + UE8M0_BIAS, 0).clamp(min=0)
-    payload = (blocks * _power_of_two(UE8M0_BIAS - scales).float()).to(torch.float8_e4m3fn)
-    return payload.view(torch.int8).flatten(-2), scales.squeeze(-1).to(torch.uint8).view(torch.int8)
+    bits = blocks.abs().amax(-1, keepdim=True).view(torch.int32)
+    # 448 is 1.75 * 2^8, so a larger mantissa carries into the exponent. A NaN counts as infinite.
+    scales = ((bits.clamp(max=_INFINITY_BITS) + 0x1FFFFF >> 23) - 8).clamp(min=0)
+    payload = (blocks * _decode_ue8m0(2 * UE8M0_BIAS - scales)).clamp(-E4M3_MAX, E4M3_MAX)
+    data = payload.to(torch.float8_e4m3fn).view(torch.int8).masked_fill(payload.isnan(), _E4M3_NAN)
+    return data.flatten(-2), scales.squeeze(-1).to(torch.uint8).view(torch.int8)
 
 
 def decode_mxfp8(payload: Tensor, scales: Tensor) -> Tensor:
-    factors = _power_of_two(scales.view(torch.uint8).int() - UE8M0_BIAS).float()
-    return (decode_e4m3(payload).unflatten(-1, (-1, MXFP8_BLOCK)) * factors.unsqueeze(-1)).flatten(
-        -2
-    )
+    factors = _decode_ue8m0(scales.view(torch.uint8).int()).unsqueeze(-1)
+    return (decode_e4m3(payload).unflatten(-1, (-1, MXFP8_BLOCK)) * factors).flatten(-2)
+
+
+def _decode_ue8m0(exponents: Tensor) -> Tensor:
+    """By bits, since `pow` is not exact on every device. The smallest is subnormal in FP32."""
+    return (exponents << 23).clamp(min=1 << 22).view(torch.float32)

@@ -6,6 +6,7 @@ the kernel; on the CPU, the definition. docs/plugins.md has the contracts.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from thor_trt import contracts, definitions, native
 from thor_trt.errors import Error
@@ -20,10 +22,40 @@ from thor_trt.errors import Error
 
 @torch.compiler.assume_constant_result
 def _encode(name: str, attributes: tuple[tuple[str, Any], ...], count: int) -> str:
-    ports = contracts.make_op(name, dict(attributes)).inputs()
-    if count != len(ports):
-        raise Error(f"{name} got {count} tensors; these attributes call for {', '.join(ports)}.")
-    return json.dumps(dict(attributes))
+    op = contracts.make_op(name, dict(attributes))
+    if count != len(op.inputs()):
+        raise Error(
+            f"{name} got {count} tensors; these attributes call for {', '.join(op.inputs())}."
+        )
+    return json.dumps(dataclasses.asdict(op))
+
+
+def _specialised(value: Any) -> Any:
+    """torch.compile makes a number symbolic once it has seen two values of it."""
+    return guard_scalar(value) if isinstance(value, int | float) else value
+
+
+def _empty_outputs(op: contracts.Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    shapes = {port: tuple(x.shape) for port, x in zip(op.inputs(), inputs, strict=True)}
+    outputs = zip(op.output_shapes(shapes), op.outputs().values(), strict=True)
+    return [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
+
+
+def _run_definition(op: contracts.Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    name, tensors = type(op).__name__, dict(zip(op.inputs(), inputs, strict=True))
+    for port, dtype in op.inputs().items():
+        if tensors[port].dtype != getattr(torch, dtype):
+            raise Error(
+                f"{name}: {port} is {tensors[port].dtype}; these attributes call for {dtype}."
+            )
+    try:
+        outputs = _empty_outputs(op, inputs)
+        if outputs[0].numel() == 0:
+            return outputs
+        return [output.contiguous() for output in definitions.run(op, inputs)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        shapes = ", ".join(f"{port} {list(x.shape)}" for port, x in tensors.items())
+        raise Error(f"{name} cannot take {shapes}: {error}. See docs/plugins.md.") from error
 
 
 def _register(name: str) -> Callable[..., Any]:
@@ -33,7 +65,7 @@ def _register(name: str) -> Callable[..., Any]:
         op = contracts.make_op(name, json.loads(attributes))
         if any(tensor.is_cuda for tensor in inputs):
             return native.run(op, inputs)
-        return [output.contiguous() for output in definitions.run(op, inputs)]
+        return _run_definition(op, inputs)
 
     custom_op = torch.library.custom_op(
         f"{contracts.DOMAIN}::{function_name}",
@@ -44,13 +76,11 @@ def _register(name: str) -> Callable[..., Any]:
 
     @custom_op.register_fake
     def describe(inputs: Sequence[Tensor], attributes: str) -> list[Tensor]:
-        op = contracts.make_op(name, json.loads(attributes))
-        shapes = {port: tuple(x.shape) for port, x in zip(op.inputs(), inputs, strict=True)}
-        outputs = zip(op.output_shapes(shapes), op.outputs().values(), strict=True)
-        return [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
+        return _empty_outputs(contracts.make_op(name, json.loads(attributes)), inputs)
 
     def call(*inputs: Tensor, **attributes: Any) -> Tensor | tuple[Tensor, ...]:
-        outputs = custom_op(inputs, _encode(name, tuple(attributes.items()), len(inputs)))
+        pairs = tuple((key, _specialised(value)) for key, value in attributes.items())
+        outputs = custom_op(inputs, _encode(name, pairs, len(inputs)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     call.__name__ = call.__qualname__ = function_name

@@ -10,13 +10,14 @@ from thor_trt import definitions, native
 from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention, VsaAttention
 from thor_trt.definitions import sparse_attention, vsa
 
-# What each arithmetic's rounding adds to a product of Gaussian data. BF16's is on top of the one
-# unit in the last place that the output is always allowed.
-OWN_ERROR = {"w4a4": 0.095, "w4a8": 0.095, "w8a8": 0.04, "fp8": 0.055, "bf16": 0.008}
+# The error of each arithmetic's number format on Gaussian data: one NVFP4 operand, or two in E4M3
+# (attention has four). BF16's is on top of the unit in the last place that is always allowed.
+OWN_ERROR = {"w4a4": 0.095, "w4a8": 0.038, "w8a8": 0.038, "fp8": 0.055, "bf16": 0.008}
 TIMES_CLOSER = 4
 # A value on a rounding boundary may go either way, and all that follows in its row is then rounded
 # differently. So one row in a hundred may be off by the arithmetic's own error on both sides.
 BOUNDARY_ROWS = 100
+BOUNDARY_ROWS_PER_TILE, TILE_ROWS = 4, 128  # A bad tile must not pass as such rows.
 TACTICS = ("portable", "sm90")
 TOKEN_COUNTS = (1, 9, 63, 65, 129, 14040)
 GUARD_BYTES = 4096
@@ -46,7 +47,9 @@ def assert_close(actual, expected, arithmetic, residual=0):
     row_sizes = rms(signal, 1).clamp(min=1e-30)
     by_row = rms(error, 1) / row_sizes
     worst = f"row {int(by_row.argmax())} of {rows} is off by {by_row.max():.4f}"
-    assert (by_row > limit(columns)).sum() <= round(rows / BOUNDARY_ROWS), worst
+    off = torch.nn.functional.pad(by_row > limit(columns), (0, -rows % TILE_ROWS))
+    assert off.sum() <= round(rows / BOUNDARY_ROWS), worst
+    assert off.view(-1, TILE_ROWS).sum(1).max() <= BOUNDARY_ROWS_PER_TILE, worst
     assert by_row.max() <= 2 * OWN_ERROR[arithmetic], worst
 
     scale = row_sizes.float().unsqueeze(1)

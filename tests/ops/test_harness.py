@@ -40,6 +40,14 @@ def test_another_arithmetic_fails(arithmetic):
         harness.assert_matches(*case, definitions.run(*case, "exact"), arithmetic)
 
 
+def test_one_bad_tile_among_many_fails():
+    expected = torch.randn(14040, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    actual = expected.clone()
+    actual[-16:] *= 1.1
+    with pytest.raises(AssertionError):
+        harness.assert_close(actual, expected, "w4a4")
+
+
 @pytest.mark.parametrize("blocks", [[0, 1, -1], [2, 0, -1], [0, 2, 1], [0, -1, -1], [0, 3, -1]])
 def test_a_wrong_choice_of_blocks_fails(blocks):
     scores = torch.tensor([3.0, 1, 2])

@@ -49,6 +49,12 @@ def test_the_scale_is_rounded_up(largest, byte):
     assert formats.encode_mxfp8(torch.full((32,), float(largest)))[1].byte().item() == byte
 
 
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+def test_a_value_that_is_not_finite_stays_so(value):
+    block = torch.ones(32).index_fill(0, torch.tensor(5), value)
+    assert not formats.decode_mxfp8(*formats.encode_mxfp8(block))[5].isfinite()
+
+
 def test_scale_bytes_lie_where_cudnn_reads_them():
     op, (x,) = mxfp8_pack_case((2, 130))
     batch, head, token, channel = 1, 1, 129, 77
@@ -81,7 +87,9 @@ def test_pack_is_byte_exact(tokens, layout):
 
 @needs_gpu
 def test_pack_of_edge_values():
-    harness.check(with_edge_values(mxfp8_pack_case((1, 224), 3, device="cuda")), "portable")
+    op, (x,) = with_edge_values(mxfp8_pack_case((1, 224), 3, device="cuda"))
+    x[0, 200, 1::128], x[0, 201, 40::128], x[0, 202, 70::128] = torch.inf, -torch.inf, torch.nan
+    harness.check((op, [x]), "portable")
 
 
 @needs_gpu

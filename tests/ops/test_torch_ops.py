@@ -1,12 +1,13 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
 import thor_trt
 from tests.gpu import needs_gpu
 from tests.ops import harness
-from tests.ops.cases import ffn_case
+from tests.ops.cases import attention_case, ffn_case
 from thor_trt import contracts, definitions, native
 
 
@@ -34,6 +35,36 @@ def test_it_compiles_without_a_graph_break():
     ffn = thor_trt.ops.nvfp4_split_n_ffn
     compiled = torch.compile(lambda *x: 2 * ffn(*x, shards=2), fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*inputs), 2 * definitions.run(op, inputs)[0])
+
+
+def test_a_compiled_function_may_vary_an_attribute():
+    x = torch.ones(1, 1, 1, 1, 256, dtype=torch.bfloat16)
+    tile = thor_trt.ops.vsa64_tile
+    compiled = torch.compile(lambda n: tile(x, heads=n)[0], fullgraph=True, backend="eager")
+    assert [compiled(heads).shape[1] for heads in (1, 2)] == [1, 2]
+
+
+@pytest.mark.parametrize("no", [False, np.int64(0)])
+def test_attributes_may_be_any_kind_of_integer(no):
+    x = torch.ones(8, 16, dtype=torch.bfloat16)
+    assert (thor_trt.ops.fused_linear(x, x, has_bias=no) == 16).all()
+
+
+@pytest.mark.parametrize(
+    ("weight", "attributes", "message"),
+    [
+        (torch.ones(8, 16, dtype=torch.int8), {}, "weight is torch.int8"),
+        (torch.ones(8, 32, dtype=torch.bfloat16), {}, r"weight \[8, 32\]"),
+        (torch.ones(8, 16, dtype=torch.bfloat16), {"shards": 1.5}, "must be an integer"),
+    ],
+)
+def test_mistakes_on_the_cpu_are_named(weight, attributes, message):
+    with pytest.raises(thor_trt.Error, match=message):
+        thor_trt.ops.fused_linear(torch.ones(1, 16).bfloat16(), weight, has_bias=0, **attributes)
+
+
+def test_no_tokens_give_an_empty_result():
+    assert call(*attention_case((1, 0, 2, 2)))[0].shape == (1, 0, 2, 2, 256)
 
 
 def test_missing_tensors_are_named():

@@ -15,7 +15,10 @@ constexpr int kLanesAcross = 8, kLanesDown = kWarp / kLanesAcross, kRows = kMxBl
 
 // From the bits of a BF16 maximum. 448 is 1.75 * 2^8, so a larger mantissa carries into the
 // exponent.
-__device__ uint32_t scale_byte(uint32_t largest) { return max((largest + 0x1f) >> 7, 8u) - 8; }
+__device__ uint32_t scale_byte(uint32_t largest) {
+  constexpr uint32_t kInfinity = 0x7f80;  // A NaN counts as that.
+  return max((min(largest, kInfinity) + 0x1f) >> 7, 8u) - 8;
+}
 
 __device__ float factor_of(uint32_t scale) { return __uint_as_float((254 - scale) << 23); }
 

@@ -8,6 +8,7 @@ contracts for C++. This package does not import torch.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Any, get_args, get_type_hints
 
 from thor_trt.contracts.attention import (
@@ -54,4 +55,15 @@ def make_op(name: str, attributes: Mapping[str, Any]) -> Op:
         choices = get_args(hints[key])
         if choices and value not in choices:
             raise Error(f"{name}: {key} is {value!r}; use one of {', '.join(choices)}.")
+        if not choices:
+            values[key] = _number(f"{name}: {key}", hints[key], value)
     return OPS[name](**values)
+
+
+def _number(what: str, kind: type, value: Any) -> Any:
+    """Booleans and NumPy's scalars become plain numbers."""
+    if not isinstance(value, Integral if kind is int else Real):
+        raise Error(
+            f"{what} is {value!r}; it must be {'an integer' if kind is int else 'a number'}."
+        )
+    return kind(value)
