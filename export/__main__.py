@@ -48,7 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "Compare a bundle with diffusers; exit with 1 past the tolerance.")
     verify.add_argument("bundle", type=Path, metavar="DIR")
     verify.add_argument(
-        "--model", metavar="M", help="the checkpoint; needed if the bundle came from a folder"
+        "--model", action="append", metavar="M", help="as export had it; needed if it was local"
+    )
+    verify.add_argument(
+        "--lora", action="append", default=[], metavar="FILE", help="each LoRA that was merged"
     )
     verify.add_argument(
         "--backend",
@@ -100,7 +103,7 @@ def _verify(args: argparse.Namespace) -> int:
     read_manifest(args.bundle)  # A wrong folder is reported before the slow imports.
     from export.verify import verify
 
-    return 0 if verify(args.bundle, args.model, args.backend) else PAST_TOLERANCE
+    return 0 if verify(args.bundle, args.model, args.backend, args.lora) else PAST_TOLERANCE
 
 
 if __name__ == "__main__":

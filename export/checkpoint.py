@@ -1,27 +1,21 @@
-"""One model's safetensors files, sharded or not, read a tensor at a time."""
+"""One model's tensors, under the model's own names and decoded from any number format."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from export.repository import Repository, abridge, contents, read_json
-from thor_trt.bundle import stays_inside
+from export.nvfp4_conventions import CONVENTIONS, detect_convention
+from export.quantise import QuantisedMatrix
+from export.repository import Repository, abridge
+from export.stored_tensor import Nvfp4Layout, Storage, StoredTensor
+from export.tensor_files import TensorFiles, find_files
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
-_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
-_LFS_POINTER_START = b"version https://git-lfs"
+_MARKERS = ("scaled_fp8", "comfy_quant")  # ComfyUI's. They hold no weights.
 
 
 class Weights(Protocol):
@@ -31,12 +25,106 @@ class Weights(Protocol):
     def tensor(self, key: str, rows: slice = ...) -> Tensor: ...
 
 
-@dataclass(frozen=True)
-class _Stored:
-    path: Path
-    offset: int
-    dtype: str
-    shape: Shape
+@runtime_checkable
+class QuantisedWeights(Weights, Protocol):
+    """Weights of which some may come quantised. `tensor` decodes those."""
+
+    def storage(self, key: str) -> Storage: ...
+
+    def quantised(self, key: str) -> QuantisedMatrix:
+        """For a key whose storage is `usable`."""
+
+    def input_bound(self, key: str) -> float | None:
+        """The calibrated maximum of the input of the layer with this weight."""
+
+
+def storage_of(weights: Weights, key: str) -> Storage:
+    return weights.storage(key) if isinstance(weights, QuantisedWeights) else Storage()
+
+
+class StoredWeights:
+    """`rename` gives the model's name for a stored key, or None to skip it."""
+
+    def __init__(self, files: TensorFiles, rename: Callable[[str], str | None] = str) -> None:
+        self.files = files
+        self.quantization_config: Mapping[str, Any] = {}  # From the config, if there is one.
+        self.convention: str | None = None  # Of NVFP4. `open` detects it, unless it is set.
+        self.why_convention = "--nvfp4-convention says so"
+        names = {key: rename(key) for key in files.entries if not key.endswith(_MARKERS)}
+        self.skipped = [key for key, name in names.items() if name is None]
+        stored = {key: StoredTensor(files, key) for key, name in names.items() if name}
+        scales = {key for tensor in stored.values() for key in tensor.parts.values()}
+        self._tensors: dict[str, StoredTensor] = {}
+        for key in sorted(stored.keys() - scales):
+            name = str(names[key]).removesuffix("_packed")
+            if (other := self._tensors.setdefault(name, stored[key])) is not stored[key]:
+                raise Error(f"{files.where} has {name} as {other.key} and as {key}. Remove one.")
+        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+
+    def require(self, shapes: Mapping[str, Shape]) -> None:
+        """The tensors must be exactly these."""
+        for name in sorted(shapes.keys() & self.shapes.keys()):
+            tensor = self._tensors[name]
+            tensor.check_type()
+            if tensor.shape != shapes[name]:
+                raise Error(
+                    f"{self.files.file_of(tensor.key)}: {tensor.key} has shape "
+                    f"{list(tensor.shape)}, but the config implies {list(shapes[name])}. "
+                    "Use the config that came with these weights, or download them again."
+                )
+        if missing := sorted(shapes.keys() - self.shapes.keys()):
+            raise Error(
+                f"{self.files.where} lacks {abridge(missing)}. Download it again, with the config "
+                "that came with these weights."
+            )
+        if extra := sorted(self._tensors[name].key for name in self.shapes.keys() - shapes.keys()):
+            raise Error(
+                f"{self.files.where} holds {abridge(extra)}, which the model has no place for, and "
+                "leaving them out would change the model. Use a supported model with the config "
+                "that came with it, and give any LoRA as a file of its own."
+            )
+        fp8 = self._of_format("fp8")
+        if 0 < len(bare := [tensor.key for tensor in fp8 if tensor.lacks_scale]) < len(fp8):
+            raise Error(
+                f"{self.files.where} lacks the scale of {abridge(bare)}, though its other FP8 "
+                "matrices have one. Download it again."
+            )
+        self.shapes = dict(shapes)
+
+    def download_bytes(self) -> int:
+        return self.files.download_bytes()
+
+    def open(self) -> None:
+        """Fetches the files, and settles how to read them."""
+        self.files.fetch()
+        if not (nvfp4 := self._of_format("nvfp4")):
+            self.convention = None
+        elif self.convention is None:
+            found = detect_convention(self.files, nvfp4, self.quantization_config)
+            self.convention, self.why_convention = found
+
+    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
+        """BF16, FP16 and FP32 come as they are, and all else in FP32."""
+        return self._tensors[key].values(self._layout(key), rows)
+
+    def storage(self, key: str) -> Storage:
+        return self._tensors[key].storage
+
+    def quantised(self, key: str) -> QuantisedMatrix:
+        return self._tensors[key].quantised(self._layout(key))
+
+    def input_bound(self, key: str) -> float | None:
+        return self._tensors[key].input_bound()
+
+    def _layout(self, key: str) -> Nvfp4Layout | None:
+        if self.storage(key).weight_format != "nvfp4":
+            return None
+        if self.convention is None:
+            self.open()
+        return CONVENTIONS[str(self.convention)]
+
+    def _of_format(self, weight_format: str) -> list[StoredTensor]:
+        return [t for t in self._tensors.values() if t.storage.weight_format == weight_format]
 
 
 class Checkpoint:
@@ -44,118 +132,18 @@ class Checkpoint:
 
     def __init__(self, repository: Repository, folder: str, stem: str, shapes: dict[str, Shape]):
         self.shapes = shapes
-        self.files = _find_files(repository, folder, stem)
+        self.files = find_files(repository, folder, stem)
         self._repository = repository
-        self._where = repository.describe(folder)
-        self._tensors: dict[str, _Stored] = {}
+        self._weights: StoredWeights | None = None
 
-    def download_bytes(self) -> int:
-        return self._repository.download_bytes(self.files)
-
-    def holds(self, key: str) -> bool:
-        paths = {name: self._repository.fetch(name) for name in self.files}
-        return any(key in _read_header(paths[n], self._repository.describe(n)) for n in paths)
-
-    def open(self) -> None:
+    def open(self) -> StoredWeights:
         """Fetches the files and checks their headers, once."""
-        if self._tensors:
-            return
-        tensors: dict[str, _Stored] = {}
-        for name in self.files:
-            where = self._repository.describe(name)
-            for key, stored in _read_header(self._repository.fetch(name), where).items():
-                if key in tensors:
-                    raise Error(f"{where} repeats {key} of another shard. Download them again.")
-                self._check_tensor(key, stored, where)
-                tensors[key] = stored
-        if extra := sorted(tensors.keys() - self.shapes.keys()):
-            raise Error(
-                f"{self._where} holds {abridge(extra)}, which its config has no place for, and "
-                "leaving them out would change the model. Use the config that came with these "
-                "weights, and merge any LoRA into them first."
-            )
-        if missing := sorted(self.shapes.keys() - tensors.keys()):
-            raise Error(
-                f"{self._where} lacks {abridge(missing)}. Download it again, with the config "
-                "that came with these weights."
-            )
-        self._tensors = tensors
+        if self._weights is None:
+            weights = StoredWeights(TensorFiles(self._repository, self.files))
+            weights.require(self.shapes)
+            weights.open()
+            self._weights = weights
+        return self._weights
 
     def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        """Read, not mapped: every page seen through a mapping would stay in resident memory."""
-        self.open()
-        stored = self._tensors[key]
-        dtype = _FLOAT_TYPES[stored.dtype]
-        first, last, _ = rows.indices(stored.shape[0])
-        row_bytes = math.prod(stored.shape[1:]) * dtype.itemsize
-        size = (last - first) * row_bytes
-        data = np.fromfile(stored.path, np.uint8, size, offset=stored.offset + first * row_bytes)
-        if len(data) != size:
-            raise Error(f"{stored.path} was truncated while {key} was read. Download it again.")
-        return torch.from_numpy(data).view(dtype).view(-1, *stored.shape[1:])
-
-    def _check_tensor(self, key: str, stored: _Stored, where: str) -> None:
-        if stored.dtype not in _FLOAT_TYPES and key in self.shapes:
-            raise Error(
-                f"{where} stores {key} as {stored.dtype}. Export from an unquantised checkpoint "
-                f"({', '.join(_FLOAT_TYPES)})."
-            )
-        if stored.shape != self.shapes.get(key, stored.shape):
-            raise Error(
-                f"{where}: {key} has shape {list(stored.shape)}, but the config implies "
-                f"{list(self.shapes[key])}. Use the config that came with these weights."
-            )
-
-
-def _find_files(repository: Repository, folder: str, stem: str) -> list[str]:
-    single = f"{folder}/{stem}.safetensors"
-    index = f"{single}.index.json"
-    if repository.has(index):
-        return _files_of_index(repository, folder, index)
-    if repository.has(single):
-        return [single]
-    if pickles := [name for name in repository.names(folder) if name.endswith(_PICKLE_SUFFIXES)]:
-        raise Error(
-            f"{repository.describe(folder)} has its weights as pickle files ({abridge(pickles)}), "
-            "which can run code and are never loaded. Use a safetensors checkpoint."
-        )
-    raise Error(
-        f"{repository.describe(single)} is missing, and so is an index of shards; "
-        f"{contents(repository, folder)}. Download the checkpoint again."
-    )
-
-
-def _files_of_index(repository: Repository, folder: str, index: str) -> list[str]:
-    where = repository.describe(index)
-    weight_map = read_json(repository, index).get("weight_map")
-    shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not shards or not all(isinstance(shard, str) for shard in shards):
-        raise Error(f"{where} has no valid weight_map. Download it again.")
-    shards = sorted(set(shards))
-    if outside := [shard for shard in shards if not stays_inside(shard)]:
-        raise Error(f"{where} points outside its folder, at {outside[0]}. Download it again.")
-    if missing := [shard for shard in shards if not repository.has(f"{folder}/{shard}")]:
-        raise Error(f"{where} lists missing shards: {abridge(missing)}. Download them.")
-    return [f"{folder}/{shard}" for shard in shards]
-
-
-def _read_header(path: Path, where: str) -> dict[str, _Stored]:
-    """safetensors checks the header against the file, but does not tell us the offsets."""
-    with path.open("rb") as file:
-        try:
-            safe_open(path, framework="np", backend="pread")
-        except SafetensorError as error:
-            if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
-                raise Error(f"{where} is only a Git LFS pointer. Run `git lfs pull`.") from None
-            raise Error(
-                f"{where} is truncated or is not a safetensors file ({error}). Download it again."
-            ) from None
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    return {
-        key: _Stored(
-            path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
-        )
-        for key, entry in header.items()
-        if key != "__metadata__"
-    }
+        return self.open().tensor(key, rows)

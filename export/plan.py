@@ -30,6 +30,7 @@ class Quantised:
     block_scales: str | None = None
     hidden_bound: str | None = None  # For an FFN's first matrix; it also needs the bias.
     bias_key: str | None = None
+    per_row: bool = False  # `global_scales` has an entry for each row, not for each matrix.
 
 
 Recipe = Copied | Quantised

@@ -23,6 +23,11 @@ _Result = TypeVar("_Result")
 
 _PIECE = 1 << 18  # Elements.
 _MAX_THREADS = 8  # Each step returns to the interpreter, whose lock they share.
+_ERROR_SAMPLE = 1 << 19  # Elements.
+# In E4M3 codes from the default scale. Below it the largest weight is clipped; 4 or 5 above, that
+# weight lands on the code 4, where the steps are finer.
+_SEARCH_STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
+_LARGEST_E4M3_CODE = 126
 _SMALLEST_E4M3 = np.float32(2.0**-9)
 # ModelOpt divides by zero below this, for an all-zero matrix above all.
 _SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal
@@ -45,12 +50,13 @@ class QuantisedMatrix:
     codes: Tensor  # INT8: [N, K] of E4M3, or [N, K/2] of E2M1 pairs.
     global_scale: float
     block_scales: Tensor | None = None  # INT8 [N, K/16] of E4M3, not yet swizzled.
+    row_scales: Tensor | None = None  # FP32 [N], on top of the global scale.
 
 
-def quantise_fp8(matrix: Tensor) -> QuantisedMatrix:
+def quantise_fp8(matrix: Tensor, largest_code: float = E4M3_MAX) -> QuantisedMatrix:
     """`matrix` is BF16, FP16 or FP32 [N, K]."""
     values = matrix.reshape(-1)
-    global_scale = _global_scale(values, E4M3_MAX)
+    global_scale = _global_scale(values, largest_code)
     codes = np.empty(len(values), np.uint8)
 
     def encode(piece: slice) -> None:
@@ -69,7 +75,7 @@ def quantise_fp8(matrix: Tensor) -> QuantisedMatrix:
     return QuantisedMatrix(_as_int8(codes, len(matrix)), float(global_scale))
 
 
-def quantise_nvfp4(matrix: Tensor) -> QuantisedMatrix:
+def quantise_nvfp4(matrix: Tensor, scale_search: bool = False) -> QuantisedMatrix:
     """`matrix` is BF16, FP16 or FP32 [N, K], with K a multiple of 16."""
     if matrix.shape[1] % NVFP4_BLOCK:
         raise ValueError(f"NVFP4 needs rows of a multiple of {NVFP4_BLOCK}, not {matrix.shape[1]}")
@@ -81,6 +87,8 @@ def quantise_nvfp4(matrix: Tensor) -> QuantisedMatrix:
     def encode(piece: slice) -> None:
         wide = _widen(values[piece])
         block_scales = _block_scales(wide, global_scale)
+        if scale_search:
+            block_scales = _best_block_scales(wide, block_scales, global_scale)
         divisors = _E4M3_VALUES.take(block_scales) * global_scale
         codes[piece.start // 2 : piece.stop // 2] = _encode_e2m1_pairs(
             wide / divisors.repeat(NVFP4_BLOCK)
@@ -90,6 +98,27 @@ def quantise_nvfp4(matrix: Tensor) -> QuantisedMatrix:
     _map_pieces(encode, len(values))
     rows = len(matrix)
     return QuantisedMatrix(_as_int8(codes, rows), float(global_scale), _as_int8(scales, rows))
+
+
+def dequantise(matrix: QuantisedMatrix, rows: slice = slice(None)) -> Tensor:
+    """In FP32."""
+    codes = matrix.codes[rows].numpy().view(np.uint8)
+    if matrix.block_scales is None:
+        values = _E4M3_VALUES.take(codes)
+    else:
+        scales = _E4M3_VALUES.take(matrix.block_scales[rows].numpy().view(np.uint8))
+        values = _BYTE_VALUES.numpy().take(codes, axis=0).reshape(len(codes), -1, NVFP4_BLOCK)
+        values *= scales[..., None]
+    values *= np.float32(matrix.global_scale)
+    result = torch.from_numpy(values).flatten(1)
+    return result if matrix.row_scales is None else result.mul_(matrix.row_scales[rows, None])
+
+
+def rounding_error(matrix: QuantisedMatrix, original: Tensor) -> float:
+    """Relative L2. Of a large matrix it takes evenly spaced rows, so as not to slow the export."""
+    rows = slice(None, None, max(1, original.numel() // _ERROR_SAMPLE))
+    exact = original[rows].double()
+    return float((dequantise(matrix, rows) - exact).norm() / exact.norm()) if exact.any() else 0.0
 
 
 def largest_row_norm(matrix: QuantisedMatrix) -> float:
@@ -159,6 +188,31 @@ def _block_scales(values: np.ndarray, global_scale: np.float32) -> np.ndarray:
     scales = largest.view(np.float32) / (np.float32(E2M1_MAX) * global_scale)
     scales[scales == 0] = 1
     return _encode_e4m3(np.maximum(scales, _SMALLEST_E4M3))
+
+
+def _best_block_scales(
+    values: np.ndarray, defaults: np.ndarray, global_scale: np.float32
+) -> np.ndarray:
+    """For each block, the nearby scale with the least squared error."""
+    # With blocks as columns, a scale broadcasts and the sums run along contiguous rows.
+    magnitudes = np.ascontiguousarray(np.abs(values / global_scale).reshape(-1, NVFP4_BLOCK).T)
+
+    def squared_errors(codes: np.ndarray) -> np.ndarray:
+        scales = _E4M3_VALUES.take(codes)
+        scaled = magnitudes / scales
+        clipped = np.minimum(scaled, np.float32(E2M1_MAX))
+        # Adding 2^22 times the binade rounds to one mantissa bit.
+        binades = np.maximum(clipped, np.float32(1)).view(np.int32) & 0x7F800000
+        addends = (binades + (22 << 23)).view(np.float32)
+        scaled -= (clipped + addends) - addends
+        return np.einsum("ij,ij->j", scaled, scaled) * scales**2
+
+    best, least = defaults, squared_errors(defaults)
+    for step in _SEARCH_STEPS:
+        codes = np.clip(defaults.astype(np.int16) + step, 1, _LARGEST_E4M3_CODE).astype(np.uint8)
+        errors = squared_errors(codes)
+        best, least = np.where(errors < least, codes, best), np.minimum(errors, least)
+    return best
 
 
 def _encode_e2m1_pairs(values: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 30
 _LISTED_NAMES = 8
+_WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Hub:
         return {"kind": "hub", "id": self.id, "revision": self.revision}
 
     def describe(self, name: str) -> str:
-        return f"{self.id}/{name}"
+        return f"{self.id}/{name}".rstrip("/")
 
     def has(self, name: str) -> bool:
         return name in self.sizes
@@ -79,6 +80,15 @@ class Hub:
         with _hub_errors(f"cannot download {self.describe(name)}"):
             return Path(hf_hub_download(self.id, name, revision=self.revision))
 
+    def safetensors_header(self, name: str) -> dict[str, Any]:
+        """As the file holds it, but without downloading the file."""
+        from huggingface_hub import HfApi
+
+        with _hub_errors(f"cannot read {self.describe(name)}"):
+            found = HfApi().parse_safetensors_file_metadata(self.id, name, revision=self.revision)
+        entries = {key: vars(entry) for key, entry in found.tensors.items()}
+        return entries | {"__metadata__": found.metadata}
+
 
 Repository = Folder | Hub
 
@@ -96,6 +106,33 @@ def open_repository(model: str, revision: str | None = None) -> Repository:
             "id of the form owner/name."
         )
     return _open_hub(model, revision)
+
+
+def names_a_file(model: str) -> bool:
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    return path.is_file() or (not path.is_dir() and model.lower().endswith(_WEIGHT_SUFFIXES))
+
+
+def open_file(file: str) -> tuple[Repository, str]:
+    """`file` is a path if one exists there, else owner/name/path on the Hub."""
+    path = Path(os.path.expanduser(file))  # noqa: PTH111
+    if path.is_file():
+        return Folder(path.parent, {"kind": "files"}), path.name
+    repo_id, name = "/".join(file.split("/")[:2]), "/".join(file.split("/")[2:])
+    if not name or not _HUB_ID.fullmatch(repo_id) or Path(path.parts[0]).exists():
+        raise Error(
+            f"there is no file {file!r}. Give a safetensors file's path, or its place on the "
+            "Hugging Face Hub as owner/name/path."
+        )
+    repository = _open_hub(repo_id, None)
+    require_file(repository, name)
+    return repository, name
+
+
+def require_file(repository: Repository, name: str) -> None:
+    if not repository.has(name):
+        there = contents(repository, name.rpartition("/")[0])
+        raise Error(f"{repository.describe(name)} is missing; {there}. Name one of its files.")
 
 
 def download_folder() -> Path:
@@ -184,6 +221,8 @@ def _hub_errors(what: str) -> Iterator[None]:
         ) from None
     except errors.RevisionNotFoundError:
         raise Error(f"{what}: the commit is gone. Name a checkpoint with --model.") from None
+    except errors.SafetensorsParsingError:
+        raise Error(f"{what}: it is not a safetensors file. Name another with --model.") from None
     # Its HTTP client's exceptions share no base with OSError, and differ between its releases.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from export import quantise
-from export.checkpoint import Weights
+from export.checkpoint import QuantisedWeights, Weights, storage_of
 from export.plan import Copied, Plan, Quantised, Recipe
 from export.repository import abridge
 from thor_trt import formats
@@ -22,7 +23,13 @@ from thor_trt.errors import Error
 ALIGNMENT = 256
 
 _COPY_ELEMENTS = 1 << 22
-_QUANTISERS = {"fp8": quantise.quantise_fp8, "nvfp4": quantise.quantise_nvfp4}
+# Values that were FP8 and moved a little, as under a LoRA, would round back to where they were.
+# With this scale they lie evenly between the new codes, so the move survives on average.
+_OFF_GRID_LARGEST_CODE = 333.0
+_QUANTISERS: dict[str, Callable[[Tensor], quantise.QuantisedMatrix]] = {
+    "fp8": quantise.quantise_fp8,
+    "nvfp4": quantise.quantise_nvfp4,
+}
 _TORCH_TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.BFLOAT16: torch.bfloat16,
     onnx.TensorProto.FLOAT: torch.float32,
@@ -34,8 +41,39 @@ Initializers = dict[str, onnx.TensorProto]
 Pieces = Iterator[tuple[str, Tensor]]
 
 
+@dataclass
+class Rounding:
+    """How matrices are rounded, and what that cost."""
+
+    scale_search: bool = False
+    errors: dict[str, float] = field(default_factory=dict)  # By key; none for codes carried over.
+
+    def matrix(
+        self, weights: Weights, key: str, weight_format: str, part: str
+    ) -> quantise.QuantisedMatrix:
+        storage = storage_of(weights, key)
+        same_format = storage.weight_format == weight_format
+        if same_format and storage.usable and isinstance(weights, QuantisedWeights):
+            return weights.quantised(key)
+        values = weights.tensor(key)
+        with _blaming(part, key):
+            if same_format and weight_format == "fp8":
+                matrix = quantise.quantise_fp8(values, _OFF_GRID_LARGEST_CODE)
+            elif self.scale_search and weight_format == "nvfp4":
+                matrix = quantise.quantise_nvfp4(values, scale_search=True)
+            else:
+                matrix = _QUANTISERS[weight_format](values)
+        self.errors[key] = quantise.rounding_error(matrix, values)
+        return matrix
+
+
 def write_part(
-    folder: Path, name: str, plan: Plan, weights: Weights, advance: Callable[[int], object]
+    folder: Path,
+    name: str,
+    plan: Plan,
+    weights: Weights,
+    advance: Callable[[int], object],
+    rounding: Rounding | None = None,
 ) -> PartFiles:
     """Memory holds one matrix at a time. `advance` is told how many more weights are done."""
     _check_nothing_is_dropped(name, plan, weights)
@@ -47,7 +85,9 @@ def write_part(
     done: set[str] = set()
     with (folder / files["data"]).open("wb") as data:
         for recipe in plan.recipes:
-            for target, piece in _pieces(recipe, weights, initializers, name):
+            for target, piece in _pieces(
+                recipe, weights, initializers, name, rounding or Rounding()
+            ):
                 if target not in extents:
                     data.write(bytes(-data.tell() % ALIGNMENT))
                 offset, length = extents.get(target, (data.tell(), 0))
@@ -70,11 +110,13 @@ def _check_nothing_is_dropped(name: str, plan: Plan, weights: Weights) -> None:
         )
 
 
-def _pieces(recipe: Recipe, weights: Weights, initializers: Initializers, part: str) -> Pieces:
+def _pieces(
+    recipe: Recipe, weights: Weights, initializers: Initializers, part: str, rounding: Rounding
+) -> Pieces:
     if isinstance(recipe, Copied):
         dtype = _TORCH_TYPES[initializers[recipe.initializer].data_type]
         return _copy(recipe, weights, dtype, part)
-    return _quantise(recipe, weights, part)
+    return _quantise(recipe, weights, part, rounding)
 
 
 def _copy(recipe: Copied, weights: Weights, dtype: torch.dtype, part: str) -> Pieces:
@@ -88,18 +130,19 @@ def _copy(recipe: Copied, weights: Weights, dtype: torch.dtype, part: str) -> Pi
             yield recipe.initializer, piece
 
 
-def _quantise(recipe: Quantised, weights: Weights, part: str) -> Pieces:
+def _quantise(recipe: Quantised, weights: Weights, part: str, rounding: Rounding) -> Pieces:
     global_scales, block_scales, row_norms = [], [], []
     for key in recipe.keys:
-        with _blaming(part, key):
-            matrix = _QUANTISERS[recipe.weight_format](weights.tensor(key))
+        matrix = rounding.matrix(weights, key, recipe.weight_format, part)
         yield recipe.weight, matrix.codes
-        global_scales.append(matrix.global_scale)
+        count = len(matrix.codes) if recipe.per_row else 1
+        scales = torch.full((count,), matrix.global_scale, dtype=torch.float32)
+        global_scales.append(scales if matrix.row_scales is None else scales * matrix.row_scales)
         if matrix.block_scales is not None:
             block_scales.append(matrix.block_scales)
         if recipe.hidden_bound:
             row_norms.append(quantise.largest_row_norm(matrix))
-    yield recipe.global_scales, torch.tensor(global_scales, dtype=torch.float32)
+    yield recipe.global_scales, torch.cat(global_scales)
     if recipe.block_scales:
         yield recipe.block_scales, formats.swizzle_scales(torch.cat(block_scales))
     if recipe.hidden_bound:

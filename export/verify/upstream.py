@@ -15,19 +15,21 @@ from torch.overrides import TorchFunctionMode
 
 from export.verify.vsa_processor import VsaProcessor
 from export.wan.config import GATE
-from export.wan.options import attention_arithmetic
+from export.wan.options import Options, attention_arithmetic
+from export.wan.precision import Layer, calibrate, choose_layers
 from export.wan.source import Part
 from export.wan.tracing import add_gates, build_on_meta, rope_module
 from thor_trt import formats
 from thor_trt.contracts import WeightFormat
 
 
-def plainly_rounded(x: Tensor, number_format: WeightFormat) -> Tensor:
-    """To the nearest value, with the one global scale that the largest magnitude suggests."""
+def plainly_rounded(x: Tensor, number_format: WeightFormat, bound: float | None = None) -> Tensor:
+    """To the nearest value, with one global scale: from `bound`, or the largest magnitude."""
     if number_format == "bf16":
         return x
     rows = x.float().reshape(-1, x.shape[-1])
-    largest = rows.abs().max().clamp(min=torch.finfo(torch.float32).tiny ** 0.5)
+    largest = rows.new_tensor(bound) if bound else rows.abs().max()
+    largest = largest.clamp(min=torch.finfo(torch.float32).tiny ** 0.5)
     if number_format == "fp8":
         scale = largest / formats.E4M3_MAX
         rounded = formats.round_to_e4m3(rows / scale)
@@ -57,24 +59,25 @@ def run_exact(
 
 
 @torch.no_grad()
-def run_rounded(
-    part: Part, inputs: Mapping[str, Tensor], device: str, precision: WeightFormat, attention: str
-) -> Tensor:
-    """In BF16, with the operands of the blocks' linear layers and attention rounded as named."""
+def run_rounded(part: Part, inputs: Mapping[str, Tensor], device: str, options: Options) -> Tensor:
+    """In BF16, with the operands of linear layers and attention rounded where an export does."""
+    layers = calibrate(choose_layers(part.weights, options), part.weights)
+
+    def round_input(layer: Layer, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+        return plainly_rounded(args[0], layer.weight_format, layer.input_bound)
 
     def load(key: str, dtype: torch.dtype) -> Tensor:
         weight = part.tensor(key).to(device, dtype)
-        quantised = key.startswith("blocks.") and weight.ndim == 2
-        return plainly_rounded(weight, precision) if quantised else weight
+        layer = layers.get(key.removesuffix(".weight"))
+        return plainly_rounded(weight, layer.weight_format) if layer and layer.rounded else weight
 
     model = _streamed_model(part, load, device, inputs)
-    for module in model.blocks.modules():
-        if isinstance(module, nn.Linear):
-            module.register_forward_pre_hook(lambda _, args: plainly_rounded(args[0], precision))
-    cross = attention_arithmetic(attention, precision)
+    for name, layer in layers.items():
+        model.get_submodule(name).register_forward_pre_hook(functools.partial(round_input, layer))
+    cross = attention_arithmetic(options.attention, options.precision)
     mode = _RoundedAttention()
     for block in model.blocks:
-        mode.watch(block.attn1, "fp8" if attention == "mxfp8" else cross)
+        mode.watch(block.attn1, "fp8" if options.attention == "mxfp8" else cross)
         mode.watch(block.attn2, cross)
     with mode:
         sample = model(**{name: x.to(device) for name, x in inputs.items()}).sample

@@ -6,7 +6,7 @@ error that diffusers itself has when it plainly rounds what the bundle rounds.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from export.verify.standard_graph import Fp32Session
 from export.verify.upstream import run_exact, run_rounded
+from export.wan.loras import merge_recorded
+from export.wan.options import Options
 from export.wan.source import Part, Source, reopen_source
 from thor_trt import load
 from thor_trt.bundle import read_manifest
@@ -49,15 +51,19 @@ class Finding:
         return self.error <= self.limit  # False for NaN.
 
 
-def verify(bundle: Path, model: str | None, backend: str) -> bool:
+def verify(
+    bundle: Path, model: str | Sequence[str] | None, backend: str, loras: Sequence[str] = ()
+) -> bool:
     """Prints a line for each part and grid, and returns whether all were within their limits."""
     manifest = read_manifest(bundle)
     backend = load(bundle, backend).backend
+    options = manifest["options"]
     source = reopen_source(manifest["source"], model)
+    source = merge_recorded(source, manifest["source"].get("loras", []), loras)
+    source.prepare(Options.of_manifest(options))
     for name, files in manifest["parts"].items():
         _check_same_model(name, bundle / files["onnx"], source)
     source.fetch()
-    options = manifest["options"]
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
     if options["sparsity"]:
         print("A near tie can change a choice of blocks, so this comparison keeps every key block.")
@@ -139,7 +145,8 @@ def compare(
     device = "cuda" if backend == "cuda" else "cpu"
     precision, attention = options["precision"], options["attention"]
     exact = run_exact(part, inputs, device)
-    yardstick = relative_error(run_rounded(part, inputs, device, precision, attention), exact)
+    rounded = run_rounded(part, inputs, device, Options.of_manifest(options))
+    yardstick = relative_error(rounded, exact)
     if precision == "bf16" and attention in ("bf16", "vsa"):
         multiple, how = BF16_MULTIPLE, "in bf16"
     else:

@@ -17,13 +17,18 @@ from engines import cli as engines
 from engines.graph import check_volumes, declared_inputs
 from engines.profiles import wan_profiles
 from export.destination import check_destination, check_space, gibibytes, staged
+from export.error_report import write_report
 from export.plan import Plan
 from export.repository import download_folder
+from export.wan import loras, notices
+from export.wan.catalogue import PRESETS
 from export.wan.config import check_kernel_limits
-from export.wan.options import Options
+from export.wan.options import Options, follow_checkpoint
+from export.wan.part import Part
+from export.wan.precision import Layer, calibrate, choose_layers, own_precision
 from export.wan.source import Source, open_source
-from export.writer import write_part
-from thor_trt.bundle import FORMAT_VERSION, Manifest, PartFiles, write_manifest
+from export.writer import Rounding, write_part
+from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
 from thor_trt.errors import Error
 
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
@@ -32,57 +37,73 @@ _BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "fp8": 1, "bf16": 2}
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
 _GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.
 _LIBRARY_MEMORY = 1 << 30
-_A14B_HEADS = 40
+
+Layers = dict[str, Layer]
 
 
 def run(args: argparse.Namespace, options: Options) -> None:
     out: Path = args.out
     check_destination(out)
-    source = open_source(args.model[0] if args.model else None)
-    if options.plugins:
-        for name, part in source.parts.items():
-            check_kernel_limits(part.config, options.precision, name)
-    wan_profiles(_runtime_config(source), {}, args.size, args.frames)  # Refuses bad values now.
+    requests = loras.requested(args)
+    source = loras.merge(open_source(args.model, args.base), requests)
+    own = own_precision(*(part.weights for part in source.parts.values()))
+    has_gate = any(part.has_gate for part in source.parts.values())
+    options = follow_checkpoint(options, args, own, source.preset, has_gate)
+    source.prepare(options)
+    layers = {name: choose_layers(part.weights, options) for name, part in source.parts.items()}
+    _check_options(source, options, layers, args)
 
+    lines = list(notices.about_source(source, options, has_gate))
+    for name, part in source.parts.items():
+        lines += notices.about_part(name, part, layers[name], options)
     download, disk = source.download_bytes(), bundle_bytes(source, options)
-    if not download:
-        source.fetch()
-    _describe(source, options)
-    print(
+    lines.append(
         f"Download: {gibibytes(download) if download else 'none'}. "
-        f"Disk: {gibibytes(disk)} in {out}. Memory: about {gibibytes(_memory_bytes(source))}.",
-        flush=True,
+        f"Disk: {gibibytes(disk)} in {out}. Memory: about {gibibytes(_memory_bytes(source))}."
     )
+    print(*lines, sep="\n", flush=True)
     check_space({out: disk} | ({download_folder(): download} if download else {}))
-    if args.dry_run:
+    builds = not args.no_build and engines.can_build()
+    if args.size or args.frames or builds:
+        _check_volumes(source, options, args)
+    if args.dry_run and download:
         return
 
     source.fetch()
-    _check_gates(source, options)
-    plans = _trace(source, options)
-    if args.size or args.frames or (not args.no_build and engines.can_build()):
-        for plan in plans.values():
-            _check_sizes(plan, source, args)
+    for name, part in source.parts.items():
+        layers[name] = calibrate(layers[name], part.weights)
+        for line in notices.about_weights(name, part, layers[name]):
+            print(line)
+        if (survival := loras.check_survival(name, part, layers[name])) is not None:
+            print(f"{survival:.0%} of the LoRAs' change to {name} survives its quantisation.")
+    if args.dry_run:
+        return
+
+    if requests:
+        source.origin["loras"] = loras.records(requests)
     with staged(out) as folder:
-        _write_bundle(folder, source, options, plans)
+        _write_bundle(folder, source, options, layers)
     print(f"Wrote {out}.")
-    if not args.no_build and engines.can_build():
+    if builds:
         engines.build_from_args(out, args)
     else:
-        model = ["--model", args.model[0]] if source.origin["kind"] == "folder" else []
-        print("To compare it with diffusers:")
-        print(f"  {shlex.join(['python', '-m', 'export', 'verify', str(out), *model])}")
+        words = ["python", "-m", "export", "verify", str(out)]
+        for model in args.model if source.origin["kind"] != "hub" else ():
+            words += ["--model", model]
+        words += [word for request in requests for word in ("--lora", request.file)]
+        print(f"To compare it with diffusers:\n  {shlex.join(words)}")
         print(f"To build its engines, on Thor:\n  {engines.build_command(out, args)}")
 
 
 def bundle_bytes(source: Source, options: Options) -> int:
-    """A close upper bound that needs only the configs, so that it precedes any download."""
+    """A close upper bound that needs only the headers, so that it precedes any download."""
     total = 0.0
     for part in source.parts.values():
         total += _GRAPH_BYTES + _GRAPH_BYTES_PER_BLOCK * part.config["num_layers"]
+        layers = choose_layers(part.weights, options)
         for key, shape in part.weights.shapes.items():
-            if key.startswith("blocks."):
-                size = _BYTES_PER_WEIGHT[options.precision] if len(shape) == 2 else 4
+            if layer := layers.get(key.removesuffix(".weight")):
+                size = _BYTES_PER_WEIGHT[layer.weight_format] + 4 * layer.per_row / shape[1]
             else:
                 fp32 = "time_embedder" in key or ("time_proj" in key and options.plugins)
                 size = 4 if fp32 or len(shape) != 2 else 2
@@ -91,89 +112,92 @@ def bundle_bytes(source: Source, options: Options) -> int:
 
 
 def _memory_bytes(source: Source) -> int:
-    """The libraries, and the largest block matrix in FP32 with two sets of codes."""
+    """The libraries, and the largest block matrix in FP32 with its codes and a LoRA's copies."""
     largest = max(
         math.prod(shape)
         for part in source.parts.values()
         for key, shape in part.weights.shapes.items()
         if key.startswith("blocks.")
     )
-    return _LIBRARY_MEMORY + largest * 6
+    return _LIBRARY_MEMORY + largest * (22 if source.lora_files else 6)
 
 
-def _describe(source: Source, options: Options) -> None:
-    print(
-        f"Parts: {', '.join(source.parts)}. Linear layers: {options.precision}. "
-        f"Attention: {options.attention}, sparsity {options.sparsity:g}."
-    )
-    narrow = any(part.config["num_attention_heads"] < _A14B_HEADS for part in source.parts.values())
-    if options.precision == "nvfp4" and narrow and source.origin["kind"] != "miniature":
-        print("Note: NVFP4 suits the 14B models. On a smaller one, fp8 is markedly more accurate.")
-    if options.sparsity:
-        print("Note: sparsity changes the output. It suits weights that were trained for it.")
+def _check_options(
+    source: Source, options: Options, layers: dict[str, Layers], args: argparse.Namespace
+) -> None:
+    if options.plugins:
+        for name, part in source.parts.items():
+            check_kernel_limits(part.config, options.precision, name)
+    wan_profiles(_runtime_config(source, options), {}, args.size, args.frames)  # Refuses bad ones.
+    every_layer = [layer for part in layers.values() for layer in part.values()]
+    rounds_to_nvfp4 = any(x.weight_format == "nvfp4" and x.rounded for x in every_layer)
+    if options.scale_search and not rounds_to_nvfp4:
+        raise Error(
+            "--scale-search improves rounding to NVFP4, and this export rounds no layer to NVFP4. "
+            "Use it with --precision nvfp4 and an unquantised checkpoint, or leave it out."
+        )
 
 
-def _runtime_config(source: Source) -> dict[str, Any]:
+def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:
+    """Refuses now the sizes that the engine build would refuse. One block shows them all."""
+    for part in source.parts.values():
+        one_block = dataclasses.replace(part, config=part.config | {"num_layers": 1})
+        model = _plan(one_block, source, options, None).model
+        for tensor in model.graph.initializer:
+            if not tensor.raw_data:
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+        config, inputs = _runtime_config(source, options), declared_inputs(model)
+        for profile in wan_profiles(config, inputs, args.size, args.frames):
+            check_volumes(model, profile.largest, profile.label)
+
+
+def _runtime_config(source: Source, options: Options) -> dict[str, Any]:
     return {
         "vae_stride": list(source.vae_stride),
         "patch": next(iter(source.parts.values())).config["patch_size"],
         "per_frame_timestep": source.per_frame_timestep,
         "text_tokens": TEXT_TOKENS,
+        "preset": dataclasses.asdict(PRESETS[options.preset]) if options.preset else None,
     }
 
 
-def _check_gates(source: Source, options: Options) -> None:
-    for name, part in source.parts.items():
-        if options.attention == "vsa" and not part.has_gate:
-            print(f"Note: {name} has no to_gate_compress, so VSA's coarse branch is left out.")
-        if options.attention != "vsa" and part.has_gate:
-            raise Error(f"{name} was trained with VSA and has its gates. Use --attention vsa.")
-
-
-def _trace(source: Source, options: Options) -> dict[str, Plan]:
-    print("Tracing the graph.", flush=True)
+def _plan(part: Part, source: Source, options: Options, layers: Layers | None) -> Plan:
     from export.wan.graph import build_plan
 
-    return {
-        name: build_plan(
-            part.config,
-            precision=options.precision,
-            attention=options.attention,
-            per_frame_timestep=source.per_frame_timestep,
-            plugins=options.plugins,
-            has_gate=part.has_gate,
-        )
-        for name, part in source.parts.items()
-    }
+    return build_plan(
+        part.config,
+        precision=options.precision,
+        attention=options.attention,
+        per_frame_timestep=source.per_frame_timestep,
+        plugins=options.plugins,
+        has_gate=part.has_gate,
+        layers=layers,
+    )
 
 
-def _check_sizes(plan: Plan, source: Source, args: argparse.Namespace) -> None:
-    """Refuses now the sizes that the engine build would refuse."""
-    model = onnx.ModelProto()
-    model.CopyFrom(plan.model)
-    for tensor in model.graph.initializer:
-        if not tensor.raw_data:
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-    inputs = declared_inputs(model)
-    for profile in wan_profiles(_runtime_config(source), inputs, args.size, args.frames):
-        check_volumes(model, profile.largest, profile.label)
-
-
-def _write_bundle(folder: Path, source: Source, options: Options, plans: dict[str, Plan]) -> None:
-    parts: dict[str, PartFiles] = {}
+def _write_bundle(
+    folder: Path, source: Source, options: Options, layers: dict[str, Layers]
+) -> None:
+    print("Tracing the graph.", flush=True)
+    parts, formats, errors = {}, {}, {}
     for name, part in source.parts.items():
+        plan, rounding = _plan(part, source, options, layers[name]), Rounding(options.scale_search)
         total = sum(map(math.prod, part.weights.shapes.values()))
         interval = 0.1 if sys.stderr.isatty() else 10  # Seconds. Keeps a log short.
         with tqdm(
             desc=name, total=total, unit=" weights", unit_scale=True, mininterval=interval
         ) as bar:
-            parts[name] = write_part(folder, name, plans[name], part.weights, bar.update)
+            parts[name] = write_part(folder, name, plan, part.weights, bar.update, rounding)
+        formats[name] = {key: str(layer.weight_format) for key, layer in layers[name].items()}
+        errors[name] = {key.removesuffix(".weight"): x for key, x in rounding.errors.items()}
+    if summary := write_report(folder, formats, errors):
+        print(summary)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         model="wan22",
         source=source.origin,
         options=dataclasses.asdict(options),
-        config=_runtime_config(source),
+        config=_runtime_config(source, options),
         parts=parts,
         files={path.name: path.stat().st_size for path in sorted(folder.iterdir())},
     )

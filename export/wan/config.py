@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from thor_trt.contracts import HEAD_WIDTH, Shape
@@ -36,28 +38,35 @@ _FIXED = {
 }
 DEFAULTS: Config = {**_SIZES, **_FIXED, "eps": 1e-6}
 
+ORIGINAL_CLASS_NAME = "WanModel"
+_ORIGINAL_NAMES = {
+    "num_heads": "num_attention_heads",
+    "in_dim": "in_channels",
+    "out_dim": "out_channels",
+}
+_ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
+
 _MAX_LAYERS = 1024  # Only so that a damaged config fails at once.
 _MAX_HEADS = 64
 _MAX_COLUMNS = 16384
-_SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
+SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
 
 
 def parse_config(stored: Config, where: str) -> Config:
     """Every constructor argument of diffusers' class, from the content of a `config.json`."""
     if stored.get("_class_name", CLASS_NAME) != CLASS_NAME:
-        raise Error(f"{where} describes a {stored['_class_name']}, not {CLASS_NAME}. {_SUPPORTED}")
-    if "quantization_config" in stored:
-        raise Error(f"{where} describes quantised weights. Export from the unquantised checkpoint.")
+        raise Error(f"{where} describes a {stored['_class_name']}, not {CLASS_NAME}. {SUPPORTED}")
     config = DEFAULTS | {key: value for key, value in stored.items() if not key.startswith("_")}
+    config.pop("quantization_config", None)  # The tensors themselves say how they are stored.
     if unknown := sorted(config.keys() - DEFAULTS.keys()):
         raise Error(
             f"{where} sets {', '.join(unknown)}, which this release does not know and which may "
-            f"change the model. {_SUPPORTED}"
+            f"change the model. {SUPPORTED}"
         )
     for key, required in _FIXED.items():
         if config[key] != required:
             raise Error(
-                f"{where}: {key} is {config[key]!r}; only {required!r} is supported. {_SUPPORTED}"
+                f"{where}: {key} is {config[key]!r}; only {required!r} is supported. {SUPPORTED}"
             )
         config[key] = required
     if config["out_channels"] is None:
@@ -70,6 +79,43 @@ def parse_config(stored: Config, where: str) -> Config:
     if type(config["eps"]) is not float or not 0 < config["eps"] < 1:
         raise Error(f"{where}: eps is {config['eps']!r}; it must lie between 0 and 1.")
     return config
+
+
+def from_original(stored: Config, inferred: Config, where: str) -> Config:
+    """The original repository's config in diffusers' terms. It leaves out what `inferred` has."""
+    rest = {key: value for key, value in stored.items() if key not in ("_class_name", "model_type")}
+    for key, usual in _ORIGINAL_FIXED.items():
+        if (value := rest.pop(key, usual)) != usual:
+            raise Error(f"{where}: {key} is {value!r}; only {usual!r} is supported. {SUPPORTED}")
+    width = rest.pop("dim", None)
+    renamed = {_ORIGINAL_NAMES.get(key, key): value for key, value in rest.items()}
+    config = parse_config(inferred | renamed, where)
+    if width not in (None, config["num_attention_heads"] * HEAD_WIDTH):
+        raise Error(f"{where}: dim is {width!r}, not {HEAD_WIDTH} for each head. {SUPPORTED}")
+    return config
+
+
+def infer_sizes(shapes: Mapping[str, Shape], where: str) -> Config:
+    """The part of a config that the tensors show."""
+
+    def shape(layer: str, rank: int = 2) -> Shape:
+        if len(found := shapes.get(f"{layer}.weight", ())) != rank:
+            raise Error(f"{where} lacks {layer}.weight of rank {rank}. Download it again.")
+        return found
+
+    width, channels, *_ = shape("patch_embedding", 5)
+    if width % HEAD_WIDTH:
+        raise Error(f"{where} is {width} wide, not a multiple of {HEAD_WIDTH}. {SUPPORTED}")
+    blocks = [int(found[1]) for key in shapes if (found := re.match(r"blocks\.(\d{1,9})\.", key))]
+    return {
+        "num_attention_heads": width // HEAD_WIDTH,
+        "in_channels": channels,
+        "out_channels": shape("proj_out")[0] // math.prod(DEFAULTS["patch_size"]),
+        "text_dim": shape("condition_embedder.text_embedder.linear_1")[1],
+        "freq_dim": shape("condition_embedder.time_embedder.linear_1")[1],
+        "ffn_dim": shape("blocks.0.ffn.net.0.proj")[0],
+        "num_layers": max(blocks) + 1,
+    }
 
 
 def check_kernel_limits(config: Config, precision: str, where: str) -> None:

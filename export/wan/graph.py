@@ -13,6 +13,7 @@ from export.surgery.leftovers import require_fused
 from export.surgery.tensors import downstream, onnx_type
 from export.surgery.weights import Weight, export_plan
 from export.wan.options import Attention, attention_arithmetic
+from export.wan.precision import Layer
 from export.wan.rewrites import rules, self_attention_rule
 from export.wan.rewrites.context import WanContext
 from export.wan.tracing import CONTEXT, block_boundary, trace
@@ -28,24 +29,32 @@ def build_plan(
     per_frame_timestep: bool,
     plugins: bool,
     has_gate: bool = False,
+    layers: Mapping[str, Layer] | None = None,
 ) -> Plan:
-    """Without `plugins` it is diffusers' BF16 graph, whatever `precision` and `attention` say."""
+    """`layers` overrides `precision`. Without `plugins` it is diffusers' BF16 graph regardless."""
     graph = trace(config, per_frame_timestep)
     if not plugins:
         return export_plan(graph)
     arithmetic = attention_arithmetic(attention, precision)
-    context = WanContext(
-        graph, config["patch_size"], weight_formats(precision), arithmetic, has_gate
-    )
+    format_of = weight_formats(precision, layers)
+    context = WanContext(graph, config["patch_size"], format_of, arithmetic, has_gate, layers)
     fuse(context, config["num_layers"], attention)
     plan = export_plan(graph)
     lower(plan)
     return plan
 
 
-def weight_formats(precision: WeightFormat) -> Callable[[str], WeightFormat]:
+def weight_formats(
+    precision: WeightFormat, layers: Mapping[str, Layer] | None = None
+) -> Callable[[str], WeightFormat]:
     """By layer. The embedders and the head hold few of the weights, and stay in BF16."""
-    return lambda layer: precision if layer.startswith("blocks.") else "bf16"
+
+    def format_of(layer: str) -> WeightFormat:
+        if layers and layer in layers:
+            return layers[layer].weight_format
+        return precision if layer.startswith("blocks.") else "bf16"
+
+    return format_of
 
 
 def fuse(context: WanContext, blocks: int, attention: Attention = "fp8") -> None:

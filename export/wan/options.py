@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
+from export.wan.catalogue import PRESETS, RELEASES
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 
 Attention = Literal["fp8", "bf16", "mxfp8", "vsa"]
 
 EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+NVFP4_CONVENTIONS = ("modelopt", "modelopt-swizzled", "lightx2v", "comfyui", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class Options:
     attention: Attention
     sparsity: float
     plugins: bool
+    keep: list[str] = field(default_factory=list)  # Each is PATTERN or PATTERN=FORMAT.
+    scale_search: bool = False
+    nvfp4_convention: str | None = None
+    preset: str | None = None
+
+    @classmethod
+    def of_manifest(cls, options: Mapping[str, Any]) -> Options:
+        return cls(**{x.name: options[x.name] for x in fields(cls) if x.name in options})
 
 
 def attention_arithmetic(attention: str, precision: str) -> Literal["fp8", "bf16"]:
@@ -31,32 +42,61 @@ def attention_arithmetic(attention: str, precision: str) -> Literal["fp8", "bf16
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    def choice(name: str, choices: tuple[str, ...], summary: str) -> None:
+        parser.add_argument(name, type=str.lower, choices=choices, help=summary)
+
+    def repeatable(name: str, metavar: str, summary: str) -> None:
+        parser.add_argument(name, action="append", default=[], metavar=metavar, help=summary)
+
+    repeatable(
         "--model",
-        action="append",
-        metavar="M",
-        help=f"a diffusers folder or a Hugging Face id, such as {EXAMPLE_MODEL} "
-        "(default: a built-in miniature with random weights)",
+        "M",
+        f"a folder, a safetensors file, a Hugging Face id or one of {', '.join(RELEASES)}; twice "
+        "for a high-noise and a low-noise file (default: a miniature with random weights)",
     )
     parser.add_argument(
+        "--base", metavar="M", help="the pipeline whose text encoder and VAE go with --model"
+    )
+    choice(
         "--precision",
-        type=str.lower,
-        choices=("nvfp4", "fp8", "bf16"),
-        help="of the blocks' linear layers (default: fp8)",
+        ("nvfp4", "fp8", "bf16"),
+        "of the blocks' linear layers (default: a quantised checkpoint's own, else fp8)",
+    )
+    repeatable(
+        "--keep",
+        "PATTERN[=fp8]",
+        "layers to keep in BF16, or in FP8, such as 'blocks.0' or '*.ffn.net.2=fp8'",
     )
     parser.add_argument(
+        "--scale-search",
+        action="store_true",
+        help="search each NVFP4 block's scale for a lower error; slower, and needs no data",
+    )
+    choice("--nvfp4-convention", NVFP4_CONVENTIONS, "of an NVFP4 checkpoint (default: detected)")
+    choice(
         "--attention",
-        type=str.lower,
-        choices=("fp8", "bf16", "mxfp8", "vsa"),
-        help="the kind of self-attention (default: fp8, or bf16 with --precision bf16)",
+        ("fp8", "bf16", "mxfp8", "vsa"),
+        "the kind of self-attention (default: fp8; bf16 with --precision bf16; vsa if the "
+        "checkpoint was trained with it)",
     )
     parser.add_argument(
         "--sparsity",
         type=float,
-        default=0.0,
         metavar="F",
-        help="the share of key blocks that self-attention skips, below 1 (default: 0, dense)",
+        help="the share of key blocks that self-attention skips, below 1 "
+        "(default: the preset's, else 0, dense)",
     )
+    choice(
+        "--preset",
+        (*PRESETS, "none"),
+        "the settings that the weights were trained for (default: a known checkpoint's own)",
+    )
+    for suffix, target in {
+        "": "every expert",
+        "-high": "the high-noise expert",
+        "-low": "the low-noise expert",
+    }.items():
+        repeatable(f"--lora{suffix}", "FILE[:STRENGTH]", f"a LoRA to merge into {target}")
     parser.add_argument(
         "--no-plugins",
         action="store_true",
@@ -65,9 +105,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def resolve_options(args: argparse.Namespace) -> Options:
-    if args.model and len(args.model) > 1:
-        raise Error("--model was given more than once. One diffusers folder holds both experts.")
-    if not 0 <= args.sparsity < 1:
+    """As far as they follow from the command line alone."""
+    if len(args.model) > 2:
+        raise Error("--model was given more than twice. Wan has at most two experts.")
+    if args.sparsity is not None and not 0 <= args.sparsity < 1:
         raise Error(f"--sparsity is {args.sparsity}; use a value from 0 (dense) up to, but not, 1.")
     if args.no_plugins:
         for name, plain in {"precision": "bf16", "attention": "bf16", "sparsity": 0}.items():
@@ -82,5 +123,35 @@ def resolve_options(args: argparse.Namespace) -> Options:
             "Use --attention fp8 or vsa, or --sparsity 0."
         )
     precision: WeightFormat = args.precision or ("bf16" if args.no_plugins else "fp8")
-    attention: Attention = args.attention or ("bf16" if precision == "bf16" else "fp8")
-    return Options(precision, attention, args.sparsity, not args.no_plugins)
+    return Options(
+        precision,
+        attention=args.attention or ("bf16" if precision == "bf16" else "fp8"),
+        sparsity=args.sparsity or 0.0,
+        plugins=not args.no_plugins,
+        keep=list(args.keep),
+        scale_search=args.scale_search,
+        nvfp4_convention=args.nvfp4_convention,
+    )
+
+
+def follow_checkpoint(
+    options: Options,
+    args: argparse.Namespace,
+    own_precision: WeightFormat | None,
+    own_preset: str | None,
+    has_gate: bool,
+) -> Options:
+    """What the command line leaves open comes from the preset, and else from the checkpoint."""
+    name = None if args.preset == "none" else args.preset or own_preset
+    options, preset = replace(options, preset=name), PRESETS.get(name or "")
+    if not options.plugins:
+        return options
+    if args.precision is None and own_precision:
+        options = replace(options, precision=own_precision)
+    if args.attention is None and (has_gate or (preset and preset.vsa)):
+        options = replace(options, attention="vsa")
+    if args.sparsity is None and preset:
+        trained_with = ("vsa",) if preset.vsa else ("fp8", "bf16")
+        if options.attention in trained_with:
+            options = replace(options, sparsity=preset.sparsity)
+    return options

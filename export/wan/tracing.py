@@ -89,8 +89,8 @@ def build_on_meta(config: Mapping[str, Any]) -> WanTransformer3DModel:
 def add_gates(model: WanTransformer3DModel) -> None:
     """Gives each block the layer that VSA checkpoints hold, on the meta device."""
     for block in model.blocks:
-        like = block.attn1.to_q.weight
-        setattr(block, GATE, nn.Linear(*like.shape, device="meta", dtype=like.dtype))
+        width, dtype = block.attn1.inner_dim, block.attn1.to_q.weight.dtype
+        setattr(block, GATE, nn.Linear(width, width, device="meta", dtype=dtype))
 
 
 def rope_module(model: WanTransformer3DModel) -> WanRotaryPosEmbed:

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub that serves one folder on the loopback interface."""
+"""A stand-in for the Hugging Face Hub that serves folders on the loopback interface."""
 
 import hashlib
 import json
@@ -14,19 +14,21 @@ COMMIT = "c0ffee" + "0" * 34
 class StandInHub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.folders = {REPOSITORY: folder}
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.downloads = []
         self.broken = False  # Hangs up without an answer.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def listing(self):
+    def listing(self, repository):
+        folder = self.folders[repository]
         files = [
-            {"rfilename": str(path.relative_to(self.folder)), "size": path.stat().st_size}
-            for path in self.folder.rglob("*")
+            {"rfilename": str(path.relative_to(folder)), "size": path.stat().st_size}
+            for path in folder.rglob("*")
             if path.is_file()
         ]
-        return json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": files}).encode()
+        return json.dumps({"id": repository, "sha": COMMIT, "siblings": files}).encode()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -34,13 +36,18 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.broken:
             return
         path = unquote(urlsplit(self.path).path)
-        name = path.removeprefix(f"/{REPOSITORY}/resolve/{COMMIT}/")
-        if path.removesuffix(f"/revision/{COMMIT}") == f"/api/models/{REPOSITORY}":
-            self._answer(200, self.server.listing())
-        elif name != path:
+        listed = path.removesuffix(f"/revision/{COMMIT}").removeprefix("/api/models/")
+        repository, _, name = path[1:].partition(f"/resolve/{COMMIT}/")
+        if listed in self.server.folders:
+            self._answer(200, self.server.listing(listed))
+        elif repository in self.server.folders:
+            content = (self.server.folders[repository] / name).read_bytes()
+            if span := self.headers.get("Range"):
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                return self._answer(206, content[first : last + 1])
             if self.command == "GET":
                 self.server.downloads.append(name)
-            self._answer(200, (self.server.folder / name).read_bytes())
+            self._answer(200, content)
         elif GATED_REPOSITORY in path:
             self._answer(403, b"{}", "GatedRepo")
         else:

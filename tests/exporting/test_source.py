@@ -106,7 +106,6 @@ def test_our_defaults_are_diffusers():
     ("changes", "message"),
     [
         ({"_class_name": "FluxTransformer2DModel"}, "FluxTransformer2DModel"),
-        ({"quantization_config": {}}, "unquantised"),
         ({"window_size": 4}, "window_size.*may change the model"),
         ({"attention_head_dim": 64}, "attention_head_dim is 64"),
         ({"image_dim": 1280}, "image_dim is 1280"),
@@ -146,7 +145,7 @@ def test_sizes_that_the_kernels_refuse(changes, precision, message):
         (lambda tensors: tensors.pop(KEY), f"lacks {KEY}"),
         (lambda tensors: tensors.update({"x.lora_A.weight": torch.ones(1)}), "holds x.lora_A"),
         (lambda tensors: tensors.update({KEY: tensors[KEY].T.contiguous()}), f"{KEY} has shape"),
-        (lambda tensors: tensors.update({KEY: tensors[KEY].to(torch.float8_e4m3fn)}), "F8_E4M3"),
+        (lambda tensors: tensors.update({KEY: tensors[KEY].to(torch.int8)}), "stored as I8"),
     ],
 )
 def test_wrong_tensors(folder, change, message):
@@ -162,11 +161,10 @@ def test_wrong_tensors(folder, change, message):
         (WEIGHTS, lambda path: os.truncate(path, 0), "truncated"),
         (WEIGHTS, lambda path: path.write_text("version https://git-lfs.github.com/"), "lfs pull"),
         (WEIGHTS, lambda path: path.rename(path.with_suffix(".bin")), "pickle"),
-        (WEIGHTS, lambda path: path.rename(path.with_name("a.gguf")), "missing.*holds a.gguf"),
-        ("transformer_2", lambda path: path.rename(path.with_name("x")), "config.json is missing"),
+        (WEIGHTS, lambda path: path.rename(path.with_name("a.gguf")), "a.gguf is GGUF"),
+        ("transformer_2", lambda path: path.rename(path.with_name("x")), "missing.*holds nothing"),
         ("transformer/config.json", lambda path: path.write_text("{"), "not valid JSON"),
         ("transformer/config.json", lambda path: path.write_text("[]"), "JSON object"),
-        ("model_index.json", lambda path: path.unlink(), "holds transformer.*top folder"),
         ("model_index.json", lambda path: edit_json(path, _class_name="Flux"), "not Wan2.2"),
         ("model_index.json", lambda path: edit_json(path, expand_timesteps="no"), "true or false"),
         ("vae/config.json", lambda path: edit_json(path, scale_factor_spatial=0), "positive"),
@@ -200,7 +198,7 @@ def test_a_file_truncated_during_the_export(folder):
 
 def test_a_path_that_is_no_folder(folder):
     assert_refused(folder / "absent", "there is no folder")
-    assert_refused(folder / WEIGHTS, "is a file")
+    assert_refused(folder / "absent.safetensors", "there is no file")
     assert_refused("", "there is no folder")
 
 

@@ -14,6 +14,7 @@ from export.verify import verify
 from export.verify.upstream import plainly_rounded, run_exact, run_rounded
 from export.verify.wan import Case, compare, random_inputs, relative_error
 from export.wan import miniature
+from export.wan.options import Options
 from export.wan.source import open_source
 from tests import exports
 from tests.gpu import needs_gpu
@@ -188,7 +189,7 @@ def test_the_streamed_yardstick_equals_from_pretrained(dtype):
     if dtype == torch.float32:
         actual = run_exact(part, inputs, "cpu")
     else:
-        actual = run_rounded(part, inputs, "cpu", "bf16", "bf16")
+        actual = run_rounded(part, inputs, "cpu", Options("bf16", "bf16", 0, True))
     assert relative_error(actual, expected) < 1e-6
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from export.surgery.editing import ONNX_TYPES, Editor, Shape
 from export.surgery.tensors import aliases, origin, producer
+from export.wan.precision import Layer
 from export.wan.tracing import TEXT_TOKENS, VIDEO_AXES
 from thor_trt.contracts import DOMAIN, Op, WeightFormat
 
@@ -27,12 +29,14 @@ class WanContext(Editor):
         format_of: Callable[[str], WeightFormat],
         attention: Literal["fp8", "bf16"],
         has_gate: bool = False,
+        layers: Mapping[str, Layer] | None = None,
     ) -> None:
         super().__init__(graph)
         self.patch = tuple(patch)
         self.format_of = format_of  # Takes a layer's name, such as "blocks.0.attn1.to_q".
         self.attention = attention
         self.has_gate = has_gate  # VSA's.
+        self.layers = layers or {}  # For the scales of a quantised checkpoint.
         self.latents, self.timestep, self.text = graph.inputs
         self.kept_blocks = gs.Variable("kept_blocks", TensorProto.INT32, [1])
         graph.inputs.append(self.kept_blocks)
@@ -79,6 +83,9 @@ class WanContext(Editor):
             outputs[port].shape = [*size[:2], f"{type(op).__name__}_{port}_rows", size[3]]
         node.outputs = list(outputs.values())
         return outputs
+
+    def floats(self, name: str, *values: float) -> gs.Constant:
+        return gs.Constant(name, np.array(values, np.float32))
 
     def modulation(self, rows: gs.Tensor) -> gs.Tensor:
         """diffusers' [G, R, C] as the plugins' [1, G, R, C], made once for all that use it."""

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.plan import Copied
+from export.plan import Copied, Quantised
 from export.surgery.editing import read_plugin
 from export.surgery.patterns import (
     Found,
@@ -25,6 +25,7 @@ from export.surgery.patterns import (
 )
 from export.surgery.tensors import producer, readers
 from export.surgery.weights import Weight, matrix
+from export.wan.precision import Layer
 from export.wan.rewrites.context import WanContext
 from thor_trt.contracts import FusedLinear
 
@@ -38,12 +39,24 @@ def new_linear(
     """One node for `layers`, which all read `x` and give `width` columns each."""
     weight_format, rows = context.format_of(layers[0]), width * len(layers)
     bias = Copied(f"{name}.bias", tuple(f"{layer}.bias" for layer in layers))
+    weights = matrix(
+        name, [f"{layer}.weight" for layer in layers], weight_format, rows, x.shape[-1]
+    )
+    stored = context.layers.get(layers[0], Layer(weight_format))
+    if stored.per_row:
+        recipe = weights["weight"].recipe
+        assert isinstance(recipe, Quantised)
+        weights["weight"].recipe = recipe = replace(recipe, per_row=True)
+        weights["global_scales"] = Weight(recipe.global_scales, TensorProto.FLOAT, [rows], recipe)
     ports = {
         "x": x,
-        **matrix(name, [f"{layer}.weight" for layer in layers], weight_format, rows, x.shape[-1]),
+        **weights,
         "bias": Weight(bias.initializer, TensorProto.BFLOAT16, [rows], bias),
     }
-    return context.plugin(name, FusedLinear(weight_format), ports, [*x.shape[:-1], rows])
+    if stored.input_bound:
+        ports["input_bound"] = context.floats(f"{name}.input_bound", stored.input_bound)
+    op = FusedLinear(weight_format, has_input_bound=int("input_bound" in ports))
+    return context.plugin(name, op, ports, [*x.shape[:-1], rows])
 
 
 def require_one_reader(output: gs.Tensor) -> None:

@@ -38,19 +38,24 @@ def _replace(found: Found, context: WanContext) -> None:
     root = found["root"]
     (up_op, up), (down_op, down) = read_plugin(found["up"]), read_plugin(root)
     up_name = producer(found["up"]).name
-    bound = f"{up_name}.hidden_bound"
-    (bias_key,) = up["bias"].recipe.keys
-    recipe = replace(up["weight"].recipe, hidden_bound=bound, bias_key=bias_key)
-    for port in weight_ports("nvfp4"):
-        up[port].recipe = recipe
+    bound_name = f"{up_name}.hidden_bound"
+    if down_op.has_input_bound:
+        bound = context.floats(bound_name, 0, *down["input_bound"].values)
+    else:
+        (bias_key,) = up["bias"].recipe.keys
+        recipe = replace(up["weight"].recipe, hidden_bound=bound_name, bias_key=bias_key)
+        for port in weight_ports("nvfp4"):
+            up[port].recipe = recipe
+        bound = Weight(bound_name, TensorProto.FLOAT, [2], recipe)
 
     ports = {
         **up,
         **{f"up_{port}": tensor for port, tensor in up.items()},
         **{f"down_{port}": tensor for port, tensor in down.items()},
-        "hidden_bound": Weight(bound, TensorProto.FLOAT, [2], recipe),
+        "hidden_bound": bound,
     }
-    op = Nvfp4SplitNFfn(up_op.epsilon, up_op.shift_row, up_op.scale_row, down_op.gate_row)
+    rows = up_op.shift_row, up_op.scale_row, down_op.gate_row
+    op = Nvfp4SplitNFfn(up_op.epsilon, *rows, has_input_bound=up_op.has_input_bound)
     name = up_name.partition(".net.")[0]
     context.substitute(root, context.plugin(name, op, ports, root.shape))
 

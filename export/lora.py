@@ -1,0 +1,185 @@
+"""LoRA files as changes to a model's tensors, and weights with those changes merged in."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from export.checkpoint import QuantisedWeights, Weights, storage_of
+from export.quantise import QuantisedMatrix
+from export.repository import abridge
+from export.stored_tensor import Storage
+from export.tensor_files import TensorFiles
+from thor_trt.contracts import Shape
+from thor_trt.errors import Error
+
+_ROLES = {
+    "down": r"(lora_down|lora_A|lora\.down)(\.default)?\.weight",
+    "up": r"(lora_up|lora_B|lora\.up)(\.default)?\.weight",
+    "up_bias": r"lora_B(\.default)?\.bias",
+    "alpha": "alpha",
+    "diff": "diff",
+    "diff_b": "diff_b",
+    "diff_m": "diff_m",
+}
+_KEY = re.compile(rf"(?P<layer>.+?)\.({'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
+_OTHER_METHODS = re.compile(r"dora_scale|lora_magnitude_vector|lokr_|hada_|lora_mid")
+_DIFF_TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "diff_m": (".modulation",)}
+
+
+@dataclass(frozen=True)
+class _Change:
+    """One key that is added as it is, or `up` and `down`, whose product is."""
+
+    keys: tuple[str, ...]
+    rank: int | None = None  # It scales by alpha over this.
+    layer: str = ""
+    alpha_key: str | None = None
+
+
+class Lora:
+    """`find` gives the model's key for a tensor name in the file's own style, if there is one."""
+
+    def __init__(
+        self,
+        files: TensorFiles,
+        strength: float,
+        shapes: Mapping[str, Shape],
+        find: Callable[[str], str | None],
+    ) -> None:
+        self.files, self.strength, self._shapes = files, strength, shapes
+        self.changes: dict[str, list[_Change]] = {}
+        if other := next(filter(_OTHER_METHODS.search, files.entries), None):
+            raise Error(
+                f"{files.where} has {other}, so it is not a plain LoRA. Merge it into the "
+                "checkpoint with the tool that trained it."
+            )
+        layers: dict[str, dict[str, str]] = {}
+        for key in files.entries:
+            if found := _KEY.fullmatch(key):
+                role = next(role for role in _ROLES if found[role])
+                layers.setdefault(found["layer"], {})[role] = key
+        for layer, keys in layers.items():
+            self._add_layer(layer, keys, find)
+        changes = [change for listed in self.changes.values() for change in listed]
+        used = {key for change in changes for key in (*change.keys, change.alpha_key)}
+        self.unused = sorted(files.entries.keys() - used)
+        if not changes:
+            raise Error(
+                f"{files.where} changes nothing in this model; it holds "
+                f"{abridge(self.unused) or 'nothing'}. Use a LoRA that was made for this model."
+            )
+        self._adapter = _adapter_config(files)
+
+    def delta(self, key: str, rows: slice = slice(None)) -> Tensor:
+        """In FP32, for a key of `changes`."""
+        shape, terms = self._shapes[key], []
+        for change in self.changes[key]:
+            first, *rest = (self._read(name) for name in change.keys)
+            term = first.flatten(1)[rows] @ rest[0].flatten(1) if rest else first.view(shape)[rows]
+            terms.append(term.view(-1, *shape[1:]).mul_(self.strength * self._factor(change)))
+        return sum(terms[1:], terms[0])
+
+    def _add_layer(
+        self, layer: str, keys: Mapping[str, str], find: Callable[[str], str | None]
+    ) -> None:
+        for role, suffixes in _DIFF_TARGETS.items():
+            targets = filter(None, (find(layer + suffix) for suffix in suffixes))
+            if role in keys and (target := next(targets, None)):
+                self._add(target, _Change((keys[role],)), self.files.entries[keys[role]].shape)
+        if not keys.keys() & {"up", "down"} or not (target := find(f"{layer}.weight")):
+            return
+        up, down = (self.files.entries[keys[r]].shape if r in keys else () for r in ("up", "down"))
+        if min(len(up), len(down)) < 2 or math.prod(up[1:]) != down[0] or not down[0]:
+            raise Error(
+                f"{self.files.where}: the two halves of {layer} are incomplete or do not fit each "
+                "other. Download it again."
+            )
+        scaling = (down[0], layer, keys.get("alpha"))
+        self._add(target, _Change((keys["up"], keys["down"]), *scaling), (up[0], *down[1:]))
+        if "up_bias" in keys and (target := find(f"{layer}.bias")):
+            shape = self.files.entries[keys["up_bias"]].shape
+            self._add(target, _Change((keys["up_bias"],), *scaling), shape)
+
+    def _add(self, target: str, change: _Change, shape: Shape) -> None:
+        wanted = self._shapes[target]
+        flat = (wanted[0], math.prod(wanted[1:]))
+        if shape != flat and [n for n in shape if n != 1] != [n for n in wanted if n != 1]:
+            raise Error(
+                f"{self.files.where}: {change.keys[0]} is for a tensor of shape {list(shape)}, "
+                f"but {target} has {list(wanted)}. Use a LoRA that was made for this model."
+            )
+        self.changes.setdefault(target, []).append(change)
+
+    def _factor(self, change: _Change) -> float:
+        if change.rank is None:
+            return 1.0
+        if change.alpha_key:
+            if (alpha := self._read(change.alpha_key)).numel() != 1:
+                raise Error(f"{self.files.where}: {change.alpha_key} is not one number. Fix it.")
+            return alpha.item() / change.rank
+        alphas, rank_stabilised = self._adapter
+        for ending, value in alphas.items():
+            if f".{change.layer}".endswith(ending):
+                return value / (math.sqrt(change.rank) if rank_stabilised else change.rank)
+        return 1.0
+
+    def _read(self, key: str) -> Tensor:
+        values = self.files.read(key).float()
+        if not values.isfinite().all():
+            raise Error(f"{self.files.where}: {key} holds NaN or infinity. Download it again.")
+        return values
+
+
+def _adapter_config(files: TensorFiles) -> tuple[dict[str, float], bool]:
+    """diffusers keeps alpha in the header. Gives it by a layer name's ending, and `use_rslora`."""
+    try:
+        stored = json.loads(files.metadata.get("lora_adapter_metadata", "{}"))
+        config = {key.rpartition(".")[2]: value for key, value in stored.items()}
+        alphas = {f".{n}": float(x) for n, x in (config.get("alpha_pattern") or {}).items()}
+        if "lora_alpha" in config:
+            alphas[""] = float(config["lora_alpha"])
+    except (ValueError, TypeError, AttributeError):
+        raise Error(
+            f"{files.where} has damaged lora_adapter_metadata. Download it again."
+        ) from None
+    return alphas, bool(config.get("use_rslora"))
+
+
+class MergedWeights:
+    def __init__(self, base: Weights, loras: Sequence[Lora]) -> None:
+        self.base, self.loras = base, loras
+
+    @property
+    def shapes(self) -> Mapping[str, Shape]:
+        return self.base.shapes
+
+    def changes(self, key: str) -> bool:
+        return any(key in lora.changes for lora in self.loras if lora.strength)
+
+    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
+        values = self.base.tensor(key, rows)
+        if self.changes(key):
+            values = values.to(torch.float32, copy=True)
+            for lora in self.loras:
+                if key in lora.changes:
+                    values += lora.delta(key, rows)
+        return values
+
+    def storage(self, key: str) -> Storage:
+        stored = storage_of(self.base, key)
+        return Storage(stored.weight_format) if self.changes(key) else stored
+
+    def quantised(self, key: str) -> QuantisedMatrix:
+        assert isinstance(self.base, QuantisedWeights)
+        return self.base.quantised(key)
+
+    def input_bound(self, key: str) -> float | None:
+        """A LoRA moves the activations, so the base's calibration could clip them."""
+        return None

@@ -1,0 +1,163 @@
+"""One model's safetensors files, sharded or not, read a tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from export.repository import Hub, Repository, abridge, contents, read_json
+from thor_trt.bundle import stays_inside
+from thor_trt.contracts import Shape
+from thor_trt.errors import Error
+
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FP8_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+
+_TYPES = FLOAT_TYPES | FP8_TYPES | {"F64": torch.float64, "U8": torch.uint8}
+_TYPES |= {"I32": torch.int32, "I64": torch.int64}
+_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
+_SHARD = re.compile(r"\d+-of-\d+\.safetensors$")
+_PICKLE = "can run code and is never loaded. Use a safetensors checkpoint."
+_GGUF = "is GGUF, whose formats the kernels lack. Use a safetensors checkpoint."
+_OTHER_FILES = {  # By their first bytes.
+    b"version https://git-lfs": "is only a Git LFS pointer. Run `git lfs pull`.",
+    b"GGUF": _GGUF,
+    b"PK\x03\x04": f"is a pickle archive, which {_PICKLE}",
+    b"\x80\x02": f"is a pickle, which {_PICKLE}",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: str
+    dtype: str
+    shape: Shape
+    offset: int  # From the start of the file's data.
+
+
+class TensorFiles:
+    """Opening reads only the headers, even from the Hub."""
+
+    def __init__(self, repository: Repository, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, str] = {}
+        shared = names[0] if len(names) == 1 else names[0].rpartition("/")[0]
+        self.where = repository.describe(shared)
+        self._repository = repository
+        self._data_starts: dict[str, tuple[Path, int]] = {}
+        for name in names:
+            if isinstance(repository, Hub) and repository.download_bytes([name]):
+                header = repository.safetensors_header(name)
+            else:
+                header = self._open(name)
+            self.metadata |= header.pop("__metadata__", None) or {}
+            for key, entry in header.items():
+                if key in self.entries:
+                    raise Error(
+                        f"{repository.describe(name)} repeats {key} of another shard. "
+                        "Download them again."
+                    )
+                shape, offset = tuple(entry["shape"]), entry["data_offsets"][0]
+                self.entries[key] = Entry(name, entry["dtype"], shape, offset)
+
+    def file_of(self, key: str) -> str:
+        return self._repository.describe(self.entries[key].file)
+
+    def download_bytes(self) -> int:
+        return self._repository.download_bytes(self.names)
+
+    def fetch(self) -> None:
+        for name in self.names:
+            if name not in self._data_starts:
+                self._open(name)
+
+    def read(self, key: str, rows: slice = slice(None)) -> Tensor:
+        """Read, not mapped: every page seen through a mapping would stay in resident memory."""
+        self.fetch()
+        entry = self.entries[key]
+        if entry.dtype not in _TYPES:
+            raise Error(f"{self.file_of(key)} stores {key} as {entry.dtype}. Use a float type.")
+        (path, start), dtype = self._data_starts[entry.file], _TYPES[entry.dtype]
+        first, last, _ = rows.indices(entry.shape[0] if entry.shape else 1)
+        row_bytes = math.prod(entry.shape[1:]) * dtype.itemsize
+        size = (last - first) * row_bytes
+        data = np.fromfile(path, np.uint8, size, offset=start + entry.offset + first * row_bytes)
+        if len(data) != size:
+            raise Error(f"{path} was truncated while {key} was read. Download it again.")
+        return torch.from_numpy(data).view(dtype).view(last - first, *entry.shape[1:])
+
+    def _open(self, name: str) -> dict[str, Any]:
+        """safetensors checks the header against the file, but does not tell us the offsets."""
+        path, where = self._repository.fetch(name), self._repository.describe(name)
+        with path.open("rb") as file:
+            try:
+                safe_open(path, framework="np", backend="pread")
+            except SafetensorError as error:
+                start = file.read(max(map(len, _OTHER_FILES)))
+                for magic, problem in _OTHER_FILES.items():
+                    if start.startswith(magic):
+                        raise Error(f"{where} {problem}") from None
+                raise Error(
+                    f"{where} is truncated or is not a safetensors file ({error}). "
+                    "Download it again."
+                ) from None
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._data_starts[name] = path, file.tell()
+        return dict(header)
+
+
+def refuse_other_formats(name: str, where: str) -> None:
+    """By the suffix, so that nothing is downloaded in vain."""
+    if name.lower().endswith(_PICKLE_SUFFIXES):
+        raise Error(f"{where} is a pickle file, which {_PICKLE}")
+    if name.lower().endswith(".gguf"):
+        raise Error(f"{where} {_GGUF}")
+
+
+def find_files(repository: Repository, folder: str, stem: str) -> list[str]:
+    """`<stem>.safetensors` or the shards of its index; else the only such file or index there."""
+    present = repository.names(folder)
+    indexes = [name for name in present if name.endswith(".safetensors.index.json")]
+    whole = [name for name in present if name.endswith(".safetensors") and not _SHARD.search(name)]
+    usual = [name for name in indexes + whole if name.startswith(f"{stem}.safetensors")]
+    choices = usual[:1] or indexes or whole
+    if len(choices) > 1:
+        raise Error(
+            f"{repository.describe(folder)} holds several models: {abridge(choices)}. "
+            "Give --model the file that you mean."
+        )
+    if choices:
+        name = str(PurePosixPath(folder, choices[0]))
+        return _files_of_index(repository, folder, name) if choices[0] in indexes else [name]
+    if not any(name.endswith(".safetensors") for name in present):
+        for name in present:
+            refuse_other_formats(name, repository.describe(str(PurePosixPath(folder, name))))
+    raise Error(
+        f"{repository.describe(str(PurePosixPath(folder, stem)))}.safetensors is missing, and so "
+        f"is an index of shards; {contents(repository, folder)}. Download the checkpoint again."
+    )
+
+
+def _files_of_index(repository: Repository, folder: str, index: str) -> list[str]:
+    where = repository.describe(index)
+    weight_map = read_json(repository, index).get("weight_map")
+    shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not shards or not all(isinstance(shard, str) for shard in shards):
+        raise Error(f"{where} has no valid weight_map. Download it again.")
+    names = {shard: str(PurePosixPath(folder, shard)) for shard in sorted(set(shards))}
+    if outside := [shard for shard in names if not stays_inside(shard)]:
+        raise Error(f"{where} points outside its folder, at {outside[0]}. Download it again.")
+    if missing := [shard for shard, name in names.items() if not repository.has(name)]:
+        raise Error(f"{where} lists missing shards: {abridge(missing)}. Download them.")
+    return list(names.values())

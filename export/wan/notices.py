@@ -1,0 +1,102 @@
+"""What an export says about the checkpoint, and about each choice made for the user."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+
+from export.checkpoint import storage_of
+from export.lora import MergedWeights
+from export.repository import abridge
+from export.wan.catalogue import PRESETS
+from export.wan.config import GATE
+from export.wan.options import Options
+from export.wan.part import Part
+from export.wan.precision import Layer, own_precision
+from export.wan.source import Source
+
+_A14B_HEADS = 40
+
+
+def about_source(source: Source, options: Options, had_gate: bool) -> Iterator[str]:
+    yield (
+        f"Parts: {', '.join(source.parts)}. Linear layers: {options.precision}. "
+        f"Attention: {options.attention}, sparsity {options.sparsity:g}."
+    )
+    if base := source.origin.get("base"):
+        yield f"Base, for the text encoder and VAE: {base.get('id') or base.get('name')}."
+    elif not source.is_pipeline:
+        yield "Note: these are transformers alone. --base records whose text encoder and VAE fit."
+    trained_sparsity = 0.0
+    if options.preset:
+        preset = PRESETS[options.preset]
+        trained_sparsity = preset.sparsity
+        settings = ", ".join(
+            key if value is True else f"{key.replace('_', ' ')} {value}"
+            for key, value in asdict(preset).items()
+            if value
+        )
+        why = ", which these weights were trained for" * (options.preset == source.preset)
+        yield f"Preset {options.preset}{why}: {settings}. --preset none turns it off."
+        if trained_sparsity not in (0, options.sparsity):
+            yield f"Note: the other options set the sparsity to {options.sparsity:g} instead."
+    if options.sparsity and not trained_sparsity:
+        yield "Note: sparsity changes the output. It suits weights that were trained for it."
+    if had_gate and options.attention != "vsa":
+        yield (
+            f"Note: the checkpoint was trained with VSA, and without --attention vsa its {GATE} "
+            "layers are left out. That changes the output."
+        )
+    parts = source.parts.values()
+    narrow = any(part.config["num_attention_heads"] < _A14B_HEADS for part in parts)
+    ours = source.origin["kind"] != "miniature" and not own_precision(*(p.weights for p in parts))
+    if options.precision == "nvfp4" and narrow and ours:
+        yield "Note: NVFP4 suits the 14B models. On a smaller one, fp8 is markedly more accurate."
+
+
+def about_part(
+    name: str, part: Part, layers: Mapping[str, Layer], options: Options
+) -> Iterator[str]:
+    """From the files' headers."""
+    if options.attention == "vsa" and not part.has_gate:
+        yield f"Note: {name} has no {GATE}, so VSA's gate is zero and its coarse branch is unused."
+    if part.stored and (skipped := part.stored.skipped):
+        yield f"Note: {name}'s file also holds {abridge(skipped)}, which are left out."
+    routes: Counter[str] = Counter()
+    for layer_name, layer in layers.items():
+        stored = storage_of(part.weights, f"{layer_name}.weight").weight_format
+        if not layer.rounded:
+            routes[f"{stored} carried over bit for bit"] += 1
+        elif "bf16" not in (stored, layer.weight_format):
+            routes[f"{layer.weight_format} rounded a second time, from {stored}"] += 1
+        else:
+            routes[layer.weight_format + f" from {stored}" * (stored != "bf16")] += 1
+    if list(routes) != [options.precision]:
+        yield f"Layers of {name}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
+    for lora in part.weights.loras if isinstance(part.weights, MergedWeights) else ():
+        yield (
+            f"LoRA {lora.files.where} changes {len(lora.changes)} tensors of {name}, "
+            f"at strength {lora.strength:g}."
+        )
+        if lora.unused:
+            yield f"Note: {len(lora.unused)} of its keys match nothing here: {_kinds(lora.unused)}."
+
+
+def about_weights(name: str, part: Part, layers: Mapping[str, Layer]) -> Iterator[str]:
+    """From the files' content."""
+    if part.stored and part.stored.convention:
+        yield f"NVFP4 of {name} is read as {part.stored.convention}: {part.stored.why_convention}."
+    if part.stored and own_precision(part.stored):
+        static = sum(layer.input_bound is not None for layer in layers.values())
+        why = " A LoRA makes any calibration stale." * isinstance(part.weights, MergedWeights)
+        yield (
+            f"Activations of {name}: {static} of {len(layers)} layers use the checkpoint's static "
+            f"scales.{why}"
+        )
+
+
+def _kinds(keys: list[str]) -> str:
+    """All of them, but each once for all blocks."""
+    return ", ".join(dict.fromkeys(re.sub(r"(?<=blocks[._])\d+", "N", key) for key in keys))
