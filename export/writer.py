@@ -24,7 +24,7 @@ ALIGNMENT = 256
 
 _COPY_ELEMENTS = 1 << 22
 # Values that were FP8 and moved a little, as under a LoRA, would round back to where they were.
-# With this scale they lie evenly between the new codes, so the move survives on average.
+# With this scale they lie all along the gaps between the new codes, so more of the move counts.
 _OFF_GRID_LARGEST_CODE = 333.0
 _QUANTISERS: dict[str, Callable[[Tensor], quantise.QuantisedMatrix]] = {
     "fp8": quantise.quantise_fp8,

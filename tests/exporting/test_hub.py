@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests import exports
+from tests.exporting import writers
 from tests.exporting.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, shard
 from tests.exporting.hub import COMMIT, GATED_REPOSITORY, REPOSITORY, StandInHub
 from thor_trt.bundle import read_manifest
@@ -32,7 +33,7 @@ from thor_trt.bundle import read_manifest
 origin = read_manifest(sys.argv[1])["source"]
 source = reopen_source(origin)
 source.fetch()
-assert source.origin == origin and source.download_bytes() == 0
+assert source.origin.items() <= origin.items() and source.download_bytes() == 0
 """
 
 
@@ -102,3 +103,57 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, python, tmp_path):
 def test_what_goes_wrong_is_named(hub, python, repository, broken, message):
     hub.broken = broken
     assert message in python("-c", OPEN_REPOSITORY, repository, "vae/absent.json")
+
+
+EXPORT_EACH = """
+import sys
+from export.__main__ import main
+for options in sys.argv[1:]:
+    print("##", options)
+    sys.stderr = sys.stdout
+    print("status", main(["wan22", "--no-build", *options.split()]))
+"""
+
+
+def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path):
+    for task in ("T2V", "I2V"):
+        hub.folders[f"Wan-AI/Wan2.2-{task}-A14B-Diffusers"] = exports.checkpoint(task.lower())
+    for repository, variant in {
+        "Wan-AI/Wan2.2-TI2V-5B": "ti2v",
+        "FastVideo/FastWan2.2-TI2V-5B-FullAttn": "ti2v",
+        "FastVideo/FastWan2.1-T2V-1.3B": "fastwan",
+        "FastVideo/FastWan2.1-T2V-14B-480P": "fastwan",
+    }.items():
+        hub.folders[f"{repository}-Diffusers"] = exports.checkpoint(variant)
+    for task, repository in {"T2V": "Wan2.2-NVFP4-Sparse", "I2V": "LightWan2.2-A14B"}.items():
+        folder = hub.folders[f"lightx2v/{repository}"] = tmp_path / repository
+        for level, part in {"high": "transformer", "low": "transformer_2"}.items():
+            path = folder / f"Wan2.2-{task}-A14B_NVFP4_Sparse_{level}.safetensors"
+            writers.single_file(path, writers.lightx2v, writers.plain(task.lower(), part))
+            path.with_stem(f"{path.stem}_comfy").write_text("unneeded")
+
+    two, one = "transformer, transformer_2. Linear layers:", "transformer. Linear layers:"
+    expected = {
+        "t2v-a14b": f"{two} fp8. Attention: fp8, sparsity 0.\n",
+        "I2V-A14B": f"{two} fp8. Attention: fp8, sparsity 0.\n",
+        "ti2v-5b": f"{one} fp8. Attention: fp8, sparsity 0.\n",
+        "fastwan-5b": f"{one} fp8. Attention: fp8, sparsity 0.\nPreset fastwan,",
+        "fastwan-1.3b": f"{one} fp8. Attention: vsa, sparsity 0.8.\n",
+        "fastwan-14b": f"{one} fp8. Attention: vsa, sparsity 0.9.\n",
+        "i2v-a14b-4step": "Wan-AI/Wan2.2-I2V-A14B-Diffusers.\nPreset 4step-sparse-i2v,",
+        "lightx2v/LightWan2.2-A14B/x.safetensors": "is missing; the folder holds Wan2.2-I2V",
+        "lightx2v/LightWan2.2-A14B": "holds several models",
+    }
+    runs = [f"--model {name} --dry-run" for name in expected] + ["--model t2v-a14b-4step --out b"]
+    *dry_runs, whole = python("-c", EXPORT_EACH, *runs).split("## ")[1:]
+    for printed, words in zip(dry_runs, expected.values(), strict=True):
+        assert words in printed
+    assert "status 0" in whole and "read as lightx2v" in whole
+    files = [f"Wan2.2-T2V-A14B_NVFP4_Sparse_{level}.safetensors" for level in ("high", "low")]
+    assert [name for name in hub.downloads if not name.endswith(".json")] == files
+    manifest = read_manifest(tmp_path / "b")
+    assert manifest["source"]["files"] == files
+    assert manifest["source"]["base"]["id"] == "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+    assert (manifest["options"]["precision"], manifest["options"]["sparsity"]) == ("nvfp4", 0.9)
+    assert manifest["config"]["preset"]["steps"] == 4
+    python("-c", REOPEN, "b")

@@ -1,0 +1,176 @@
+"""LoRAs: each key style, what is reported, and what is refused."""
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+
+from export.__main__ import main
+from export.wan.loras import Request, merge
+from export.wan.names import HIGH, LOW
+from export.wan.source import open_source
+from tests import exports
+from tests.exporting import writers
+from tests.exporting.writers import plain, save
+from thor_trt.bundle import read_manifest, write_manifest
+
+LAYER, KEY = "blocks.1.self_attn.o", "blocks.1.attn1.to_out.0.weight"
+RANK = 4
+
+
+def random(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+UP, DOWN = random(256, RANK), random(RANK, 256, seed=1)
+
+
+def pair(layer=LAYER, size=0.01):
+    return {f"{layer}.lora_up.weight": size * UP, f"{layer}.lora_down.weight": DOWN}
+
+
+def changes(*requests, part=HIGH):
+    merged = merge(open_source(str(exports.checkpoint())), requests).parts[part].state_dict()
+    deltas = {key: merged[key].float() - before for key, before in plain("t2v", part).items()}
+    return {key: delta for key, delta in deltas.items() if delta.any()}
+
+
+def run(capsys, *options, model=None):
+    capsys.readouterr()
+    model = model or exports.checkpoint("ti2v")
+    status = main(["wan22", "--no-build", *map(str, ("--model", model, *options))])
+    printed = capsys.readouterr()
+    return status, printed.err if status else printed.out
+
+
+@pytest.mark.parametrize(
+    ("layer", "up", "down"),
+    [
+        (f"diffusion_model.{LAYER}", "lora_up", "lora_down"),
+        (f"model.diffusion_model.{LAYER}", "lora_B", "lora_A"),
+        (f"unet.{LAYER}", "lora_B", "lora_A"),
+        (LAYER, "lora_B.default", "lora_A.default"),
+        ("lora_unet_blocks_1_self_attn_o", "lora_up", "lora_down"),
+        ("transformer.blocks.1.attn1.to_out.0", "lora_B", "lora_A"),
+    ],
+)
+@pytest.mark.parametrize("alpha", [None, 2])
+def test_key_styles_alpha_and_strength(tmp_path, layer, up, down, alpha):
+    tensors = {f"{layer}.{up}.weight": UP, f"{layer}.{down}.weight": DOWN}
+    if alpha:
+        tensors[f"{layer}.alpha"] = torch.tensor(alpha)
+    actual = changes(Request(save(tmp_path / "a.safetensors", tensors), -0.5, None))
+    torch.testing.assert_close(actual, {KEY: -0.5 * (alpha or RANK) / RANK * UP @ DOWN})
+
+
+@pytest.mark.parametrize("rank_stabilised", [False, True])
+def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank_stabilised):
+    from peft import LoraConfig
+
+    model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
+    config = LoraConfig(
+        r=RANK,
+        lora_alpha=12,
+        alpha_pattern={"to_q": 3},
+        use_rslora=rank_stabilised,
+        target_modules=["to_q", "ffn.net.2", "proj_out"],
+        init_lora_weights=False,
+    )
+    model.add_adapter(config)
+    model.save_lora_adapter(tmp_path)
+    model.fuse_lora(lora_scale=0.7)
+    model.unload_lora()
+    (file,) = tmp_path.glob("*.safetensors")
+    source = merge(open_source(str(exports.checkpoint())), [Request(str(file), 0.7, None)])
+    ours = {key: x.float() for key, x in source.parts[HIGH].state_dict().items()}
+    torch.testing.assert_close(ours, dict(model.state_dict()))
+    assert not torch.equal(ours["proj_out.weight"], plain("t2v")["proj_out.weight"].float())
+
+
+def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
+    targets = {
+        "blocks.0.norm3.diff": "blocks.0.norm2.weight",
+        "blocks.0.ffn.0.diff_b": "blocks.0.ffn.net.0.proj.bias",
+        "blocks.0.diff_m": "blocks.0.scale_shift_table",
+        "head.diff_m": "scale_shift_table",
+        "patch_embedding.diff": "patch_embedding.weight",
+    }
+    expected = {key: random(*plain("t2v")[key].shape) for key in targets.values()}
+    deltas = {f"diffusion_model.{name}": expected[key] for name, key in targets.items()}
+    first = save(tmp_path / "a.safetensors", deltas | pair(size=1))
+    second = save(tmp_path / "b.safetensors", pair(size=1))
+    requests = Request(first, 1, HIGH), Request(second, 2, None)
+    torch.testing.assert_close(changes(*requests), expected | {KEY: 3 * UP @ DOWN})
+    torch.testing.assert_close(changes(*requests, part=LOW), {KEY: 2 * UP @ DOWN})
+
+
+def test_export_reports_merges_and_verifies(tmp_path, capsys):
+    tensors = pair(size=0.1) | pair("blocks.0.cross_attn.k_img") | pair("blocks.1.cross_attn.k_img")
+    lora, out = save(tmp_path / "a:b_lightx2v_4step.safetensors", tensors), tmp_path / "out"
+    status, printed = run(capsys, "--lora", f"{lora}:0.5", "--out", out)
+    assert status == 0 and "changes 1 tensors of transformer, at strength 0.5" in printed
+    assert "4 of its keys match nothing here: blocks.N.cross_attn.k_img.lora_down" in printed
+    manifest = read_manifest(out)
+    assert manifest["options"]["preset"] == "4step" and "Preset 4step" in printed
+    assert [lora["strength"] for lora in manifest["source"]["loras"]] == [0.5]
+
+    verify = ["verify", str(out), "--model", str(exports.checkpoint("ti2v"))]
+    verify += ["--backend", "reference"]
+    assert main([*verify, "--lora", lora]) == 0
+    assert main(verify) == 2 and "Give each with --lora" in capsys.readouterr().err
+    manifest["source"]["loras"] = []
+    write_manifest(out, manifest)
+    assert main(verify) == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "tensors", "message"),
+    [
+        ("--lora", "a_high_noise", pair(), "Give it to --lora-high, not --lora."),
+        ("--lora-high", "a_LOW", pair(), "Give it to --lora-low, not --lora-high."),
+        ("--lora-low", "a", pair(), "which --model does not have"),
+        ("--lora", "a", pair("double_blocks.0.qkv"), "changes nothing"),
+        ("--lora", "a", pair("blocks.0.ffn.0"), "[256, 256], but blocks.0.ffn.net.0.proj.weight"),
+        ("--lora", "a", {f"{LAYER}.lora_up.weight": UP}, "two halves"),
+        ("--lora", "a", pair() | {f"{LAYER}.dora_scale": UP}, "not a plain LoRA"),
+        ("--lora", "a", pair(size=torch.nan), "lora_up.weight holds NaN"),
+    ],
+)
+def test_a_wrong_lora(tmp_path, capsys, flag, name, tensors, message):
+    lora = save(tmp_path / f"{name}.safetensors", tensors)
+    status, printed = run(capsys, flag, lora, "--out", tmp_path / "out")
+    assert status == 2 and message in printed
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("lora", "message"),
+    [("./a.safetensors:x", "no strength"), ("./a:inf", "no strength"), ("./a.sft", "no file")],
+)
+def test_a_wrong_argument(capsys, lora, message):
+    status, printed = run(capsys, "--lora", lora, "--dry-run")
+    assert status == 2 and message in printed
+
+
+def share_of_weights(share):
+    return share * plain()[KEY].float().norm() / (UP @ DOWN).norm()
+
+
+def test_a_small_change_to_nvfp4_is_refused_and_a_large_one_is_not(tmp_path, capsys):
+    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
+    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.02)))
+    status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
+    assert status == 2 and "would survive" in printed and "BF16 checkpoint" in printed
+    assert run(capsys, "--lora", lora, "--dry-run", "--precision", "bf16", model=model)[0] == 0
+
+    status, printed = run(capsys, "--lora", f"{lora}:20", "--out", tmp_path / "out", model=model)
+    assert status == 0 and "19 in nvfp4 carried over" in printed
+    assert "0 of 20 layers use" in printed and "survives its quantisation" in printed
+
+
+@pytest.mark.parametrize("writer", [writers.fp8_comfyui, writers.fp8_per_channel])
+def test_a_small_change_to_fp8_survives(tmp_path, capsys, writer):
+    model = writers.single_file(tmp_path / "model.safetensors", writer)
+    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.01)))
+    status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
+    assert status == 0
+    assert 80 <= int(printed.partition("% of the LoRAs'")[0].split()[-1]) <= 120
