@@ -18,6 +18,8 @@ from thor_trt.contracts.attention import (
     SparseAttention,
     kept_blocks,
 )
+from thor_trt.contracts.gated_attention import GatedAttention
+from thor_trt.contracts.gated_delta_net import GatedDeltaNet
 from thor_trt.contracts.linear import FusedLinear, Nvfp4SplitNFfn, WeightFormat, weight_ports
 from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.ports import DType, Ports, Shape
@@ -36,6 +38,8 @@ Op = (
     | Mxfp8Attention
     | Vsa64Tile
     | VsaAttention
+    | GatedDeltaNet
+    | GatedAttention
 )
 OPS: dict[str, type[Op]] = {op.__name__: op for op in get_args(Op)}
 

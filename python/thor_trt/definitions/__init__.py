@@ -9,6 +9,8 @@ from torch import Tensor
 from thor_trt import contracts
 from thor_trt.definitions import (
     fused_linear,
+    gated_attention,
+    gated_delta_net,
     mxfp8,
     nvfp4_split_n_ffn,
     qk_norm_rope,
@@ -25,6 +27,8 @@ _DEFINITIONS: dict[type[contracts.Op], Callable[..., list[Tensor]]] = {
     contracts.Mxfp8Attention: mxfp8.mxfp8_attention,
     contracts.Vsa64Tile: vsa.vsa64_tile,
     contracts.VsaAttention: vsa.vsa_attention,
+    contracts.GatedDeltaNet: gated_delta_net.gated_delta_net,
+    contracts.GatedAttention: gated_attention.gated_attention,
 }
 
 

@@ -1,0 +1,46 @@
+"""The definition of `GatedAttention`: FP32 throughout, but for the caches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH, GatedAttention
+
+
+def norm_and_rotate(op: GatedAttention, x: Tensor, gain: Tensor, places: Tensor) -> Tensor:
+    """`x` is [heads, T, 256], and `places` [T] are its tokens' positions."""
+    x = functional.rms_norm(x, gain.shape, gain, op.epsilon)
+    pairs = ROTARY_WIDTH // 2
+    exponents = torch.arange(pairs, dtype=torch.float64, device=x.device) / pairs
+    angles = places.unsqueeze(1) * op.rope_theta**-exponents
+    cos, sin = angles.cos().float(), angles.sin().float()
+    a, b, rest = x.split((pairs, pairs, GATED_HEAD_WIDTH - ROTARY_WIDTH), -1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), -1)
+
+
+def gated_attention(
+    op: GatedAttention, tensors: Mapping[str, Tensor], arithmetic: str | None
+) -> list[Tensor]:
+    x, keys, values = tensors["x"], tensors["key_cache"].clone(), tensors["value_cache"].clone()
+    y = x.new_zeros(*x.shape[:2], op.heads * GATED_HEAD_WIDTH)
+    capacity = keys.shape[2]
+    lengths = tensors["lengths"].clamp(0, x.shape[1]).tolist()
+    for i, start in enumerate(tensors["positions"].clamp(0, capacity).tolist()):
+        end = min(start + lengths[i], capacity)
+        if end == start:
+            continue
+        heads = x[i, : end - start].float().unflatten(1, (-1, GATED_HEAD_WIDTH)).transpose(0, 1)
+        q, gate, k, v = heads.split((op.heads, op.heads, op.key_heads, op.key_heads))
+        places = torch.arange(end, device=x.device)
+        q = norm_and_rotate(op, q, tensors["query_gain"], places[start:])
+        keys[i, :, start:end] = norm_and_rotate(op, k, tensors["key_gain"], places[start:])
+        values[i, :, start:end] = v
+        k, v = (cache[i : i + 1, :, :end].float() for cache in (keys, values))
+        visible = places <= places[start:].unsqueeze(1)
+        o = functional.scaled_dot_product_attention(q[None], k, v, visible, enable_gqa=True)
+        y[i, : end - start] = (o[0] * gate.sigmoid()).transpose(0, 1).flatten(1)
+    return [y, keys, values]
