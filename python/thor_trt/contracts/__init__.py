@@ -18,9 +18,17 @@ from thor_trt.contracts.attention import (
     SparseAttention,
     kept_blocks,
 )
+from thor_trt.contracts.fp8_dual_gemm import Fp8DualGemm
+from thor_trt.contracts.fused_moe import FusedMoe
 from thor_trt.contracts.gated_attention import GatedAttention
 from thor_trt.contracts.gated_delta_net import GatedDeltaNet
-from thor_trt.contracts.linear import FusedLinear, Nvfp4SplitNFfn, WeightFormat, weight_ports
+from thor_trt.contracts.linear import (
+    GEMV_ROWS,
+    FusedLinear,
+    Nvfp4SplitNFfn,
+    WeightFormat,
+    weight_ports,
+)
 from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.ports import DType, Ports, Shape
 from thor_trt.contracts.vsa import Vsa64Tile, VsaAttention, kept_tiles
@@ -40,6 +48,8 @@ Op = (
     | VsaAttention
     | GatedDeltaNet
     | GatedAttention
+    | FusedMoe
+    | Fp8DualGemm
 )
 OPS: dict[str, type[Op]] = {op.__name__: op for op in get_args(Op)}
 

@@ -10,6 +10,10 @@ from thor_trt.contracts.ports import Ports, Shape
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4"]
 
+# With at most this many rows in x, over all its leading axes, `FusedLinear` and `Fp8DualGemm` only
+# stream their weights. Activations are then rounded to BF16 and not quantised, in every tactic.
+GEMV_ROWS = 8
+
 # `modulation_table` [1, R, C] comes from the checkpoint and `modulation` [B, G, R or 1, C] from
 # the timestep. Their sum gives the shift, scale and gate rows. G is 1, or the size of the
 # activation's second axis (one timestep per frame).
@@ -35,11 +39,14 @@ def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
 
 @dataclass(frozen=True)
 class FusedLinear:
-    """y = epilogue(quantise(norm(x)) @ weight.T + bias), for x [..., K] and y [..., N]."""
+    """y = epilogue(quantise(norm(x)) @ weight.T + bias), for x [..., K] and y [..., N].
+
+    Up to `GEMV_ROWS` rows, norm(x) stays in BF16 and `input_bound` has no effect.
+    """
 
     weight_format: WeightFormat = "bf16"
     has_bias: int = 1
-    norm: Literal["none", "plain", "affine", "modulated"] = "none"  # Layer norm over K.
+    norm: Literal["none", "plain", "affine", "modulated", "rms"] = "none"  # Over K.
     epsilon: float = 1e-6
     epilogue: Literal["none", "gelu", "residual", "gated_residual"] = "none"  # GELU is tanh's.
     shift_row: int = 0
@@ -54,6 +61,8 @@ class FusedLinear:
             ports["bias"] = "bfloat16"
         if self.norm == "affine":
             ports |= {"norm_weight": "float32", "norm_bias": "float32"}
+        if self.norm == "rms":
+            ports["norm_weight"] = "float32"
         if self.norm == "modulated" or self.epilogue == "gated_residual":
             ports |= _MODULATION
         if self.epilogue in ("residual", "gated_residual"):

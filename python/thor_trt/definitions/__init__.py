@@ -8,7 +8,9 @@ from torch import Tensor
 
 from thor_trt import contracts
 from thor_trt.definitions import (
+    fp8_dual_gemm,
     fused_linear,
+    fused_moe,
     gated_attention,
     gated_delta_net,
     mxfp8,
@@ -29,6 +31,8 @@ _DEFINITIONS: dict[type[contracts.Op], Callable[..., list[Tensor]]] = {
     contracts.VsaAttention: vsa.vsa_attention,
     contracts.GatedDeltaNet: gated_delta_net.gated_delta_net,
     contracts.GatedAttention: gated_attention.gated_attention,
+    contracts.FusedMoe: fused_moe.fused_moe,
+    contracts.Fp8DualGemm: fp8_dual_gemm.fp8_dual_gemm,
 }
 
 

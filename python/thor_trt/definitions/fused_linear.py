@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from thor_trt.contracts import FusedLinear
-from thor_trt.definitions.matmul import gelu, layer_norm, linear, modulated_norm, modulation_row
+from thor_trt.definitions.matmul import (
+    gelu,
+    layer_norm,
+    linear,
+    modulated_norm,
+    modulation_row,
+    rms_norm,
+)
 
 
 def fused_linear(
@@ -20,8 +27,11 @@ def fused_linear(
         x = layer_norm(x, op.epsilon) * tensors["norm_weight"] + tensors["norm_bias"]
     elif op.norm == "modulated":
         x = modulated_norm(tensors, op.epsilon, op.shift_row, op.scale_row)
+    elif op.norm == "rms":
+        x = rms_norm(x, tensors["norm_weight"], op.epsilon)
 
-    y = linear(x, tensors, op.weight_format, arithmetic, bound=tensors.get("input_bound"))
+    bound = tensors.get("input_bound")
+    y = linear(x, tensors, op.weight_format, arithmetic, bound=bound, has_gemv=True)
 
     if op.epilogue == "gelu":
         y = gelu(y)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thor_trt import formats
-from thor_trt.contracts import WeightFormat
+from thor_trt.contracts import GEMV_ROWS, WeightFormat
 from thor_trt.errors import Error
 
 # The first of each is Thor's.
@@ -25,6 +25,11 @@ def modulation_row(tensors: Mapping[str, Tensor], row: int) -> Tensor:
 
 def layer_norm(x: Tensor, epsilon: float) -> Tensor:
     return torch.nn.functional.layer_norm(x.float(), x.shape[-1:], eps=epsilon)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight
 
 
 def modulated_norm(
@@ -72,12 +77,18 @@ def linear(
     arithmetic: str | None,
     prefix: str = "",
     bound: Tensor | None = None,
+    has_gemv: bool = False,
 ) -> Tensor:
-    """quantise(x) @ weight.T + bias in FP32. `bound` [..., 1] or [1] limits the rows of `x`."""
+    """quantise(x) @ weight.T + bias in FP32. `bound` [..., 1] or [1] limits the rows of `x`.
+
+    In an op that `has_gemv`, up to `GEMV_ROWS` rows meet the exact weights in BF16.
+    """
     allowed = ARITHMETICS[weight_format]
     arithmetic = arithmetic or allowed[0]
     if arithmetic not in (*allowed, "exact"):
         raise Error(f"{weight_format} weights have no arithmetic {arithmetic!r}; use {allowed}.")
+    if has_gemv and arithmetic != "exact" and x.shape[:-1].numel() <= GEMV_ROWS:
+        arithmetic = "bf16"
     row_bounds = None if bound is None else bound.reshape(-1, 1)
     rows = quantise_rows(x.reshape(-1, x.shape[-1]), arithmetic, row_bounds)
     y = rows @ decode_weight(tensors, weight_format, arithmetic, prefix).T
