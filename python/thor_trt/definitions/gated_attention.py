@@ -1,4 +1,4 @@
-"""The definition of `GatedAttention`: FP32 throughout, but for the caches."""
+"""The definition of `GatedAttention`: FP32 throughout, but for the normed queries and the caches."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def gated_attention(
         q, gate, k, v = heads.split((op.heads, op.heads, op.key_heads, op.key_heads))
         places = torch.arange(end, device=x.device)
         q = norm_and_rotate(op, q, tensors["query_gain"], places[start:])
+        if arithmetic != "exact":
+            q = q.bfloat16().float()
         keys[i, :, start:end] = norm_and_rotate(op, k, tensors["key_gain"], places[start:])
         values[i, :, start:end] = v
         k, v = (cache[i : i + 1, :, :end].float() for cache in (keys, values))

@@ -1,0 +1,24 @@
+"""One token of `GatedDeltaNet`, against a copy of its state."""
+
+from __future__ import annotations
+
+from benchmarks.row import Row
+from benchmarks.stateful_layers import DELTA_HEADS, DELTA_LAYERS, compare_layers
+from benchmarks.timing import copy_moving, relative_error, require_gpu
+from tests.ops import stateful
+from tests.ops.gated_delta_net_cases import delta_case
+from thor_trt import definitions
+
+
+def measure(name: str, batch: int) -> Row:
+    case = delta_case([1] * batch, heads=DELTA_HEADS, device="cuda")
+    (y, _, state), expected = stateful.run_in_place(case), definitions.run(*case)
+    error = max(relative_error(y, expected[0], 1e-3), relative_error(state, expected[2], 1e-5))
+    ours = [stateful.in_place_launch(*case) for _ in range(DELTA_LAYERS)]
+    copies = [copy_moving(2 * state.nbytes) for _ in range(DELTA_LAYERS)]
+    return compare_layers(name, ours, "a copy of the state", copies, error)
+
+
+def run() -> list[Row]:
+    require_gpu()
+    return [measure("deltanet_decode", 32), measure("deltanet_decode_batch_1", 1)]

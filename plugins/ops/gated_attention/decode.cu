@@ -1,0 +1,165 @@
+// Attention for one token of each sequence, split over the context and then merged.
+//
+// A block takes a run of one key head's steps, with the group's heads as the rows of one tile. Each
+// warp works out all the scores and a quarter of the output's columns: memory sets the pace, so
+// the repeated products are free, and nothing passes between warps. The block with the last step
+// also appends the token, which saves a launch.
+#include <cfloat>
+
+#include "ops/gated_attention/attend.cuh"
+
+namespace thor_trt::gated_attention {
+namespace {
+
+constexpr int kWarpTiles = kWidthTiles / kWarps, kWarpRows = kMaxDecodeGroup / kWarps;
+
+// How the true length is shared out. Splits from `used` on have nothing to do.
+struct Shares {
+  int steps, steps_each, used;
+
+  __device__ Shares(const Span& span, int splits)
+      : steps(span.start / kStepKeys + 1),
+        steps_each((steps + splits - 1) / splits),
+        used(span.length ? (steps + steps_each - 1) / steps_each : 0) {}
+};
+
+__global__ void __launch_bounds__(kThreads)
+    attend_in_splits_kernel(const __grid_constant__ Layer layer, const Splits splits) {
+  Stage* const stages = dynamic_shared<Stage>();
+  const int key_head = blockIdx.x % layer.key_heads, split = blockIdx.x / layer.key_heads;
+  const int sequence = blockIdx.y, warp = threadIdx.x / kWarp, group = layer.group();
+
+  // None of these loads waits for the position. Even warps take the new key, and odd the value.
+  const Span span(layer, sequence);
+  const int side = warp % 2;
+  HeadRow queries[kWarpRows];
+#pragma unroll
+  for (int i = 0; i < kWarpRows; ++i) {
+    const int row = i * kWarps + warp;
+    if (row < group) queries[i] = HeadRow(x_head(layer, sequence, 0, key_head * group + row));
+  }
+  HeadRow newest(x_head(layer, sequence, 0, 2 * layer.heads + side * layer.key_heads + key_head));
+  const Rotation query_rotation(layer, layer.query_gain), key_rotation(layer, layer.key_gain);
+
+  const Shares shares(span, splits.count);
+  if (split >= shares.used) return;
+  const int first_step = split * shares.steps_each;
+  const int steps = min(shares.steps_each, shares.steps - first_step);
+  const int64_t cache = cache_offset(layer, sequence, key_head);
+  const auto fetch = [&](int i) {
+    Stage& stage = stages[i % 2];
+    fetch_step(stage, layer, cache, first_step + i, span.start + 1, span.start);
+    if (first_step + i + 1 < shares.steps || warp >= 2) return;
+    if (side == 0) newest.norm_and_rotate(key_rotation, span.start);
+    newest.store_at(stage.rows[side * kStepKeys + span.start % kStepKeys]);
+    newest.store_at((side ? layer.values : layer.keys) + cache + span.start * kWidth);
+  };
+  fetch(0);
+#pragma unroll
+  for (int i = 0; i < kWarpRows; ++i) {
+    queries[i].norm_and_rotate(query_rotation, span.start);
+    queries[i].store_at(stages[1].rows[i * kWarps + warp]);
+  }
+  __syncthreads();
+  Attender<kWarpTiles> attender(stages[1].rows[0]);
+
+  for (int i = 0; i < steps; ++i) {
+    wait_for_copies<0>();
+    __syncthreads();
+    if (i + 1 < steps) fetch(i + 1);
+    const int last_key = span.start - (first_step + i) * kStepKeys;
+    attender.step(stages[i % 2], warp * kWarpTiles, {last_key, last_key});
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = sum_row(2 * half);
+    const float total = attender.total(half);
+    if (row >= group) continue;
+    const int64_t head = int64_t{sequence} * layer.heads + key_head * group + row;
+    Partial& partial = splits.partials[head * splits.count + split];
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpTiles; ++i) {
+      const float* sums = &attender.sums[i / 2][i % 2 * 4 + 2 * half];
+      store(&partial.sums[warp * kWarpTiles * kTileEdge + 8 * i + sum_column(0)],
+            Floats<2>{sums[0], sums[1]});
+    }
+    if (warp == 0 && sum_column(0) == 0) {
+      partial.peak = attender.peak[half];
+      partial.total = total;
+    }
+  }
+}
+
+// A warp merges eight columns of one head. Its lanes take the splits in turn, several at a time so
+// that their loads overlap.
+constexpr int kMergeColumns = 8, kMergeDepth = 4;
+
+__global__ void __launch_bounds__(kThreads)
+    merge_splits_kernel(const Layer layer, const Splits splits) {
+  const int column = (blockIdx.x * kWarps + threadIdx.x / kWarp) * kMergeColumns;
+  const int head = blockIdx.y, sequence = blockIdx.z;
+  const int64_t head_row = int64_t{sequence} * layer.heads + head;
+  const Partial* partials = splits.partials + head_row * splits.count;
+  const auto gate = load<Words<4>>(x_head(layer, sequence, 0, layer.heads + head) + column);
+  const int used = Shares(Span(layer, sequence), splits.count).used;
+
+  Floats<kMergeColumns> sums{};
+  float peak = -FLT_MAX, total = 0;
+  for (int first = 0; first < used; first += kMergeDepth * kWarp) {
+    Floats<kMergeColumns> parts[kMergeDepth] = {};
+    float peaks[kMergeDepth], totals[kMergeDepth] = {}, highest = peak;
+#pragma unroll
+    for (int i = 0; i < kMergeDepth; ++i) {
+      const int split = first + i * kWarp + lane_index();
+      peaks[i] = -FLT_MAX;
+      if (split >= used) continue;
+      parts[i] = load<Floats<kMergeColumns>>(partials[split].sums + column);
+      peaks[i] = partials[split].peak;
+      totals[i] = partials[split].total;
+    }
+#pragma unroll
+    for (int i = 0; i < kMergeDepth; ++i) highest = fmaxf(highest, peaks[i]);
+#pragma unroll
+    for (int step = 1; step < kWarp; step *= 2) {
+      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, step));
+    }
+    const float shrink = fast_exp2(peak - highest);
+    peak = highest;
+    total *= shrink;
+#pragma unroll
+    for (int c = 0; c < kMergeColumns; ++c) sums[c] *= shrink;
+#pragma unroll
+    for (int i = 0; i < kMergeDepth; ++i) {
+      const float weight = fast_exp2(peaks[i] - peak);
+      total += weight * totals[i];
+#pragma unroll
+      for (int c = 0; c < kMergeColumns; ++c) sums[c] += weight * parts[i][c];
+    }
+  }
+
+  const float factor = 1 / sum_over_lanes<kWarp>(total);
+  const auto gates = unpack_bf16(gate);
+#pragma unroll
+  for (int c = 0; c < kMergeColumns; ++c) {
+    const float sum = sum_over_lanes<kWarp>(sums[c]);
+    sums[c] = used ? sum * factor * logistic(gates[c]) : 0;
+  }
+  if (lane_index() == 0) {
+    store(layer.y + head_row * kWidth + column, pack_bf16<kMergeColumns>(&sums[0]));
+  }
+}
+
+}  // namespace
+
+void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream) {
+  launch_kernel(attend_in_splits_kernel, dim3(splits.count * layer.key_heads, layer.batch),
+                kThreads, kSharedBytes, stream, layer, splits);
+}
+
+void merge_splits(const Layer& layer, const Splits& splits, Stream stream) {
+  const dim3 grid(kWidth / (kWarps * kMergeColumns), layer.heads, layer.batch);
+  launch_kernel(merge_splits_kernel, grid, kThreads, 0, stream, layer, splits);
+}
+
+}  // namespace thor_trt::gated_attention

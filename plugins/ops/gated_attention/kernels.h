@@ -1,0 +1,52 @@
+// The launchers of GatedAttention's kernels.
+#pragma once
+
+#include "core/gpu.h"
+#include "core/tensor.h"
+
+namespace thor_trt::gated_attention {
+
+constexpr int kWidth = 256;  // Of a head.
+constexpr int kRotaryPairs = 32;
+constexpr int kStepKeys = 32;
+constexpr int kMaxDecodeGroup = 16;  // The rows of one tile.
+
+// The contract's tensors; uint16_t is BF16. The caches are the outputs.
+struct Layer {
+  int32_t batch, tokens, heads, key_heads, capacity;
+  float epsilon;
+  // Each pair's angle for one position, in 2^-64 of a turn: products wrap with no loss.
+  uint64_t turns[kRotaryPairs];
+  const uint16_t* x;
+  const float *query_gain, *key_gain;
+  const int32_t *lengths, *positions;
+  uint16_t *keys, *values, *y;
+
+  constexpr int32_t group() const { return heads / key_heads; }
+  constexpr int32_t x_columns() const { return 2 * (heads + key_heads) * kWidth; }
+};
+
+// One head's attention over a part of the context, before it is divided by `total`.
+struct alignas(16) Partial {
+  float sums[kWidth];
+  float peak, total;  // The largest score, in base 2, and the sum of 2^(score - peak).
+};
+
+struct Splits {
+  int32_t count;
+  Partial* partials;  // [batch, heads, count]
+};
+
+// Copies the tokens that `from` already holds.
+void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gpu& gpu,
+                Stream stream);
+
+// Prefill is these two in turn.
+void append_to_caches(const Layer& layer, Stream stream);
+void attend_in_rows(const Layer& layer, Stream stream);
+
+// Decode is these two, for one token of each sequence. The first also appends it.
+void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream);
+void merge_splits(const Layer& layer, const Splits& splits, Stream stream);
+
+}  // namespace thor_trt::gated_attention

@@ -1,0 +1,77 @@
+// One tactic, which spreads a single token's context over the SMs, and more tokens' rows.
+#include <algorithm>
+#include <cmath>
+
+#include "core/workspace.h"
+#include "ops/gated_attention/gated_attention.h"
+#include "ops/gated_attention/kernels.h"
+
+namespace thor_trt::gated_attention {
+namespace {
+
+constexpr int kBlocksPerMultiprocessor = 2;
+constexpr int kMostBlocks = 384;  // Bounds the workspace, which is sized without a GPU.
+
+const char* arithmetic(const Attributes&) { return "bf16"; }
+
+Partial* take_partials(const Call& call, Workspace& workspace) {
+  const int64_t key_heads = call.attributes.integer("key_heads");
+  const int64_t blocks = std::max<int64_t>(kMostBlocks, call["x"].shape[0] * key_heads);
+  return workspace.take<Partial>(blocks * call.attributes.integer("heads") / key_heads);
+}
+
+void reserve(const Call& call, Workspace& workspace) { take_partials(call, workspace); }
+
+// From the capacity, not the length, so that one captured graph serves every position.
+int32_t count_splits(const Layer& layer, const Gpu& gpu) {
+  const int blocks = std::min(kBlocksPerMultiprocessor * gpu.multiprocessors, kMostBlocks);
+  return std::clamp(blocks / (layer.batch * layer.key_heads), 1,
+                    ceil_div(layer.capacity, kStepKeys));
+}
+
+Layer describe(const Call& call) {
+  Layer layer;
+  layer.batch = static_cast<int32_t>(call["x"].shape[0]);
+  layer.tokens = static_cast<int32_t>(call["x"].shape[1]);
+  layer.heads = call.attributes.integer("heads");
+  layer.key_heads = call.attributes.integer("key_heads");
+  layer.capacity = static_cast<int32_t>(call["key_cache"].shape[2]);
+  layer.epsilon = call.attributes.real("epsilon");
+  const double theta = call.attributes.real("rope_theta");
+  for (int pair = 0; pair < kRotaryPairs; ++pair) {
+    const double radians = std::pow(theta, -static_cast<double>(pair) / kRotaryPairs);
+    layer.turns[pair] = static_cast<uint64_t>(radians / (2 * M_PI) * 0x1p64);
+  }
+  layer.x = call.data<uint16_t>("x");
+  layer.query_gain = call.data<float>("query_gain");
+  layer.key_gain = call.data<float>("key_gain");
+  layer.lengths = call.data<int32_t>("lengths");
+  layer.positions = call.data<int32_t>("positions");
+  layer.keys = call.data<uint16_t>("next_key_cache");
+  layer.values = call.data<uint16_t>("next_value_cache");
+  layer.y = call.data<uint16_t>("y");
+  return layer;
+}
+
+void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
+  const Layer layer = describe(call);
+  const auto *keys = call.data<uint16_t>("key_cache"), *values = call.data<uint16_t>("value_cache");
+  if (keys != layer.keys) copy_cache(layer, keys, layer.keys, gpu, stream);
+  if (values != layer.values) copy_cache(layer, values, layer.values, gpu, stream);
+  if (layer.tokens == 1 && layer.group() <= kMaxDecodeGroup) {
+    const Splits splits{count_splits(layer, gpu), take_partials(call, workspace)};
+    attend_in_splits(layer, splits, stream);
+    merge_splits(layer, splits, stream);
+  } else {
+    append_to_caches(layer, stream);
+    attend_in_rows(layer, stream);
+  }
+}
+
+}  // namespace
+
+std::vector<Tactic> tactics() {
+  return {{kPortableTactic, "portable", refuses_before_ampere, arithmetic, reserve, launch}};
+}
+
+}  // namespace thor_trt::gated_attention

@@ -1,0 +1,70 @@
+// The launchers of GatedDeltaNet's kernels.
+#pragma once
+
+#include "core/gpu.h"
+#include "core/tensor.h"
+
+namespace thor_trt::gated_delta_net {
+
+constexpr int kWidth = 128;  // Of a head.
+constexpr int kTaps = 4;
+constexpr int kHistory = kTaps - 1;
+constexpr int kChunkTokens = 64;
+
+// The contract's tensors; uint16_t is BF16. A next state may be the same buffer as its state.
+struct Layer {
+  int32_t batch, tokens, key_heads, value_heads;
+  int64_t x_columns, gates_columns;
+  float epsilon;
+  const uint16_t *x, *gates, *conv_weight, *conv_state;  // `gates` points at the first b.
+  const float *a_log, *dt_bias, *norm_gain, *state;
+  const int32_t *lengths, *positions;
+  uint16_t *y, *next_conv_state;
+  float* next_state;
+
+  constexpr int32_t group() const { return value_heads / key_heads; }
+  constexpr int32_t conv_width() const { return (2 * key_heads + value_heads) * kWidth; }
+  constexpr int32_t chunks() const { return ceil_div(tokens, kChunkTokens); }
+};
+
+// One chunk of one key head, in FP16, after the convolution and the L2 norm.
+struct KeyChunk {
+  uint16_t q[kChunkTokens][kWidth];
+  uint16_t k[kChunkTokens][kWidth];
+};
+
+// A lower triangular 64x64 matrix: ten FP16 tiles, row by row, each as a warp holds it.
+struct Triangle {
+  uint32_t tiles[10][32][4];
+};
+
+// With G the running sum of g in a chunk, and D[i, j] = exp(G[i] - G[j]) for i >= j:
+struct Mixing {
+  Triangle solve;                  // D * inverse(diag(1 / beta) + strictly lower part of K K^T)
+  Triangle scores;                 // D * Q K^T
+  float from_start[kChunkTokens];  // exp(G)
+  float to_end[kChunkTokens];      // exp(G[last] - G)
+};
+
+// One chunk of one value head.
+struct ValueChunk {
+  Mixing mixing;
+  uint16_t v[kChunkTokens][kWidth];
+};
+
+// Each is [batch, heads, chunks].
+struct Chunks {
+  KeyChunk* keys;
+  ValueChunk* values;
+};
+
+// The whole op, for one token of each sequence.
+void decode(const Layer& layer, const Gpu& gpu, Stream stream);
+
+// The whole op for any number of tokens is these three in turn. The scan leaves the rule's output
+// in `y`, where `finish` norms and gates it; `finish` also advances the convolution's state.
+void prepare_chunks(const Layer& layer, const Chunks& chunks, Stream stream);
+void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu& gpu, Stream stream);
+void finish(const Layer& layer, Stream stream);
+
+}  // namespace thor_trt::gated_delta_net

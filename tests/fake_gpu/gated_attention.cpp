@@ -1,0 +1,51 @@
+#include "fake_gpu.h"
+#include "ops/gated_attention/kernels.h"
+
+namespace thor_trt::gated_attention {
+namespace {
+
+using namespace fake_gpu;
+
+int64_t cache_bytes(const Layer& layer) {
+  return int64_t{2} * layer.batch * layer.key_heads * layer.capacity * kWidth;
+}
+
+int64_t partial_bytes(const Layer& layer, const Splits& splits) {
+  return int64_t{sizeof(Partial)} * layer.batch * layer.heads * splits.count;
+}
+
+}  // namespace
+
+void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gpu&, Stream) {
+  count_launch();
+  read(from, cache_bytes(layer));
+  write(to, cache_bytes(layer));
+}
+
+void append_to_caches(const Layer& layer, Stream) {
+  count_launch();
+  read(layer.x, int64_t{2} * layer.batch * layer.tokens * layer.x_columns());
+  read(layer.key_gain, 4 * kWidth);
+  read(layer.lengths, 4 * layer.batch);
+  read(layer.positions, 4 * layer.batch);
+  write(layer.keys, cache_bytes(layer));
+  write(layer.values, cache_bytes(layer));
+}
+
+void attend_in_rows(const Layer& layer, Stream) {
+  count_launch();
+  read(layer.query_gain, 4 * kWidth);
+  write(layer.y, int64_t{2} * layer.batch * layer.tokens * layer.heads * kWidth);
+}
+
+void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream) {
+  append_to_caches(layer, stream);
+  write(splits.partials, partial_bytes(layer, splits));
+}
+
+void merge_splits(const Layer& layer, const Splits& splits, Stream stream) {
+  read(splits.partials, partial_bytes(layer, splits));
+  attend_in_rows(layer, stream);
+}
+
+}  // namespace thor_trt::gated_attention

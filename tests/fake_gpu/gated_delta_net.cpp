@@ -1,0 +1,60 @@
+#include "fake_gpu.h"
+#include "ops/gated_delta_net/kernels.h"
+
+namespace thor_trt::gated_delta_net {
+namespace {
+
+using namespace fake_gpu;
+
+int64_t rows(const Layer& layer) { return int64_t{layer.batch} * layer.tokens; }
+
+int64_t chunk_count(const Layer& layer) { return int64_t{layer.batch} * layer.chunks(); }
+
+void read_inputs(const Layer& layer) {
+  read(layer.x, 2 * rows(layer) * layer.x_columns);
+  read(layer.gates, 2 * ((rows(layer) - 1) * layer.gates_columns + 2 * layer.value_heads));
+  read(layer.conv_weight, 2 * kTaps * layer.conv_width());
+  read(layer.a_log, 4 * layer.value_heads);
+  read(layer.dt_bias, 4 * layer.value_heads);
+  read(layer.lengths, 4 * layer.batch);
+  read(layer.positions, 4 * layer.batch);
+}
+
+void advance_state(const Layer& layer) {
+  const int64_t bytes = int64_t{4} * layer.batch * layer.value_heads * kWidth * kWidth;
+  read(layer.state, bytes);
+  write(layer.next_state, bytes);
+}
+
+}  // namespace
+
+void prepare_chunks(const Layer& layer, const Chunks& chunks, Stream) {
+  count_launch();
+  read_inputs(layer);
+  write(chunks.keys, chunk_count(layer) * layer.key_heads * sizeof(KeyChunk));
+  write(chunks.values, chunk_count(layer) * layer.value_heads * sizeof(ValueChunk));
+}
+
+void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
+  count_launch();
+  read(chunks.keys, chunk_count(layer) * layer.key_heads * sizeof(KeyChunk));
+  read(chunks.values, chunk_count(layer) * layer.value_heads * sizeof(ValueChunk));
+  advance_state(layer);
+}
+
+void finish(const Layer& layer, Stream) {
+  count_launch();
+  const int64_t conv_bytes = int64_t{2} * layer.batch * kHistory * layer.conv_width();
+  read(layer.norm_gain, 4 * kWidth);
+  read(layer.conv_state, conv_bytes);
+  write(layer.next_conv_state, conv_bytes);
+  write(layer.y, 2 * rows(layer) * layer.value_heads * kWidth);
+}
+
+void decode(const Layer& layer, const Gpu&, Stream stream) {
+  read_inputs(layer);
+  advance_state(layer);
+  finish(layer, stream);
+}
+
+}  // namespace thor_trt::gated_delta_net
