@@ -1,4 +1,4 @@
-"""The definition of `GatedAttention`: FP32 throughout, but for the normed queries and the caches."""
+"""The definition of `GatedAttention`: FP32, but for the normed queries and the caches."""
 
 from __future__ import annotations
 
