@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.dry_run:
             from engines import planning, trtexec
 
-            print(trtexec.script(planning.plan_jobs(args.bundle, args.size, args.frames)))
+            jobs = planning.plan_jobs(args.bundle, args.size, args.frames, args.max_context)
+            print(trtexec.script(jobs))
         else:
             cli.build_from_args(args.bundle, args)
     except Error as error:

@@ -21,10 +21,15 @@ from thor_trt.errors import Error
 
 
 def build(
-    bundle: Path, sizes: Sequence[Size] | None, frames: int | None, *, allow_portable: bool
+    bundle: Path,
+    sizes: Sequence[Size] | None,
+    frames: int | None,
+    max_context: int | None,
+    *,
+    allow_portable: bool,
 ) -> None:
     """Writes `<part>.engine` into the bundle. A failure leaves that part's old engine as it was."""
-    jobs = plan_jobs(bundle, sizes, frames)
+    jobs = plan_jobs(bundle, sizes, frames, max_context)
     version = toolchain.version(toolchain.import_tensorrt())
     if ops := {op for job in jobs for op in job.plugins.values()}:
         preflight.check_plugins(version, ops, allow_portable=allow_portable)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engines import toolchain
 from engines.profiles import Size
+from thor_trt.runtime.context import DEFAULT_CONTEXT
 
 
 def add_build_options(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,12 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
         help="the longest video, in frames (default: 81, or 121 for TI2V)",
     )
     group.add_argument(
+        "--max-context",
+        type=int,
+        metavar="N",
+        help=f"the tokens that a language model's cache holds (default: {DEFAULT_CONTEXT})",
+    )
+    group.add_argument(
         "--allow-portable",
         action="store_true",
         help="build even where this GPU has only the slower portable kernels",
@@ -41,7 +48,7 @@ def can_build() -> bool:
 def build_from_args(bundle: Path, args: argparse.Namespace) -> None:
     from engines.build import build
 
-    build(bundle, args.size, args.frames, allow_portable=args.allow_portable)
+    build(bundle, args.size, args.frames, args.max_context, allow_portable=args.allow_portable)
 
 
 def build_command(bundle: Path, args: argparse.Namespace) -> str:
@@ -52,6 +59,8 @@ def build_command(bundle: Path, args: argparse.Namespace) -> str:
         words += ["--size", str(size)]
     if args.frames is not None:
         words += ["--frames", str(args.frames)]
+    if args.max_context is not None:
+        words += ["--max-context", str(args.max_context)]
     # Thor has no tuned tactics in this release, so the build would stop without this.
     return shlex.join([*words, "--allow-portable"])
 

@@ -57,7 +57,7 @@ def check_volumes(model: onnx.ModelProto, inputs: Shapes, label: str) -> None:
         if math.prod(shape) >= ELEMENT_LIMIT:
             raise Error(
                 f"at {label}, the tensor {name!r} has the shape {list(shape)}, and TensorRT needs "
-                "fewer than 2^31 elements. Use a smaller --size or fewer --frames."
+                "fewer than 2^31 elements. Use a smaller --size, --frames or --max-context."
             )
 
 

@@ -1,4 +1,4 @@
-"""Video sizes and lengths as ranges of a Wan transformer's input shapes."""
+"""Video sizes and context lengths as ranges of a graph's input shapes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from thor_trt.errors import Error
+from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS, cache_capacity
 
 Shapes = dict[str, tuple[int, ...]]
 DeclaredShapes = Mapping[str, tuple[int | None, ...]]  # None stands for a dynamic dimension.
@@ -51,7 +52,7 @@ def wan_profiles(
             "encoder_hidden_states": (1, config["text_tokens"], None),
         }
         return {
-            name: _resolve(name, declared, dynamic.get(name, ()))
+            name: _resolve(name, declared, dynamic.get(name, ()), "Wan transformer")
             for name, declared in inputs.items()
             if None in declared
         }
@@ -62,6 +63,39 @@ def wan_profiles(
         longest = shapes(size, (frames - 1) // frame_stride + 1)
         profiles.append(Profile(f"{size}, up to {frames} frames", shapes(size, 1), longest))
     return profiles
+
+
+def qwen_profiles(
+    config: Mapping[str, Any],
+    inputs: DeclaredShapes,
+    sizes: Sequence[Size] | None,
+    frames: int | None,
+    max_context: int | None,
+) -> list[Profile]:
+    """Prefill, then decode, for one sequence. They share the state, so its size is fixed."""
+    if sizes or frames is not None:
+        raise Error("--size and --frames are for video. A language model takes --max-context.")
+    capacity = cache_capacity(max_context, config["max_positions"])
+
+    def shapes(tokens: int, rows: int) -> Shapes:
+        dynamic = {"input_ids": (1, tokens), "logit_rows": (rows,)}
+        state = (1, None, capacity, None)  # Only the caches have a second dynamic size.
+        return {
+            name: _resolve(name, declared, dynamic.get(name, state[: len(declared)]), "Qwen model")
+            for name, declared in inputs.items()
+        }
+
+    tokens = min(PREFILL_TOKENS, capacity)
+    longest, single = shapes(tokens, min(LOGIT_ROWS, tokens)), shapes(1, 1)
+    return [
+        Profile(f"prefill, up to {tokens} tokens a call", single, longest),
+        Profile(f"decode, in a context of {capacity}", single, single),
+    ]
+
+
+def refuse_max_context(max_context: int | None) -> None:
+    if max_context is not None:
+        raise Error("--max-context is for language models. Wan takes --size and --frames.")
 
 
 def _default_sizes(step: Size) -> list[Size]:
@@ -88,10 +122,10 @@ def _check_frames(frames: int, stride: int) -> None:
 
 
 def _resolve(
-    name: str, declared: tuple[int | None, ...], dynamic: tuple[int | None, ...]
+    name: str, declared: tuple[int | None, ...], dynamic: tuple[int | None, ...], model: str
 ) -> tuple[int, ...]:
     pairs = zip(declared, dynamic, strict=False)
     shape = tuple(size for fixed, free in pairs if (size := fixed or free) is not None)
     if not len(shape) == len(declared) == len(dynamic):
-        raise Error(f"the input {name!r} is not one of a Wan transformer. Export the model again.")
+        raise Error(f"the input {name!r} is not one of a {model}. Export the model again.")
     return shape

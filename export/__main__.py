@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engines.cli import add_build_options
+from engines.profiles import refuse_max_context
+from export.qwen import options as qwen_options
 from export.wan import options as wan_options
 from thor_trt.errors import Error
 
@@ -45,7 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_output_options(wan, Path("out/wan22"))
     wan.set_defaults(run=_export_wan)
 
-    verify = command("verify", "Compare a bundle with diffusers; exit with 1 past the tolerance.")
+    qwen = command("qwen3-next", "Export Qwen3-Next, or the text model of Qwen3.5.")
+    qwen_options.add_options(qwen)
+    _add_output_options(qwen, Path("out/qwen"))
+    qwen.set_defaults(run=_export_qwen)
+
+    verify = command(
+        "verify", "Compare a bundle with diffusers or transformers; exit with 1 past the tolerance."
+    )
     verify.add_argument("bundle", type=Path, metavar="DIR")
     verify.add_argument(
         "--model", metavar="M", help="the checkpoint; needed if the bundle came from a folder"
@@ -80,6 +89,7 @@ def _add_output_options(parser: argparse.ArgumentParser, default_out: Path) -> N
 
 def _export_wan(args: argparse.Namespace) -> int:
     options = wan_options.resolve_options(args)
+    refuse_max_context(args.max_context)
     if not args.model:
         choice = f"--precision {options.precision}" if options.plugins else "--no-plugins"
         print(
@@ -94,10 +104,23 @@ def _export_wan(args: argparse.Namespace) -> int:
     return 0
 
 
-def _verify(args: argparse.Namespace) -> int:
-    from thor_trt.bundle import read_manifest
+def _export_qwen(args: argparse.Namespace) -> int:
+    options = qwen_options.resolve_options(args)
+    if args.model is None:
+        choice = f"--precision {args.precision}" + (f" --dense {args.dense}" if args.dense else "")
+        print(
+            "No --model was given, so this is a built-in miniature of Qwen3-Next with random "
+            "weights.\nFor the real model:\n"
+            f"  python -m export qwen3-next --model {qwen_options.EXAMPLE_MODEL} {choice}",
+            flush=True,
+        )
+    from export.qwen import command
 
-    read_manifest(args.bundle)  # A wrong folder is reported before the slow imports.
+    command.run(args, options)
+    return 0
+
+
+def _verify(args: argparse.Namespace) -> int:
     from export.verify import verify
 
     return 0 if verify(args.bundle, args.model, args.backend) else PAST_TOLERANCE

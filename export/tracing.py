@@ -41,7 +41,7 @@ def trace_without_weights(
         program = torch.onnx.export(
             module,
             kwargs=dict(inputs),
-            dynamic_shapes=dict(axes),
+            dynamic_shapes=dict(axes) or None,
             output_names=list(outputs),
             opset_version=TRACE_OPSET,
             optimize=False,  # It would read the weights.

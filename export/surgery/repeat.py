@@ -1,8 +1,8 @@
-"""Grow a graph of one block into a graph of many."""
+"""Grow a graph with one block of each kind into a graph of many."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -11,25 +11,35 @@ from export.surgery.weights import Weight
 
 
 def repeat_block(graph: gs.Graph, count: int, boundary: Callable[[int], str], prefix: str) -> None:
-    """Chain `count` copies of the nodes from the tensor `boundary(0)` to `boundary(1)`.
+    repeat_blocks(graph, [0] * count, boundary, prefix)
 
-    Copy i has the weights `{prefix}.i.*` for `{prefix}.0.*`, and its nodes are named likewise.
+
+def repeat_blocks(
+    graph: gs.Graph, kinds: Sequence[int], boundary: Callable[[int], str], prefix: str
+) -> None:
+    """Chain copies of blocks. Kind k is the nodes from the tensor `boundary(k)` to the next.
+
+    Copy i has the weights `{prefix}.i.*` for `{prefix}.k.*`, and its nodes are named likewise.
     What depends on neither the block's input nor its weights is computed once.
     """
     tensors = graph.tensors()
-    first, last = tensors[boundary(0)], tensors[boundary(1)]
-    own = f"{prefix}.0."
-    weights = [tensor for name, tensor in tensors.items() if name.startswith(own)]
-    inside = downstream([first, *weights], through_shapes=True) & upstream([last])
-    nodes = [n for n in graph.nodes if any(t.name in inside and t is not first for t in n.outputs)]
-    followers = list(last.outputs)
+    ends = [tensors[boundary(kind)] for kind in range(max(kinds) + 2)]
+    blocks = []
+    for kind, first in enumerate(ends[:-1]):
+        weights = [x for name, x in tensors.items() if name.startswith(f"{prefix}.{kind}.")]
+        inside = downstream([first, *weights], through_shapes=True) & upstream([ends[kind + 1]])
+        inside.discard(first.name)
+        blocks.append(
+            (weights, [n for n in graph.nodes if any(t.name in inside for t in n.outputs)])
+        )
+    followers = list(ends[-1].outputs)
 
-    stream = first
-    for index in range(count):
-        scope = f"{prefix}.{index}."
-        copies = {first.name: stream}
+    stream = ends[0]
+    for index, kind in enumerate(kinds):
+        scope, last, (weights, nodes) = f"{prefix}.{index}.", ends[kind + 1], blocks[kind]
+        copies = {ends[kind].name: stream}
         for weight in weights:
-            name = scope + weight.name.removeprefix(own)
+            name = scope + weight.name.removeprefix(f"{prefix}.{kind}.")
             copies[weight.name] = Weight(name, weight.data_type, weight.shape)
         for node in nodes:
             for tensor in node.outputs:
@@ -38,13 +48,14 @@ def repeat_block(graph: gs.Graph, count: int, boundary: Callable[[int], str], pr
             inputs = [copies.get(tensor.name, tensor) for tensor in node.inputs]
             outputs = [copies[tensor.name] for tensor in node.outputs]
             graph.nodes.append(
-                gs.Node(node.op, scope + node.name, dict(node.attrs), inputs, outputs)
+                gs.Node(node.op, scope + node.name, dict(node.attrs), inputs, outputs, node.domain)
             )
         stream = copies[last.name]
 
     for node in followers:
-        node.inputs = [stream if tensor is last else tensor for tensor in node.inputs]
-    for node in nodes:  # The copies took the originals' names, so these must go now.
-        node.inputs.clear()
-        node.outputs.clear()
+        node.inputs = [stream if tensor is ends[-1] else tensor for tensor in node.inputs]
+    for _, nodes in blocks:  # The copies took the originals' names, so these must go now.
+        for node in nodes:
+            node.inputs.clear()
+            node.outputs.clear()
     graph.cleanup().toposort()

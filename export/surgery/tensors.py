@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
@@ -79,7 +80,11 @@ def upstream(sinks: Iterable[gs.Tensor]) -> set[str]:
     return names
 
 
-def evaluate(tensor: gs.Tensor, given: Mapping[str, Tensor]) -> Tensor:
+def evaluate(
+    tensor: gs.Tensor,
+    given: Mapping[str, Tensor],
+    ops: Mapping[str, Callable[..., Any]] = STANDARD_OPS,
+) -> Tensor:
     """The value of `tensor`. Raises LookupError if constants and `given` do not determine it."""
     values = dict(given)
 
@@ -88,9 +93,9 @@ def evaluate(tensor: gs.Tensor, given: Mapping[str, Tensor]) -> Tensor:
             return values[wanted.name]
         if isinstance(wanted, gs.Constant) and not isinstance(wanted, Weight):
             return read_inline(OnnxExporter.export_tensor_proto(wanted))
-        if not wanted.inputs or (node := producer(wanted)).op not in STANDARD_OPS:
+        if not wanted.inputs or (node := producer(wanted)).op not in ops:
             raise LookupError(f"it depends on {wanted.name}")
-        results = STANDARD_OPS[node.op](*map(value_of, node.inputs), **node.attrs)
+        results = ops[node.op](*map(value_of, node.inputs), **node.attrs)
         names = [output.name for output in node.outputs]
         values.update(
             zip(names, [results] if isinstance(results, Tensor) else results, strict=True)

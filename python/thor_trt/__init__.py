@@ -1,12 +1,13 @@
-"""Run Wan2.2 on Jetson Thor through TensorRT plugins."""
+"""Run Wan2.2 and Qwen3-Next on Jetson Thor through TensorRT plugins."""
 
 import importlib
 from types import ModuleType
 
 from thor_trt.errors import Error
+from thor_trt.runtime.language_model import LanguageModel
 from thor_trt.runtime.loading import load
 
-__all__ = ["Error", "load"]
+__all__ = ["Error", "LanguageModel", "load"]
 
 
 def __getattr__(name: str) -> ModuleType:

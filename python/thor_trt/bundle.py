@@ -32,7 +32,7 @@ class Manifest(TypedDict):
 
 # A schema is a type, a dict of schemas for required keys, or a list of schemas, one per element.
 _COMMON_SCHEMA = {"model": str, "source": dict, "parts": dict, "files": dict}
-_MODEL_SCHEMAS = {
+_MODEL_SCHEMAS: dict[str, Any] = {
     "wan22": {
         "options": {"precision": str, "attention": str, "sparsity": float, "plugins": bool},
         "config": {
@@ -41,7 +41,12 @@ _MODEL_SCHEMAS = {
             "per_frame_timestep": bool,
             "text_tokens": int,
         },
-    }
+    },
+    "qwen3-next": {
+        "options": {"precision": str, "dense": str},
+        "config": {"max_positions": int, "stop_tokens": list},
+        "parts": {"decoder": dict},
+    },
 }
 _COPY_AGAIN = "Copy the bundle again, or export it again."
 

@@ -136,13 +136,14 @@ def test_dry_run_needs_neither_tensorrt_nor_the_library(tmp_path, capsys, no_ten
 
 @pytest.mark.parametrize("name", ["out/wan22", "my model; $(x)", "-out"])
 def test_command_for_thor_parses_back(name, monkeypatch):
-    asked = argparse.Namespace(size=[Size(64, 32)], frames=9)
+    asked = argparse.Namespace(size=[Size(64, 32)], frames=9, max_context=77)
     seen = []
     monkeypatch.setattr(cli, "build_from_args", lambda *arguments: seen.extend(arguments))
     path = Path(name)
     assert main(shlex.split(cli.build_command(path, asked))[3:]) == 0
     bundle, args = seen
     assert (bundle, args.size, args.frames, args.allow_portable) == (path, asked.size, 9, True)
+    assert args.max_context == 77
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What runs a bundle. `thor_trt.load` is the only public entry."""
+"""What runs a bundle. `thor_trt.load` and `thor_trt.LanguageModel` are the public entries."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from thor_trt.runtime.wan_transformer import WanTransformer
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
+_ENTRIES = {"wan22": "thor_trt.load", "qwen3-next": "thor_trt.LanguageModel"}
 _LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in NVFP4.
 
 
@@ -59,9 +60,17 @@ def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
 
     `backend` is "cuda", "reference" (PyTorch on the CPU) or "auto", which prints its choice.
     """
+    manifest, backend = open_bundle(folder, backend, "wan22")
+    return Bundle(Path(folder).resolve(), manifest, backend)
+
+
+def open_bundle(folder: str | os.PathLike[str], backend: str, model: str) -> tuple[Manifest, str]:
+    """The manifest of a bundle of `model`, and the backend that will run it."""
     if backend not in BACKENDS:
         raise Error(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}.")
     manifest = read_manifest(folder)
+    if (found := manifest["model"]) != model:
+        raise Error(f"{folder} holds a {found} model. Open it with {_ENTRIES[found]}.")
     if backend == "tensorrt":
         raise Error(
             "this release builds TensorRT engines but does not run them from Python. "
@@ -69,9 +78,7 @@ def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
         )
     if backend == "cuda" and (obstacle := _why_not_cuda()):
         raise Error(f"the backend 'cuda' cannot run: {obstacle}")
-    if backend == "auto":
-        backend = _choose_backend(manifest)
-    return Bundle(Path(folder).resolve(), manifest, backend)
+    return manifest, _choose_backend(manifest) if backend == "auto" else backend
 
 
 def _choose_backend(manifest: Manifest) -> str:

@@ -1,0 +1,1 @@
+"""Export Qwen3-Next and the text models of Qwen3.5."""

@@ -1,0 +1,234 @@
+"""A Qwen text model's config: what we accept, and the tensors that it implies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from thor_trt.contracts import Shape
+from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
+from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
+from thor_trt.errors import Error
+
+NEXT, DENSE_3_5, MOE_3_5 = "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
+
+# Our names for the sizes, and those of config.json.
+_SIZES = {
+    "vocabulary": "vocab_size",
+    "width": "hidden_size",
+    "max_positions": "max_position_embeddings",
+    "heads": "num_attention_heads",
+    "key_heads": "num_key_value_heads",
+    "delta_key_heads": "linear_num_key_heads",
+    "delta_value_heads": "linear_num_value_heads",
+}
+_MLP_SIZES = {"mlp_width": "intermediate_size"}
+_MOE_SIZES = {
+    "experts": "num_experts",
+    "chosen_experts": "num_experts_per_tok",
+    "expert_width": "moe_intermediate_size",
+    "shared_width": "shared_expert_intermediate_size",
+}
+# The same in every release. Another value is another architecture.
+_FIXED = {
+    "head_dim": GATED_HEAD_WIDTH,
+    "linear_key_head_dim": DELTA_HEAD_WIDTH,
+    "linear_value_head_dim": DELTA_HEAD_WIDTH,
+    "linear_conv_kernel_dim": CONV_TAPS,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "attn_output_gate": True,
+    "norm_topk_prob": True,
+    "use_sliding_window": False,
+}
+_FIXED_ROPE = {"rope_type": "default", "partial_rotary_factor": ROTARY_WIDTH / GATED_HEAD_WIDTH}
+_MIXERS = ("linear_attention", "full_attention")
+_MAX_LAYERS = _MAX_EXPERTS = 1024  # So that a damaged config fails at once.
+_SUPPORTED = "Use a Qwen3-Next or Qwen3.5 checkpoint in transformers' layout."
+
+
+class Layer(NamedTuple):
+    has_attention: bool  # Else DeltaNet.
+    has_experts: bool  # Else one gated MLP.
+
+
+@dataclass(frozen=True)
+class Config:
+    family: str
+    layers: tuple[Layer, ...]
+    vocabulary: int
+    width: int
+    max_positions: int
+    heads: int
+    key_heads: int
+    delta_key_heads: int
+    delta_value_heads: int
+    epsilon: float
+    rope_theta: float
+    tied_head: bool
+    mlp_width: int = 0
+    experts: int = 0
+    chosen_experts: int = 0
+    expert_width: int = 0
+    shared_width: int = 0
+
+    def to_transformers(self) -> dict[str, Any]:
+        """The content of a `config.json` for the text model."""
+        sizes = {
+            key: getattr(self, name) for name, key in (_SIZES | _MLP_SIZES | _MOE_SIZES).items()
+        }
+        stored = {key: size for key, size in sizes.items() if size} | {
+            "model_type": self.family,
+            "num_hidden_layers": len(self.layers),
+            "layer_types": [_MIXERS[layer.has_attention] for layer in self.layers],
+            "rms_norm_eps": self.epsilon,
+            "rope_parameters": _FIXED_ROPE | {"rope_theta": self.rope_theta},
+            "tie_word_embeddings": self.tied_head,
+        }
+        if self.family == NEXT:
+            stored["mlp_only_layers"] = [i for i, x in enumerate(self.layers) if not x.has_experts]
+        return stored
+
+
+def parse_config(stored: Mapping[str, Any], where: str) -> Config:
+    """From the content of a `config.json`, in the spelling of transformers 4 or 5."""
+    nested = stored.get("text_config")
+    text = {**stored, **nested} if isinstance(nested, dict) else stored
+    family = text.get("model_type")
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        family += "_text"
+    if family not in (NEXT, DENSE_3_5, MOE_3_5):
+        raise Error(f"{where} describes a model of the type {family!r}. {_SUPPORTED}")
+    if text.get("quantization_config"):
+        raise quantised(where)
+    _check_fixed(text, _FIXED, where)
+    rope = _rope_parameters(text, where)
+    layers = _layers(text, family, where)
+    keys = dict(_SIZES)
+    for layer in set(layers):
+        keys |= _MOE_SIZES if layer.has_experts else _MLP_SIZES
+    config = Config(
+        family,
+        layers,
+        epsilon=_positive_real(text, "rms_norm_eps", where),
+        rope_theta=_positive_real(rope, "rope_theta", where),
+        tied_head=bool(stored.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        **{name: _count(text, key, where) for name, key in keys.items()},
+    )
+    if config.heads % config.key_heads or config.delta_value_heads % config.delta_key_heads:
+        raise Error(f"{where}: the key heads do not divide the other heads. {_SUPPORTED}")
+    if not config.chosen_experts <= config.experts <= _MAX_EXPERTS:
+        raise Error(
+            f"{where} chooses {config.chosen_experts} of {config.experts} experts; there must be "
+            f"at least as many as are chosen, and at most {_MAX_EXPERTS}. {_SUPPORTED}"
+        )
+    return config
+
+
+def quantised(where: str) -> Error:
+    return Error(
+        f"{where} describes quantised weights, which this release does not read. Export from the "
+        "BF16 checkpoint; --precision quantises it."
+    )
+
+
+def _check_fixed(stored: Mapping[str, Any], fixed: Mapping[str, Any], where: str) -> None:
+    for key, required in fixed.items():
+        if stored.get(key, required) != required:
+            raise Error(
+                f"{where}: {key} is {stored[key]!r}; only {required!r} is supported. {_SUPPORTED}"
+            )
+
+
+def _count(stored: Mapping[str, Any], key: str, where: str, default: int | None = None) -> int:
+    value = stored.get(key, default)
+    if type(value) is not int or value < 1:
+        raise Error(f"{where}: {key} is {value!r}; it must be a positive integer.")
+    return value
+
+
+def _positive_real(stored: Mapping[str, Any], key: str, where: str) -> float:
+    value = stored.get(key)
+    if not isinstance(value, int | float) or not 0 < value < 1e30:
+        raise Error(f"{where}: {key} is {value!r}; it must be a positive number.")
+    return float(value)
+
+
+def _rope_parameters(text: Mapping[str, Any], where: str) -> dict[str, Any]:
+    rope = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
+    for key in ("rope_parameters", "rope_scaling"):
+        if not isinstance(inner := text.get(key) or {}, dict):
+            raise Error(f"{where}: {key} is {inner!r}; it must be an object or null.")
+        rope |= inner
+    _check_fixed(rope, _FIXED_ROPE | {"type": "default"}, where)
+    return rope
+
+
+def _layers(text: Mapping[str, Any], family: str, where: str) -> tuple[Layer, ...]:
+    count = _count(text, "num_hidden_layers", where)
+    if count > _MAX_LAYERS:
+        raise Error(f"{where}: num_hidden_layers is {count}; the limit is {_MAX_LAYERS}.")
+    if (mixers := text.get("layer_types")) is None:
+        interval = _count(text, "full_attention_interval", where, 4)
+        mixers = [_MIXERS[(index + 1) % interval == 0] for index in range(count)]
+    if (
+        not isinstance(mixers, list)
+        or len(mixers) != count
+        or any(x not in _MIXERS for x in mixers)
+    ):
+        raise Error(f"{where}: layer_types must give {' or '.join(_MIXERS)} for {count} layers.")
+    experts = [family == MOE_3_5] * count
+    if family == NEXT and text.get("num_experts") != 0:
+        step = _count(text, "decoder_sparse_step", where, 1)
+        if not isinstance(dense := text.get("mlp_only_layers") or [], list):
+            raise Error(f"{where}: mlp_only_layers is {dense!r}; it must be a list.")
+        experts = [index not in dense and (index + 1) % step == 0 for index in range(count)]
+    return tuple(Layer(x == "full_attention", y) for x, y in zip(mixers, experts, strict=True))
+
+
+def tensor_shapes(config: Config) -> dict[str, Shape]:
+    """The text model's keys and shapes, with experts one by one and no head if it is tied."""
+    table = (config.vocabulary, config.width)
+    shapes: dict[str, Shape] = {EMBEDDING: table, "model.norm.weight": (config.width,)}
+    if not config.tied_head:
+        shapes[HEAD] = table
+    kinds = {layer: _layer_shapes(config, layer) for layer in set(config.layers)}
+    for index, layer in enumerate(config.layers):
+        shapes |= {f"model.layers.{index}.{key}": shape for key, shape in kinds[layer].items()}
+    return shapes
+
+
+def _layer_shapes(config: Config, layer: Layer) -> dict[str, Shape]:
+    width = config.width
+    weights: dict[str, Shape] = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    vectors: dict[str, Shape] = {}
+    if layer.has_attention:
+        queries, keys = config.heads * GATED_HEAD_WIDTH, config.key_heads * GATED_HEAD_WIDTH
+        for name, rows in {"q": 2 * queries, "k": keys, "v": keys}.items():
+            weights[f"self_attn.{name}_proj"] = (rows, width)
+        weights["self_attn.o_proj"] = (width, queries)
+        weights["self_attn.q_norm"] = weights["self_attn.k_norm"] = (GATED_HEAD_WIDTH,)
+    else:
+        heads = config.delta_value_heads
+        values = heads * DELTA_HEAD_WIDTH
+        qkv = 2 * config.delta_key_heads * DELTA_HEAD_WIDTH + values
+        flat = {"qkv": qkv, "z": values, "b": heads, "a": heads}
+        interleaved = {"qkvz": qkv + values, "ba": 2 * heads}
+        for name, rows in (interleaved if config.family == NEXT else flat).items():
+            weights[f"linear_attn.in_proj_{name}"] = (rows, width)
+        weights["linear_attn.conv1d"] = (qkv, 1, CONV_TAPS)
+        weights["linear_attn.norm"] = (DELTA_HEAD_WIDTH,)
+        weights["linear_attn.out_proj"] = (width, values)
+        vectors = {"linear_attn.A_log": (heads,), "linear_attn.dt_bias": (heads,)}
+    mlps = {"mlp": config.mlp_width}
+    if layer.has_experts:
+        weights |= {"mlp.gate": (config.experts, width), "mlp.shared_expert_gate": (1, width)}
+        mlps = {f"mlp.experts.{index}": config.expert_width for index in range(config.experts)}
+        mlps["mlp.shared_expert"] = config.shared_width
+    for name, hidden in mlps.items():
+        weights[f"{name}.gate_proj"] = weights[f"{name}.up_proj"] = (hidden, width)
+        weights[f"{name}.down_proj"] = (width, hidden)
+    return {f"{name}.weight": shape for name, shape in weights.items()} | vectors

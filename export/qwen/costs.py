@@ -1,0 +1,54 @@
+"""What a bundle stores and what a decoded token reads, from the config alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from export.qwen.config import EMBEDDING, HEAD, Config, tensor_shapes
+from export.qwen.options import Options
+from thor_trt.contracts import Shape
+from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
+from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
+
+THOR_BYTES_PER_SECOND = 273e9
+
+_BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "fp8": 1, "bf16": 2}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In bytes. All but `stored` are for one token of one sequence."""
+
+    stored: int
+    experts: int
+    dense: int
+    state: int  # DeltaNet's, read and written.
+    cache_per_position: int
+
+    def per_token(self, context: int = 0) -> int:
+        return self.experts + self.dense + self.state + context * self.cache_per_position
+
+
+def costs(config: Config, options: Options) -> Costs:
+    shapes = tensor_shapes(config) | {HEAD: (config.vocabulary, config.width)}
+    sizes = {key: _bytes(key, shape, options) for key, shape in shapes.items()}
+    stored = sum(sizes.values())
+    routed = sum(size for key, size in sizes.items() if ".experts." in key)
+    attentions = sum(layer.has_attention for layer in config.layers)
+    conv_width = (2 * config.delta_key_heads + config.delta_value_heads) * DELTA_HEAD_WIDTH
+    state = 4 * config.delta_value_heads * DELTA_HEAD_WIDTH**2 + 2 * (CONV_TAPS - 1) * conv_width
+    return Costs(
+        stored=stored,
+        experts=routed * config.chosen_experts // max(config.experts, 1),
+        dense=stored - routed - sizes[EMBEDDING] + 2 * config.width,
+        state=2 * state * (len(config.layers) - attentions),
+        cache_per_position=attentions * 2 * config.key_heads * GATED_HEAD_WIDTH * 2,
+    )
+
+
+def _bytes(key: str, shape: Shape, options: Options) -> int:
+    if len(shape) != 2:
+        return math.prod(shape) * (4 if len(shape) == 1 else 2)
+    weight_format = options.format_of(key.removesuffix(".weight"))
+    return math.ceil(math.prod(shape) * _BYTES_PER_WEIGHT[weight_format])

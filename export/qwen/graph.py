@@ -1,0 +1,85 @@
+"""From a Qwen text model's configuration to its graph, which serves prefill and decode."""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from export.lowering import lower
+from export.plan import Plan
+from export.qwen.config import Config
+from export.qwen.derived import Derived
+from export.qwen.options import Options
+from export.qwen.rewrites import RULES
+from export.qwen.rewrites.context import BATCH_AXIS, QwenContext
+from export.qwen.tracing import layer_boundary, trace
+from export.surgery.patterns import Outcome
+from export.surgery.tensors import producer
+from export.surgery.weights import export_plan
+from thor_trt.contracts import DOMAIN
+from thor_trt.errors import Error
+
+_FIX = "This transformers release builds the model in a new way; install the pinned one."
+_SHOWN_MISSES = 3
+
+
+def build_plan(config: Config, options: Options) -> tuple[Plan, dict[str, Derived]]:
+    """The plan, and the tensors that its recipes ask for besides the checkpoint's."""
+    context = QwenContext(trace(config), config, options)
+    fuse(context)
+    _free_sizes(context.graph)
+    _select_rows(context)
+    plan = export_plan(context.graph)
+    del plan.model.opset_import[1:]
+    plan.model.opset_import[0].domain = ""
+    plan.model.opset_import.add(domain=DOMAIN, version=1)
+    lower(plan)
+    return plan, context.derived
+
+
+def fuse(context: QwenContext) -> None:
+    layers = context.config.layers
+    attentions = sum(layer.has_attention for layer in layers)
+    mlps = sum(not layer.has_experts for layer in layers)
+    expected = {
+        "delta_net": len(layers) - attentions,
+        "attention": attentions,
+        "moe": len(layers) - mlps,
+        "gated_mlp": mlps,
+        "residual": len(layers) + mlps,
+        "head": 1,
+    }
+    for rule in RULES:
+        _require_count(rule.name, rule.apply(context.graph, context), expected[rule.name])
+    for node in context.graph.nodes:
+        embeds = node.op == "Gather" and node.outputs[0].name == layer_boundary(0)
+        if node.domain != DOMAIN and not embeds and node.name not in context.standard_nodes:
+            raise Error(f"no plugin covers the {node.op} node {node.name}. {_FIX}")
+
+
+def _require_count(rule: str, outcome: Outcome, expected: int) -> None:
+    if outcome.count != expected:
+        misses = sorted(outcome.near_misses, key=lambda miss: -miss.depth)[:_SHOWN_MISSES]
+        raise Error(
+            f"the rule {rule} replaced {outcome.count} regions, not {expected}. The closest "
+            "misses:\n" + "".join(f"  {miss.node}: {miss.reason}\n" for miss in misses) + _FIX
+        )
+
+
+def _free_sizes(graph: gs.Graph) -> None:
+    """Nothing that is left depends on the traced batch and length."""
+    for tensor in (graph.inputs[0], *(node.outputs[0] for node in graph.nodes)):
+        tensor.shape = [BATCH_AXIS, "tokens", *tensor.shape[2:]]
+
+
+def _select_rows(context: QwenContext) -> None:
+    """Only the tokens that `logit_rows` names, counting across the batch, reach the head."""
+    logits, width = context.graph.outputs[0], context.config.width
+    head = producer(logits)
+    rows = gs.Variable("logit_rows", TensorProto.INT32, ["rows"])
+    context.graph.inputs.insert(1 + len(context.counts), rows)
+    stream = head.inputs[0]
+    sizes = context.integers(-1, width)
+    flat = context.add("Reshape", [stream, sizes], stream.dtype, ["all_tokens", width])
+    head.inputs[0] = context.add("Gather", [flat, rows], stream.dtype, ["rows", width])
+    logits.shape = ["rows", context.config.vocabulary]

@@ -1,0 +1,84 @@
+"""Qwen3-Next's real architecture, narrow and shallow, with seeded random weights."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+from export.qwen.config import NEXT, Config, Layer
+from thor_trt.contracts import Shape
+from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+
+# Bundles record it. Raise it whenever the sizes, the draws or the tokenizer change.
+REVISION = 1
+
+CONFIG = Config(
+    NEXT,
+    layers=(*[Layer(has_attention=False, has_experts=True)] * 3, Layer(True, True)),
+    vocabulary=384,
+    width=256,
+    max_positions=4096,
+    heads=4,
+    key_heads=2,
+    delta_key_heads=2,
+    delta_value_heads=4,
+    epsilon=1e-6,
+    rope_theta=1e7,
+    tied_head=False,
+    experts=16,
+    chosen_experts=4,
+    expert_width=128,
+    shared_width=128,
+)
+
+_MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_TEMPLATE = """\
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{{ message.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}
+<|im_start|>assistant
+{% endif %}"""
+
+
+@dataclass(frozen=True)
+class RandomWeights:
+    """Each tensor follows from its name alone, so none needs to be stored."""
+
+    shapes: dict[str, Shape]
+
+    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
+        generator = np.random.default_rng(zlib.crc32(key.encode()))
+        return torch.from_numpy(draw(generator, key, self.shapes[key]))[rows].bfloat16()
+
+
+def draw(generator: np.random.Generator, key: str, shape: Shape) -> np.ndarray:
+    """Default initialisation has unit gains and forgets at once, which hides most faults."""
+    if key.endswith("A_log"):  # From heads that remember hundreds of tokens to quick ones.
+        return generator.permutation(np.linspace(-5, -0.5, shape[0]))
+    if key.endswith(("q_norm.weight", "k_norm.weight", "dt_bias")):
+        return generator.uniform(0, 1, shape)
+    if key.endswith("norm.weight"):
+        return generator.uniform(-0.5, 0.5, shape) + ("linear_attn" in key)
+    values = generator.standard_normal(shape, np.float32)
+    if "embed_tokens" in key:
+        return values
+    decisive = 3 if key.endswith("mlp.gate.weight") else 1  # A near tie then has a small share.
+    return values * (decisive / math.sqrt(shape[-1]))
+
+
+def text_files() -> dict[str, bytes]:
+    """A tokenizer with a token for each byte, and ChatML. As in the releases, some ids are idle."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(_MARKERS))
+    return {TOKENIZER_FILE: tokenizer.to_str().encode(), TEMPLATE_FILE: _TEMPLATE.encode()}

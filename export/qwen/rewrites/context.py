@@ -1,0 +1,74 @@
+"""What Qwen's rules share: the options, the derived weights and the state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from export.qwen.config import Config
+from export.qwen.derived import Derived, Span
+from export.qwen.options import Options
+from export.surgery.editing import ONNX_TYPES, Editor, Shape
+from export.surgery.tensors import producer
+from export.surgery.weights import Weight, matrix
+from thor_trt.contracts import Op
+from thor_trt.runtime.context import next_state
+
+BATCH_AXIS = "batch"
+
+
+class QwenContext(Editor):
+    def __init__(self, graph: gs.Graph, config: Config, options: Options) -> None:
+        super().__init__(graph)
+        self.config, self.options = config, options
+        self.derived: dict[str, Derived] = {}
+        self.standard_nodes: set[str] = set()  # Those that a rule left to TensorRT on purpose.
+        self.counts = {
+            name: gs.Variable(name, TensorProto.INT32, [BATCH_AXIS])
+            for name in ("lengths", "positions")
+        }
+        graph.inputs += self.counts.values()
+
+    def substitute(self, old: gs.Variable, new: gs.Tensor) -> None:
+        """The node that gives `new` gives `old` in its place."""
+        old.inputs.clear()
+        producer(new).outputs[0] = old
+
+    def gain(self, weight: gs.Tensor) -> Weight:
+        """The weight of a zero-centred norm, with its 1."""
+        name = weight.name.removesuffix("weight") + "gain"
+        self.derived[name] = Derived((Span(weight.name, 0, weight.shape[0]),), plus_one=True)
+        return Weight(name, TensorProto.FLOAT, weight.shape)
+
+    def joined(self, layer: str, rows: Derived, run: int) -> dict[str, Weight]:
+        """The ports of a matrix that reads the stream, with a scale for each `run` of `rows`."""
+        runs = {f"{layer}.rows_{i}": rows[i : i + run] for i in range(0, len(rows), run)}
+        self.derived |= runs
+        return matrix(
+            layer, list(runs), self.options.format_of(layer), len(rows), self.config.width
+        )
+
+    def stateful_plugin(
+        self,
+        name: str,
+        op: Op,
+        ports: Mapping[str, gs.Tensor],
+        shape: Shape,
+        states: Mapping[str, Shape],
+    ) -> gs.Variable:
+        """`states` gives the shapes for one sequence. Each becomes a graph input and output."""
+        layer = next(word for word in name.split(".") if word.isdecimal())
+        inputs = {
+            port: gs.Variable(
+                f"{port}.{layer}", ONNX_TYPES[op.inputs()[port]], [BATCH_AXIS, *sizes]
+            )
+            for port, sizes in states.items()
+        }
+        outputs = [gs.Variable(next_state(x.name), x.dtype, x.shape) for x in inputs.values()]
+        y = self.plugin(name, op, {**ports, **inputs, **self.counts}, shape)
+        producer(y).outputs.extend(outputs)
+        self.graph.inputs += inputs.values()
+        self.graph.outputs += outputs
+        return y

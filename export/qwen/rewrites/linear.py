@@ -1,0 +1,136 @@
+"""Linear layers, with the norm in front of them or the residual behind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_graphsurgeon as gs
+import torch
+
+from export.qwen.config import EMBEDDING
+from export.qwen.derived import Derived, Span
+from export.qwen.rewrites.context import QwenContext
+from export.surgery.patterns import (
+    Found,
+    Mismatch,
+    Pattern,
+    Rule,
+    anything,
+    node,
+    ones,
+    require,
+    weight,
+)
+from export.surgery.tensors import evaluate, origin
+from export.surgery.weights import matrix
+from thor_trt.contracts import FusedLinear
+
+_HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memory.
+
+
+def layer_of(matrix_weight: gs.Tensor) -> str:
+    return str(matrix_weight.name.removesuffix(".weight"))
+
+
+def same(name: str) -> Pattern:
+    """Anything, but the same tensor wherever a pattern has this name."""
+
+    def match(tensor: gs.Tensor, found: Found) -> None:
+        found[f"{name}#{origin(tensor).name}"] = origin(tensor)
+
+    return match
+
+
+def the_one(found: Found, name: str) -> gs.Tensor:
+    tensors = [tensor for key, tensor in found.items() if key.startswith(f"{name}#")]
+    require(len(tensors) == 1, f"{' and '.join(x.name for x in tensors)} are not one tensor")
+    return tensors[0]
+
+
+def constant(*values: float) -> Pattern:
+    def match(tensor: gs.Tensor, found: Found) -> None:
+        require(_value(tensor).flatten().tolist() == [*values], f"{tensor.name} is not {values}")
+
+    return match
+
+
+def _value(tensor: gs.Tensor) -> torch.Tensor:
+    try:
+        return evaluate(tensor, {})
+    except LookupError:
+        raise Mismatch(f"{tensor.name} is not a constant") from None
+
+
+def product(x: Pattern, name: str) -> Pattern:
+    return node("MatMul", x, node("Transpose", weight(name), perm=[1, 0]))
+
+
+_mean_square = node("ReduceMean", node("Pow", same("x"), constant(2)), constant(-1), keepdims=1)
+_scale = node("Reciprocal", node("Sqrt", node("Add", _mean_square, same("epsilon"))))
+# Zero-centred. Several layers in one pattern may read it.
+NORMED = node("Mul", node("Mul", same("x"), _scale), node("Add", same("norm_weight"), ones))
+
+
+def check_norm(found: Found, context: QwenContext) -> None:
+    the_one(found, "x")
+    weight("gain")(the_one(found, "norm_weight"), {})
+    constant(torch.tensor(context.config.epsilon).item())(the_one(found, "epsilon"), {})
+
+
+def norm_ports(found: Found, context: QwenContext) -> dict[str, gs.Tensor]:
+    return {"x": the_one(found, "x"), "norm_weight": context.gain(the_one(found, "norm_weight"))}
+
+
+def matrix_ports(
+    matrix_weight: gs.Tensor, context: QwenContext, prefix: str = ""
+) -> dict[str, gs.Tensor]:
+    layer = layer_of(matrix_weight)
+    weight_format = context.options.format_of(layer)
+    ports = matrix(layer, [matrix_weight.name], weight_format, *matrix_weight.shape)
+    return {prefix + port: tensor for port, tensor in ports.items()}
+
+
+def normed_linear(layer: str, ports: Mapping[str, gs.Tensor], context: QwenContext) -> gs.Variable:
+    op = FusedLinear(
+        context.options.format_of(layer), has_bias=0, norm="rms", epsilon=context.config.epsilon
+    )
+    return context.plugin(layer, op, ports, [*ports["x"].shape[:-1], ports["weight"].shape[0]])
+
+
+def _check_residual(found: Found, context: QwenContext) -> None:
+    residual = found["residual"]
+    require(residual.shape == found["root"].shape, f"{residual.name} is broadcast")
+
+
+def _replace_residual(found: Found, context: QwenContext) -> None:
+    layer = layer_of(found["weight"])
+    op = FusedLinear(context.options.format_of(layer), has_bias=0, epilogue="residual")
+    ports = {"x": found["x"], "residual": found["residual"]} | matrix_ports(
+        found["weight"], context
+    )
+    context.substitute(found["root"], context.plugin(layer, op, ports, found["root"].shape))
+
+
+RESIDUAL = Rule(
+    "residual",
+    "Add",
+    node("Add", anything("residual"), product(anything("x"), "weight")),
+    _check_residual,
+    _replace_residual,
+)
+
+
+def _check_head(found: Found, context: QwenContext) -> None:
+    require(found["root"] is context.graph.outputs[0], "it does not give the logits")
+    check_norm(found, context)
+
+
+def _replace_head(found: Found, context: QwenContext) -> None:
+    layer, rows = layer_of(found["weight"]), found["weight"].shape[0]
+    key = EMBEDDING if context.config.tied_head else found["weight"].name
+    run = rows if rows % (8 * _HEAD_RUNS) else rows // _HEAD_RUNS
+    ports = norm_ports(found, context) | context.joined(layer, Derived((Span(key, 0, rows),)), run)
+    context.substitute(found["root"], normed_linear(layer, ports, context))
+
+
+HEAD = Rule("head", "MatMul", product(NORMED, "weight"), _check_head, _replace_head)

@@ -1,0 +1,108 @@
+"""Where a Qwen export gets its config, weights and tokenizer: a checkpoint, or the miniature."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from export.qwen import miniature
+from export.qwen.checkpoint import QwenCheckpoint
+from export.qwen.config import Config, parse_config, quantised, tensor_shapes
+from export.qwen.options import EXAMPLE_MODEL
+from export.repository import Repository, contents, open_repository, read_json
+from thor_trt.errors import Error
+from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+
+_MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}
+# Qwen3.5's configs list only the first, though a turn ends with the second.
+_STOP_MARKERS = ("<|endoftext|>", "<|im_end|>")
+
+
+@dataclass(frozen=True)
+class Source:
+    config: Config
+    weights: QwenCheckpoint | miniature.RandomWeights
+    text_files: dict[str, bytes]  # The tokenizer and the chat template, where there are any.
+    stop_tokens: list[int]
+    origin: dict[str, Any]  # The manifest's `source`.
+
+    def download_bytes(self) -> int:
+        return self.weights.download_bytes() if isinstance(self.weights, QwenCheckpoint) else 0
+
+    def fetch(self) -> None:
+        """Downloads the weights that are not here yet, and checks every file's header."""
+        if isinstance(self.weights, QwenCheckpoint):
+            self.weights.open()
+
+
+def open_source(model: str | None) -> Source:
+    """A folder, a Hugging Face id, or None for the miniature. Downloads no weights yet."""
+    if model is not None:
+        return _open_checkpoint(open_repository(model))
+    files, weights = (
+        miniature.text_files(),
+        miniature.RandomWeights(tensor_shapes(miniature.CONFIG)),
+    )
+    stops = sorted(_marker_ids(files, "the miniature"))
+    return Source(miniature.CONFIG, weights, files, stops, _MINIATURE)
+
+
+def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source:
+    """`model` if it is given, else the checkpoint that a manifest's `source` describes."""
+    if model is not None or origin == _MINIATURE:
+        return open_source(model)
+    if origin.get("kind") == "hub":
+        return _open_checkpoint(open_repository(str(origin.get("id")), str(origin.get("revision"))))
+    if origin.get("kind") == "miniature":
+        raise Error("this bundle holds another release's miniature. Export it again.")
+    raise Error(
+        f"this bundle was exported from a folder named {origin.get('name')!r}. "
+        "Say where that is with --model."
+    )
+
+
+def _open_checkpoint(repository: Repository) -> Source:
+    where = repository.describe("config.json")
+    if not repository.has("config.json"):
+        raise Error(
+            f"{where} is missing; {contents(repository)}. Give --model the top folder of a "
+            f"transformers checkpoint, such as {EXAMPLE_MODEL}."
+        )
+    stored = read_json(repository, "config.json")
+    config = parse_config(stored, where)
+    if repository.has("hf_quant_config.json"):
+        raise quantised(repository.describe("hf_quant_config.json"))
+    files = _text_files(repository)
+    stops = _marker_ids(files, repository.describe(TOKENIZER_FILE))
+    generation = _optional_json(repository, "generation_config.json")
+    for holder in (stored, stored.get("text_config"), generation):
+        listed = holder.get("eos_token_id") if isinstance(holder, dict) else None
+        stops |= {x for x in (listed if isinstance(listed, list) else [listed]) if type(x) is int}
+    weights = QwenCheckpoint(repository, config)
+    return Source(config, weights, files, sorted(stops), repository.origin)
+
+
+def _optional_json(repository: Repository, name: str) -> dict[str, Any]:
+    return read_json(repository, name) if repository.has(name) else {}
+
+
+def _text_files(repository: Repository) -> dict[str, bytes]:
+    names = filter(repository.has, (TOKENIZER_FILE, TEMPLATE_FILE))
+    files = {name: repository.fetch(name).read_bytes() for name in names}
+    template = _optional_json(repository, "tokenizer_config.json").get("chat_template")
+    if isinstance(template, str):
+        files.setdefault(TEMPLATE_FILE, template.encode(errors="replace"))
+    return files
+
+
+def _marker_ids(files: Mapping[str, bytes], where: str) -> set[int]:
+    if TOKENIZER_FILE not in files:
+        return set()
+    try:
+        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_FILE])
+    except ValueError as error:
+        raise Error(f"{where} is damaged: {error}. Download it again.") from None
+    return {index for index in map(tokenizer.token_to_id, _STOP_MARKERS) if index is not None}

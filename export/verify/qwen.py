@@ -1,0 +1,95 @@
+"""Compare a Qwen bundle's logits and greedy tokens with transformers.
+
+An error is the relative L2 distance from transformers in FP32. A bundle may have a set multiple of
+the error that transformers itself has when it plainly rounds what the bundle rounds.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from export.qwen.config import Config
+from export.qwen.options import Options
+from export.qwen.source import reopen_source
+from export.verify.qwen_upstream import run_upstream
+from thor_trt.errors import Error
+from thor_trt.runtime.context import MODEL, PART
+from thor_trt.runtime.decoder import Decoder
+from thor_trt.runtime.loading import open_bundle
+from thor_trt.runtime.torch_backends import read_model, read_weights
+
+PROMPT_TOKENS, NEW_TOKENS = 70, 16  # The prompt is longer than a chunk of DeltaNet's prefill.
+BF16_MULTIPLE, QUANTISED_MULTIPLE = 2.5, 1.5
+NEAR_TIE = 4  # In standard deviations of the noise that rounding gives a logit.
+
+
+def verify(bundle: Path, model: str | None, backend: str) -> bool:
+    """Prints a line for each comparison, and returns whether all were within their limits."""
+    manifest, backend = open_bundle(bundle, backend, MODEL)
+    source = reopen_source(manifest["source"], model)
+    source.fetch()
+    path = bundle / manifest["parts"][PART]["onnx"]
+    tokens, ours = _generate(path, backend, source.config)
+    options = Options(manifest["options"]["precision"], manifest["options"]["dense"])
+    # transformers reads our tokens, so that one near tie does not spoil the steps after it.
+    exact, rounded = (run_upstream(source, tokens, rounding) for rounding in (None, options))
+
+    yardstick = _relative_error(rounded, exact)
+    multiple = BF16_MULTIPLE if options == Options("bf16", "bf16") else QUANTISED_MULTIPLE
+    verdicts = []
+    for phase, rows in {
+        "prefill": slice(PROMPT_TOKENS),
+        "decode": slice(PROMPT_TOKENS, None),
+    }.items():
+        error, limit = _relative_error(ours[rows], exact[rows]), multiple * yardstick
+        rule = f"{multiple} times transformers' {yardstick:.3g} when rounded alike"
+        line = f"{phase} logits on {backend}: error {error:.3g}, limit {limit:.3g} ({rule})"
+        verdicts.append(_report(error <= limit, line))
+
+    steps = slice(-NEW_TOKENS, None)
+    chosen = exact[steps].gather(1, ours[steps].argmax(1, keepdim=True))[:, 0]
+    gaps = exact[steps].amax(1) - chosen
+    margin = NEAR_TIE * multiple * (rounded - exact).square().mean().sqrt()
+    equal, wrong = int((gaps == 0).sum()), int((gaps > margin).sum())
+    line = (
+        f"greedy tokens on {backend}: {equal} of {NEW_TOKENS} are transformers', "
+        f"{NEW_TOKENS - equal - wrong} are near ties and {wrong} are wrong"
+    )
+    verdicts.append(_report(not wrong, line))
+    print(
+        "The bundle matches transformers."
+        if all(verdicts)
+        else "The bundle does not match transformers. It is damaged, or from another checkpoint."
+    )
+    return all(verdicts)
+
+
+def _generate(path: Path, backend: str, config: Config) -> tuple[list[int], Tensor]:
+    """A random prompt with its greedy continuation, and the logits after each of those tokens."""
+    graph = read_model(path)
+    weights = read_weights(graph, path, "cuda" if backend == "cuda" else "cpu")
+    decoder = Decoder(graph, weights, backend, PROMPT_TOKENS + NEW_TOKENS)
+    if decoder.vocabulary != config.vocabulary:
+        raise Error(
+            f"the bundle has {decoder.vocabulary} tokens and the checkpoint {config.vocabulary}. "
+            "Give --model the checkpoint that the bundle was exported from."
+        )
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(config.vocabulary, (PROMPT_TOKENS,), generator=generator).tolist()
+    logits = [decoder.all_logits(tokens)]
+    for _ in range(NEW_TOKENS):
+        tokens.append(int(logits[-1][-1].argmax()))
+        logits.append(decoder.all_logits(tokens[-1:], len(tokens) - 1))
+    return tokens, torch.cat(logits)
+
+
+def _report(passed: bool, line: str) -> bool:
+    print(f"{'ok  ' if passed else 'FAIL'} {line}", flush=True)
+    return passed
+
+
+def _relative_error(actual: Tensor, exact: Tensor) -> float:
+    return float((actual.double() - exact.double()).norm() / exact.double().norm())

@@ -1,0 +1,134 @@
+"""Exported bundles against transformers, and against themselves when fed in other ways."""
+
+import itertools
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import thor_trt
+from export.__main__ import main
+from export.qwen.tracing import plain_functions
+from tests.qwen import models
+from tests.qwen.models import BF16, NVFP4, row_errors, tokens
+
+_no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("cuda", marks=[pytest.mark.gpu, _no_gpu])]
+)
+
+MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Grüß dich 🦊"}]
+
+
+def assert_same_logits(actual, expected):
+    """BF16 noise, and now and then a token whose router had a near tie."""
+    errors = row_errors(actual, expected)
+    assert errors.median() < 0.03
+    assert errors.max() < 0.25
+
+
+def in_pieces(decoder, ids, sizes):
+    starts = [0, *itertools.accumulate(sizes)]
+    return torch.cat([decoder.all_logits(ids[a:b], a) for a, b in itertools.pairwise(starts)])
+
+
+def from_pretrained(variant):
+    path = models.checkpoint(variant)
+    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("next", BF16),
+        ("next", NVFP4),
+        ("flat", ("--precision", "fp8")),
+        ("dense", ("--precision", "fp8")),
+        ("dense", ("--dense", "nvfp4")),
+    ],
+)
+def test_verify_passes(backend, variant, options, capsys):
+    folder, model = models.bundle(variant, *options), models.checkpoint(variant)
+    status = main(["verify", str(folder), "--model", str(model), "--backend", backend])
+    printed = capsys.readouterr().out
+    assert (status, printed.count("ok   ")) == (0, 3), printed
+
+
+def test_verify_fails_a_bundle_with_one_layer_of_experts_damaged(backend, tmp_path, capsys):
+    folder = shutil.copytree(models.bundle("next", *NVFP4), tmp_path / "bundle")
+    initializers = models.read_model(folder / "decoder.onnx").graph.initializer
+    (scales,) = (x for x in initializers if x.name == "model.layers.1.mlp.down.global_scales")
+    place = {entry.key: entry.value for entry in scales.external_data}
+    with (folder / "decoder.onnx.data").open("r+b") as data:
+        data.seek(int(place["offset"]))
+        data.write(bytes(int(place["length"])))
+    model = str(models.checkpoint("next"))
+    assert main(["verify", str(folder), "--model", model, "--backend", backend]) == 1
+    assert "FAIL prefill logits" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("variant", ["next", "dense"])
+def test_logits_are_those_of_from_pretrained(backend, variant):
+    ids, upstream = tokens(300), from_pretrained(variant)  # More than one call's rows.
+    ours = thor_trt.LanguageModel(models.bundle(variant, *BF16), backend).logits(ids)
+    with torch.no_grad(), plain_functions(upstream):
+        expected = upstream(torch.tensor([ids]), use_cache=False).logits[0]
+    assert ours.shape == expected.shape
+    assert_same_logits(ours, expected)
+
+
+def test_chat_gives_the_text_of_transformers(backend):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(models.checkpoint("next"))
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    model = thor_trt.LanguageModel(models.bundle("next", *BF16), backend)
+    answer = list(itertools.islice(model._decoder.greedy(prompt), 24))
+    upstream = from_pretrained("next")
+    with torch.no_grad(), plain_functions(upstream):
+        logits = upstream(torch.tensor([prompt + answer]), use_cache=False).logits[0, -25:-1]
+    gaps = logits.amax(1) - logits[range(24), answer]
+    assert (gaps == 0).sum() >= 20
+    assert gaps.max() < 0.2  # Logits have a spread of 1.
+    stops = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    kept = list(itertools.takewhile(lambda token: token not in stops, answer))
+    text = "".join(model.chat(MESSAGES, max_new_tokens=24, temperature=0))
+    assert text == tokenizer.decode(kept, skip_special_tokens=True) != ""
+
+
+def test_interleaved_and_flat_layouts_give_the_same_logits(backend):
+    ids = tokens(20)
+    interleaved, flat = (
+        models.decoder(models.bundle(variant, "--precision", "fp8"), backend).all_logits(ids)
+        for variant in ("next", "flat")
+    )
+    assert torch.equal(interleaved, flat)
+
+
+@pytest.mark.parametrize("sizes", [(3, 2), (1, 2, 2), (1,) * 5, (63, 67), (64, 66), (65, 65)])
+def test_a_prompt_in_pieces(backend, sizes):
+    decoder, ids = models.decoder(models.bundle("next", *BF16), backend), tokens(sum(sizes))
+    assert_same_logits(in_pieces(decoder, ids, sizes), decoder.all_logits(ids))
+
+
+def test_the_comparison_sees_a_state_that_is_lost(backend):
+    decoder, ids = models.decoder(models.bundle("next", *BF16), backend), tokens(5)
+    whole = decoder.all_logits(ids)
+    assert row_errors(decoder.all_logits(ids[3:]), whole[3:]).min() > 0.5
+
+
+def test_a_short_prompt_beside_a_long_one(backend):
+    folder, short, long = models.bundle("next", *BF16), tokens(3, 1), tokens(71, 2)
+    alone, both = models.decoder(folder, backend), models.decoder(folder, backend, batch=2)
+    first = both([short[:2] + tokens(68), long[:70]], [2, 70], [0, 0], [0, 1, *range(70, 140)])
+    second = both([short[2:], long[70:]], [1, 1], [2, 70], [0, 1])
+    assert_same_logits(torch.cat((first[:2], second[:1])), alone.all_logits(short))
+    assert_same_logits(torch.cat((first[2:], second[1:])), alone.all_logits(long))
+
+
+def test_one_token_into_a_slot_full_of_nan(backend):
+    decoder, ids = models.decoder(models.bundle("next", *NVFP4), backend), tokens(14)
+    clean = in_pieces(decoder, ids, (1, 1, 12))
+    addresses = [buffer.fill_(torch.nan).data_ptr() for buffer in decoder.state.values()]
+    assert torch.equal(in_pieces(decoder, ids, (1, 1, 12)), clean)
+    assert [buffer.data_ptr() for buffer in decoder.state.values()] == addresses
+    assert decoder.state["state.0"].isfinite().all()
