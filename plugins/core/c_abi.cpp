@@ -4,6 +4,7 @@
 #include "core/guarded.h"
 #include "core/node.h"
 #include "core/text.h"
+#include "core/tuning.h"
 #include "include/thor_trt.h"
 
 using namespace thor_trt;
@@ -113,6 +114,17 @@ int thor_trt_node_workspace(const thor_trt_node* handle, int32_t tactic,
     const Node& node = given(handle, "node").node;
     given(bytes, "bytes") =
         node.workspace_bytes(node.tactic(tactic), to_tensors(inputs, input_count));
+  });
+}
+
+int thor_trt_node_tune(const thor_trt_node* handle, const thor_trt_tensor* inputs,
+                       int32_t input_count, const thor_trt_tensor* outputs, int32_t output_count,
+                       void* workspace, int64_t workspace_bytes, void* stream, int32_t* tactic) {
+  return guarded([&] {
+    given(tactic, "tactic") =
+        fastest_tactic(given(handle, "node").node, to_tensors(inputs, input_count),
+                       to_tensors(outputs, output_count), workspace, workspace_bytes, stream)
+            .number;
   });
 }
 

@@ -1,4 +1,4 @@
-// Layer norm of the rows that a block streams, with its gain and shift in registers.
+// Layer or RMS norm of the rows that a block streams, with its gain and shift in registers.
 #pragma once
 
 #include <climits>
@@ -37,11 +37,12 @@ class Normaliser {
   // Past this ratio of squared mean to variance, E[x^2] - mean^2 loses too many bits.
   static constexpr float kMostCancellation = 4;
 
+  __device__ bool is_rms() const { return norm_.kind == LayerNorm::Kind::kRms; }
   __device__ bool has_piece(int first) const { return threadIdx.x * kColumns + first < columns_; }
 
   __device__ __forceinline__ void load_group_of(int row) {
     const bool modulated = norm_.kind == LayerNorm::Kind::kModulated;
-    const bool affine = norm_.kind == LayerNorm::Kind::kAffine;
+    const bool weighted = norm_.kind == LayerNorm::Kind::kAffine || is_rms();
     group_rows_ = modulated ? norm_.scale.rows_per_group : INT_MAX;
     const int group = row / group_rows_;
     group_start_ = group * group_rows_;
@@ -50,16 +51,16 @@ class Normaliser {
       const int column = threadIdx.x * kColumns + first;
       const bool valid = has_piece(first);
       Floats<kPiece> gain{}, shift{};
-      if (valid && affine) {
+      if (valid && weighted) {
         gain = load<Floats<kPiece>>(norm_.weight + column);
-        shift = load<Floats<kPiece>>(norm_.bias + column);
+        if (!is_rms()) shift = load<Floats<kPiece>>(norm_.bias + column);
       } else if (valid && modulated) {
         gain = load_modulation<kPiece>(norm_.scale, group, column);
         shift = load_modulation<kPiece>(norm_.shift, group, column);
       }
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        gain_[first + i] = gain[i] + (valid && !affine);
+        gain_[first + i] = gain[i] + (valid && !weighted);
         shift_[first + i] = shift[i];
       }
     }
@@ -70,7 +71,7 @@ class Normaliser {
 #pragma unroll
     for (int i = 2; i < kColumns; i += 2) even += x[i], odd += x[i + 1];
     const float2 sums = reducer.sums(even + odd, sum_of_squares(x));
-    const float mean = sums.x * per_column_;
+    const float mean = is_rms() ? 0 : sums.x * per_column_;
     return {mean, fmaf(-mean, mean, sums.y * per_column_)};
   }
 

@@ -42,22 +42,44 @@ LayerNorm modulated_norm(const Call& call) {
   return norm;
 }
 
+LayerNorm rms_norm(const Call& call) {
+  LayerNorm norm;
+  norm.kind = LayerNorm::Kind::kRms;
+  norm.epsilon = call.attributes.real("epsilon");
+  norm.weight = call.data<float>("norm_weight");
+  return norm;
+}
+
+Projection projection(const Call& call, const WeightPorts& ports, Format format) {
+  const Shape& shape = call[ports.weight].shape;
+  const auto columns = static_cast<int32_t>(shape[1] * (format == Format::kNvfp4 ? 2 : 1));
+  Projection result;
+  result.weight = {format, shape[0], columns, call.data<uint8_t>(ports.weight),
+                   call.data<uint8_t>(ports.block_scales)};
+  if (const Tensor* scales = call.find(ports.global_scales)) {
+    result.global_scales = scales->as<float>();
+    result.rows_per_scale = static_cast<int32_t>(shape[0] / scales->shape[0]);
+  }
+  result.bias = call.data<uint8_t>(ports.bias);
+  return result;
+}
+
+int32_t shards_for(int64_t weight_bytes, const Gpu& gpu) {
+  return static_cast<int32_t>(ceil_div(weight_bytes * kShardsInL2, gpu.l2_bytes));
+}
+
 Layer::Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, Format format,
              Workspace& workspace)
     : core(core) {
-  const Shape& shape = call[ports.weight].shape;
-  const auto columns = static_cast<int32_t>(shape[1] * (format == Format::kNvfp4 ? 2 : 1));
-  gemm.b = stored_weight = {format, shape[0], columns, call.data<uint8_t>(ports.weight),
-                            call.data<uint8_t>(ports.block_scales)};
+  const Projection stored = projection(call, ports, format);
+  gemm.b = stored_weight = stored.weight;
   if (core.operand_format(format) != format) {
-    gemm.b = take_matrix(workspace, Format::kE4m3, shape[0], columns);
+    gemm.b = take_matrix(workspace, Format::kE4m3, stored_weight.rows, stored_weight.columns);
     gemm.epilogue.factor = kWidenedUnit;
   }
-  if (const Tensor* scales = call.find(ports.global_scales)) {
-    gemm.epilogue.global_scales = scales->as<float>();
-    gemm.epilogue.columns_per_scale = static_cast<int32_t>(shape[0] / scales->shape[0]);
-  }
-  gemm.epilogue.bias = call.data<uint8_t>(ports.bias);
+  gemm.epilogue.global_scales = stored.global_scales;
+  gemm.epilogue.columns_per_scale = stored.rows_per_scale;
+  gemm.epilogue.bias = stored.bias;
   gemm.shards = call.attributes.integer("shards");
 }
 
@@ -65,8 +87,7 @@ void Layer::launch(const Gpu& gpu, Stream stream) const {
   if (gemm.b.format != stored_weight.format) widen_nvfp4(stored_weight, gemm.b, stream);
   Gemm fitted = gemm;
   if (fitted.shards == 0) {
-    const int64_t bytes = gemm.b.rows * gemm.b.row_bytes() + gemm.b.block_scale_bytes();
-    fitted.shards = static_cast<int32_t>(ceil_div(bytes * kShardsInL2, gpu.l2_bytes));
+    fitted.shards = shards_for(gemm.b.rows * gemm.b.row_bytes() + gemm.b.block_scale_bytes(), gpu);
   }
   core.launch(fitted, gpu, stream);
 }

@@ -3,6 +3,7 @@
 
 #include "core/workspace.h"
 #include "device/gemm.h"
+#include "device/gemv.h"
 #include "device/linear_contract.h"
 #include "device/quantise.h"
 
@@ -26,6 +27,11 @@ Matrix take_matrix(Workspace& workspace, Format format, int64_t rows, int64_t co
 Matrix bf16_matrix(const Tensor& tensor);
 ModulationRow modulation_row(const Call& call, const char* row_attribute);
 LayerNorm modulated_norm(const Call& call);
+LayerNorm rms_norm(const Call& call);
+Projection projection(const Call& call, const WeightPorts& ports, Format format);
+
+// How many shards make each fit well inside the GPU's L2.
+int32_t shards_for(int64_t weight_bytes, const Gpu& gpu);
 
 // One layer's GEMM. The caller fills in `gemm.a` and the rest of the epilogue.
 struct Layer {

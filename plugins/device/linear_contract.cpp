@@ -13,6 +13,10 @@ constexpr int64_t kOutputVector = 8;
 
 }  // namespace
 
+Format format_named(const std::string& name) {
+  return name == "nvfp4" ? Format::kNvfp4 : name == "fp8" ? Format::kE4m3 : Format::kBf16;
+}
+
 void add_weight_ports(std::vector<Port>& ports, const WeightPorts& names, Format format) {
   ports.push_back({names.weight, format == Format::kBf16 ? DType::kBFloat16 : DType::kInt8});
   if (format == Format::kNvfp4) ports.push_back({names.block_scales, DType::kInt8});
@@ -24,14 +28,16 @@ void add_modulation_ports(std::vector<Port>& ports) {
   ports.push_back({"modulation", DType::kFloat32});
 }
 
-int64_t check_weight(const Call& call, const WeightPorts& names, Format format, int64_t columns) {
+int64_t check_weight(const Call& call, const WeightPorts& names, Format format, int64_t columns,
+                     int64_t stacked) {
   const bool nvfp4 = format == Format::kNvfp4;
   const int64_t step = kNvfp4Block * (nvfp4 ? kScaleTileColumns : 1);
   require(columns > 0 && columns % step == 0 && columns <= kMaxFeatures, names.weight, " takes ",
           columns, " features; that must be a multiple of ", step, ", up to ", kMaxFeatures);
   const int64_t rows = call[names.weight].shape[0];
-  require(rows > 0 && rows % kOutputVector == 0 && rows <= kMaxFeatures, names.weight, " gives ",
-          rows, " features; that must be a multiple of ", kOutputVector, ", up to ", kMaxFeatures);
+  require(rows > 0 && rows % (stacked * kOutputVector) == 0 && rows <= stacked * kMaxFeatures,
+          names.weight, " gives ", rows, " features; that must be a multiple of ",
+          stacked * kOutputVector, ", up to ", stacked * kMaxFeatures);
   call.require_shape(names.weight, {rows, nvfp4 ? columns / 2 : columns});
   if (nvfp4) {
     call.require_shape(names.block_scales, {round_up(rows, kScaleTileRows), columns / kNvfp4Block});
@@ -44,7 +50,7 @@ int64_t check_weight(const Call& call, const WeightPorts& names, Format format, 
             " output features, or split them into equal multiples of ", kOutputVector);
   }
   if (call.find(names.bias)) call.require_shape(names.bias, {rows});
-  return rows;
+  return rows / stacked;
 }
 
 int64_t check_rows(const Call& call, bool has_norm, bool is_quantised) {

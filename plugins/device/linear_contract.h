@@ -16,11 +16,15 @@ struct WeightPorts {
   const char* bias;
 };
 
+Format format_named(const std::string& name);
+
 void add_weight_ports(std::vector<Port>& ports, const WeightPorts& names, Format format);
 void add_modulation_ports(std::vector<Port>& ports);
 
-// Checks a layer that takes `columns` features, and returns how many it gives.
-int64_t check_weight(const Call& call, const WeightPorts& names, Format format, int64_t columns);
+// Checks a layer that takes `columns` features, and returns how many it gives. With `stacked`
+// matrices, one after another, that is the count for each.
+int64_t check_weight(const Call& call, const WeightPorts& names, Format format, int64_t columns,
+                     int64_t stacked = 1);
 
 // Checks that `x` can be split into rows for a GEMM, and returns their length.
 int64_t check_rows(const Call& call, bool has_norm, bool is_quantised);

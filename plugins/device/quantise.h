@@ -10,9 +10,9 @@ constexpr int kMaxNormColumns = 8192;
 constexpr int kMaxQuantiseColumns = 16384;
 
 struct LayerNorm {
-  enum class Kind { kNone, kPlain, kAffine, kModulated } kind = Kind::kNone;
+  enum class Kind { kNone, kPlain, kAffine, kModulated, kRms } kind = Kind::kNone;
   float epsilon = 0;
-  const float* weight = nullptr;  // These two if affine,
+  const float* weight = nullptr;  // This if RMS; these two if affine,
   const float* bias = nullptr;
   ModulationRow scale, shift;  // and these two if modulated.
 };

@@ -48,6 +48,13 @@ int thor_trt_node_outputs(const thor_trt_node* node, const thor_trt_tensor* inpu
 int thor_trt_node_workspace(const thor_trt_node* node, int32_t tactic,
                             const thor_trt_tensor* inputs, int32_t input_count, int64_t* bytes);
 
+/* The number of the fastest tactic for such tensors, among those in the best one's arithmetic that
+ * fit the workspace. The first call for each case may time them, which overwrites the outputs and
+ * waits for `stream`; that never happens while `stream` is being captured. */
+int thor_trt_node_tune(const thor_trt_node* node, const thor_trt_tensor* inputs,
+                       int32_t input_count, const thor_trt_tensor* outputs, int32_t output_count,
+                       void* workspace, int64_t workspace_bytes, void* stream, int32_t* tactic);
+
 /* Enqueues on `stream`, a cudaStream_t. It neither allocates device memory nor synchronises. */
 int thor_trt_node_launch(const thor_trt_node* node, int32_t tactic, const thor_trt_tensor* inputs,
                          int32_t input_count, const thor_trt_tensor* outputs, int32_t output_count,

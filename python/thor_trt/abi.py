@@ -107,6 +107,22 @@ class Node:
         check(self._dll, call(self._handle, tactic.number, *_array(inputs), byref(size)))
         return size.value
 
+    def fastest_tactic(
+        self,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        workspace: int,
+        workspace_bytes: int,
+        stream: int,
+    ) -> Tactic:
+        """In the arithmetic of `best_tactic`. It may time tactics, but not in a graph capture."""
+        number = c_int32()
+        tensors = (*_array(inputs), *_array(outputs))
+        memory = (c_void_p(workspace), c_int64(workspace_bytes), c_void_p(stream))
+        status = self._dll.thor_trt_node_tune(self._handle, *tensors, *memory, byref(number))
+        check(self._dll, status)
+        return next(tactic for tactic in self.tactics if tactic.number == number.value)
+
     def launch(
         self,
         tactic: Tactic,

@@ -24,7 +24,7 @@ def view(tensor: Tensor) -> abi.View:
 
 
 def tactic(op: Op) -> abi.Tactic:
-    """The tactic that `run` takes on the current GPU."""
+    """The current GPU's best tactic. `run` takes it, or a faster one of the same arithmetic."""
     return node(op).best_tactic()
 
 
@@ -39,14 +39,14 @@ def run(op: Op, inputs: Sequence[Tensor], chosen: abi.Tactic | None = None) -> l
     inputs = [tensor.contiguous() for tensor in inputs]
     kernel, views = node(op), [view(tensor) for tensor in inputs]
     with torch.cuda.device(inputs[0].device):
-        chosen = chosen or kernel.best_tactic()
         outputs = [
             torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
             for dtype, shape in kernel.outputs(views)
         ]
-        size = kernel.workspace_bytes(chosen, views)
+        size = kernel.workspace_bytes(chosen or kernel.best_tactic(), views)
         workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
         stream = torch.cuda.current_stream().cuda_stream
         results = [view(output) for output in outputs]
-        kernel.launch(chosen, views, results, workspace.data_ptr(), size, stream)
+        arguments = (views, results, workspace.data_ptr(), size, stream)
+        kernel.launch(chosen or kernel.fastest_tactic(*arguments), *arguments)
     return outputs

@@ -5,9 +5,13 @@ from functools import partial
 
 import torch
 
-from tests.ops.cases import layer, normal, ordered
+from tests.ops import harness
+from tests.ops.cases import layer, named, normal, ordered
+from thor_trt import definitions
 from thor_trt.contracts import FusedMoe
+from thor_trt.definitions.matmul import rms_norm
 
+NEAR_TIE = 1e-3  # Logits this close may swap when one normalised value rounds the other way.
 EXPERTS_AT_ONCE = 32  # Limits the memory that quantising takes.
 
 
@@ -43,6 +47,23 @@ def moe_case(
         **experts_of(randn, op.shared_format, 1, width, shared_hidden or hidden, "shared_"),
     }
     return ordered(op, tensors)
+
+
+def router_logits(op, inputs):
+    tensors = named(op, inputs)
+    h = rms_norm(tensors["x"].flatten(0, -2), tensors["norm_weight"], op.epsilon)
+    return h.bfloat16().float() @ tensors["router"].float().T
+
+
+def assert_moe_matches(op, inputs, y):
+    """Leaves out the few tokens whose last expert only just made it."""
+    logits = torch.nn.functional.pad(router_logits(op, inputs), (0, 1), value=-math.inf)
+    last, next_best = logits.topk(op.top_k + 1).values[:, -2:].T
+    clear = last - next_best > NEAR_TIE
+    assert clear.float().mean() >= 0.75 and y.isfinite().all()
+    (expected,) = definitions.run(op, inputs)
+    actual, expected, x = (z.flatten(0, -2)[clear] for z in (y, expected, inputs[0]))
+    harness.assert_close(actual, expected, "bf16", x)
 
 
 EXAMPLES = {

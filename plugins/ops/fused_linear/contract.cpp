@@ -5,8 +5,7 @@ namespace thor_trt {
 namespace fused_linear {
 
 Format weight_format(const Attributes& attributes) {
-  const std::string& name = attributes.choice("weight_format");
-  return name == "nvfp4" ? Format::kNvfp4 : name == "fp8" ? Format::kE4m3 : Format::kBf16;
+  return format_named(attributes.choice("weight_format"));
 }
 
 namespace {
@@ -19,10 +18,8 @@ Signature signature(const Attributes& attributes) {
   std::vector<Port> inputs{{"x", DType::kBFloat16}};
   add_weight_ports(inputs, kPorts, weight_format(attributes));
   if (attributes.integer("has_bias")) inputs.push_back({"bias", DType::kBFloat16});
-  if (norm == "affine") {
-    inputs.push_back({"norm_weight", DType::kFloat32});
-    inputs.push_back({"norm_bias", DType::kFloat32});
-  }
+  if (norm == "affine" || norm == "rms") inputs.push_back({"norm_weight", DType::kFloat32});
+  if (norm == "affine") inputs.push_back({"norm_bias", DType::kFloat32});
   if (norm == "modulated" || epilogue == "gated_residual") add_modulation_ports(inputs);
   if (epilogue == "residual" || epilogue == "gated_residual") {
     inputs.push_back({"residual", DType::kBFloat16});
@@ -44,10 +41,9 @@ void check(const Call& call) {
   const int64_t columns = check_rows(call, norm != "none", format != Format::kBf16);
   Shape y = call["x"].shape;
   y.dims[y.rank - 1] = check_weight(call, kPorts, format, columns);
-  if (norm == "affine") {
-    call.require_shape("norm_weight", {columns});
-    call.require_shape("norm_bias", {columns});
-  } else if (norm == "modulated") {
+  if (call.find("norm_weight")) call.require_shape("norm_weight", {columns});
+  if (call.find("norm_bias")) call.require_shape("norm_bias", {columns});
+  if (norm == "modulated") {
     check_modulation(call, "shift_row", columns);
     check_modulation(call, "scale_row", columns);
   }
@@ -66,7 +62,7 @@ const Op& fused_linear_op() {
       {
           {"weight_format", "bf16", {"bf16", "fp8", "nvfp4"}},
           {"has_bias", 1},
-          {"norm", "none", {"none", "plain", "affine", "modulated"}},
+          {"norm", "none", {"none", "plain", "affine", "modulated", "rms"}},
           {"epsilon", 1e-6f},
           {"epilogue", "none", {"none", "gelu", "residual", "gated_residual"}},
           {"shift_row", 0},

@@ -1,4 +1,6 @@
-// One pass normalises and quantises the rows; one GEMM does the rest.
+// One pass normalises and quantises the rows; one GEMM does the rest. A few rows take a GEMV.
+#include <algorithm>
+
 #include "device/linear.h"
 #include "ops/fused_linear/fused_linear.h"
 
@@ -24,6 +26,7 @@ LayerNorm layer_norm(const Call& call) {
   using Kind = LayerNorm::Kind;
   const std::string& name = call.attributes.choice("norm");
   if (name == "modulated") return modulated_norm(call);
+  if (name == "rms") return rms_norm(call);
   LayerNorm norm;
   norm.kind = name == "affine" ? Kind::kAffine : name == "plain" ? Kind::kPlain : Kind::kNone;
   norm.epsilon = call.attributes.real("epsilon");
@@ -32,8 +35,46 @@ LayerNorm layer_norm(const Call& call) {
   return norm;
 }
 
+// Where the GEMV's input goes if it needs a layer norm. The GEMV does an RMS norm itself.
+Matrix take_normalised_rows(const Call& call, Workspace& workspace) {
+  const std::string& norm = call.attributes.choice("norm");
+  if (norm == "none" || norm == "rms") return {};
+  const Matrix x = bf16_matrix(call["x"]);
+  return take_matrix(workspace, Format::kBf16, std::min<int64_t>(x.rows, kGemvRows), x.columns);
+}
+
+void launch_gemv(const Call& call, const Matrix& normalised, const Gpu& gpu, Stream stream) {
+  Gemv args;
+  args.x = bf16_matrix(call["x"]);
+  if (normalised.rows > 0) {
+    QuantiseRows rows;
+    rows.x = args.x.data;
+    rows.norm = layer_norm(call);
+    rows.out = args.x = normalised;
+    quantise_rows(rows, gpu, stream);
+  } else {
+    args.norm = {call.data<float>("norm_weight"), call.attributes.real("epsilon")};
+  }
+  args.projection = projection(call, kPorts, weight_format(call.attributes));
+  const std::string& kind = call.attributes.choice("epilogue");
+  if (kind == "gelu") args.activation = Activation::kGelu;
+  if (kind == "gated_residual") args.gate = modulation_row(call, "gate_row");
+  args.residual = call.data<uint8_t>("residual");
+  args.out = call["y"].data;
+  gemv(args, gpu, stream);
+}
+
+template <const GemmCore& kCore>
+void reserve(const Call& call, Workspace& workspace) {
+  take_normalised_rows(call, workspace);
+  if (!suits_gemv(bf16_matrix(call["x"]))) Steps(kCore, call, workspace);
+}
+
 template <const GemmCore& kCore>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
+  const Matrix normalised = take_normalised_rows(call, workspace);
+  if (suits_gemv(bf16_matrix(call["x"]))) return launch_gemv(call, normalised, gpu, stream);
+
   Steps steps(kCore, call, workspace);
   steps.rows.x = call.data<uint8_t>("x");
   steps.rows.bound = call.data<float>("input_bound");
@@ -57,7 +98,7 @@ Tactic tactic(int32_t number, const char* name, const char* (*refusal)(const Gpu
           name,
           refusal,
           [](const Attributes& attributes) { return kCore.arithmetic(weight_format(attributes)); },
-          [](const Call& call, Workspace& workspace) { Steps(kCore, call, workspace); },
+          reserve<kCore>,
           launch<kCore>};
 }
 

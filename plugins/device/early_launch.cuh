@@ -1,0 +1,57 @@
+// Lets a short kernel start while the one before it in the stream ends, from sm_90 on.
+#pragma once
+
+#include "device/launch.cuh"
+
+namespace thor_trt {
+
+// Until this returns, the previous kernel may still be running; all before that one have ended.
+// It then lets the next kernel start.
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A hint, and safe before the wait: L2 is coherent. The address and size are multiples of 16.
+__device__ inline void prefetch_to_l2([[maybe_unused]] const void* address,
+                                      [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// The most dynamic shared memory that a block of `kernel` can have.
+template <class Kernel>
+int shared_memory_left(Kernel kernel) {
+  int device = 0, most = 0;
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaGetDevice(&device), "found no GPU");
+  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "could not query the GPU");
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "could not load a kernel");
+  return most - static_cast<int>(attributes.sharedSizeBytes);
+}
+
+// Every thread of `kernel` must call `wait_for_previous_kernel`.
+template <class Kernel, class... Args>
+void launch_early(Kernel kernel, int blocks, int threads, int shared_bytes, const Gpu& gpu,
+                  Stream stream, const Args&... args) {
+  // Always, since these kernels' static memory leaves little of the default limit.
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  shared_memory_left(kernel)),
+             "could not raise a kernel's shared memory");
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = blocks;
+  config.blockDim = threads;
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &overlap;
+  config.numAttrs = gpu.capability >= 90;
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "a kernel did not launch");
+}
+
+}  // namespace thor_trt

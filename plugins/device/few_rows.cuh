@@ -1,0 +1,163 @@
+// For kernels whose blocks keep a few whole tokens in shared memory while their warps split the
+// depth of a strip.
+#pragma once
+
+#include "device/rows.cuh"
+#include "device/weight_strip.cuh"
+
+namespace thor_trt {
+
+constexpr int kGemvSteps = 4;  // In flight for each warp, over all its strips.
+
+// BF16 rows in shared memory, padded with zeros to whole batches of any format.
+class StagedRows {
+ public:
+  static constexpr int pitch(int columns) {
+    return 2 * round_up(columns, 2 * kGemvSteps * kStepBytes) + kChunkBytes;
+  }
+
+  // With a norm there are at most kGemvRows rows.
+  __device__ StagedRows(uint8_t* memory, int rows, int columns, RmsNorm norm = {})
+      : memory_(memory), rows_(rows), columns_(columns), pitch_(pitch(columns)), norm_(norm) {}
+
+  __device__ uint8_t* row(int index) const { return memory_ + index * pitch_; }
+
+  // Loads return in order, so call this before starting slower ones.
+  __device__ void start_copy(const uint8_t* source) {
+#pragma unroll 1
+    for (int i = threadIdx.x / kWarp; i < rows_; i += blockDim.x / kWarp) {
+#pragma unroll 2
+      for (int byte = threadIdx.x % kWarp * kChunkBytes; byte < pitch_ - kChunkBytes;
+           byte += kWarp * kChunkBytes) {
+        const bool valid = byte < 2 * columns_;
+        copy_chunk_async(row(i) + byte, source + (valid ? 2 * i * columns_ + byte : 0), valid);
+      }
+    }
+    commit_copies();
+    const int column = threadIdx.x * kChunkValues;
+    if (norm_.weight && column < columns_) gain_ = load<Values>(norm_.weight + column);
+  }
+
+  // Waits for all copies, and applies the norm.
+  __device__ void finish() {
+    __shared__ float factors[kGemvRows];
+    wait_for_copies<0>();
+    if (norm_.weight) {
+#pragma unroll 1
+      for (int i = threadIdx.x / kWarp; i < rows_; i += blockDim.x / kWarp) {
+        float squares = 0;  // Of the chunks that this lane copied.
+#pragma unroll 4
+        for (int column = threadIdx.x % kWarp * kChunkValues; column < columns_;
+             column += kWarp * kChunkValues) {
+          squares += sum_of_squares(values(i, column));
+        }
+        squares = lane_sum(squares);
+        if (threadIdx.x % kWarp == 0)
+          factors[i] = rsqrtf(__fdividef(squares, columns_) + norm_.epsilon);
+      }
+      __syncthreads();
+      const int first = threadIdx.x * kChunkValues;
+#pragma unroll 1
+      for (int column = first; column < columns_; column += blockDim.x * kChunkValues) {
+        if (column != first) gain_ = load<Values>(norm_.weight + column);
+#pragma unroll 1
+        for (int i = 0; i < rows_; ++i) {
+          Values x = values(i, column);
+#pragma unroll
+          for (int j = 0; j < kChunkValues; ++j) x[j] = x[j] * factors[i] * gain_[j];
+          store(row(i) + 2 * column, pack_bf16<kChunkValues>(x.items));
+        }
+      }
+    }
+    __syncthreads();
+  }
+
+ private:
+  using Values = Floats<kChunkValues>;
+
+  __device__ Values values(int index, int column) const {
+    return unpack_bf16(load<Words<4>>(row(index) + 2 * column));
+  }
+
+  uint8_t* memory_;
+  int rows_, columns_, pitch_;
+  RmsNorm norm_;
+  Values gain_{};
+};
+
+// A warp's share of one strip after another: batch `first` of their rows, and every `stride`th.
+// Each half of a batch is fetched again as soon as it has been used, across strips too.
+template <int kStrips>
+class StripReader {
+  using Half = WeightBatch<kStrips, kGemvSteps / kStrips / 2>;
+
+ public:
+  static constexpr int kBatchBytes = 2 * Half::kBytes;
+  using Strips = Strip[kStrips];
+
+  __device__ StripReader(int first, int stride)
+      : first_byte_(first * kBatchBytes), stride_(stride * kBatchBytes) {}
+
+  // Starts the first loads, so that other work can hide them. `aim(strips)` says from where, or
+  // returns false if there is nothing more to read.
+  template <class Aim>
+  __device__ __forceinline__ void open(Aim aim) {
+    if (!aim(strips_)) return;
+    halves_[0].fetch(strips_, first_byte_);
+    halves_[1].fetch(strips_, first_byte_ + Half::kBytes);
+  }
+
+  // Multiplies the open strips, and opens the next. `token` is the staged row of token lane / 4.
+  template <class Aim>
+  __device__ __forceinline__ void multiply(Format format, const uint8_t* token,
+                                           float (&sums)[1][kStrips][4], Aim aim_next) {
+    const int end = strips_[0].last_chunk + kChunkBytes;
+#pragma unroll 1
+    for (int byte = first_byte_; byte < end; byte += stride_) {
+      const bool is_last = byte + stride_ >= end, more = !is_last || aim_next(strips_);
+      const int next_byte = is_last ? first_byte_ : byte + stride_;
+      with_format(format, [&](auto tag) {
+        constexpr Format kFormat = decltype(tag)::value;
+        constexpr int kWidening = 16 / element_bits(kFormat);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          halves_[i].template multiply<kFormat, 1>(sums,
+                                                   token + (byte + i * Half::kBytes) * kWidening);
+          if (more) halves_[i].fetch(strips_, next_byte + i * Half::kBytes);
+        }
+      });
+    }
+  }
+
+ private:
+  int first_byte_, stride_;
+  Strips strips_;
+  Half halves_[2];
+};
+
+// Adds warps' sums in a fixed order. Output i is row i % 16 of a strip, for token i / 16.
+template <int kStrips, int kMostWarps>
+struct WarpSums {
+  static constexpr int kOutputs = kMmaTokens * kStripRows;
+
+  // A barrier must follow.
+  __device__ void put(const float (&sums)[1][kStrips][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kStrips; ++i) {
+      parts[threadIdx.x / kWarp][i / 4][token_of_sum(i % 4) * kStripRows + row_of_sum(i % 4)] =
+          sums[0][i / 4][i % 4];
+    }
+  }
+
+  __device__ float total(int strip, int output, int first_warp, int warps) const {
+    float sum = 0;
+#pragma unroll 4
+    for (int warp = first_warp; warp < first_warp + warps; ++warp)
+      sum += parts[warp][strip][output];
+    return sum;
+  }
+
+  float parts[kMostWarps][kStrips][kOutputs];
+};
+
+}  // namespace thor_trt

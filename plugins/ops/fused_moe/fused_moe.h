@@ -1,0 +1,90 @@
+// y = x + sum(p * expert(h)) + sigmoid(shared_router @ h) * shared(h), where h = rms_norm(x)
+#pragma once
+
+#include "device/gemv.h"
+#include "device/linear_contract.h"
+
+namespace thor_trt::fused_moe {
+
+constexpr int kMaxExperts = 1024, kMaxTopK = 16;
+
+struct ExpertPorts {
+  const char* format;  // An attribute.
+  WeightPorts gate_up, down;
+};
+
+inline constexpr ExpertPorts kRoutedPorts{
+    "expert_format",
+    {"gate_up_weight", "gate_up_block_scales", "gate_up_global_scales", ""},
+    {"down_weight", "down_block_scales", "down_global_scales", ""}};
+inline constexpr ExpertPorts kSharedPorts{
+    "shared_format",
+    {"shared_gate_up_weight", "shared_gate_up_block_scales", "shared_gate_up_global_scales", ""},
+    {"shared_down_weight", "shared_down_block_scales", "shared_down_global_scales", ""}};
+
+std::vector<Tactic> tactics();
+
+struct Experts {
+  Projection gate_up, down;
+  uint8_t* hidden;  // Workspace: BF16, one row for each token of each expert.
+
+  constexpr int width() const { return down.weight.columns; }
+};
+
+// What both paths take. A pair is a token and one of its choices: token * top_k + choice.
+struct Moe {
+  Matrix x;
+  RmsNorm norm;
+  Matrix router;
+  const uint8_t* shared_router;
+  Experts routed, shared;
+  int top_k;
+  bool renormalise;
+  float* logits;  // Workspace: [tokens, experts].
+  uint8_t* y;
+};
+
+// The decode path's choices, grouped by expert. The first group is the shared expert's.
+struct alignas(16) Routing {
+  struct Group {
+    int32_t expert;
+    uint8_t hidden_rows[kGemvRows];  // For each token. Both are 0 if it did not choose the expert.
+    float weights[kGemvRows];
+  };
+  int32_t count;
+  Group groups[1 + kGemvRows * kMaxTopK];
+};
+
+// Whether there are few enough tokens, and their hidden rows fit in shared memory.
+bool suits_decode(const Moe& moe);
+// Needs `moe.logits`.
+void decode(const Moe& moe, Routing* routing, const Gpu& gpu, Stream stream);
+
+// Up to kTileTokens of one expert's hidden rows. The list ends in tiles with no rows.
+constexpr int kTileTokens = 64, kSharedExpert = -1;
+struct Tile {
+  int32_t expert, first_row, rows;
+};
+
+constexpr int64_t most_tiles(int64_t tokens, int top_k, int64_t experts) {
+  const int64_t pairs = tokens * top_k;
+  return ceil_div(tokens, kTileTokens) + pairs / kTileTokens + (pairs < experts ? pairs : experts);
+}
+
+// The prefill path's workspace.
+struct Sorted {
+  Matrix normalised;
+  int32_t* experts;                 // For each pair.
+  float *weights, *shared_weights;  // For each pair, and each token.
+  int32_t* pairs;                   // For each routed hidden row.
+  Tile* tiles;
+  uint8_t *outputs, *shared_outputs;  // BF16, for each pair and each token.
+};
+
+// The prefill path's steps, in order. The first needs `sorted.normalised`.
+void score_experts(const Moe& moe, const Sorted& sorted, Stream stream);
+void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream stream);
+void run_experts(const Moe& moe, const Sorted& sorted, Stream stream);
+void combine_experts(const Moe& moe, const Sorted& sorted, Stream stream);
+
+}  // namespace thor_trt::fused_moe

@@ -1,0 +1,131 @@
+// The GEMV, the dual GEMM and the experts.
+#include <cstdlib>
+
+#include "core/error.h"
+#include "fake_gpu.h"
+#include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
+#include "ops/fused_moe/fused_moe.h"
+
+namespace thor_trt {
+namespace {
+
+using namespace fake_gpu;
+
+int64_t bytes_of(const Matrix& matrix) { return matrix.rows * matrix.row_bytes(); }
+
+void read_projection(const Projection& projection) {
+  const Matrix& weight = projection.weight;
+  read(weight.data, bytes_of(weight));
+  read(weight.block_scales, weight.block_scale_bytes());
+  read(projection.global_scales, 4 * weight.rows / projection.rows_per_scale);
+  read(projection.bias, 2 * weight.rows);
+}
+
+}  // namespace
+
+void gemv(const Gemv& args, const Gpu&, Stream) {
+  count_launch();
+  const Matrix& weight = args.projection.weight;
+  require(suits_gemv(args.x) && args.x.columns == weight.columns, "the GEMV's operands disagree");
+  read(args.x.data, bytes_of(args.x));
+  read(args.norm.weight, 4 * args.x.columns);
+  read_projection(args.projection);
+  read_projection(args.multiplier);
+  if (args.gate.table) {
+    const int64_t last_group = (args.x.rows - 1) / args.gate.rows_per_group;
+    read(args.gate.table, 4 * weight.rows);
+    read(args.gate.values, 4 * (last_group * args.gate.group_stride + weight.rows));
+  }
+  read(args.residual, 2 * args.x.rows * weight.rows);
+  read(args.out_scale, 4);
+  write(args.out, (args.out_scale ? 1 : args.out_is_float ? 4 : 2) * args.x.rows * weight.rows);
+}
+
+namespace fp8_dual_gemm {
+
+void dual_gemm_portable(const DualGemm& args, const Gpu&, Stream) {
+  count_launch();
+  require(args.shards > 0, "the GEMM has no shards");
+  read(args.x.data, bytes_of(args.x));
+  read(args.row_scales, 4 * args.x.rows);
+  read_projection(args.gate);
+  read_projection(args.up);
+  read(args.out_scale, 4);
+  write(args.out, (args.out_scale ? 1 : 2) * args.x.rows * args.gate.weight.rows);
+}
+
+// With THOR_TRT_FAKE_FASTEST set to a variant's name, the others count an extra launch.
+template <int kVariant>
+void dual_gemm_sm90(const DualGemm& args, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 90, "Hopper's dual GEMM cannot run here");
+  const char* fastest = std::getenv("THOR_TRT_FAKE_FASTEST");
+  if (fastest && std::string_view(fastest) != kSm90Variants[kVariant].name) count_launch();
+  dual_gemm_portable(args, gpu, stream);
+}
+
+template void dual_gemm_sm90<0>(const DualGemm&, const Gpu&, Stream);
+template void dual_gemm_sm90<1>(const DualGemm&, const Gpu&, Stream);
+template void dual_gemm_sm90<2>(const DualGemm&, const Gpu&, Stream);
+
+}  // namespace fp8_dual_gemm
+
+namespace fused_moe {
+namespace {
+
+int64_t pairs_of(const Moe& moe) { return moe.x.rows * moe.top_k; }
+
+void run(const Experts& experts, int64_t rows) {
+  read_projection(experts.gate_up);
+  read_projection(experts.down);
+  write(experts.hidden, 2 * rows * experts.width());
+}
+
+}  // namespace
+
+bool suits_decode(const Moe& moe) { return suits_gemv(moe.x); }
+
+void decode(const Moe& moe, Routing* routing, const Gpu&, Stream) {
+  count_launch();
+  read(moe.x.data, bytes_of(moe.x));
+  read(moe.norm.weight, 4 * moe.x.columns);
+  read(moe.logits, 4 * moe.x.rows * moe.router.rows);
+  read(moe.shared_router, moe.x.row_bytes());
+  write(routing, sizeof(Routing));
+  run(moe.routed, pairs_of(moe));
+  run(moe.shared, moe.x.rows);
+  write(moe.y, bytes_of(moe.x));
+}
+
+void score_experts(const Moe& moe, const Sorted& sorted, Stream) {
+  count_launch();
+  read(sorted.normalised.data, bytes_of(moe.x));
+  read(moe.router.data, bytes_of(moe.router));
+  write(moe.logits, 4 * moe.x.rows * moe.router.rows);
+}
+
+void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream) {
+  count_launch();
+  read(moe.shared_router, moe.x.row_bytes());
+  write(sorted.experts, 4 * pairs_of(moe));
+  write(sorted.weights, 4 * pairs_of(moe));
+  write(sorted.pairs, 4 * pairs_of(moe));
+  write(sorted.shared_weights, 4 * moe.x.rows);
+  write(sorted.tiles, sizeof(Tile) * most_tiles(moe.x.rows, moe.top_k, moe.router.rows));
+}
+
+void run_experts(const Moe& moe, const Sorted& sorted, Stream) {
+  count_launch();
+  run(moe.routed, pairs_of(moe));
+  run(moe.shared, moe.x.rows);
+  write(sorted.outputs, moe.top_k * bytes_of(moe.x));
+  write(sorted.shared_outputs, bytes_of(moe.x));
+}
+
+void combine_experts(const Moe& moe, const Sorted&, Stream) {
+  count_launch();
+  read(moe.x.data, bytes_of(moe.x));
+  write(moe.y, bytes_of(moe.x));
+}
+
+}  // namespace fused_moe
+}  // namespace thor_trt

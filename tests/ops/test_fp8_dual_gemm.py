@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from tests.gpu import needs_gpu
+from tests.ops import harness
+from tests.ops.fp8_dual_gemm_cases import dual_gemm_case
+from thor_trt import definitions, formats, native
+from thor_trt.contracts import GEMV_ROWS
+
+
+@pytest.fixture(params=["portable", "sm90", "sm90_128x128", "sm90_128x64"])
+def tactic(request):
+    if request.param != "portable" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return request.param
+
+
+def case(tokens, inputs=1024, outputs=512, **options):
+    return dual_gemm_case((1, tokens), inputs, outputs, device="cuda", **options)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [*harness.TOKEN_COUNTS, GEMV_ROWS])
+def test_token_counts(tactic, tokens):
+    op, inputs = case(tokens, outputs=1536, norm="rms", parts=3)
+    (y,) = harness.check((op, inputs), tactic)
+    if tokens <= GEMV_ROWS:
+        harness.assert_close(y, definitions.run(op, inputs)[0], "bf16")
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 8), (144, 264), (16336, 136)])
+def test_widths_with_geglu_biases_and_a_scale_for_each_feature(tactic, tokens, inputs, outputs):
+    options = {"activation": "gelu", "has_bias": 1, "parts": outputs}
+    harness.check(case(tokens, inputs, outputs, **options), tactic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_fp8_output_saturates_and_is_within_one_step(tactic, tokens):
+    op, inputs = case(tokens, output_format="fp8", has_bias=1)
+    (y,) = harness.run_guarded(op, inputs, harness.find_tactic(op, tactic))
+    actual, expected = map(formats.decode_e4m3, (y, definitions.run(op, inputs)[0]))
+    assert actual.abs().max() == 448 and (actual == expected).float().mean() > 0.9
+    torch.testing.assert_close(actual, expected, rtol=1 / 8, atol=4)
+
+
+@needs_gpu
+def test_shards_do_not_change_the_bits(tactic):
+    results = [harness.check(case(700, outputs=1800, shards=n), tactic) for n in (0, 1, 3, 100)]
+    assert all(harness.same_bits(results[0][0], other[0]) for other in results)
+
+
+@needs_gpu
+def test_last_rows_past_2_to_the_31_elements(tactic):
+    harness.check_last_rows(case(151_200, 64, 15360), tactic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_graph_replay(tactic, tokens):
+    harness.check_replay(*(case(tokens, norm="rms", seed=seed) for seed in (0, 1)), tactic)
+
+
+@needs_gpu
+def test_run_tunes_outside_a_capture_and_works_inside_one():
+    op, inputs = case(100, outputs=640)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = native.run(op, inputs)
+    graph.replay()
+    for outputs in captured, native.run(op, inputs):
+        harness.assert_matches(op, inputs, outputs, "w8a8")
