@@ -8,7 +8,11 @@ from torch import Tensor
 
 from thor_trt import contracts
 from thor_trt.definitions import (
+    fp8_dual_gemm,
     fused_linear,
+    fused_moe,
+    gated_attention,
+    gated_delta_net,
     mxfp8,
     nvfp4_split_n_ffn,
     qk_norm_rope,
@@ -25,6 +29,10 @@ _DEFINITIONS: dict[type[contracts.Op], Callable[..., list[Tensor]]] = {
     contracts.Mxfp8Attention: mxfp8.mxfp8_attention,
     contracts.Vsa64Tile: vsa.vsa64_tile,
     contracts.VsaAttention: vsa.vsa_attention,
+    contracts.GatedDeltaNet: gated_delta_net.gated_delta_net,
+    contracts.GatedAttention: gated_attention.gated_attention,
+    contracts.FusedMoe: fused_moe.fused_moe,
+    contracts.Fp8DualGemm: fp8_dual_gemm.fp8_dual_gemm,
 }
 
 
