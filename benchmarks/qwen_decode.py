@@ -67,7 +67,7 @@ def measure(
     for name, buffer in decoder.state.items():
         if "cache" in name:
             buffer.normal_()
-    rows = []
+    rows: list[Row] = []
     for context in contexts:
         name = "qwen_decode" + (f"_{context}" if rows else "")
         rows.append(row(name, prompt[:1], context - 1, "a token's bytes", cost.per_token(context)))

@@ -86,7 +86,7 @@ class QwenCheckpoint:
         return re.sub(r"^model\.", self._prefix, name), shape
 
     def _unused(self, found: Mapping[str, Shape]) -> dict[str, Shape]:
-        unused = {}
+        unused: dict[str, Shape] = {}
         skipped = _SKIPPED | ({HEAD: "a tied head"} if self._config.tied_head else {})
         for prefix, purpose in skipped.items():
             if tensors := {key: shape for key, shape in found.items() if key.startswith(prefix)}:

@@ -51,5 +51,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def resolve_options(args: argparse.Namespace) -> Options:
-    dense = args.dense or ("keep" if args.precision == "bf16" else "fp8")
-    return Options(args.precision, "bf16" if dense == "keep" else dense)
+    if args.dense is None:
+        return Options(args.precision, "bf16" if args.precision == "bf16" else "fp8")
+    return Options(args.precision, "bf16" if args.dense == "keep" else args.dense)

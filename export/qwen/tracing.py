@@ -63,8 +63,14 @@ def plain_functions(model: Any, **substitutes: Callable[..., Any]) -> AbstractCo
     """Where fla or causal_conv1d is installed, transformers would call its GPU kernels."""
     source = sys.modules[type(model).__module__]
     names = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule")
-    plain = {name: inspect.unwrap(getattr(source, name)) for name in names}
-    return mock.patch.multiple(source, **plain | substitutes)
+    plain: dict[str, Any] = {name: _undecorated(getattr(source, name)) for name in names}
+    return mock.patch.multiple(source, **{**plain, **substitutes})
+
+
+def _undecorated(function: Any) -> Callable[..., Any]:
+    if isinstance(function, nn.Module):  # The package `kernels` makes a module of it.
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
 
 
 def trace(config: Config) -> gs.Graph:
@@ -86,6 +92,17 @@ class _Prompt(nn.Module):
         return self.lm_head(output.last_hidden_state)
 
 
+class _RotaryTables(nn.Module):
+    """The prompt's positions are fixed, so RoPE's tables are computed before the trace."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.cos, self.sin = (nn.Buffer(torch.empty(shape, device="meta")) for _ in range(2))
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cos.to(x.dtype), self.sin.to(x.dtype)
+
+
 @functools.cache
 def _trace(config: Config) -> bytes:
     model = build_on_meta(config)
@@ -97,7 +114,10 @@ def _trace(config: Config) -> bytes:
         if config.layers[index].has_experts:
             layer.mlp.experts.forward = functools.partial(_experts, layer.mlp.experts)
     inputs = {"input_ids": torch.empty(BATCH, TOKENS, dtype=torch.int32, device="meta")}
-    buffers = dict(rotary_module(model).named_buffers(prefix="model.rotary_emb"))
+    positions = torch.arange(TOKENS).expand((1, -1) if config.family == NEXT else (3, 1, -1))
+    cos, sin = rotary_module(model)(torch.empty(0), positions)
+    model.model.rotary_emb = _RotaryTables(cos.shape)
+    buffers = {"model.rotary_emb.cos": cos, "model.rotary_emb.sin": sin}
     with plain_functions(model, torch_chunk_gated_delta_rule=_delta_rule):
         traced = trace_without_weights(_Prompt(model), inputs, {}, ["logits"], buffers)
     return traced.SerializeToString()

@@ -1,7 +1,8 @@
 """Compare a Qwen bundle's logits and greedy tokens with transformers.
 
-An error is the relative L2 distance from transformers in FP32. A bundle may have a set multiple of
-the error that transformers itself has when it plainly rounds what the bundle rounds.
+An error is a token's relative L2 distance from transformers in FP32, averaged, so that one near tie
+in a router does not decide it. A bundle may have a set multiple of the error that transformers
+itself has when it plainly rounds what the bundle rounds.
 """
 
 from __future__ import annotations
@@ -92,4 +93,4 @@ def _report(passed: bool, line: str) -> bool:
 
 
 def _relative_error(actual: Tensor, exact: Tensor) -> float:
-    return float((actual.double() - exact.double()).norm() / exact.double().norm())
+    return float(((actual - exact).norm(dim=1) / exact.norm(dim=1)).mean())

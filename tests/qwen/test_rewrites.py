@@ -18,7 +18,7 @@ from export.qwen.options import Options
 from export.qwen.rewrites import RULES, linear, mixers, mlp
 from export.qwen.rewrites.context import QwenContext
 from export.qwen.traced_ops import TRACED_OPS
-from export.qwen.tracing import BATCH, EXPERTS, TOKENS, trace
+from export.qwen.tracing import BATCH, EXPERTS, TOKENS, plain_functions, trace
 from export.surgery.tensors import evaluate
 from export.surgery.weights import Weight, export_plan
 from export.writer import write_part
@@ -97,7 +97,7 @@ def test_the_traced_graph_is_the_model_of_transformers():
     config = models.CONFIGS["dense"]
     upstream = models.upstream("dense")
     upstream.get_parameter(EMBEDDING).data *= 16
-    with torch.no_grad():
+    with torch.no_grad(), plain_functions(upstream):
         expected = upstream(IDS.long(), use_cache=False).logits
     context = QwenContext(trace(config), config, Options("bf16", "bf16"))
     assert models.row_errors(logits(context), expected).max() < 1e-4

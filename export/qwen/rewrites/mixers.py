@@ -29,12 +29,12 @@ from thor_trt.contracts import GatedAttention, GatedDeltaNet
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 
-_LIMIT = 0.015  # Relative. The definitions round their caches and results to BF16.
+_LIMIT = 0.008  # Relative. The definitions round their caches and results to BF16.
 
 
 @dataclass(frozen=True)
 class _Mixer:
-    """How a plugin is fed. All but `op` and `run` go by port; weights go by name in their module."""
+    """How a plugin is fed. The mappings go by port, and name weights within their module."""
 
     op: GatedDeltaNet | GatedAttention
     projections: Mapping[str, tuple[str, list[Span]]]  # A new layer's name, and its rows.

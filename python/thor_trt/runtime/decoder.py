@@ -69,7 +69,7 @@ class Decoder:
         return logits
 
     def last_logits(self, tokens: Sequence[int], position: int = 0) -> Tensor:
-        """Likewise, but only the last token reaches the head, and the result stays on the device."""
+        """Likewise, but for the last token alone, and on the device."""
         for start in range(0, len(tokens), PREFILL_TOKENS):
             piece = tokens[start : start + PREFILL_TOKENS]
             logits = self([piece], [len(piece)], [position + start], [len(piece) - 1])
