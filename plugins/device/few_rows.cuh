@@ -87,9 +87,9 @@ class StagedRows {
 
 // A warp's share of one strip after another: batch `first` of their rows, and every `stride`th.
 // Each half of a batch is fetched again as soon as it has been used, across strips too.
-template <int kStrips>
+template <int kStrips, int kFetchBytes = 256>
 class StripReader {
-  using Half = WeightBatch<kStrips, kGemvSteps / kStrips / 2>;
+  using Half = WeightBatch<kStrips, kGemvSteps / kStrips / 2, kFetchBytes>;
 
  public:
   static constexpr int kBatchBytes = 2 * Half::kBytes;
@@ -106,6 +106,9 @@ class StripReader {
     halves_[0].fetch(strips_, first_byte_);
     halves_[1].fetch(strips_, first_byte_ + Half::kBytes);
   }
+
+  // False if the open rows end before this warp's first batch.
+  __device__ bool has_share() const { return first_byte_ <= strips_[0].last_chunk; }
 
   // Multiplies the open strips, and opens the next. `token` is the staged row of token lane / 4.
   template <class Aim>

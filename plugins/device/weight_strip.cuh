@@ -159,7 +159,8 @@ constexpr int chunk_offset(int chunk, int gap_bytes) {
 }
 
 // `kSteps` steps of `kStrips` strips, all in flight at once. Past a row's end they repeat it.
-template <int kStrips, int kSteps>
+// A load that misses L2 brings in `kFetchBytes`.
+template <int kStrips, int kSteps, int kFetchBytes = 256>
 class WeightBatch {
  public:
   static constexpr int kBytes = kSteps * kStepBytes;
@@ -221,9 +222,17 @@ class WeightBatch {
 
   __device__ static Words<4> load_once(const void* address) {
     Words<4> words;
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(address));
+#define THOR_TRT_LOAD(size)                                                            \
+  asm volatile("ld.global.L1::no_allocate.L2::" size ".v4.u32 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
+               : "l"(address))
+    static_assert(kFetchBytes == 128 || kFetchBytes == 256);
+    if constexpr (kFetchBytes == 128) {
+      THOR_TRT_LOAD("128B");
+    } else {
+      THOR_TRT_LOAD("256B");
+    }
+#undef THOR_TRT_LOAD
     return words;
   }
 

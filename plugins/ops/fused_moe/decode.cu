@@ -1,17 +1,18 @@
 // The experts of up to eight tokens, as two GEMV kernels that read each chosen expert once.
 //
 // In the first, each multiprocessor's one block routes the tokens for itself, which is quicker than
-// another launch; its warps then take gate and up strips of the chosen experts. In the second a
-// block owns 16 output columns and its warps take whole experts, so no sum crosses blocks.
+// another launch; its teams of warps then take gate and up strips of the chosen experts. In the
+// second a block owns 16 output columns and its warps take whole experts, so no sum crosses blocks.
 #include "device/few_rows.cuh"
 #include "ops/fused_moe/route.cuh"
 
 namespace thor_trt::fused_moe {
 namespace {
 
-constexpr int kWarps = 20, kThreads = kWarps * kWarp;
-constexpr int kMostSplits = 4;  // Of a strip's depth, among warps that would otherwise be idle.
-static_assert(kWarps % kMostSplits == 0 && sizeof(Routing) <= kThreads * kChunkBytes);
+constexpr int kWarps = 16, kThreads = kWarps * kWarp;
+constexpr int kTeamWarps = 4, kTeams = kWarps / kTeamWarps;  // A team splits one strip's depth.
+constexpr int kFetchBytes = 128;  // Larger fetches arrive in bursts, between which memory idles.
+static_assert(sizeof(Routing) <= kThreads * kChunkBytes);
 
 __device__ const Experts& experts_of(const Moe& moe, int group) {
   return group == 0 ? moe.shared : moe.routed;
@@ -110,34 +111,35 @@ __global__ __launch_bounds__(kThreads,
   wait_for_previous_kernel();
   scratch.router.route(moe, routing);
   for_routing_chunk([&](int byte) {
-    if (publishes)
-      store(reinterpret_cast<uint8_t*>(published) + byte, load<uint4>(routing_bytes + byte));
+    auto* target = reinterpret_cast<uint8_t*>(published) + byte;
+    if (publishes) store(target, load<uint4>(routing_bytes + byte));
   });
 
   const int items = (moe.shared.width() + (routing.count - 1) * moe.routed.width()) / kStripRows;
-  const int all_warps = gridDim.x * kWarps;
-  const int shift = (items * 2 <= all_warps) + (items * kMostSplits <= all_warps);
-  const int splits = 1 << shift, part = warp & (splits - 1), stride = all_warps >> shift;
-  StripReader<2> reader(part, splits);
-  const auto open = [&](int index) {
-    if (index >= items) return;
-    const GateUpItem item(moe, routing, index);
-    const Projection& gate_up = experts_of(moe, item.group).gate_up;
-    reader.open([&](auto& strips) {
-      strips[0] = Strip(gate_up.weight, item.gate_row);
-      strips[1] = Strip(gate_up.weight, item.up_row);
+  const int team = warp / kTeamWarps, part = warp % kTeamWarps, stride = gridDim.x * kTeams;
+  const auto aim_at = [&](int index) {
+    return [&, index](auto& strips) {
+      if (index >= items) return false;
+      const GateUpItem item(moe, routing, index);
+      const Matrix& weight = experts_of(moe, item.group).gate_up.weight;
+      strips[0] = Strip(weight, item.gate_row);
+      strips[1] = Strip(weight, item.up_row);
       return true;
-    });
+    };
   };
-  int index = (warp >> shift) * gridDim.x + blockIdx.x;
-  open(index);
+  const auto sync_team = [&] {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kTeamWarps * kWarp) : "memory");
+  };
+  StripReader<2, kFetchBytes> reader(part, kTeamWarps);
+  int index = team * gridDim.x + blockIdx.x;
+  reader.open(aim_at(index));
   x.finish();
   if (const int token = kWarps - 1 - warp; publishes && token < tokens) {
     published->groups[0].weights[token] = shared_weight(moe, x.row(token));
   }
 
 #pragma unroll 1
-  for (; index < items; open(index += stride)) {
+  for (; index < items; index += stride) {
     const GateUpItem item(moe, routing, index);
     const Experts& experts = experts_of(moe, item.group);
     const Format format = experts.gate_up.weight.format;
@@ -146,20 +148,21 @@ __global__ __launch_bounds__(kThreads,
     copy_scale_async(scales[warp][is_up][row], experts.gate_up,
                      (is_up ? item.up_row : item.gate_row) + strip_row(row));
     float sums[1][2][4] = {};
-    // Reading on into the next item would cost registers, and so warps.
-    reader.multiply(format, x.row(min(lane / 4, tokens - 1)), sums, [](auto&) { return false; });
+    if (reader.has_share()) {
+      reader.multiply(format, x.row(min(lane / 4, tokens - 1)), sums, aim_at(index + stride));
+    } else {
+      reader.open(aim_at(index + stride));
+    }
+    sync_team();  // The last item's sums have been read.
     wait_for_copies<0>();
     scratch.warp_sums.put(sums);
-    __syncwarp();
-    if (splits > 1) {  // There is then one round, and a named barrier for each item.
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp >> shift)), "r"(splits * kWarp) : "memory");
-    }
+    sync_team();
     const Routing::Group& group = routing.groups[item.group];
 #pragma unroll 1
-    for (int i = part * kWarp + lane; i < tokens * kStripRows; i += splits * kWarp) {
+    for (int i = part * kWarp + lane; i < tokens * kStripRows; i += kTeamWarps * kWarp) {
       if (group.weights[i / kStripRows] == 0) continue;
       const auto total = [&](int strip) {
-        return scratch.warp_sums.total(strip, i, warp - part, splits) * widened_unit(format) *
+        return scratch.warp_sums.total(strip, i, warp - part, kTeamWarps) * widened_unit(format) *
                scales[warp][strip][row];
       };
       const int element =
@@ -204,7 +207,7 @@ __global__ __launch_bounds__(kThreads, 1) void moe_down_gemv_kernel(const __grid
       return group < groups;
     };
   };
-  StripReader<1> reader(0, 1);
+  StripReader<1, kFetchBytes> reader(0, 1);
   reader.open(aim_at(warp));
 #pragma unroll 1
   for (int group = threadIdx.x / kStripRows; group < groups; group += kThreads / kStripRows) {
