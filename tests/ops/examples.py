@@ -2,7 +2,13 @@
 
 from functools import partial
 
-from tests.ops import cases
+from tests.ops import (
+    cases,
+    fp8_dual_gemm_cases,
+    fused_moe_cases,
+    gated_attention_cases,
+    gated_delta_net_cases,
+)
 from tests.ops.cases import attention_case, ffn_case, linear_case
 
 EXAMPLES = {
@@ -22,4 +28,8 @@ EXAMPLES = {
     "vsa-tile": cases.vsa_tile_case,
     "vsa-tile-strided": partial(cases.vsa_tile_case, has_gate=0, layout="heads first"),
     "vsa-attention": partial(cases.vsa_attention_case, kept=3, output_blocks=1),
+    **fp8_dual_gemm_cases.EXAMPLES,
+    **fused_moe_cases.EXAMPLES,
+    **gated_attention_cases.EXAMPLES,
+    **gated_delta_net_cases.EXAMPLES,
 }

@@ -1,12 +1,23 @@
 """A few nodes of every op, and input shapes for them."""
 
+import math
+
+from tests.ops.cases import named
+from tests.ops.examples import EXAMPLES
 from thor_trt import contracts
 from thor_trt.contracts import HEAD_WIDTH, FusedLinear, Nvfp4SplitNFfn, SparseAttention
 from thor_trt.contracts.vsa import TILE_SLOTS, count_tiles
 
 WIDTH, HIDDEN = 2 * HEAD_WIDTH, 192
 
+# Of a language model's ops. Only the token axis differs from these cases.
+_SEQUENCE_CASES = {
+    name: EXAMPLES[name]()
+    for name in ("geglu", "moe-nvfp4", "gated-attention-prefill", "delta-prefill")
+}
+
 NODES = {
+    **{name: op for name, (op, _) in _SEQUENCE_CASES.items()},
     "linear-bf16": FusedLinear(has_bias=0),
     "linear-fp8": FusedLinear("fp8", norm="affine", epilogue="gelu", epsilon=3e-5),
     "linear-nvfp4": FusedLinear("nvfp4", norm="modulated", epilogue="gated_residual", shards=2),
@@ -23,6 +34,11 @@ NODES = {
 
 def input_shapes(op, grid):
     """For activations on a (frames, height, width) grid, with one timestep for each frame."""
+    if inputs := dict(_SEQUENCE_CASES.values()).get(op):
+        return {
+            name: (len(x), math.prod(grid), x.shape[-1]) if name in ("x", "gates") else (*x.shape,)
+            for name, x in named(op, inputs).items()
+        }
     takes_qkv = hasattr(op, "key_offset") and getattr(op, "mode", "self") == "self"
     shapes = {
         "x": (1, *grid, 3 * WIDTH if takes_qkv else WIDTH),

@@ -14,8 +14,6 @@ from engines.planning import plan_jobs
 from engines.profiles import Profile, Size
 from tests import exports
 from tests.trt import driver, nvidia
-from thor_trt import contracts
-
 
 BUNDLES = {
     "t2v": ("t2v", "--precision", "nvfp4"),

@@ -5,10 +5,11 @@ import struct
 
 import pytest
 
+from tests import host_build
 from tests.trt import driver
 from tests.trt.driver import Field, Host, Refused
 from tests.trt.shapes import NODES, input_shapes, profile
-from thor_trt import contracts
+from thor_trt import abi, contracts
 
 PORTABLE, SM90 = 1, 2
 FFN = NODES["ffn"]
@@ -19,8 +20,9 @@ def host(**environment):
     return Host(driver.built_folder(), **environment)
 
 
-def is_tuned(op):
-    return not isinstance(op, contracts.QkNormRope | contracts.Mxfp8Pack | contracts.Vsa64Tile)
+def hopper_tactics(op):
+    """Best first. Every op has `portable`, and it comes last."""
+    return abi.Node(op, host_build.build() / "libthor_trt_kernels.so").tactics
 
 
 @pytest.fixture
@@ -33,12 +35,8 @@ def test_every_op_has_a_node_here():
 
 
 @every_node
-@pytest.mark.parametrize(
-    ("seed", "capability", "tactic"),
-    [(0, "90", SM90), (1, "110", PORTABLE)],
-    ids=["hopper", "thor"],
-)
-def test_tactic_from_the_optimum_runs_the_ends_of_each_profile(op, seed, capability, tactic):
+@pytest.mark.parametrize(("seed", "capability"), [(0, "90"), (1, "110")], ids=["hopper", "thor"])
+def test_tactic_from_the_optimum_runs_the_ends_of_each_profile(op, seed, capability):
     gpu = host(THOR_TRT_FAKE_CAPABILITY=capability)
     profiles = [profile(op), profile(op, (1, 7, 2), (1, 7, 2), (2, 12, 3))]
     plan = gpu.build(op, profiles, seed=seed)
@@ -46,7 +44,9 @@ def test_tactic_from_the_optimum_runs_the_ends_of_each_profile(op, seed, capabil
     assert plan.facts["outputs"] == [
         [driver.tensors(op.outputs(), op.output_shapes(shapes))] for p in profiles for shapes in p
     ]
-    assert [chosen for chosen, _ in plan.choices] == [tactic if is_tuned(op) else PORTABLE] * 2
+    tuned = [tactic.number for tactic in hopper_tactics(op)[:-1] if capability == "90"]
+    assert len(plan.choices) == 2
+    assert all(chosen in (tuned or [PORTABLE]) for chosen, _ in plan.choices)
     for index, (smallest, _, largest) in enumerate(profiles):
         facts = gpu.run(plan, [smallest, largest], profile=index)
         assert all(int(count) > 0 for (count,) in facts["launches"])
@@ -65,8 +65,9 @@ def test_creator_and_saved_attributes_agree_with_the_contract(op):
 
 @every_node
 def test_workspace_serves_every_offered_tactic(op):
-    plan = host(THOR_TRT_TACTICS="portable,sm90").build(op, [profile(op)])
-    tactics = [SM90, PORTABLE] if is_tuned(op) else [PORTABLE]
+    names = ",".join(tactic.name for tactic in hopper_tactics(op))
+    plan = host(THOR_TRT_TACTICS=names).build(op, [profile(op)])
+    tactics = [tactic.number for tactic in hopper_tactics(op)]
     assert plan.facts["offered"] == [list(map(str, tactics))]
     for tactic in tactics:
         plan.choices = [(tactic, plan.choices[0][1])]
@@ -82,7 +83,12 @@ def test_host_notices_a_workspace_overrun(plan):
 @every_node
 def test_no_rows_and_null_pointers_launch_nothing(op):
     plan = host().build(op, [profile(op)])
-    assert host().run(plan, [input_shapes(op, (1, 0, 4))])["launches"] == [["0"]]
+    empty = [input_shapes(op, (1, 0, 4))]
+    if "positions" in op.inputs():  # It would still have to hand its state on.
+        with pytest.raises(Refused, match="at least 1 token"):
+            host().run(plan, empty)
+    else:
+        assert host().run(plan, empty)["launches"] == [["0"]]
 
 
 def test_a_thousand_shape_changes_allocate_nothing(plan):
