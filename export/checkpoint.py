@@ -11,7 +11,7 @@ from export.nvfp4_conventions import CONVENTIONS, detect_convention
 from export.quantise import QuantisedMatrix
 from export.repository import Repository, abridge
 from export.stored_tensor import Nvfp4Layout, Storage, StoredTensor
-from export.tensor_files import TensorFiles, find_files
+from export.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
@@ -128,7 +128,7 @@ class StoredWeights:
 
 
 class Checkpoint:
-    """The files `<folder>/<stem>*.safetensors`, which must hold exactly `shapes`."""
+    """The files `<folder>/<stem>*.safetensors`, which must hold exactly `shapes`, unquantised."""
 
     def __init__(self, repository: Repository, folder: str, stem: str, shapes: dict[str, Shape]):
         self.shapes = shapes
@@ -140,6 +140,12 @@ class Checkpoint:
         """Fetches the files and checks their headers, once."""
         if self._weights is None:
             weights = StoredWeights(TensorFiles(self._repository, self.files))
+            for key, entry in weights.files.entries.items():
+                if entry.dtype not in FLOAT_TYPES and key in self.shapes:
+                    raise Error(
+                        f"{weights.files.file_of(key)} stores {key} as {entry.dtype}. Export from "
+                        f"an unquantised checkpoint ({', '.join(FLOAT_TYPES)})."
+                    )
             weights.require(self.shapes)
             weights.open()
             self._weights = weights

@@ -126,6 +126,11 @@ def test_a_tensor_that_the_graph_leaves_out_is_an_error(tmp_path, tensors):
         write(tmp_path, tensors, RECIPES[1:2])
 
 
+def test_a_plain_checkpoint_takes_no_quantised_tensor(tmp_path, tensors):
+    with pytest.raises(Error, match="stores a as F8_E4M3"):
+        write(tmp_path, tensors | {"a": tensors["a"].to(torch.float8_e4m3fn)})
+
+
 def test_a_recipe_of_the_wrong_size_is_caught(tmp_path, tensors):
     with pytest.raises(RuntimeError, match="odd gave 12 bytes, not 16"):
         write(tmp_path, tensors, declared=DECLARED | {"odd": (TensorProto.FLOAT, [4])})
