@@ -14,6 +14,16 @@ constexpr int kTileEdge = 16;
 using Fragment = Words<4>;
 using TileSums = Floats<8>;
 
+// A tile as the right side of `add_product`. Its middle quarters are swapped, since an instruction
+// takes each half from neighbouring registers.
+struct RightFragment {
+  Words<4> words;
+};
+
+__device__ inline RightFragment as_right(const Fragment& tile) {
+  return {{tile[0], tile[2], tile[1], tile[3]}};
+}
+
 __device__ inline int lane_index() { return threadIdx.x % kWarp; }
 
 // Where this lane's sum `i` lies in its tile.
@@ -25,22 +35,26 @@ __device__ inline Fragment load_tile(const uint8_t* corner, int row_bytes) {
   return load_matrices(corner + lane_index() % 16 * row_bytes + lane_index() / 16 * kChunkBytes);
 }
 
-__device__ inline Fragment load_tile_transposed(const uint8_t* corner, int row_bytes) {
-  const int lane = lane_index();
-  const uint8_t* row = corner + (lane % 8 + lane / 16 * 8) * row_bytes + lane / 8 % 2 * kChunkBytes;
-  Fragment words;
+__device__ inline RightFragment load_right(const uint8_t* corner, int row_bytes) {
+  const int lane = lane_index(), row = lane % 8 + lane / 16 * 8;
+  return {load_matrices(corner + row * row_bytes + lane / 8 % 2 * kChunkBytes)};
+}
+
+__device__ inline RightFragment load_right_transposed(const uint8_t* corner, int row_bytes) {
+  const uint8_t* row = corner + lane_index() % 16 * row_bytes + lane_index() / 16 * kChunkBytes;
+  Words<4> words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
                : "memory");
-  return words;
+  return {words};
 }
 
 // sums += a @ transpose(b), in BF16 or else FP16.
 template <bool kBf16 = false>
-__device__ void add_product(TileSums& sums, const Fragment& a, const Fragment& b) {
-  mma_16x8x16<kBf16>(&sums[0], a, b[0], b[2]);
-  mma_16x8x16<kBf16>(&sums[4], a, b[1], b[3]);
+__device__ void add_product(TileSums& sums, const Fragment& a, const RightFragment& b) {
+  mma_16x8x16<kBf16>(&sums[0], a, b.words[0], b.words[1]);
+  mma_16x8x16<kBf16>(&sums[4], a, b.words[2], b.words[3]);
 }
 
 // Eight values as FP16, saturating.
@@ -53,16 +67,6 @@ __device__ inline Words<4> narrow_to_half(const Floats<8>& values) {
         : "f"(values[2 * i + 1]), "f"(values[2 * i]));
   }
   return words;
-}
-
-__device__ inline Floats<8> widen_half(const Words<4>& words) {
-  Floats<8> values;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    values[2 * i] = __low2float(bit_cast<__half2>(words[i]));
-    values[2 * i + 1] = __high2float(bit_cast<__half2>(words[i]));
-  }
-  return values;
 }
 
 // Over each run of `kLanes` lanes.

@@ -28,17 +28,17 @@ void advance_state(const Layer& layer) {
 
 }  // namespace
 
-void prepare_chunks(const Layer& layer, const Chunks& chunks, Stream) {
+void prepare_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
   count_launch();
   read_inputs(layer);
   write(chunks.keys, chunk_count(layer) * layer.key_heads * sizeof(KeyChunk));
-  write(chunks.values, chunk_count(layer) * layer.value_heads * sizeof(ValueChunk));
+  write(chunks.mixings, chunk_count(layer) * layer.value_heads * sizeof(Mixing));
 }
 
 void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
   count_launch();
   read(chunks.keys, chunk_count(layer) * layer.key_heads * sizeof(KeyChunk));
-  read(chunks.values, chunk_count(layer) * layer.value_heads * sizeof(ValueChunk));
+  read(chunks.mixings, chunk_count(layer) * layer.value_heads * sizeof(Mixing));
   advance_state(layer);
 }
 

@@ -57,7 +57,7 @@ struct Attender {
 #pragma unroll
       for (int i = 0; i < kStepTiles; ++i) {
         add_product<true>(scores[i], queries[j],
-                          load_tile(&stage.rows[i * kTileEdge][j * kTileRowBytes], kRowBytes));
+                          load_right(&stage.rows[i * kTileEdge][j * kTileRowBytes], kRowBytes));
       }
     }
 
@@ -94,7 +94,7 @@ struct Attender {
 #pragma unroll
       for (int j = 0; j < kTiles; ++j) {
         add_product<true>(sums[j], weights,
-                          load_tile_transposed(values + j * kTileRowBytes, kRowBytes));
+                          load_right_transposed(values + j * kTileRowBytes, kRowBytes));
       }
     }
   }

@@ -1,4 +1,4 @@
-// The causal convolution and SiLU of one head's chunk, by four warps.
+// The causal convolution and SiLU of one q or k head's chunk, by four warps.
 #pragma once
 
 #include "ops/gated_delta_net/layer.cuh"
@@ -12,7 +12,7 @@ class Patch {
  public:
   static constexpr int kEdge = 8, kRowLanes = kWidth / kEdge;
 
-  // `head` counts through q, k and v.
+  // `head` counts through q and then k.
   __device__ Patch(const Layer& layer, int64_t sequence, int first_token, int length, int head) {
     const int channel = head * kWidth + column(), first = first_token + first_row() - kHistory;
     weights_ = load<Words<kEdge * kTaps / 2>>(layer.conv_weight + channel * kTaps);
@@ -34,7 +34,9 @@ class Patch {
   // Calls `use(row, column, values)` for each token.
   template <class Use>
   __device__ void convolve(Use use) const {
-    const auto weights = unpack_bf16(weights_);
+    auto weights = unpack_bf16(weights_);
+#pragma unroll
+    for (float& weight : weights.items) weight *= 0.5f;
 #pragma unroll
     for (int i = 0; i < kEdge; ++i) {
       Floats<kEdge> values{};
@@ -45,7 +47,7 @@ class Patch {
         for (int c = 0; c < kEdge; ++c) values[c] += weights[c * kTaps + tap] * inputs[c];
       }
 #pragma unroll
-      for (int c = 0; c < kEdge; ++c) values[c] = silu(values[c]);
+      for (int c = 0; c < kEdge; ++c) values[c] = quick_silu(values[c]);
       use(first_row() + i, column(), values);
     }
   }

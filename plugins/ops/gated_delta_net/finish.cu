@@ -31,7 +31,9 @@ __device__ void advance_conv_state(const Layer& layer, int64_t sequence, int len
 }
 
 __global__ void __launch_bounds__(kThreads) finish_kernel(const Layer layer) {
-  const int64_t sequence = blockIdx.y, index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  // The last rows go first, while the scan's stores are still in L2.
+  const int64_t index = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t sequence = blockIdx.y;
   const int length = true_length(layer, sequence);
   if (index * kVector < layer.conv_width()) {
     advance_conv_state(layer, sequence, length, index * kVector);

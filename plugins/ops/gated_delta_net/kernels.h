@@ -33,12 +33,13 @@ struct KeyChunk {
   uint16_t k[kChunkTokens][kWidth];
 };
 
-// A lower triangular 64x64 matrix: ten FP16 tiles, row by row, each as a warp holds it.
+// A lower triangular 64x64 matrix: ten FP16 tiles, row by row, each as the scan's warps want it.
 struct Triangle {
   uint32_t tiles[10][32][4];
 };
 
-// With G the running sum of g in a chunk, and D[i, j] = exp(G[i] - G[j]) for i >= j:
+// One chunk of one value head. With G the running sum of g in the chunk, and
+// D[i, j] = exp(G[i] - G[j]) for i >= j:
 struct Mixing {
   Triangle solve;                  // D * inverse(diag(1 / beta) + strictly lower part of K K^T)
   Triangle scores;                 // D * Q K^T
@@ -46,16 +47,10 @@ struct Mixing {
   float to_end[kChunkTokens];      // exp(G[last] - G)
 };
 
-// One chunk of one value head.
-struct ValueChunk {
-  Mixing mixing;
-  uint16_t v[kChunkTokens][kWidth];
-};
-
 // Each is [batch, heads, chunks].
 struct Chunks {
   KeyChunk* keys;
-  ValueChunk* values;
+  Mixing* mixings;
 };
 
 // The whole op, for one token of each sequence.
@@ -63,7 +58,7 @@ void decode(const Layer& layer, const Gpu& gpu, Stream stream);
 
 // The whole op for any number of tokens is these three in turn. The scan leaves the rule's output
 // in `y`, where `finish` norms and gates it; `finish` also advances the convolution's state.
-void prepare_chunks(const Layer& layer, const Chunks& chunks, Stream stream);
+void prepare_chunks(const Layer& layer, const Chunks& chunks, const Gpu& gpu, Stream stream);
 void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu& gpu, Stream stream);
 void finish(const Layer& layer, Stream stream);
 

@@ -23,6 +23,17 @@ __device__ inline int true_length(const Layer& layer, int sequence) {
 
 __device__ inline float silu(float x) { return x * logistic(x); }
 
+// SiLU of twice `half`, with one special instruction and not two. It is about as exact as FP16.
+__device__ inline float quick_silu(float half) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return fmaf(half, tanh, half);
+}
+
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 struct Gate {
   float log2_decay, beta;
 };

@@ -10,7 +10,7 @@
 namespace thor_trt::gated_delta_net {
 namespace {
 
-constexpr int kTeams = 2, kThreads = kTeams * kTeamThreads;
+constexpr int kTeams = 2, kThreads = kTeams * kTeamThreads, kResidentBlocks = 2;
 constexpr int kBankPadding = 4;
 
 struct alignas(kChunkBytes) HeadShared {
@@ -31,7 +31,7 @@ __device__ TileSums times_keys(const Shared& shared, int side, int i, int j) {
 #pragma unroll
   for (int step = 0; step < kWidthTiles; ++step) {
     add_product(sums, load_tile(&shared.qk[side][i * kTileEdge][step * kTileRowBytes], kRowBytes),
-                load_tile(&shared.qk[1][j * kTileEdge][step * kTileRowBytes], kRowBytes));
+                load_right(&shared.qk[1][j * kTileEdge][step * kTileRowBytes], kRowBytes));
   }
   return sums;
 }
@@ -49,16 +49,21 @@ __device__ void fill_gram(Shared& shared) {
   }
 }
 
-// By one warp, two tokens a lane. Padding neither decays the state nor writes to it.
-__device__ void fill_gates(const Layer& layer, int64_t first_token, int tokens, int head,
-                           HeadShared& shared, Mixing& mixing) {
+// A lane's two tokens. Past the last of the chunk's `tokens`, it is repeated.
+struct GatePair {
+  GateInputs inputs[2];
+
+  __device__ GatePair(const Layer& layer, int64_t first_token, int tokens, int head)
+      : inputs{{layer, first_token + min(2 * lane_index(), tokens - 1), head},
+               {layer, first_token + min(2 * lane_index() + 1, tokens - 1), head}} {}
+};
+
+// By one warp. Padding neither decays the state nor writes to it.
+__device__ void fill_gates(const GatePair& pair, int tokens, HeadShared& shared, Mixing& mixing) {
   const int lane = lane_index();
   Gate gates[2];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const Gate gate = GateInputs(layer, first_token + min(2 * lane + i, tokens - 1), head).gate();
-    gates[i] = 2 * lane + i < tokens ? gate : Gate{0, 0};
-  }
+  for (int i = 0; i < 2; ++i) gates[i] = 2 * lane + i < tokens ? pair.inputs[i].gate() : Gate{0, 0};
   float running = gates[0].log2_decay + gates[1].log2_decay;
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
@@ -93,11 +98,11 @@ __device__ void substitute(const Shared& shared, HeadShared& head, int column) {
 }
 
 template <int kColumns>
-__device__ Fragment transposed_tile(const float (*rows)[kColumns], int first_column) {
+__device__ RightFragment transposed_tile(const float (*rows)[kColumns], int first_column) {
   TileSums values;
 #pragma unroll
   for (int e = 0; e < 8; ++e) values[e] = rows[sum_column(e)][first_column + sum_row(e)];
-  return narrow_to_half(values);
+  return as_right(narrow_to_half(values));
 }
 
 // One row of tiles of both triangles.
@@ -135,67 +140,89 @@ __device__ void write_tile_row(const Shared& shared, const HeadShared& head, int
       solve[e] *= decay;
       scores[e] *= decay;
     }
-    store(mixing.solve.tiles[triangle_index(i, j)][lane_index()], narrow_to_half(solve));
+    store(mixing.solve.tiles[triangle_index(i, j)][lane_index()], as_right(narrow_to_half(solve)));
     store(mixing.scores.tiles[triangle_index(i, j)][lane_index()], narrow_to_half(scores));
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2)
-    prepare_chunks_kernel(const Layer layer, const Chunks chunks) {
+struct Place {
+  int key_head, chunk;
+
+  // The last chunks go first, which leaves the first ones in L2 for the scan.
+  __device__ Place(const Layer& layer, unsigned block)
+      : key_head(block % layer.key_heads), chunk((gridDim.x - 1 - block) / layer.key_heads) {}
+};
+
+// Starts q and k on their way for the block that takes this one's place on the SM.
+__device__ void prefetch_for(const Layer& layer, unsigned block) {
+  if (block >= gridDim.x) return;
+  const Place place(layer, block);
+  const int token = place.chunk * kChunkTokens + threadIdx.x / 4;
+  const int head = threadIdx.x / 2 % 2 * layer.key_heads + place.key_head;
+  if (token >= layer.tokens) return;
+  prefetch_to_l2(layer.x + (int64_t{blockIdx.y} * layer.tokens + token) * layer.x_columns +
+                 head * kWidth + threadIdx.x % 2 * (kWidth / 2));
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    prepare_chunks_kernel(const Layer layer, const Chunks chunks, const int wave_blocks) {
   Shared& shared = *dynamic_shared<Shared>();
-  const int key_head = blockIdx.x % layer.key_heads, chunk = blockIdx.x / layer.key_heads;
+  const auto [key_head, chunk] = Place(layer, blockIdx.x);
   const int64_t sequence = blockIdx.y;
   const int first_token = chunk * kChunkTokens, length = true_length(layer, sequence);
   if (first_token >= length) return;
   const int team = threadIdx.x / kTeamThreads, member = threadIdx.x % kTeamThreads;
+  const int tokens = length - first_token, group = layer.group();
+  const auto load_gates = [&, first_head = key_head * group](int i) {
+    return GatePair(layer, sequence * layer.tokens + first_token, tokens,
+                    first_head + min(i, group - 1));
+  };
 
   KeyChunk& keys = chunks.keys[(sequence * layer.key_heads + key_head) * layer.chunks() + chunk];
-  Patch(layer, sequence, first_token, length, team * layer.key_heads + key_head)
-      .convolve([&](int row, int column, Floats<8> values) {
-        float squares = 0;
+  const Patch patch(layer, sequence, first_token, length, team * layer.key_heads + key_head);
+  GatePair gates = load_gates(team);
+  patch.convolve([&](int row, int column, Floats<8> values) {
+    float squares = 0;
 #pragma unroll
-        for (int c = 0; c < 8; ++c) squares += values[c] * values[c];
-        const float factor = rsqrtf(sum_over_lanes<Patch::kRowLanes>(squares) + kL2Epsilon);
+    for (int c = 0; c < 8; ++c) squares += values[c] * values[c];
+    const float factor = rsqrtf(sum_over_lanes<Patch::kRowLanes>(squares) + kL2Epsilon);
 #pragma unroll
-        for (int c = 0; c < 8; ++c) values[c] *= factor;
-        const Words<4> words = narrow_to_half(values);
-        store(&shared.qk[team][row][2 * column], words);
-        store(&(team ? keys.k : keys.q)[row][column], words);
-      });
+    for (int c = 0; c < 8; ++c) values[c] *= factor;
+    const Words<4> words = narrow_to_half(values);
+    store(&shared.qk[team][row][2 * column], words);
+    store(&(team ? keys.k : keys.q)[row][column], words);
+  });
+
+  prefetch_for(layer, blockIdx.x + wave_blocks);
   __syncthreads();
   fill_gram(shared);
 
   HeadShared& mine = shared.heads[team];
-  for (int first = 0; first < layer.group(); first += kTeams) {
-    const bool has_head = first + team < layer.group();
-    const int head = key_head * layer.group() + first + team;
-    ValueChunk* out =
-        chunks.values + (sequence * layer.value_heads + head) * layer.chunks() + chunk;
-    if (first) __syncthreads();
-    if (has_head) {
-      const Patch patch(layer, sequence, first_token, length, 2 * layer.key_heads + head);
-      if (member / kWarp == kChunkTiles - 1 - team) {
-        fill_gates(layer, sequence * layer.tokens + first_token, length - first_token, head, mine,
-                   out->mixing);
-      }
-      patch.convolve([&](int row, int column, const Floats<8>& values) {
-        store(&out->v[row][column], narrow_to_half(values));
-      });
+  // The teams take their warps in opposite orders, which evens out the SM's four schedulers.
+  const int turned = team ? member ^ (kTeamThreads - kWarp) : member;
+  for (int first = 0; first < group; first += kTeams) {
+    const bool has_head = first + team < group;
+    const int64_t head_row = sequence * layer.value_heads + key_head * group + first + team;
+    Mixing* mixing = chunks.mixings + head_row * layer.chunks() + chunk;
+    if (first) {
+      gates = load_gates(first + team);
+      __syncthreads();
     }
+    if (has_head && member / kWarp == kChunkTiles - 1 - team)
+      fill_gates(gates, tokens, mine, *mixing);
     __syncthreads();
-    // The teams take their warps in opposite orders, which evens out the SM's four schedulers.
-    const int turned = team ? member ^ (kTeamThreads - kWarp) : member;
     if (has_head && turned < kChunkTokens) substitute(shared, mine, turned);
     __syncthreads();
-    if (has_head) write_tile_row(shared, mine, turned / kWarp, out->mixing);
+    if (has_head) write_tile_row(shared, mine, turned / kWarp, *mixing);
   }
 }
 
 }  // namespace
 
-void prepare_chunks(const Layer& layer, const Chunks& chunks, Stream stream) {
+void prepare_chunks(const Layer& layer, const Chunks& chunks, const Gpu& gpu, Stream stream) {
   launch_kernel(prepare_chunks_kernel, dim3(layer.chunks() * layer.key_heads, layer.batch),
-                kThreads, sizeof(Shared), stream, layer, chunks);
+                kThreads, sizeof(Shared), stream, layer, chunks,
+                kResidentBlocks * gpu.multiprocessors);
 }
 
 }  // namespace thor_trt::gated_delta_net

@@ -1,225 +1,173 @@
-// Carries the state S through the chunks, with `Mixing` as kernels.h defines it:
-//   U = solve (V - from_start K S);  O = from_start Q S + scores U;
-//   S <- from_start[last] S + K^T (to_end U).
+// Carries the state through the chunks; advance.cuh has the formulas.
 //
-// Columns of S are independent. A warp keeps 16 of them in FP32 registers from the first chunk to
-// the last, transposed, so that each product's sums are already laid out as the next one's operand:
-// nothing passes between warps. A block has two, four or eight such warps, by how many SMs there
-// are for each head, and its last four warps fetch the chunks ahead.
+// The state's columns are independent. A warp keeps 16 of them in FP32 registers from the first
+// chunk to the last, so nothing passes between warps. A block has two, four or eight such warps, by
+// how many SMs there are for each head, and its last four warps fetch the chunks ahead.
 #include <algorithm>
 
-#include "ops/gated_delta_net/layer.cuh"
+#include "ops/gated_delta_net/advance.cuh"
 
 namespace thor_trt::gated_delta_net {
 namespace {
 
 constexpr int kThreads = kWidthTiles * kWarp, kFetchers = 4 * kWarp;
-constexpr int kFewestWarps = 2, kFewestStages = 2, kMostStages = 3;
-
-// In shared memory, V's columns for this block follow.
-struct alignas(kChunkBytes) Stage {
-  uint8_t qk[2 * kChunkTokens][kRowBytes];
-  Mixing mixing;
-};
-
-struct Plan {
-  int warps, stages;
-
-  constexpr int v_row_bytes() const { return warps * kTileRowBytes + kChunkBytes; }
-  constexpr int stage_bytes() const { return sizeof(Stage) + kChunkTokens * v_row_bytes(); }
-};
+constexpr int kMostStages = 3;
+constexpr int kWindowRows = kHistory + kChunkTokens;
 
 template <int kWarps>
-__device__ void fetch(Stage& stage, const KeyChunk& keys, const ValueChunk& values,
-                      int first_column) {
+struct Stage {
+  static constexpr int kValueRowBytes = kWarps * kTileRowBytes + kChunkBytes;
+
+  SharedChunk chunk;
+  uint8_t window[kWindowRows][kValueRowBytes];  // The block's columns of v, as they are in `x`.
+};
+
+__device__ void fetch_chunk(SharedChunk& chunk, const KeyChunk& keys, const Mixing& mixing) {
+  constexpr int kRowLanes = 2 * kWidth / kChunkBytes;
   const int fetcher = threadIdx.x % kFetchers;
-  constexpr int kKeyLanes = 2 * kWidth / kChunkBytes, kValueLanes = 2 * kWarps;
   const auto* qk = reinterpret_cast<const uint8_t*>(&keys) + fetcher * kChunkBytes;
-  uint8_t* target = &stage.qk[fetcher / kKeyLanes][fetcher % kKeyLanes * kChunkBytes];
+  uint8_t* target = &chunk.qk[fetcher / kRowLanes][fetcher % kRowLanes * kChunkBytes];
 #pragma unroll
-  for (int row = 0; row < 2 * kChunkTokens; row += kFetchers / kKeyLanes) {
+  for (int row = 0; row < 2 * kChunkTokens; row += kFetchers / kRowLanes) {
     copy_chunk_async(target + row * kRowBytes, qk + row * 2 * kWidth);
   }
 #pragma unroll
   for (int first = 0; first < sizeof(Mixing); first += kFetchers * kChunkBytes) {
     const int byte = first + fetcher * kChunkBytes;
     if (byte >= sizeof(Mixing)) break;
-    copy_chunk_async(reinterpret_cast<uint8_t*>(&stage.mixing) + byte,
-                     reinterpret_cast<const uint8_t*>(&values.mixing) + byte);
-  }
-  constexpr int kValueRowBytes = Plan{kWarps, 0}.v_row_bytes();
-  auto* v = reinterpret_cast<uint8_t*>(&stage + 1) + fetcher % kValueLanes * kChunkBytes;
-#pragma unroll
-  for (int first = 0; first < kChunkTokens; first += kFetchers / kValueLanes) {
-    const int row = first + fetcher / kValueLanes;
-    copy_chunk_async(v + row * kValueRowBytes,
-                     &values.v[row][first_column + fetcher % kValueLanes * kChunkBytes / 2]);
+    copy_chunk_async(reinterpret_cast<uint8_t*>(&chunk.mixing) + byte,
+                     reinterpret_cast<const uint8_t*>(&mixing) + byte);
   }
 }
 
-__device__ Fragment triangle_tile(const Triangle& triangle, int row, int column) {
-  return load<Fragment>(triangle.tiles[triangle_index(row, column)][lane_index()]);
-}
-
-// `state` and `outputs` are tiles of S^T and of O.
-__device__ void advance(TileSums (&state)[kWidthTiles], TileSums (&outputs)[kChunkTiles],
-                        const Stage& stage, const uint8_t* v, int v_row_bytes) {
-  const Mixing& mixing = stage.mixing;
-  const auto q = [&](int i, int j) { return &stage.qk[i * kTileEdge][j * kTileRowBytes]; };
-  const auto k = [&](int i, int j) { return q(kChunkTiles + i, j); };
-
-  TileSums recalled[kChunkTiles] = {};
-  const float chunk_decay = mixing.from_start[kChunkTokens - 1];
+// `x` and `history` point at the block's first channel. Padding, and a null history, become zeros.
+template <int kWarps>
+__device__ void fetch_window(Stage<kWarps>& stage, const Layer& layer, const uint16_t* x,
+                             const uint16_t* history, int first_token, int length) {
+  constexpr int kRowLanes = kWarps * kTileRowBytes / kChunkBytes;
+  const int fetcher = threadIdx.x % kFetchers, byte = fetcher % kRowLanes * kChunkBytes;
 #pragma unroll
-  for (int j = 0; j < kWidthTiles; ++j) {
-    const Fragment narrow = narrow_to_half(state[j]);
-#pragma unroll
-    for (int i = 0; i < kChunkTiles; ++i) {
-      add_product(recalled[i], narrow, load_tile(k(i, j), kRowBytes));
-      add_product(outputs[i], load_tile(q(i, j), kRowBytes), narrow);
+  for (int first = 0; first < kWindowRows; first += kFetchers / kRowLanes) {
+    const int row = first + fetcher / kRowLanes, token = first_token + row - kHistory;
+    if (row >= kWindowRows) break;
+    const uint16_t* source = x + min(token, length - 1) * layer.x_columns;
+    bool valid = token < length;
+    if (first == 0 && token < 0) {
+      valid = history;
+      source = valid ? history + row * layer.conv_width() : x;
     }
-#pragma unroll
-    for (int e = 0; e < 8; ++e) state[j][e] *= chunk_decay;
-  }
-
-  TileSums updates[kChunkTiles] = {};
-#pragma unroll
-  for (int j = 0; j < kChunkTiles; ++j) {
-    const float* from_start = mixing.from_start + j * kTileEdge;
-    TileSums rest = widen_half(load_tile_transposed(v + j * kTileEdge * v_row_bytes, v_row_bytes));
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      rest[e] -= from_start[sum_column(e)] * recalled[j][e];
-      outputs[j][e] *= from_start[sum_row(e)];
-    }
-    const Fragment narrow = narrow_to_half(rest);
-#pragma unroll
-    for (int i = j; i < kChunkTiles; ++i) {
-      add_product(updates[i], narrow, triangle_tile(mixing.solve, i, j));
-    }
-  }
-
-#pragma unroll
-  for (int j = 0; j < kChunkTiles; ++j) {
-    const Fragment update = narrow_to_half(updates[j]);
-#pragma unroll
-    for (int i = j; i < kChunkTiles; ++i) {
-      add_product(outputs[i], triangle_tile(mixing.scores, i, j), update);
-    }
-#pragma unroll
-    for (int e = 0; e < 8; ++e) updates[j][e] *= mixing.to_end[j * kTileEdge + sum_column(e)];
-    const Fragment decayed = narrow_to_half(updates[j]);
-#pragma unroll
-    for (int i = 0; i < kWidthTiles; ++i) {
-      add_product(state[i], decayed, load_tile_transposed(k(j, i), kRowBytes));
-    }
+    copy_chunk_async(&stage.window[row][byte], source + byte / 2, valid);
   }
 }
 
-// A lane's four columns of a row are stored side by side; `finish` puts them back in order.
-__device__ void store_outputs(const TileSums (&outputs)[kChunkTiles], uint16_t* corner,
-                              int row_elements, int rows) {
-#pragma unroll
-  for (int i = 0; i < kChunkTiles; ++i) {
-    const Words<4> words = pack_bf16<8>(&outputs[i][0]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = i * kTileEdge + sum_row(2 * half);
-      uint16_t* target = corner + row * row_elements + 2 * sum_column(0);
-      if (row < rows) store(target, Words<2>{words[half], words[half + 2]});
-    }
-  }
+// Where sum `e` of tile `j` lies in the state, from the lane's first sum.
+constexpr int state_offset(int j, int e) {
+  return (j * kTileEdge + e % 2 + e / 4 * 8) * kWidth + e / 2 % 2 * 8;
 }
 
 template <int kWarps>
 __global__ void __launch_bounds__(kThreads, 1)
-    scan_chunks_kernel(const Layer layer, const Chunks chunks, const int stages) {
-  constexpr Plan kPlan{kWarps, 0};
-  uint8_t* const memory = dynamic_shared();
-  const auto stage = [&](int i) {
-    return reinterpret_cast<Stage*>(memory + i * kPlan.stage_bytes());
-  };
+    scan_chunks_kernel(const Layer layer, const Chunks chunks, const int stage_count) {
+  auto* const stages = dynamic_shared<Stage<kWarps>>();
   const int warp = threadIdx.x / kWarp, head = blockIdx.y;
-  const int first_column = blockIdx.x * kWarps * kTileEdge,
-            column = first_column + warp * kTileEdge;
   const bool computes = warp < kWarps, fetches = threadIdx.x >= kThreads - kFetchers;
+  const int block_column = blockIdx.x * kWarps * kTileEdge, warp_column = warp % kWarps * kTileEdge;
+  const int channel = (2 * layer.key_heads + head) * kWidth + block_column;
   const int64_t sequence = blockIdx.z, head_row = sequence * layer.value_heads + head;
   const int length = true_length(layer, sequence), count = ceil_div(length, kChunkTokens);
+  const bool fresh = layer.positions[sequence] <= 0;
 
   const KeyChunk* keys = chunks.keys + head_row / layer.group() * layer.chunks();
-  const ValueChunk* values = chunks.values + head_row * layer.chunks();
+  const Mixing* mixings = chunks.mixings + head_row * layer.chunks();
   const auto fetch_into = [&](int slot, int chunk) {
     if (!fetches) return;
-    if (chunk < count) fetch<kWarps>(*stage(slot), keys[chunk], values[chunk], first_column);
+    if (chunk < count) {
+      const uint16_t* history = layer.conv_state + sequence * kHistory * layer.conv_width();
+      fetch_window(stages[slot], layer,
+                   layer.x + sequence * layer.tokens * layer.x_columns + channel,
+                   fresh ? nullptr : history + channel, chunk * kChunkTokens, length);
+      fetch_chunk(stages[slot].chunk, keys[chunk], mixings[chunk]);
+    }
     commit_copies();
   };
-  for (int chunk = 0; chunk < stages - 1; ++chunk) fetch_into(chunk, chunk);
+  for (int chunk = 0; chunk < stage_count - 1; ++chunk) fetch_into(chunk, chunk);
 
-  const int64_t corner = head_row * kWidth * kWidth + column;
-  const auto place = [](int j, int e) {
-    return (j * kTileEdge + sum_column(e)) * kWidth + sum_row(e);
-  };
+  const ValueConvolution convolution(layer.conv_weight + (channel + warp_column) * kTaps);
+  const int64_t corner =
+      (head_row * kWidth + sum_column(0)) * kWidth + block_column + warp_column + sum_row(0);
   TileSums state[kWidthTiles] = {};
-  if (computes && layer.positions[sequence] > 0) {
+  if (computes && !fresh) {
 #pragma unroll
     for (int i = 0; i < 8 * kWidthTiles; ++i) {
-      state[i / 8][i % 8] = (layer.state + corner)[place(i / 8, i % 8)];
+      state[i / 8][i % 8] = (layer.state + corner)[state_offset(i / 8, i % 8)];
     }
   }
 
-  const int row_elements = layer.value_heads * kWidth;
-  uint16_t* y = layer.y + sequence * layer.tokens * row_elements + head * kWidth + column;
-  for (int chunk = 0, slot = 0, free_slot = stages - 1; chunk < count; ++chunk) {
-    if (stages == kMostStages) {
+  // A lane stores its four columns of a row side by side; `finish` puts them back in order.
+  const int64_t row_elements = layer.value_heads * kWidth;
+  uint16_t* y = layer.y + (sequence * layer.tokens + sum_row(0)) * row_elements + head * kWidth +
+                block_column + warp_column + 2 * sum_column(0);
+  int rows_left = length - sum_row(0);
+  const auto emit = [&](const TileSums& tile) {
+#pragma unroll
+    for (int e = 0; e < 4; e += 2, y += 8 * row_elements, rows_left -= 8) {
+      const Words<2> words{pack_bf16(tile[e], tile[e + 1]), pack_bf16(tile[e + 4], tile[e + 5])};
+      if (rows_left > 0) store(y, words);
+    }
+  };
+
+  for (int chunk = 0, slot = 0, free_slot = stage_count - 1; chunk < count; ++chunk) {
+    if (stage_count == 1) {
+      __syncthreads();
+      fetch_into(0, chunk);
+    }
+    if (stage_count == kMostStages) {
       wait_for_copies<kMostStages - 2>();
     } else {
       wait_for_copies<0>();
     }
     __syncthreads();
-    fetch_into(free_slot, chunk + stages - 1);
+    if (stage_count > 1) fetch_into(free_slot, chunk + stage_count - 1);
     if (computes) {
-      TileSums outputs[kChunkTiles] = {};
-      const auto* v = reinterpret_cast<const uint8_t*>(stage(slot) + 1) + warp * kTileRowBytes;
-      advance(state, outputs, *stage(slot), v, kPlan.v_row_bytes());
-      store_outputs(outputs, y, row_elements, length - chunk * kChunkTokens);
-      y += kChunkTokens * row_elements;
+      const Stage<kWarps>& stage = stages[slot];
+      const auto values = [&](int j) {
+        return convolution(&stage.window[j * kTileEdge][2 * warp_column], stage.kValueRowBytes);
+      };
+      advance(state, stage.chunk, values, emit);
     }
     free_slot = slot;
-    slot = slot + 1 == stages ? 0 : slot + 1;
+    slot = slot + 1 == stage_count ? 0 : slot + 1;
   }
 
   if (!computes) return;
 #pragma unroll
   for (int i = 0; i < 8 * kWidthTiles; ++i) {
-    (layer.next_state + corner)[place(i / 8, i % 8)] = state[i / 8][i % 8];
+    (layer.next_state + corner)[state_offset(i / 8, i % 8)] = state[i / 8][i % 8];
   }
 }
 
-// The narrowest blocks that still all run at once; failing that, the widest, which fetch least.
-Plan choose_plan(const Layer& layer, const Gpu& gpu) {
+// Takes the narrowest blocks that all run at once; failing that, the widest, which fetch least.
+template <int kWarps>
+void launch_scan(const Layer& layer, const Chunks& chunks, const Gpu& gpu, Stream stream) {
+  const dim3 grid(kWidthTiles / kWarps, layer.value_heads, layer.batch);
+  if constexpr (kWarps < kWidthTiles) {
+    if (grid.x * grid.y * grid.z > gpu.multiprocessors) {
+      return launch_scan<2 * kWarps>(layer, chunks, gpu, stream);
+    }
+  }
   int device = 0, shared_bytes = 0;
   check_cuda(cudaGetDevice(&device), "found no GPU");
   check_cuda(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
              "could not query the GPU");
-  const int all_warps = layer.batch * layer.value_heads * kWidthTiles;
-  int warps = kFewestWarps;
-  while (warps < kWidthTiles && all_warps / warps > gpu.multiprocessors &&
-         kFewestStages * Plan{2 * warps, 0}.stage_bytes() <= shared_bytes) {
-    warps *= 2;
-  }
-  return {warps,
-          std::clamp(shared_bytes / Plan{warps, 0}.stage_bytes(), kFewestStages, kMostStages)};
+  const int stages = std::min<int>(shared_bytes / sizeof(Stage<kWarps>), kMostStages);
+  launch_kernel(scan_chunks_kernel<kWarps>, grid, kThreads, stages * sizeof(Stage<kWarps>), stream,
+                layer, chunks, stages);
 }
 
 }  // namespace
 
 void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu& gpu, Stream stream) {
-  const Plan plan = choose_plan(layer, gpu);
-  const auto kernel = plan.warps == 2   ? scan_chunks_kernel<2>
-                      : plan.warps == 4 ? scan_chunks_kernel<4>
-                                        : scan_chunks_kernel<8>;
-  launch_kernel(kernel, dim3(kWidthTiles / plan.warps, layer.value_heads, layer.batch), kThreads,
-                plan.stages * plan.stage_bytes(), stream, layer, chunks, plan.stages);
+  launch_scan<2>(layer, chunks, gpu, stream);
 }
 
 }  // namespace thor_trt::gated_delta_net

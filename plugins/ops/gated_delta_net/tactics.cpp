@@ -12,7 +12,7 @@ Chunks take_chunks(const Call& call, Workspace& workspace) {
   const Shape& x = call["x"].shape;
   const int64_t count = x[1] == 1 ? 0 : x[0] * ceil_div(x[1], kChunkTokens);
   return {workspace.take<KeyChunk>(count * call.attributes.integer("key_heads")),
-          workspace.take<ValueChunk>(count * call.attributes.integer("value_heads"))};
+          workspace.take<Mixing>(count * call.attributes.integer("value_heads"))};
 }
 
 void reserve(const Call& call, Workspace& workspace) { take_chunks(call, workspace); }
@@ -47,7 +47,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
   const Layer layer = describe(call);
   if (layer.tokens == 1) return decode(layer, gpu, stream);
   const Chunks chunks = take_chunks(call, workspace);
-  prepare_chunks(layer, chunks, stream);
+  prepare_chunks(layer, chunks, gpu, stream);
   scan_chunks(layer, chunks, gpu, stream);
   finish(layer, stream);
 }
