@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from thor_trt.bundle import read_manifest
+from thor_trt.errors import Error
 
-_MODULES = {"wan22": "export.verify.wan", "qwen3-next": "export.verify.qwen"}
 
-
-def verify(bundle: Path, model: str | None, backend: str) -> bool:
+def verify(
+    bundle: Path, model: str | Sequence[str] | None, backend: str, loras: Sequence[str] = ()
+) -> bool:
     """Imports only the library that the bundle's model needs."""
-    module = importlib.import_module(_MODULES[read_manifest(bundle)["model"]])
-    return module.verify(bundle, model, backend)
+    if read_manifest(bundle)["model"] == "wan22":
+        from export.verify import wan
+
+        return wan.verify(bundle, model, backend, loras)
+    models = [model] if isinstance(model, str) else list(model or ())
+    if len(models) > 1 or loras:
+        raise Error(
+            "a Qwen bundle has one checkpoint and no LoRA. Give --model once, and no --lora."
+        )
+    from export.verify import qwen
+
+    return qwen.verify(bundle, models[0] if models else None, backend)
