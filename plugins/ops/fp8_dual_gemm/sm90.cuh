@@ -7,9 +7,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cute/arch/copy_sm90_tma.hpp>
 
-#include "device/pipeline.cuh"
+#include "device/tensor_copy.cuh"
 #include "device/tensor_map.cuh"
 #include "device/wgmma.cuh"
 #include "ops/fp8_dual_gemm/output.cuh"
@@ -54,7 +53,6 @@ struct Sm90Block {
   }
 
   __device__ void load_operands(const Sm90Params& params) {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     RingCursor<kStages> at;
     for_each_tile(params, [&](int row, int column) {
 #pragma unroll 1
@@ -64,18 +62,12 @@ struct Sm90Block {
         const int depth = step * kSwizzledRowBytes;
         operands.wait_empty(at);
         full.arrive_expecting(sizeof(Stage));
-        cute::SM90_TMA_LOAD_2D::copy(&params.x, full.word(), kHint, stage.x, depth, row);
+        load_box(stage.x, params.x, row, depth, full);
 #pragma unroll
         for (int i = 0; i < 2 * kPanels / kCluster; ++i) {
           const int index = i / 2 + blockIdx.x % kCluster, first = column + index * kPanelColumns;
-          const CUtensorMap* map = &params.weights[i % 2];
-          void* target = stage.weights[index][i % 2];
-          if constexpr (kCluster == 1) {
-            cute::SM90_TMA_LOAD_2D::copy(map, full.word(), kHint, target, depth, first);
-          } else {
-            cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full.word(), 0b11, kHint, target, depth,
-                                                   first);
-          }
+          load_box<kCluster>(stage.weights[index][i % 2], params.weights[i % 2], first, depth,
+                             full);
         }
       }
     });
