@@ -4,6 +4,8 @@
 // thread loads, two warpgroups multiply 64x256 each, and three warps run the epilogue. Sums reach
 // it as BF16 through shared memory, half a tile at a time, so the tensor cores never wait for an
 // epilogue.
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "device/gemm_epilogue.cuh"
 #include "device/pipeline.cuh"
 #include "device/tensor_map.cuh"

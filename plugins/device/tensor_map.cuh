@@ -1,9 +1,7 @@
-// TMA: CuTe's copy instructions, and descriptors made without linking to the driver.
+// TMA descriptors, made without linking to the driver.
 #pragma once
 
 #include <cuda.h>
-
-#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "core/cuda_check.cuh"
 #include "device/matrix.h"

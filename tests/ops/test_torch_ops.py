@@ -75,7 +75,7 @@ def test_missing_tensors_are_named():
 @needs_gpu
 def test_a_gpu_runs_the_kernel(example):
     op, inputs = example[0], [x.cuda() for x in example[1]]
-    harness.assert_matches(op, inputs, call(op, inputs), native.tactic(op).arithmetic)
+    assert harness.same_bits(call(op, inputs)[0], native.run(op, inputs)[0])
 
 
 @needs_gpu
