@@ -110,7 +110,9 @@ def _export_wan(args: argparse.Namespace) -> int:
 def _export_qwen(args: argparse.Namespace) -> int:
     options = qwen_options.resolve_options(args)
     if args.model is None:
-        choice = f"--precision {args.precision}" + (f" --dense {args.dense}" if args.dense else "")
+        choice = f"--precision {options.precision}" + (
+            f" --dense {args.dense}" if args.dense else ""
+        )
         print(
             "No --model was given, so this is a built-in miniature of Qwen3-Next with random "
             "weights.\nFor the real model:\n"
@@ -119,7 +121,7 @@ def _export_qwen(args: argparse.Namespace) -> int:
         )
     from export.qwen import command
 
-    command.run(args, options)
+    command.run(args)
     return 0
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from export.nvfp4_conventions import CONVENTIONS, detect_convention
 from export.quantise import QuantisedMatrix
-from export.repository import Repository, abridge
+from export.repository import abridge
 from export.stored_tensor import Nvfp4Layout, Storage, StoredTensor
-from export.tensor_files import FLOAT_TYPES, TensorFiles, find_files
+from export.tensor_files import TensorFiles
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
@@ -31,7 +31,7 @@ class QuantisedWeights(Weights, Protocol):
 
     def storage(self, key: str) -> Storage: ...
 
-    def quantised(self, key: str) -> QuantisedMatrix:
+    def quantised(self, key: str, rows: slice = ...) -> QuantisedMatrix:
         """For a key whose storage is `usable`."""
 
     def input_bound(self, key: str) -> float | None:
@@ -110,8 +110,8 @@ class StoredWeights:
     def storage(self, key: str) -> Storage:
         return self._tensors[key].storage
 
-    def quantised(self, key: str) -> QuantisedMatrix:
-        return self._tensors[key].quantised(self._layout(key))
+    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
+        return self._tensors[key].quantised(self._layout(key), rows)
 
     def input_bound(self, key: str) -> float | None:
         return self._tensors[key].input_bound()
@@ -125,31 +125,3 @@ class StoredWeights:
 
     def _of_format(self, weight_format: str) -> list[StoredTensor]:
         return [t for t in self._tensors.values() if t.storage.weight_format == weight_format]
-
-
-class Checkpoint:
-    """The files `<folder>/<stem>*.safetensors`, which must hold exactly `shapes`, unquantised."""
-
-    def __init__(self, repository: Repository, folder: str, stem: str, shapes: dict[str, Shape]):
-        self.shapes = shapes
-        self.files = find_files(repository, folder, stem)
-        self._repository = repository
-        self._weights: StoredWeights | None = None
-
-    def open(self) -> StoredWeights:
-        """Fetches the files and checks their headers, once."""
-        if self._weights is None:
-            weights = StoredWeights(TensorFiles(self._repository, self.files))
-            for key, entry in weights.files.entries.items():
-                if entry.dtype not in FLOAT_TYPES and key in self.shapes:
-                    raise Error(
-                        f"{weights.files.file_of(key)} stores {key} as {entry.dtype}. Export from "
-                        f"an unquantised checkpoint ({', '.join(FLOAT_TYPES)})."
-                    )
-            weights.require(self.shapes)
-            weights.open()
-            self._weights = weights
-        return self._weights
-
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        return self.open().tensor(key, rows)

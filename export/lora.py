@@ -176,9 +176,9 @@ class MergedWeights:
         stored = storage_of(self.base, key)
         return Storage(stored.weight_format) if self.changes(key) else stored
 
-    def quantised(self, key: str) -> QuantisedMatrix:
+    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
         assert isinstance(self.base, QuantisedWeights)
-        return self.base.quantised(key)
+        return self.base.quantised(key, rows)
 
     def input_bound(self, key: str) -> float | None:
         """A LoRA moves the activations, so the base's calibration could clip them."""

@@ -71,7 +71,7 @@ class StoredTensor:
     def values(self, layout: Nvfp4Layout | None, rows: slice = slice(None)) -> Tensor:
         """As stored if that is a plain float type, else in FP32."""
         if self.storage.usable:
-            return dequantise(self.quantised(layout), rows)
+            return dequantise(self.quantised(layout, rows))
         values = self._files.read(self.key, rows)
         if values.itemsize > 1:
             return values
@@ -83,11 +83,11 @@ class StoredTensor:
         row_blocks, column_blocks = (torch.arange(size) // FP8_BLOCK for size in self.shape)
         return values.float() * scales.view(self._fp8_blocks())[row_blocks[rows]][:, column_blocks]
 
-    def quantised(self, layout: Nvfp4Layout | None) -> QuantisedMatrix:
+    def quantised(self, layout: Nvfp4Layout | None, rows: slice = slice(None)) -> QuantisedMatrix:
         """Its own codes and scales, moved into our order. `storage.usable` must hold."""
-        codes = self._files.read(self.key).view(torch.uint8)
+        codes = self._files.read(self.key, rows).view(torch.uint8)
         if self.storage.weight_format == "fp8":
-            return self._fp8(codes)
+            return self._fp8(codes, rows)
         assert layout is not None
         if layout.high_nibble_first:
             codes = (codes << 4) | (codes >> 4)
@@ -97,7 +97,8 @@ class StoredTensor:
             scale = self._reciprocal("weight_global_scale")
         else:  # alpha is the product of the weights' and the activations' scales.
             scale = self._scalar("alpha") / self._reciprocal("input_global_scale")
-        return QuantisedMatrix(codes.view(torch.int8), scale, self.block_scales(layout.swizzled))
+        block_scales = self.block_scales(layout.swizzled)[rows]
+        return QuantisedMatrix(codes.view(torch.int8), scale, block_scales)
 
     def block_scales(self, swizzled: bool) -> Tensor:
         scales = self._files.read(self.parts["weight_scale"]).view(torch.int8)
@@ -180,14 +181,14 @@ class StoredTensor:
     def _fp8_scale(self) -> str | None:
         return next((name for name in _FP8_SCALES if name in self.parts), None)
 
-    def _fp8(self, codes: Tensor) -> QuantisedMatrix:
+    def _fp8(self, codes: Tensor, rows: slice) -> QuantisedMatrix:
         name, top = self._fp8_scale(), (codes & _E4M3_NAN).max()
         if top == _E4M3_NAN:
             raise self._error(f"holds NaN. {_DAMAGED}")
         if not name and formats.decode_e4m3(top) >= _LARGEST_UNSCALED:
             raise self._error(f"was scaled to fill FP8's range, and its scale is gone. {_DAMAGED}")
         if name and self.storage.per_row:
-            return QuantisedMatrix(codes.view(torch.int8), 1.0, row_scales=self._scales(name))
+            return QuantisedMatrix(codes.view(torch.int8), 1.0, row_scales=self._scales(name)[rows])
         return QuantisedMatrix(codes.view(torch.int8), self._scalar(name) if name else 1.0)
 
     def _scales(self, name: str) -> Tensor:

@@ -56,7 +56,7 @@ class Rounding:
         if same_format and storage.usable and isinstance(weights, QuantisedWeights):
             return weights.quantised(key)
         values = weights.tensor(key)
-        with _blaming(part, key):
+        with blaming(part, key):
             if same_format and weight_format == "fp8":
                 matrix = quantise.quantise_fp8(values, _OFF_GRID_LARGEST_CODE)
             elif self.scale_search and weight_format == "nvfp4":
@@ -106,7 +106,7 @@ def _check_nothing_is_dropped(name: str, plan: Plan, weights: Weights) -> None:
     if unused := sorted(weights.shapes.keys() - used):
         raise Error(
             f"the graph of {name} does not use {abridge(unused)}, so it is not the checkpoint's "
-            "model. Install the diffusers release that constraints.txt names."
+            "model. Install the releases that constraints.txt names."
         )
 
 
@@ -125,7 +125,7 @@ def _copy(recipe: Copied, weights: Weights, dtype: torch.dtype, part: str) -> Pi
         step = max(1, _COPY_ELEMENTS // math.prod(row_shape))
         for first in range(0, rows, step):
             piece = weights.tensor(key, slice(first, first + step)).to(dtype)
-            with _blaming(part, key):
+            with blaming(part, key):
                 quantise.largest_magnitude(piece)
             yield recipe.initializer, piece
 
@@ -147,13 +147,13 @@ def _quantise(recipe: Quantised, weights: Weights, part: str, rounding: Rounding
         yield recipe.block_scales, formats.swizzle_scales(torch.cat(block_scales))
     if recipe.hidden_bound:
         assert recipe.bias_key is not None
-        with _blaming(part, recipe.bias_key):
+        with blaming(part, recipe.bias_key):
             bias = quantise.largest_magnitude(weights.tensor(recipe.bias_key).bfloat16())
         yield recipe.hidden_bound, torch.tensor([max(row_norms), bias], dtype=torch.float32)
 
 
 @contextmanager
-def _blaming(part: str, key: str) -> Iterator[None]:
+def blaming(part: str, key: str) -> Iterator[None]:
     try:
         yield
     except quantise.NotFinite:

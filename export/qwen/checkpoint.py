@@ -2,79 +2,67 @@
 
 from __future__ import annotations
 
-import logging
 import re
-from collections.abc import Mapping
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from export.checkpoint import Checkpoint
-from export.qwen.config import HEAD, Config, quantised, tensor_shapes
-from export.repository import Folder, Hub, Repository, contents
+from export.checkpoint import StoredWeights
+from export.quantise import QuantisedMatrix
+from export.qwen.config import EMBEDDING, Config, tensor_shapes
+from export.repository import Repository
+from export.stored_tensor import Storage
+from export.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
-logger = logging.getLogger(__name__)
-
 _STEM = "model"
 _TEXT_PREFIX = "model.language_model."  # In a checkpoint that also has a vision tower.
-_SKIPPED = {"mtp.": "multi-token prediction", "model.visual.": "vision"}
+_SKIPPED = {
+    "multi-token prediction": re.compile(r"mtp\."),
+    "vision": re.compile(r"model\.visual\."),
+    "a quantised KV cache (ours is BF16)": re.compile(r".*\.self_attn\.(\w+\.)?[qkv]_scale$"),
+}
+_TIED_HEAD = {"a tied head": re.compile(r"lm_head\.")}
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_SCALE = re.compile(r"\.weight_(scale|packed|global_scale)|\.qweight$")
 
 
 class QwenCheckpoint:
+    """Making one reads and checks the files' headers, and downloads no weights."""
+
     def __init__(self, repository: Repository, config: Config) -> None:
         self.shapes = tensor_shapes(config)
-        self._repository, self._config = repository, config
-        self._files = [
-            name
-            for name in repository.names()
-            if name.startswith(_STEM) and name.endswith((".safetensors", ".index.json"))
-        ]
-        if isinstance(repository, Hub) and not self._files:
-            raise Error(
-                f"{repository.id} has no safetensors files; {contents(repository)}. "
-                "Use a safetensors checkpoint."
-            )
-        self._stored: Checkpoint | None = None
-        self._prefix, self._fused = "model.", False
-
-    def download_bytes(self) -> int:
-        return self._repository.download_bytes(self._files)
-
-    def open(self) -> Checkpoint:
-        """Fetches the files and checks their headers, once."""
-        if self._stored is None:
-            folder = self._fetch()
-            found = _stored_shapes(folder)
-            if any(map(_SCALE.search, found)):
-                raise quantised(self._repository.describe(f"{_STEM}*.safetensors"))
-            if any(key.startswith(_TEXT_PREFIX) for key in found):
-                self._prefix = _TEXT_PREFIX
-            main = (key for key in found if key.startswith(self._prefix))
-            self._fused = any(key.endswith(".experts.gate_up_proj") for key in main)
-            expected = dict(map(self._stored_layout, self.shapes)) | self._unused(found)
-            stored = Checkpoint(folder, ".", _STEM, expected)
-            stored.open()
-            self._stored = stored
-        return self._stored
+        self._experts = config.experts
+        files = TensorFiles(repository, find_files(repository, "", _STEM))
+        purposes = _SKIPPED | (_TIED_HEAD if config.tied_head else {})
+        unused = {key: why for why, x in purposes.items() for key in filter(x.match, files.entries)}
+        self.skipped = list(unused.values())  # The purpose of each tensor that is left out.
+        keys = [key for key in files.entries if key not in unused]
+        self._prefix = _TEXT_PREFIX if any(k.startswith(_TEXT_PREFIX) for k in keys) else "model."
+        self._fused = any(key.endswith(".experts.gate_up_proj") for key in keys)
+        expected = dict(map(self._stored_layout, self.shapes))
+        _check_types(files, keys, expected)
+        self.stored = StoredWeights(files, lambda key: None if key in unused else key)
+        self.stored.require(expected)
 
     def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        stored = self.open()
         name, _ = self._stored_layout(key)
         if not (self._fused and (expert := _EXPERT.fullmatch(key))):
-            return stored.tensor(name, rows)
+            return self.stored.tensor(name, rows)
         index, height = int(expert[2]), self.shapes[key][0]
         first = height if expert[3] == "up" else 0
-        return stored.tensor(name, slice(index, index + 1))[0, first : first + height][rows]
+        return self.stored.tensor(name, slice(index, index + 1))[0, first : first + height][rows]
 
-    def _fetch(self) -> Folder:
-        if isinstance(self._repository, Folder):
-            return self._repository
-        paths = [self._repository.fetch(name) for name in self._files]
-        return Folder(paths[0].parent, self._repository.origin)
+    def storage(self, key: str) -> Storage:
+        """The embedding is always decoded, and so is a head that is tied to it."""
+        if key == EMBEDDING or key not in self.shapes:
+            return Storage()
+        return self.stored.storage(self._stored_layout(key)[0])
+
+    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
+        return self.stored.quantised(self._stored_layout(key)[0], rows)
+
+    def input_bound(self, key: str) -> float | None:
+        return self.stored.input_bound(self._stored_layout(key)[0]) if key in self.shapes else None
 
     def _stored_layout(self, key: str) -> tuple[str, Shape]:
         """The name and shape of the stored tensor that holds `key`."""
@@ -82,25 +70,20 @@ class QwenCheckpoint:
         if self._fused and (expert := _EXPERT.fullmatch(key)):
             matrices, kind = (1, "down") if expert[3] == "down" else (2, "gate_up")
             name = f"{expert[1]}.{kind}_proj"
-            shape = (self._config.experts, matrices * shape[0], shape[1])
+            shape = (self._experts, matrices * shape[0], shape[1])
         return re.sub(r"^model\.", self._prefix, name), shape
 
-    def _unused(self, found: Mapping[str, Shape]) -> dict[str, Shape]:
-        unused: dict[str, Shape] = {}
-        skipped = _SKIPPED | ({HEAD: "a tied head"} if self._config.tied_head else {})
-        for prefix, purpose in skipped.items():
-            if tensors := {key: shape for key, shape in found.items() if key.startswith(prefix)}:
-                logger.info("Leaving out %d tensors for %s.", len(tensors), purpose)
-                unused |= tensors
-        return unused
 
-
-def _stored_shapes(folder: Folder) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {}
-    for name in Checkpoint(folder, ".", _STEM, {}).files:
-        try:
-            file = safe_open(folder.fetch(name), framework="np", backend="pread")
-        except SafetensorError:
-            continue  # `Checkpoint.open` says what is wrong with it.
-        shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-    return shapes
+def _check_types(files: TensorFiles, keys: list[str], expected: dict[str, Shape]) -> None:
+    for key in keys:
+        if key.endswith(".qweight"):
+            raise Error(
+                f"{files.file_of(key)}: {key} holds GPTQ's or AWQ's integers, which the kernels "
+                "cannot take. Use an NVFP4, FP8 or BF16 checkpoint."
+            )
+        dtype = files.entries[key].dtype
+        if key in expected and len(expected[key]) != 2 and dtype not in FLOAT_TYPES:
+            raise Error(
+                f"{files.file_of(key)} stores {key} as {dtype}. Use a checkpoint that quantises "
+                "only matrices, and stores quantised experts one by one."
+            )

@@ -102,8 +102,6 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
         family += "_text"
     if family not in (NEXT, DENSE_3_5, MOE_3_5):
         raise Error(f"{where} describes a model of the type {family!r}. {_SUPPORTED}")
-    if text.get("quantization_config"):
-        raise quantised(where)
     _check_fixed(text, _FIXED, where)
     rope = _rope_parameters(text, where)
     layers = _layers(text, family, where)
@@ -126,13 +124,6 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
             f"at least as many as are chosen, and at most {_MAX_EXPERTS}. {_SUPPORTED}"
         )
     return config
-
-
-def quantised(where: str) -> Error:
-    return Error(
-        f"{where} describes quantised weights, which this release does not read. Export from the "
-        "BF16 checkpoint; --precision quantises it."
-    )
 
 
 def _check_fixed(stored: Mapping[str, Any], fixed: Mapping[str, Any], where: str) -> None:

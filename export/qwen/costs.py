@@ -1,10 +1,12 @@
-"""What a bundle stores and what a decoded token reads, from the config alone."""
+"""What a bundle stores and what a decoded token reads, without reading any weights."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from export.precision import BYTES_PER_WEIGHT, Layer
 from export.qwen.config import EMBEDDING, HEAD, Config, tensor_shapes
 from export.qwen.options import Options
 from thor_trt.contracts import Shape
@@ -12,8 +14,6 @@ from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 
 THOR_BYTES_PER_SECOND = 273e9
-
-_BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "fp8": 1, "bf16": 2}
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Costs:
         return self.experts + self.dense + self.state + context * self.cache_per_position
 
 
-def costs(config: Config, options: Options) -> Costs:
+def costs(config: Config, options: Options, layers: Mapping[str, Layer] | None = None) -> Costs:
     shapes = tensor_shapes(config) | {HEAD: (config.vocabulary, config.width)}
-    sizes = {key: _bytes(key, shape, options) for key, shape in shapes.items()}
+    sizes = {key: _bytes(key, shape, options, layers or {}) for key, shape in shapes.items()}
     stored = sum(sizes.values())
     routed = sum(size for key, size in sizes.items() if ".experts." in key)
     attentions = sum(layer.has_attention for layer in config.layers)
@@ -47,8 +47,10 @@ def costs(config: Config, options: Options) -> Costs:
     )
 
 
-def _bytes(key: str, shape: Shape, options: Options) -> int:
+def _bytes(key: str, shape: Shape, options: Options, layers: Mapping[str, Layer]) -> int:
     if len(shape) != 2:
         return math.prod(shape) * (4 if len(shape) == 1 else 2)
-    weight_format = options.format_of(key.removesuffix(".weight"))
-    return math.ceil(math.prod(shape) * _BYTES_PER_WEIGHT[weight_format])
+    name = key.removesuffix(".weight")
+    layer = layers.get(name) or Layer(options.format_of(name))
+    scales = 4 * shape[0] * layer.per_row
+    return math.ceil(math.prod(shape) * BYTES_PER_WEIGHT[layer.weight_format]) + scales

@@ -9,8 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from export.checkpoint import Weights
+from export.checkpoint import QuantisedWeights, Weights, storage_of
 from export.plan import Recipe
+from export.quantise import QuantisedMatrix, largest_magnitude
+from export.stored_tensor import Storage
+from export.writer import blaming
+from thor_trt.runtime.context import PART
 
 
 class Span(NamedTuple):
@@ -60,5 +64,41 @@ class DerivedWeights:
             return self._source.tensor(key, rows)
         wanted = self._derived[key][rows]
         pieces = [self._source.tensor(name, slice(*ends)) for name, *ends in wanted.spans]
+        for span, piece in zip(wanted.spans, pieces, strict=True):
+            with blaming(PART, span.key):  # The writer would blame a name that no file has.
+                largest_magnitude(piece)
         joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
         return joined.float() + 1 if wanted.plus_one else joined
+
+    def origin(self, key: str) -> str:
+        """The source's key. A matrix that is to be quantised takes all its rows from one."""
+        if key not in self._derived:
+            return key
+        (origin,) = {span.key for span in self._derived[key].spans}
+        return origin
+
+    def storage(self, key: str) -> Storage:
+        return storage_of(self._source, self.origin(key))
+
+    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
+        """Scales belong to rows or to the whole matrix, so moving rows rounds nothing."""
+        assert isinstance(self._source, QuantisedWeights)
+        if key not in self._derived:
+            return self._source.quantised(key, rows)
+        spans = self._derived[key][rows].spans
+        pieces = [self._source.quantised(name, slice(*ends)) for name, *ends in spans]
+        return QuantisedMatrix(
+            torch.cat([piece.codes for piece in pieces]),
+            pieces[0].global_scale,
+            _join([piece.block_scales for piece in pieces]),
+            _join([piece.row_scales for piece in pieces]),
+        )
+
+    def input_bound(self, key: str) -> float | None:
+        assert isinstance(self._source, QuantisedWeights)
+        return self._source.input_bound(self.origin(key))
+
+
+def _join(pieces: list[Tensor | None]) -> Tensor | None:
+    present = [piece for piece in pieces if piece is not None]
+    return torch.cat(present) if present else None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from export.lowering import lower
 from export.plan import Plan
+from export.precision import Layer
 from export.qwen.config import Config
 from export.qwen.derived import Derived
 from export.qwen.options import Options
@@ -23,9 +26,11 @@ _FIX = "This transformers release builds the model in a new way; install the pin
 _SHOWN_MISSES = 3
 
 
-def build_plan(config: Config, options: Options) -> tuple[Plan, dict[str, Derived]]:
+def build_plan(
+    config: Config, options: Options, layers: Mapping[str, Layer] | None = None
+) -> tuple[Plan, dict[str, Derived]]:
     """The plan, and the tensors that its recipes ask for besides the checkpoint's."""
-    context = QwenContext(trace(config), config, options)
+    context = QwenContext(trace(config), config, options, layers)
     fuse(context)
     _free_sizes(context.graph)
     _select_rows(context)

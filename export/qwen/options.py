@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
+from export.precision_options import add_precision_options
 from thor_trt.contracts import WeightFormat
 
 EXAMPLE_MODEL = "Qwen/Qwen3-Next-80B-A3B-Instruct"
+RELEASES = {
+    "qwen3-next": "nvidia/Qwen3-Next-80B-A3B-Instruct-NVFP4",
+    "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
+}
 
 # Small, and an error in them changes which experts run or how long the state remembers.
 _KEPT_IN_BF16 = ("gate", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
@@ -19,38 +26,49 @@ class Options:
 
     precision: WeightFormat  # Of the routed experts.
     dense: WeightFormat  # Of the matrices that every token reads.
+    keep: list[str] = field(default_factory=list)  # Each is PATTERN or PATTERN=FORMAT.
+    scale_search: bool = False
+    nvfp4_convention: str | None = None
+
+    @classmethod
+    def of_manifest(cls, options: Mapping[str, Any]) -> Options:
+        return cls(**{x.name: options[x.name] for x in fields(cls) if x.name in options})
 
     def format_of(self, layer: str) -> WeightFormat:
-        """`layer` is the name of a matrix without its ".weight"."""
-        if layer.rpartition(".")[2] in (*_KEPT_IN_BF16, "embed_tokens"):
+        """Before `keep` and the checkpoint's own formats. `layer` lacks its ".weight"."""
+        if not may_be_quantised(layer):
             return "bf16"
-        return self.precision if ".experts." in layer else self.dense
+        return self.precision if is_routed(layer) else self.dense
+
+
+def may_be_quantised(layer: str) -> bool:
+    return layer.rpartition(".")[2] not in (*_KEPT_IN_BF16, "embed_tokens")
+
+
+def is_routed(layer: str) -> bool:
+    return ".experts." in layer
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="M",
-        help=f"a transformers folder or a Hugging Face id, such as {EXAMPLE_MODEL} or "
-        "Qwen/Qwen3.5-0.8B (default: a built-in miniature with random weights)",
+        help=f"a transformers folder, a Hugging Face id or one of {', '.join(RELEASES)} "
+        "(default: a built-in miniature with random weights)",
     )
-    parser.add_argument(
-        "--precision",
-        type=str.lower,
-        choices=("nvfp4", "fp8", "bf16"),
-        default="fp8",
-        help="of the routed experts (default: fp8)",
-    )
+    add_precision_options(parser, "the routed experts", "'lm_head' or 'layers.0=fp8'")
     parser.add_argument(
         "--dense",
         type=str.lower,
         choices=("fp8", "nvfp4", "keep"),
-        help="of the projections, shared experts, plain MLPs and head; keep leaves them in BF16 "
-        "(default: fp8, or keep with --precision bf16)",
+        help="of the projections, shared experts, plain MLPs and head that the checkpoint has not "
+        "quantised; keep leaves them in BF16 (default: fp8, or keep with --precision bf16)",
     )
 
 
-def resolve_options(args: argparse.Namespace) -> Options:
-    if args.dense is None:
-        return Options(args.precision, "bf16" if args.precision == "bf16" else "fp8")
-    return Options(args.precision, "bf16" if args.dense == "keep" else args.dense)
+def resolve_options(args: argparse.Namespace, own_precision: WeightFormat | None = None) -> Options:
+    precision: WeightFormat = args.precision or own_precision or "fp8"
+    dense: WeightFormat = "bf16" if precision == "bf16" else "fp8"
+    if args.dense:
+        dense = "bf16" if args.dense == "keep" else args.dense
+    return Options(precision, dense, list(args.keep), args.scale_search, args.nvfp4_convention)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from export.checkpoint import StoredWeights
 from export.qwen import miniature
 from export.qwen.checkpoint import QwenCheckpoint
-from export.qwen.config import Config, parse_config, quantised, tensor_shapes
-from export.qwen.options import EXAMPLE_MODEL
-from export.repository import Repository, contents, open_repository, read_json
+from export.qwen.config import Config, parse_config, tensor_shapes
+from export.qwen.limits import check_kernel_limits
+from export.qwen.options import EXAMPLE_MODEL, RELEASES
+from export.repository import Repository, contents, names_a_file, open_repository, read_json
+from export.tensor_files import refuse_other_formats
 from thor_trt.errors import Error
 from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
 
@@ -29,18 +34,27 @@ class Source:
     stop_tokens: list[int]
     origin: dict[str, Any]  # The manifest's `source`.
 
-    def download_bytes(self) -> int:
-        return self.weights.download_bytes() if isinstance(self.weights, QwenCheckpoint) else 0
+    @property
+    def stored(self) -> StoredWeights | None:
+        return self.weights.stored if isinstance(self.weights, QwenCheckpoint) else None
 
-    def fetch(self) -> None:
-        """Downloads the weights that are not here yet, and checks every file's header."""
-        if isinstance(self.weights, QwenCheckpoint):
-            self.weights.open()
+    def download_bytes(self) -> int:
+        return self.stored.download_bytes() if self.stored else 0
+
+    def fetch(self, nvfp4_convention: str | None = None) -> None:
+        """Downloads the weights that are not here yet, and settles how to read them."""
+        if self.stored:
+            self.stored.convention = nvfp4_convention
+            self.stored.open()
 
 
 def open_source(model: str | None) -> Source:
-    """A folder, a Hugging Face id, or None for the miniature. Downloads no weights yet."""
+    """A folder, a short name, a Hub id, or None for the miniature. Downloads no weights yet."""
     if model is not None:
+        if names_a_file(model):
+            refuse_other_formats(model, model)
+        if model.lower() in RELEASES and not Path(model).is_dir():
+            model = RELEASES[model.lower()]
         return _open_checkpoint(open_repository(model))
     files, weights = (
         miniature.text_files(),
@@ -67,14 +81,16 @@ def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source
 def _open_checkpoint(repository: Repository) -> Source:
     where = repository.describe("config.json")
     if not repository.has("config.json"):
+        if not any(name.endswith(".safetensors") for name in repository.names()):
+            for name in repository.names():
+                refuse_other_formats(name, repository.describe(name))
         raise Error(
             f"{where} is missing; {contents(repository)}. Give --model the top folder of a "
             f"transformers checkpoint, such as {EXAMPLE_MODEL}."
         )
     stored = read_json(repository, "config.json")
     config = parse_config(stored, where)
-    if repository.has("hf_quant_config.json"):
-        raise quantised(repository.describe("hf_quant_config.json"))
+    check_kernel_limits(config)
     files = _text_files(repository)
     stops = _marker_ids(files, repository.describe(TOKENIZER_FILE))
     generation = _optional_json(repository, "generation_config.json")
@@ -82,6 +98,10 @@ def _open_checkpoint(repository: Repository) -> Source:
         listed = holder.get("eos_token_id") if isinstance(holder, dict) else None
         stops |= {x for x in (listed if isinstance(listed, list) else [listed]) if type(x) is int}
     weights = QwenCheckpoint(repository, config)
+    weights.stored.quantization_config = {  # They say only who wrote it.
+        "config.json": stored.get("quantization_config"),
+        "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),
+    }
     return Source(config, weights, files, sorted(stops), repository.origin)
 
 
@@ -91,7 +111,9 @@ def _optional_json(repository: Repository, name: str) -> dict[str, Any]:
 
 def _text_files(repository: Repository) -> dict[str, bytes]:
     names = filter(repository.has, (TOKENIZER_FILE, TEMPLATE_FILE))
-    files = {name: repository.fetch(name).read_bytes() for name in names}
+    files = {
+        name: repository.fetch(name).read_bytes().removeprefix(codecs.BOM_UTF8) for name in names
+    }
     template = _optional_json(repository, "tokenizer_config.json").get("chat_template")
     if isinstance(template, str):
         files.setdefault(TEMPLATE_FILE, template.encode(errors="replace"))

@@ -67,17 +67,22 @@ def _just_in_time(graph: gs.Graph) -> list[gs.Node]:
 
 
 def matrix(
-    layer: str, keys: Sequence[str], weight_format: WeightFormat, rows: int, columns: int
+    layer: str,
+    keys: Sequence[str],
+    weight_format: WeightFormat,
+    rows: int,
+    columns: int,
+    per_row: bool = False,
 ) -> dict[str, Weight]:
     """The ports of `contracts.weight_ports` for the [rows, columns] matrix that `keys` form."""
     name = f"{layer}.weight"
     if weight_format == "bf16":
         copied = Copied(name, tuple(keys))
         return {"weight": Weight(name, TensorProto.BFLOAT16, (rows, columns), copied)}
-    recipe = Quantised(tuple(keys), weight_format, name, f"{layer}.global_scales")
+    recipe = Quantised(tuple(keys), weight_format, name, f"{layer}.global_scales", per_row=per_row)
     ports: dict[str, tuple[int, tuple[int, ...]]] = {
         "weight": (TensorProto.INT8, (rows, columns)),
-        "global_scales": (TensorProto.FLOAT, (len(keys),)),
+        "global_scales": (TensorProto.FLOAT, (rows if per_row else len(keys),)),
     }
     if weight_format == "nvfp4":
         recipe = replace(recipe, block_scales=f"{layer}.block_scales")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from export.qwen.config import Config
 from export.qwen.options import Options
+from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
 from export.verify.qwen_upstream import run_upstream
 from thor_trt.errors import Error
@@ -31,15 +32,18 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     """Prints a line for each comparison, and returns whether all were within their limits."""
     manifest, backend = open_bundle(bundle, backend, MODEL)
     source = reopen_source(manifest["source"], model)
-    source.fetch()
+    options = Options.of_manifest(manifest["options"])
+    source.fetch(options.nvfp4_convention)
     path = bundle / manifest["parts"][PART]["onnx"]
     tokens, ours = _generate(path, backend, source.config)
-    options = Options(manifest["options"]["precision"], manifest["options"]["dense"])
+    layers = calibrate(choose_layers(source.weights, options), source.weights)
     # transformers reads our tokens, so that one near tie does not spoil the steps after it.
-    exact, rounded = (run_upstream(source, tokens, rounding) for rounding in (None, options))
+    exact, rounded = (run_upstream(source, tokens, rounding) for rounding in (None, layers))
 
     yardstick = _relative_error(rounded, exact)
-    multiple = BF16_MULTIPLE if options == Options("bf16", "bf16") else QUANTISED_MULTIPLE
+    # Experts whose codes carry over are exact, as their activations stay in BF16.
+    lossy = (x.weight_format != "bf16" for n, x in layers.items() if x.rounded or "expert" not in n)
+    multiple = QUANTISED_MULTIPLE if any(lossy) else BF16_MULTIPLE
     verdicts = []
     for phase, rows in {
         "prefill": slice(PROMPT_TOKENS),

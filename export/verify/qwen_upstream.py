@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from export.precision import Layer
 from export.qwen.config import EMBEDDING, HEAD
-from export.qwen.options import Options
 from export.qwen.source import Source
 from export.qwen.tracing import build_on_meta, plain_functions, rotary_module
 from thor_trt.definitions.matmul import ARITHMETICS, quantise_rows
@@ -21,20 +21,27 @@ _ROUNDED_ROWS = 4096  # At a time, which bounds the temporaries.
 
 
 @torch.no_grad()
-def run_upstream(source: Source, tokens: Sequence[int], rounding: Options | None = None) -> Tensor:
+def run_upstream(
+    source: Source, tokens: Sequence[int], rounding: Mapping[str, Layer] | None = None
+) -> Tensor:
     """Logits [T, vocabulary]: in FP32, or in BF16 with plain rounding to `rounding`'s formats."""
     model = build_on_meta(source.config)
     model.model.rotary_emb = rotary_module(model)
     dtype = torch.float32 if rounding is None else torch.bfloat16
     names: dict[int, str] = {}  # Of the parameters that are loaded, by their id.
 
+    def read(key: str) -> Tensor:
+        tied = key == HEAD and source.config.tied_head
+        weight = source.weights.tensor(EMBEDDING if tied else key).to(dtype)
+        layer = (rounding or {}).get(key.removesuffix(".weight"))
+        if layer and layer.rounded and layer.weight_format != "bf16":
+            return _rounded(weight, layer, float(weight.abs().max()))
+        return weight
+
     def load(prefix: str, module: nn.Module, args: Any) -> None:
         for key, parameter in list(module.named_parameters(prefix)):
-            if ".experts." in key:  # Pages that no expert is written to take no memory.
-                value = torch.empty(parameter.shape, dtype=dtype)
-            else:
-                tied = key == HEAD and source.config.tied_head
-                value = source.weights.tensor(EMBEDDING if tied else key).to(dtype)
+            # Pages that no expert is written to take no memory.
+            value = torch.empty(parameter.shape, dtype=dtype) if ".experts." in key else read(key)
             names[id(_assign(model, key, value))] = key
 
     def unload(prefix: str, module: nn.Module, args: Any, output: Any) -> None:
@@ -45,8 +52,7 @@ def run_upstream(source: Source, tokens: Sequence[int], rounding: Options | None
     def load_chosen(prefix: str, experts: Any, args: tuple[Tensor, ...]) -> None:
         for index in args[1].unique().tolist():
             gate, up, down = (
-                source.weights.tensor(f"{prefix}.{index}.{name}_proj.weight")
-                for name in ("gate", "up", "down")
+                read(f"{prefix}.{index}.{name}_proj.weight") for name in ("gate", "up", "down")
             )
             experts.gate_up_proj[index], experts.down_proj[index] = torch.cat((gate, up)), down
 
@@ -57,7 +63,7 @@ def run_upstream(source: Source, tokens: Sequence[int], rounding: Options | None
             module.register_forward_hook(functools.partial(unload, name))
         elif name.endswith(".experts"):
             module.register_forward_pre_hook(functools.partial(load_chosen, name))
-    with plain_functions(model), _Rounding(rounding or Options("bf16", "bf16"), names):
+    with plain_functions(model), _Rounding(rounding or {}, names):
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float()
 
 
@@ -69,11 +75,11 @@ def _assign(model: nn.Module, key: str, value: Tensor) -> nn.Parameter:
 
 
 class _Rounding(TorchFunctionMode):
-    """Rounds the operands of each linear layer. As in `FusedMoe`, experts take BF16 activations."""
+    """Rounds the input of each linear layer. As in `FusedMoe`, experts take BF16 activations."""
 
-    def __init__(self, options: Options, names: dict[int, str]) -> None:
+    def __init__(self, layers: Mapping[str, Layer], names: dict[int, str]) -> None:
         super().__init__()
-        self._options, self._names = options, names
+        self._layers, self._names = layers, names
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -81,15 +87,15 @@ class _Rounding(TorchFunctionMode):
         if func is functional.linear:
             x, weight, *rest = args
             key = self._names[id(weight if weight._base is None else weight._base)]
-            weight_format = self._options.format_of(key.removesuffix(".weight"))
-            if weight_format != "bf16":
-                arithmetic = ARITHMETICS[weight_format][0]
-                weight = _rounded(weight, arithmetic, weight.abs().max().float())
-                args = (x if "expert" in key else _rounded(x, arithmetic), weight, *rest)
+            layer = self._layers.get(key.removesuffix(".weight"))
+            if layer and layer.weight_format != "bf16" and "expert" not in key:
+                args = (_rounded(x, layer, layer.input_bound), weight, *rest)
         return func(*args, **kwargs or {})
 
 
-def _rounded(x: Tensor, arithmetic: str, bound: Tensor | None = None) -> Tensor:
+def _rounded(x: Tensor, layer: Layer, largest: float | None) -> Tensor:
+    arithmetic = ARITHMETICS[layer.weight_format][0]
+    bound = None if largest is None else torch.tensor(largest)
     pieces = x.reshape(-1, x.shape[-1]).split(_ROUNDED_ROWS)
     rounded = [quantise_rows(rows.float(), arithmetic, bound).to(x.dtype) for rows in pieces]
     return torch.cat(rounded).view(x.shape)

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from export.precision import Layer
 from export.verify.vsa_processor import VsaProcessor
 from export.wan.config import GATE
 from export.wan.options import Options, attention_arithmetic
-from export.wan.precision import Layer, calibrate, choose_layers
+from export.wan.precision import calibrate, choose_layers
 from export.wan.source import Part
 from export.wan.tracing import add_gates, build_on_meta, rope_module
 from thor_trt import formats

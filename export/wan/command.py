@@ -19,21 +19,20 @@ from engines.profiles import wan_profiles
 from export.destination import check_destination, check_space, gibibytes, staged
 from export.error_report import write_report
 from export.plan import Plan
+from export.precision import BYTES_PER_WEIGHT, Layer, check_scale_search
 from export.repository import download_folder
 from export.wan import loras, notices
 from export.wan.catalogue import PRESETS
 from export.wan.config import check_kernel_limits
 from export.wan.options import Options, follow_checkpoint
 from export.wan.part import Part
-from export.wan.precision import Layer, calibrate, choose_layers, own_precision
+from export.wan.precision import calibrate, choose_layers, own_precision
 from export.wan.source import Source, open_source
 from export.writer import Rounding, write_part
 from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
-from thor_trt.errors import Error
 
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
 
-_BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "fp8": 1, "bf16": 2}
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
 _GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.
 _LIBRARY_MEMORY = 1 << 30
@@ -103,7 +102,7 @@ def bundle_bytes(source: Source, options: Options) -> int:
         layers = choose_layers(part.weights, options)
         for key, shape in part.weights.shapes.items():
             if layer := layers.get(key.removesuffix(".weight")):
-                size = _BYTES_PER_WEIGHT[layer.weight_format] + 4 * layer.per_row / shape[1]
+                size = BYTES_PER_WEIGHT[layer.weight_format] + 4 * layer.per_row / shape[1]
             else:
                 fp32 = "time_embedder" in key or ("time_proj" in key and options.plugins)
                 size = 4 if fp32 or len(shape) != 2 else 2
@@ -129,13 +128,8 @@ def _check_options(
         for name, part in source.parts.items():
             check_kernel_limits(part.config, options.precision, name)
     wan_profiles(_runtime_config(source, options), {}, args.size, args.frames)  # Refuses bad ones.
-    every_layer = [layer for part in layers.values() for layer in part.values()]
-    rounds_to_nvfp4 = any(x.weight_format == "nvfp4" and x.rounded for x in every_layer)
-    if options.scale_search and not rounds_to_nvfp4:
-        raise Error(
-            "--scale-search improves rounding to NVFP4, and this export rounds no layer to NVFP4. "
-            "Use it with --precision nvfp4 and an unquantised checkpoint, or leave it out."
-        )
+    if options.scale_search:
+        check_scale_search(layer for part in layers.values() for layer in part.values())
 
 
 def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:

@@ -9,11 +9,11 @@ from onnx import TensorProto
 
 from export.lowering import lower
 from export.plan import Plan
+from export.precision import Layer
 from export.surgery.leftovers import require_fused
 from export.surgery.tensors import downstream, onnx_type
 from export.surgery.weights import Weight, export_plan
 from export.wan.options import Attention, attention_arithmetic
-from export.wan.precision import Layer
 from export.wan.rewrites import rules, self_attention_rule
 from export.wan.rewrites.context import WanContext
 from export.wan.tracing import CONTEXT, block_boundary, trace

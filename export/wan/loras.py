@@ -13,13 +13,13 @@ from typing import Any
 
 from export.checkpoint import storage_of
 from export.lora import Lora, MergedWeights
+from export.precision import Layer
 from export.quantise import dequantise
 from export.repository import open_file
 from export.tensor_files import TensorFiles, refuse_other_formats
 from export.wan.catalogue import preset_named_by
 from export.wan.names import EXPERTS, HIGH, LOW, expert_named_by, to_original
 from export.wan.part import Part
-from export.wan.precision import Layer
 from export.wan.source import Source
 from export.writer import Rounding
 from thor_trt.errors import Error

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from export.checkpoint import storage_of
 from export.lora import MergedWeights
+from export.precision import Layer, count_routes
 from export.repository import abridge
 from export.wan.catalogue import PRESETS
 from export.wan.config import GATE
 from export.wan.options import Options
 from export.wan.part import Part
-from export.wan.precision import Layer, own_precision
+from export.wan.precision import own_precision
 from export.wan.source import Source
 
 _A14B_HEADS = 40
@@ -64,15 +63,7 @@ def about_part(
         yield f"Note: {name} has no {GATE}, so VSA's gate is zero and its coarse branch is unused."
     if part.stored and (skipped := part.stored.skipped):
         yield f"Note: {name}'s file also holds {abridge(skipped)}, which are left out."
-    routes: Counter[str] = Counter()
-    for layer_name, layer in layers.items():
-        stored = storage_of(part.weights, f"{layer_name}.weight").weight_format
-        if not layer.rounded:
-            routes[f"{stored} carried over bit for bit"] += 1
-        elif "bf16" not in (stored, layer.weight_format):
-            routes[f"{layer.weight_format} rounded a second time, from {stored}"] += 1
-        else:
-            routes[layer.weight_format + f" from {stored}" * (stored != "bf16")] += 1
+    routes = count_routes(layers, part.weights)
     if list(routes) != [options.precision]:
         yield f"Layers of {name}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
     for lora in part.weights.loras if isinstance(part.weights, MergedWeights) else ():

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from export.precision_options import add_precision_options
 from export.wan.catalogue import PRESETS, RELEASES
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
@@ -14,7 +15,6 @@ from thor_trt.errors import Error
 Attention = Literal["fp8", "bf16", "mxfp8", "vsa"]
 
 EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
-NVFP4_CONVENTIONS = ("modelopt", "modelopt-swizzled", "lightx2v", "comfyui", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -57,22 +57,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base", metavar="M", help="the pipeline whose text encoder and VAE go with --model"
     )
-    choice(
-        "--precision",
-        ("nvfp4", "fp8", "bf16"),
-        "of the blocks' linear layers (default: a quantised checkpoint's own, else fp8)",
-    )
-    repeatable(
-        "--keep",
-        "PATTERN[=fp8]",
-        "layers to keep in BF16, or in FP8, such as 'blocks.0' or '*.ffn.net.2=fp8'",
-    )
-    parser.add_argument(
-        "--scale-search",
-        action="store_true",
-        help="search each NVFP4 block's scale for a lower error; slower, and needs no data",
-    )
-    choice("--nvfp4-convention", NVFP4_CONVENTIONS, "of an NVFP4 checkpoint (default: detected)")
+    add_precision_options(parser, "the blocks' linear layers", "'blocks.0' or '*.ffn.net.2=fp8'")
     choice(
         "--attention",
         ("fp8", "bf16", "mxfp8", "vsa"),

@@ -5,7 +5,7 @@ import torch
 
 from export import quantise
 from export.nvfp4_conventions import CONVENTIONS
-from export.wan.options import NVFP4_CONVENTIONS
+from export.precision_options import NVFP4_CONVENTIONS
 from tests.exporting import writers
 from tests.exporting.writers import INPUT_BOUND, MODELOPT_HEADER, one_layer
 from thor_trt import Error, formats

@@ -8,9 +8,10 @@ from onnx import TensorProto, helper
 from safetensors.torch import save_file
 
 from export import quantise, writer
-from export.checkpoint import Checkpoint
+from export.checkpoint import StoredWeights
 from export.plan import Copied, Plan, Quantised
 from export.repository import open_repository
+from export.tensor_files import TensorFiles
 from thor_trt import Error, formats
 from thor_trt.definitions.matmul import decode_weight
 
@@ -50,8 +51,7 @@ def tensors():
 def write(folder, tensors, recipes=RECIPES, declared=DECLARED, advance=lambda count: None):
     (folder / "part").mkdir()
     save_file(tensors, folder / "part/model.safetensors")
-    shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    weights = Checkpoint(open_repository(str(folder)), "part", "model", shapes)
+    weights = StoredWeights(TensorFiles(open_repository(str(folder)), ["part/model.safetensors"]))
     initializers = [TensorProto(name=n, data_type=t, dims=d) for n, (t, d) in declared.items()]
     initializers.append(onnx.numpy_helper.from_array(np.arange(3), "inline"))
     plan = Plan(helper.make_model(helper.make_graph([], "graph", [], [], initializers)), recipes)
@@ -124,11 +124,6 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, tensors, recipe, value):
 def test_a_tensor_that_the_graph_leaves_out_is_an_error(tmp_path, tensors):
     with pytest.raises(Error, match="does not use bias"):
         write(tmp_path, tensors, RECIPES[1:2])
-
-
-def test_a_plain_checkpoint_takes_no_quantised_tensor(tmp_path, tensors):
-    with pytest.raises(Error, match="stores a as F8_E4M3"):
-        write(tmp_path, tensors | {"a": tensors["a"].to(torch.float8_e4m3fn)})
 
 
 def test_a_recipe_of_the_wrong_size_is_caught(tmp_path, tensors):

@@ -1,8 +1,10 @@
 """The export command, what it refuses, and the engine profiles of its bundle."""
 
+import errno
 import json
 import math
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -17,12 +19,14 @@ from export.qwen.config import parse_config, tensor_shapes
 from export.qwen.costs import costs
 from export.qwen.options import Options
 from export.qwen.source import open_source
+from tests.exporting.editing import snapshot
 from tests.exporting.hub import REPOSITORY, StandInHub
 from tests.qwen import models
-from thor_trt import Error
+from thor_trt import Error, LanguageModel
 from thor_trt.bundle import read_manifest
 
 NORM = "model.language_model.norm.weight"
+EXPERTS = "model.language_model.layers.0.mlp.experts.down_proj"
 
 
 def test_the_miniature_says_so_and_verifies(tmp_path, capsys):
@@ -83,15 +87,42 @@ def write(name, text):
     return lambda folder: (folder / name).write_text(text)
 
 
+def index(shard):
+    def edit(folder):
+        (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+        shards = {"a": "model-00001-of-00002.safetensors", "b": shard}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+
+    return edit
+
+
+def weights_only_as(name, *removed):
+    def edit(folder):
+        (folder / "model.safetensors").rename(folder / name)
+        for other in removed:
+            (folder / other).unlink()
+
+    return edit
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_config(quantization_config={"quant_method": "fp8"}), "quantised weights"),
-        (write("hf_quant_config.json", "{}"), "quantised weights"),
-        (edit_tensors({"lm_head.weight_scale_inv": torch.ones(3, 2)}), "quantised weights"),
+        (write("hf_quant_config.json", "{"), "hf_quant_config.json is not valid JSON"),
+        (edit_tensors({"lm_head.weight_scale_inv": torch.ones(3, 2)}), "holds lm_head.weight_sc"),
+        (edit_tensors({"lm_head.qweight": torch.ones(3, 2).int()}), "GPTQ's or AWQ's"),
+        (edit_tensors({"lm_head.weight": torch.ones(384, 256).char()}), "stored as I8"),
+        (edit_tensors({"lm_head.weight": torch.ones(384, 128)}), "has shape [384, 128]"),
+        (edit_tensors({"lm_head.weight": torch.ones(384, 256) / 0}), "lm_head.weight of decoder"),
+        (edit_tensors({EXPERTS: torch.ones(16, 256, 128).byte()}), "experts one by one"),
+        (write("model.safetensors", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (index("model-00002-of-00002.safetensors"), "missing shards: model-00002"),
+        (index("../model.safetensors"), "points outside its folder"),
+        (weights_only_as("pytorch_model.bin"), "pytorch_model.bin is a pickle"),
+        (weights_only_as("qwen.gguf", "config.json"), "qwen.gguf is GGUF"),
         (edit_tensors({NORM: torch.ones(256).to(torch.float8_e4m3fn)}), "F8_E4M3"),
         (edit_tensors({NORM: None}), f"lacks {NORM}"),
-        (edit_tensors({NORM: torch.full((256,), torch.nan)}), "NaN"),
+        (edit_tensors({NORM: torch.full((256,), torch.nan)}), "norm.weight of decoder holds NaN"),
         (edit_tensors({"lm_head.bias": torch.ones(384)}), "holds lm_head.bias"),
         (edit_config(model_type="llama"), "'llama'"),
         (edit_config(head_dim=128), "head_dim is 128"),
@@ -109,9 +140,50 @@ def write(name, text):
 def test_a_bad_checkpoint_is_refused(tmp_path, capsys, damage, message):
     folder = shutil.copytree(models.checkpoint("flat"), tmp_path / "model")
     damage(folder)
-    assert main(["qwen3-next", "--model", str(folder), "--out", str(tmp_path / "out")]) == 2
+    out = shutil.copytree(models.bundle("dense", "--precision", "fp8"), tmp_path / "out")
+    before = snapshot(out)
+    assert main(["qwen3-next", "--model", str(folder), "--out", str(out)]) == 2
     assert message in capsys.readouterr().err
-    assert list(tmp_path.iterdir()) == [folder]
+    assert sorted(tmp_path.iterdir()) == [folder, out]
+    assert snapshot(out) == before
+
+
+@pytest.mark.parametrize(
+    ("failure", "status"),
+    [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space left on device"), 2)],
+)
+def test_an_export_that_is_stopped_leaves_nothing(tmp_path, monkeypatch, failure, status):
+    monkeypatch.setattr("export.qwen.command.write_report", mock.Mock(side_effect=failure))
+    model = str(models.checkpoint("dense"))
+    assert main(["qwen3-next", "--model", model, "--out", str(tmp_path / "out")]) == status
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_is_not_a_bundle_is_not_overwritten(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert main(["qwen3-next", "--out", str(tmp_path)]) == 2
+    assert list(snapshot(tmp_path).values()) == [b"mine"]
+
+
+def test_links_accents_and_files_from_windows(tmp_path):
+    folder = tmp_path / "modèle à moi"
+    folder.mkdir()
+    for path in models.checkpoint("dense").iterdir():
+        if path.suffix == ".safetensors":
+            (folder / path.name).symlink_to(path)
+        else:
+            (folder / path.name).write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    out = tmp_path / "la sortie"
+    assert main(["qwen3-next", "--model", str(folder), "--out", str(out), "--no-build"]) == 0
+    plain, messages = (
+        models.bundle("dense", "--precision", "fp8"),
+        [{"role": "user", "content": "é"}],
+    )
+    ours, expected = (
+        list(LanguageModel(x, "reference").chat(messages, max_new_tokens=4, temperature=0))
+        for x in (out, plain)
+    )
+    assert ours == expected != []
 
 
 @pytest.mark.parametrize(
@@ -120,29 +192,56 @@ def test_a_bad_checkpoint_is_refused(tmp_path, capsys, damage, message):
         (["qwen3-next", "--size", "64x64"], "are for video"),
         (["qwen3-next", "--max-context", "0"], "1 to 4096"),
         (["wan22", "--max-context", "64"], "for language models"),
+        (["qwen3-next", "--keep", "layers.9"], "matches none"),
+        (["qwen3-next", "--scale-search"], "rounds no layer to NVFP4"),
+        (["qwen3-next", "--nvfp4-convention", "modelopt"], "holds none"),
+        (["qwen3-next", "--model", "qwen.GGUF"], "is GGUF"),
     ],
 )
-def test_bad_engine_options_are_refused_first(tmp_path, capsys, words, message):
+def test_bad_options_are_refused_first(tmp_path, capsys, words, message):
     assert main([*words, "--out", str(tmp_path / "out")]) == 2
     assert message in capsys.readouterr().err
 
 
-def test_a_hub_checkpoint_is_fetched_only_when_needed(tmp_path, monkeypatch):
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
-    with StandInHub(models.checkpoint("next")) as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}
-        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path)}).items():
+    with StandInHub(models.checkpoint("next")) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
             monkeypatch.setattr(constants, name, value)
-        source = open_source(REPOSITORY)
-        assert source.download_bytes() > 2 * 9e6
-        assert not any("safetensors" in name for name in hub.downloads)
-        source.fetch()
-        hub.shutdown()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [
+        (REPOSITORY, REPOSITORY),
+        ("Qwen3-Next", "nvidia/Qwen3-Next-80B-A3B-Instruct-NVFP4"),
+        ("qwen3.5-0.8b", "Qwen/Qwen3.5-0.8B"),
+    ],
+)
+def test_a_hub_checkpoint_is_fetched_only_when_needed(hub, tmp_path, name, repository):
+    hub.folders = {repository: hub.folder}
+    assert main(["qwen3-next", "--model", name, "--dry-run", "--out", str(tmp_path / "out")]) == 0
+    source = open_source(name)
+    assert source.origin["id"] == repository
+    assert source.download_bytes() > 2 * 9e6
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+    source.fetch()
+    assert source.download_bytes() == 0
     assert torch.equal(
         source.weights.tensor("lm_head.weight"), models.upstream("next").lm_head.weight
     )
+
+
+def test_a_hub_that_cannot_be_reached(hub, tmp_path, capsys):
+    hub.broken = True
+    assert main(["qwen3-next", "--model", "qwen3-next", "--out", str(tmp_path / "out")]) == 2
+    assert "Check the network" in capsys.readouterr().err
 
 
 def test_an_engine_has_a_prefill_and_a_decode_profile():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
+from export.precision import Layer
 from export.qwen.config import Config
 from export.qwen.derived import Derived, Span
 from export.qwen.options import Options
@@ -20,9 +22,16 @@ BATCH_AXIS = "batch"
 
 
 class QwenContext(Editor):
-    def __init__(self, graph: gs.Graph, config: Config, options: Options) -> None:
+    def __init__(
+        self,
+        graph: gs.Graph,
+        config: Config,
+        options: Options,
+        layers: Mapping[str, Layer] | None = None,
+    ) -> None:
         super().__init__(graph)
         self.config, self.options = config, options
+        self._layers = layers or {}
         self.derived: dict[str, Derived] = {}
         self.standard_nodes: set[str] = set()  # Those that a rule left to TensorRT on purpose.
         self.counts = {
@@ -42,13 +51,27 @@ class QwenContext(Editor):
         self.derived[name] = Derived((Span(weight.name, 0, weight.shape[0]),), plus_one=True)
         return Weight(name, TensorProto.FLOAT, weight.shape)
 
-    def joined(self, layer: str, rows: Derived, run: int) -> dict[str, Weight]:
+    def layer(self, key: str) -> Layer:
+        """How the checkpoint's matrix `key`, and all that share its node, are to be stored."""
+        name = key.removesuffix(".weight")
+        return self._layers.get(name) or Layer(self.options.format_of(name))
+
+    def matrix(
+        self, name: str, keys: Sequence[str], layer: Layer, rows: int, columns: int
+    ) -> dict[str, gs.Tensor]:
+        """Its ports, with `input_bound` if the layer is calibrated."""
+        ports: dict[str, gs.Tensor] = {}
+        ports |= matrix(name, keys, layer.weight_format, rows, columns, layer.per_row)
+        if layer.input_bound:
+            bound = np.array([layer.input_bound], np.float32)
+            ports["input_bound"] = gs.Constant(f"{name}.input_bound", bound)
+        return ports
+
+    def joined(self, name: str, rows: Derived, run: int, layer: Layer) -> dict[str, gs.Tensor]:
         """The ports of a matrix that reads the stream, with a scale for each `run` of `rows`."""
-        runs = {f"{layer}.rows_{i}": rows[i : i + run] for i in range(0, len(rows), run)}
+        runs = {f"{name}.rows_{i}": rows[i : i + run] for i in range(0, len(rows), run)}
         self.derived |= runs
-        return matrix(
-            layer, list(runs), self.options.format_of(layer), len(rows), self.config.width
-        )
+        return self.matrix(name, list(runs), layer, len(rows), self.config.width)
 
     def stateful_plugin(
         self,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import onnx_graphsurgeon as gs
 import torch
 
+from export.precision import Layer
 from export.qwen.config import EMBEDDING
 from export.qwen.derived import Derived, Span
 from export.qwen.rewrites.context import QwenContext
@@ -22,7 +24,6 @@ from export.surgery.patterns import (
     weight,
 )
 from export.surgery.tensors import evaluate, origin
-from export.surgery.weights import matrix
 from thor_trt.contracts import FusedLinear
 
 _HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memory.
@@ -84,17 +85,21 @@ def norm_ports(found: Found, context: QwenContext) -> dict[str, gs.Tensor]:
 def matrix_ports(
     matrix_weight: gs.Tensor, context: QwenContext, prefix: str = ""
 ) -> dict[str, gs.Tensor]:
-    layer = layer_of(matrix_weight)
-    weight_format = context.options.format_of(layer)
-    ports = matrix(layer, [matrix_weight.name], weight_format, *matrix_weight.shape)
+    key = matrix_weight.name
+    ports = context.matrix(layer_of(matrix_weight), [key], context.layer(key), *matrix_weight.shape)
     return {prefix + port: tensor for port, tensor in ports.items()}
 
 
-def normed_linear(layer: str, ports: Mapping[str, gs.Tensor], context: QwenContext) -> gs.Variable:
-    op = FusedLinear(
-        context.options.format_of(layer), has_bias=0, norm="rms", epsilon=context.config.epsilon
-    )
-    return context.plugin(layer, op, ports, [*ports["x"].shape[:-1], ports["weight"].shape[0]])
+def _linear(layer: Layer, **attributes: Any) -> FusedLinear:
+    calibrated = int(layer.input_bound is not None)
+    return FusedLinear(layer.weight_format, has_bias=0, has_input_bound=calibrated, **attributes)
+
+
+def normed_linear(
+    name: str, layer: Layer, ports: Mapping[str, gs.Tensor], context: QwenContext
+) -> gs.Variable:
+    op = _linear(layer, norm="rms", epsilon=context.config.epsilon)
+    return context.plugin(name, op, ports, [*ports["x"].shape[:-1], ports["weight"].shape[0]])
 
 
 def _check_residual(found: Found, context: QwenContext) -> None:
@@ -104,7 +109,7 @@ def _check_residual(found: Found, context: QwenContext) -> None:
 
 def _replace_residual(found: Found, context: QwenContext) -> None:
     layer = layer_of(found["weight"])
-    op = FusedLinear(context.options.format_of(layer), has_bias=0, epilogue="residual")
+    op = _linear(context.layer(layer), epilogue="residual")
     ports = {"x": found["x"], "residual": found["residual"]} | matrix_ports(
         found["weight"], context
     )
@@ -126,11 +131,12 @@ def _check_head(found: Found, context: QwenContext) -> None:
 
 
 def _replace_head(found: Found, context: QwenContext) -> None:
-    layer, rows = layer_of(found["weight"]), found["weight"].shape[0]
+    name, rows = layer_of(found["weight"]), found["weight"].shape[0]
     key = EMBEDDING if context.config.tied_head else found["weight"].name
     run = rows if rows % (8 * _HEAD_RUNS) else rows // _HEAD_RUNS
-    ports = norm_ports(found, context) | context.joined(layer, Derived((Span(key, 0, rows),)), run)
-    context.substitute(found["root"], normed_linear(layer, ports, context))
+    layer, ports = context.layer(name), norm_ports(found, context)
+    ports |= context.joined(name, Derived((Span(key, 0, rows),)), run, layer)
+    context.substitute(found["root"], normed_linear(name, layer, ports, context))
 
 
 HEAD = Rule("head", "MatMul", product(NORMED, "weight"), _check_head, _replace_head)

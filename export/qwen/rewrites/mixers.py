@@ -168,9 +168,10 @@ def _replace(mixer: _Mixer, found: Found, context: QwenContext) -> None:
     module, sources, norm = _module(found), _sources(found), norm_ports(found, context)
     ports: dict[str, gs.Tensor] = {}
     for port, (name, spans) in mixer.projections.items():
-        layer = f"{module}.{name}"
         rows = Derived(tuple(span._replace(key=f"{module}.{span.key}") for span in spans))
-        ports[port] = normed_linear(layer, norm | context.joined(layer, rows, mixer.run), context)
+        node, layer = f"{module}.{name}", context.layer(rows.spans[0].key)
+        matrix = context.joined(node, rows, mixer.run, layer)
+        ports[port] = normed_linear(node, layer, norm | matrix, context)
     for port, name in mixer.vectors.items():
         data_type = ONNX_TYPES[mixer.op.inputs()[port]]
         ports[port] = Weight(sources[name].name, data_type, _port_shape(sources[name]))

@@ -21,7 +21,6 @@ from export.qwen.rewrites.linear import (
 from export.qwen.tracing import EXPERTS
 from export.surgery.patterns import Found, Pattern, Rule, anything, node, require, reshaped, weight
 from export.surgery.tensors import evaluate, origin, producer
-from export.surgery.weights import matrix
 from thor_trt.contracts import Fp8DualGemm, FusedMoe
 
 
@@ -47,7 +46,7 @@ def _check_swiglu(found: Found, context: QwenContext) -> None:
 def _replace_gated_mlp(found: Found, context: QwenContext) -> None:
     root, norm = found["root"], norm_ports(found, context)
     layer = layer_of(found["gate"])
-    if context.options.format_of(layer) == "fp8":
+    if context.layer(layer).weight_format == "fp8":
         op = Fp8DualGemm("silu", norm="rms", epsilon=context.config.epsilon)
         ports = matrix_ports(found["gate"], context, "gate_")
         ports |= matrix_ports(found["up"], context, "up_")
@@ -60,8 +59,8 @@ def _replace_gated_mlp(found: Found, context: QwenContext) -> None:
         return output
 
     gate, up = (
-        normed_linear(layer_of(found[name]), norm | matrix_ports(found[name], context), context)
-        for name in ("gate", "up")
+        normed_linear(layer_of(x), context.layer(x.name), norm | matrix_ports(x, context), context)
+        for x in (found["gate"], found["up"])
     )
     silu = elementwise("Mul", gate, elementwise("Sigmoid", gate))
     context.substitute(root, elementwise("Mul", silu, up))
@@ -95,7 +94,6 @@ def _check_moe(found: Found, context: QwenContext) -> None:
 def _replace_moe(found: Found, context: QwenContext) -> None:
     layer = found["gate_up_experts"].name.removesuffix(".experts.gate_up_proj")
     count, width, hidden = found["down_experts"].shape
-    formats = context.options.precision, context.options.format_of(layer_of(found["gate"]))
     ports = norm_ports(found, context) | {x: found[x] for x in ("router", "shared_router")}
     # The source serves experts one by one, however the checkpoint stores them.
     routed = [f"{layer}.experts.{index}" for index in range(count)]
@@ -112,10 +110,11 @@ def _replace_moe(found: Found, context: QwenContext) -> None:
         "shared_down_": ([found["down"].name], found["down"].shape),
     }
     for prefix, (keys, shape) in stacks.items():
-        stack = matrix(f"{layer}.{prefix[:-1]}", keys, formats[prefix.startswith("shared")], *shape)
+        stack = context.matrix(f"{layer}.{prefix[:-1]}", keys, context.layer(keys[0]), *shape)
         ports |= {prefix + port: tensor for port, tensor in stack.items()}
     top_k = int(evaluate(found["top_k"], {}))
-    op = FusedMoe(top_k, 1, *formats, context.config.epsilon)
+    experts, shared = context.layer(f"{routed[0]}.gate_proj"), context.layer(found["gate"].name)
+    op = FusedMoe(top_k, 1, experts.weight_format, shared.weight_format, context.config.epsilon)
     context.substitute(found["root"], context.plugin(layer, op, ports, found["root"].shape))
 
 

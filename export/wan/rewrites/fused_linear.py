@@ -10,7 +10,8 @@ from typing import Any
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.plan import Copied, Quantised
+from export.plan import Copied
+from export.precision import Layer
 from export.surgery.editing import read_plugin
 from export.surgery.patterns import (
     Found,
@@ -25,7 +26,6 @@ from export.surgery.patterns import (
 )
 from export.surgery.tensors import producer, readers
 from export.surgery.weights import Weight, matrix
-from export.wan.precision import Layer
 from export.wan.rewrites.context import WanContext
 from thor_trt.contracts import FusedLinear
 
@@ -39,15 +39,9 @@ def new_linear(
     """One node for `layers`, which all read `x` and give `width` columns each."""
     weight_format, rows = context.format_of(layers[0]), width * len(layers)
     bias = Copied(f"{name}.bias", tuple(f"{layer}.bias" for layer in layers))
-    weights = matrix(
-        name, [f"{layer}.weight" for layer in layers], weight_format, rows, x.shape[-1]
-    )
     stored = context.layers.get(layers[0], Layer(weight_format))
-    if stored.per_row:
-        recipe = weights["weight"].recipe
-        assert isinstance(recipe, Quantised)
-        weights["weight"].recipe = recipe = replace(recipe, per_row=True)
-        weights["global_scales"] = Weight(recipe.global_scales, TensorProto.FLOAT, [rows], recipe)
+    keys = [f"{layer}.weight" for layer in layers]
+    weights = matrix(name, keys, weight_format, rows, x.shape[-1], stored.per_row)
     ports = {
         "x": x,
         **weights,

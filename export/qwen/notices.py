@@ -1,0 +1,57 @@
+"""What an export says about the checkpoint, and about each choice made for the user."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from export.precision import Layer, count_routes
+from export.qwen.checkpoint import QwenCheckpoint
+from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
+from export.qwen.options import Options, is_routed
+from export.qwen.precision import own_precision
+from export.qwen.source import Source
+from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+
+
+def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) -> Iterator[str]:
+    """From the files' headers."""
+    yield f"Layers: {len(source.config.layers)}."
+    for title, routed in {"Routed experts": True, "Dense layers and head": False}.items():
+        chosen = {name: layer for name, layer in layers.items() if is_routed(name) == routed}
+        if routes := count_routes(chosen, source.weights):
+            yield f"{title}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
+    only_dense = not source.config.experts and not own_precision(source.weights)
+    if only_dense and options.precision != options.dense:
+        yield "Note: this model has no experts, so --dense alone sets its precision."
+    if isinstance(source.weights, QwenCheckpoint):
+        for purpose, count in Counter(source.weights.skipped).items():
+            yield f"Note: leaving out {count} tensors for {purpose}."
+    if missing := [x for x in (TOKENIZER_FILE, TEMPLATE_FILE) if x not in source.text_files]:
+        yield f"Note: without {' and '.join(missing)}, the bundle gives logits but cannot chat."
+
+
+def about_costs(cost: Costs) -> Iterator[str]:
+    yield (
+        f"Bytes read per token: {_size(cost.per_token())} (routed experts {_size(cost.experts)}, "
+        f"other weights {_size(cost.dense)}, state {_size(cost.state)}), and "
+        f"{_size(1000 * cost.cache_per_position)} for each 1000 tokens of context."
+    )
+    yield (
+        f"Ceiling on Thor, at {THOR_BYTES_PER_SECOND / 1e9:.0f} GB/s: "
+        f"{THOR_BYTES_PER_SECOND / cost.per_token():.0f} tokens a second."
+    )
+
+
+def about_weights(source: Source, layers: Mapping[str, Layer]) -> Iterator[str]:
+    """From the files' content."""
+    if source.stored and source.stored.convention:
+        yield f"NVFP4 is read as {source.stored.convention}: {source.stored.why_convention}."
+    if own_precision(source.weights):
+        static = sum(layer.input_bound is not None for layer in layers.values())
+        yield f"Activations: {static} layers use the checkpoint's static scales."
+
+
+def _size(count: int) -> str:
+    """Decimal, as bandwidths are."""
+    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,57 @@
+"""The number format of each of Qwen's linear layers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from export.checkpoint import Weights, storage_of
+from export.precision import Layer, Naming, commonest_quantised
+from export.qwen.config import HEAD
+from export.qwen.options import Options, is_routed, may_be_quantised
+from thor_trt.contracts import WeightFormat
+
+_NAMING = Naming(
+    joined=(
+        r"[qkv]_proj$",
+        r"in_proj_(qkv|z)$",
+        r"experts\.\d+\.\w+$",
+        r"shared_expert\.\w+$",
+        r"(gate|up)_proj$",
+    ),
+    alias=lambda layer: layer.removeprefix("model."),
+    examples="layers.0.linear_attn.out_proj, layers.0.mlp.experts or lm_head",
+)
+
+
+def _stored_formats(weights: Weights) -> dict[str, WeightFormat]:
+    matrices = [key for key, shape in weights.shapes.items() if len(shape) == 2]
+    names = (key.removesuffix(".weight") for key in (*matrices, HEAD))  # Even if it is tied.
+    return {
+        name: storage_of(weights, f"{name}.weight").weight_format
+        for name in filter(may_be_quantised, names)
+    }
+
+
+def own_precision(weights: Weights) -> WeightFormat | None:
+    """The format that most of the quantised layers have."""
+    return commonest_quantised(_stored_formats(weights).values())
+
+
+def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
+    """It reads no weights, so it can precede the download."""
+    stored = _stored_formats(weights)
+    formats = {name: options.format_of(name) for name in stored}
+    if options.precision == commonest_quantised(stored.values()):
+        formats |= {name: x for name, x in stored.items() if x != "bf16" or is_routed(name)}
+    return _NAMING.settle(formats, options.keep, weights)
+
+
+def calibrate(layers: Mapping[str, Layer], weights: Weights) -> dict[str, Layer]:
+    """Adds static activation scales for `FusedLinear`. `FusedMoe` and `Fp8DualGemm` take none."""
+    able = {
+        name: layer
+        for name, layer in layers.items()
+        if "expert" not in name
+        and not (layer.weight_format == "fp8" and name.endswith(("gate_proj", "up_proj")))
+    }
+    return {**layers, **_NAMING.calibrate(able, weights)}

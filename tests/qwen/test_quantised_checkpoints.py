@@ -1,0 +1,221 @@
+"""Quantised checkpoints from their real writers, held to the weights that they were made from."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from export.__main__ import main
+from export.qwen.tracing import plain_functions
+from tests.exporting import writers
+from tests.exporting.editing import edit_tensors
+from tests.qwen import models
+from thor_trt import formats
+from thor_trt.bundle import read_manifest
+from thor_trt.definitions.matmul import decode_weight
+from thor_trt.runtime.initializers import read_inline
+from thor_trt.runtime.torch_backends import read_model, read_weights
+
+NVFP4_ERROR, FP8_ERROR = 0.6, 0.25  # Of the miniature's logits. A misreading gives over 0.8.
+DELTA, ATTENTION = "model.layers.0.linear_attn", "model.layers.3.self_attn"
+MLP = "model.layers.0.mlp"
+IDS = models.tokens(24)
+_NEVER_QUANTISED = ("embed_tokens", "gate.", "in_proj_ba", "in_proj_b.", "in_proj_a.")
+
+
+def export(out, model, *options):
+    return main(["qwen3-next", "--no-build", "--out", str(out), "--model", str(model), *options])
+
+
+def verify(bundle, model):
+    return main(["verify", str(bundle), "--model", str(model), "--backend", "reference"])
+
+
+def written_by(folder, writer, variant="next", leave_out=("lm_head",)):
+    """The miniature with its matrices through `writer`, and what it stores."""
+    source, stored = models.checkpoint(variant), {}
+    for file in source.glob("*.safetensors"):
+        for key, x in load_file(file).items():
+            if x.ndim != 2 or any(word in key for word in (*_NEVER_QUANTISED, *leave_out)):
+                stored[key] = x
+            else:
+                stored |= {key.removesuffix("weight") + n: y for n, y in writer(x).items()}
+    writers.save(folder / "model.safetensors", stored)
+    shutil.copy(source / "config.json", folder)
+    return stored
+
+
+def initializers(bundle):
+    model = read_model(bundle / "decoder.onnx")
+    inline = {x.name: read_inline(x) for x in model.graph.initializer if x.raw_data}
+    return inline | read_weights(model, bundle / "decoder.onnx", "cpu")
+
+
+def ports(tensors, node):
+    return {k.removeprefix(f"{node}."): x for k, x in tensors.items() if k.startswith(f"{node}.")}
+
+
+def report(bundle):
+    return json.loads((bundle / "quantisation.json").read_text())["parts"]["decoder"]
+
+
+@functools.cache
+def unquantised_logits(variant):
+    model = models.upstream(variant)
+    with torch.no_grad(), plain_functions(model):
+        return model(torch.tensor([IDS]), use_cache=False).logits[0]
+
+
+def error_from_unquantised(bundle, variant="next"):
+    logits = models.decoder(bundle, "reference").all_logits(IDS)
+    return models.row_errors(logits, unquantised_logits(variant)).median()
+
+
+def flat_rows(interleaved):
+    """q, k, v and z of the miniature's two groups of heads, each kind together."""
+    fields = interleaved.unflatten(0, (2, -1)).split([128, 128, 256, 256], 1)
+    return torch.cat([field.flatten(0, 1) for field in fields])
+
+
+def expert_stack(stored, part):
+    names = (f"{MLP}.experts.{i}.{half}_proj.{part}" for i in range(16) for half in ("gate", "up"))
+    return torch.cat([torch.atleast_1d(stored[name]) for name in names])
+
+
+def assert_carried(node, codes, block_scales):
+    assert torch.equal(node["weight"], codes.view(torch.int8))
+    ours = formats.unswizzle_scales(node["block_scales"], *block_scales.shape)
+    assert torch.equal(ours, block_scales.view(torch.int8))
+
+
+def test_modelopt_nvfp4_as_nvidia_releases_it(tmp_path, capsys):
+    import modelopt.torch.quantization as quantization
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model, folder, out = models.upstream("next").bfloat16(), tmp_path / "model", tmp_path / "out"
+    model.config.architectures = [type(model).__name__]
+    with torch.no_grad(), plain_functions(model):
+        prompt = torch.tensor([models.tokens(128, 1)])
+        quantization.quantize(model, quantization.NVFP4_DEFAULT_CFG, lambda m: m(prompt))
+        for pattern in ("*self_attn.[qkv]_proj*", "*in_proj*"):
+            quantization.disable_quantizer(model, pattern)
+        export_hf_checkpoint(model, export_dir=folder)
+    others = {f"{ATTENTION}.{x}_proj.{x}_scale": torch.ones(()) for x in "kv"}
+    others["mtp.fc.weight"] = torch.ones(2, 2)
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(others))
+
+    assert export(out, folder) == 0
+    printed = capsys.readouterr().out
+    for line in (
+        "read as modelopt: its quantization_config names ModelOpt",
+        "Routed experts: 192 in nvfp4 carried over bit for bit.",
+        "7 in fp8; 16 in nvfp4 carried over bit for bit.",
+        "2 tensors for a quantised KV cache",
+        "1 tensors for multi-token prediction",
+        "Activations: 4 layers",
+    ):
+        assert line in printed
+    stored, ours = load_file(folder / "model.safetensors"), initializers(out)
+    experts = ports(ours, f"{MLP}.gate_up")
+    assert_carried(experts, expert_stack(stored, "weight"), expert_stack(stored, "weight_scale"))
+    assert torch.equal(experts["global_scales"], expert_stack(stored, "weight_scale_2"))
+    calibrated = 2688 * stored[f"{DELTA}.out_proj.input_scale"].item()
+    assert ours[f"{DELTA}.out_proj.input_bound"].item() == pytest.approx(calibrated)
+    assert read_manifest(out)["options"]["precision"] == "nvfp4"
+    assert report(out)[f"{DELTA}.out_proj"] == {"format": "nvfp4", "error": None}
+    assert error_from_unquantised(out) < NVFP4_ERROR
+    assert verify(out, folder) == 0
+
+
+def test_compressed_tensors_nvfp4_keeps_its_bits_where_rows_move(tmp_path, capsys):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    stored = written_by(folder, writers.compressed_tensors, leave_out=())
+    assert export(out, folder) == 0
+    assert "read as compressed-tensors: it has weight_packed" in capsys.readouterr().out
+    ours, qkvz = initializers(out), ports(stored, f"{DELTA}.in_proj_qkvz")
+    node = ports(ours, f"{DELTA}.in_proj_qkvz")
+    assert_carried(node, flat_rows(qkvz["weight_packed"]), flat_rows(qkvz["weight_scale"]))
+    assert torch.allclose(node["global_scales"], 1 / qkvz["weight_global_scale"])
+    assert node["input_bound"].item() == pytest.approx(writers.INPUT_BOUND)
+    head = ports(stored, "lm_head")
+    assert_carried(ports(ours, "lm_head"), head["weight_packed"], head["weight_scale"])
+    names = (f"{ATTENTION}.{x}_proj.weight_global_scale" for x in "qqqqkv")
+    scales = 1 / torch.cat([stored[name] for name in names])
+    assert torch.allclose(ours[f"{ATTENTION}.qkv_proj.global_scales"], scales)
+    assert error_from_unquantised(out) < NVFP4_ERROR
+
+
+def test_the_flag_overrides_the_convention_and_verify_remembers_it(tmp_path, capsys):
+    def unmarked(weight):
+        return {k: x for k, x in writers.comfyui(weight).items() if k != "comfy_quant"}
+
+    folder, out = tmp_path / "model", tmp_path / "out"
+    written_by(folder, unmarked, "dense")
+    assert export(out, folder) == 2
+    assert "Name its writer with --nvfp4-convention" in capsys.readouterr().err
+    assert export(out, folder, "--nvfp4-convention", "ComfyUI", "--dense", "KEEP") == 0
+    assert "read as comfyui: --nvfp4-convention says so" in capsys.readouterr().out
+    assert report(out)["lm_head"]["format"] == "bf16"
+    assert error_from_unquantised(out, "dense") < NVFP4_ERROR
+    assert verify(out, folder) == 0
+
+
+@pytest.mark.parametrize(
+    ("writer", "variant", "route", "verified"),
+    [
+        (writers.fp8_per_channel, "next", "192 in fp8 carried over bit for bit", False),
+        (writers.fp8_per_channel, "dense", "13 in fp8 carried over bit for bit", False),
+        (writers.fp8_comfyui, "dense", "13 in fp8 carried over bit for bit", False),
+        (writers.fp8_blocks_as_qwen, "next", "192 in fp8 rounded a second time", True),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_fp8(tmp_path, capsys, writer, variant, route, verified):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    leave_out = ("lm_head", "3.self_attn.k_proj")  # It shares a node with two that are quantised.
+    stored = written_by(folder, writer, variant, leave_out[: 1 + (variant == "next")])
+    assert export(out, folder, "--dense", "fp8") == 0
+    assert route in capsys.readouterr().out
+    if writer is writers.fp8_per_channel and variant == "next":
+        ours, qkvz = initializers(out), ports(stored, f"{DELTA}.in_proj_qkvz")
+        decoded = decode_weight(ports(ours, f"{DELTA}.in_proj_qkvz"), "fp8", "exact")
+        assert torch.equal(decoded, flat_rows(qkvz["weight"].float() * qkvz["weight_scale"]))
+        scales = expert_stack(stored, "weight_scale")[:, 0]
+        assert torch.equal(ours[f"{MLP}.gate_up.global_scales"], scales)
+    assert error_from_unquantised(out, variant) < FP8_ERROR
+    assert not verified or verify(out, folder) == 0
+
+
+def test_another_precision_decodes_first_and_a_bad_scale_is_named(tmp_path, capsys):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    written_by(folder, writers.modelopt, "dense")
+    assert export(out, folder, "--precision", "BF16") == 0
+    assert "in bf16 from nvfp4" in capsys.readouterr().out
+    assert error_from_unquantised(out, "dense") < NVFP4_ERROR
+    key, before = f"{MLP}.down_proj.weight_scale_2", read_manifest(out)
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors[key].neg_())
+    assert export(out, folder) == 2
+    assert "down_proj.weight has a weight_scale_2 that is negative" in capsys.readouterr().err
+    assert read_manifest(out) == before
+
+
+def test_kept_layers_the_scale_search_and_the_report(tmp_path, capsys):
+    keep = ("layers.0.mlp.experts.3=FP8", "*.K_proj", "model.layers.1.mlp.shared_expert.up_proj")
+    options = [word for rule in keep for word in ("--keep", rule)]
+    model = models.checkpoint("next")
+    assert export(tmp_path, model, *models.NVFP4, "--scale-search", *options) == 0
+    assert "Relative weight error: median 0.08" in capsys.readouterr().out
+    layers, plain = report(tmp_path), report(models.bundle("next", *models.NVFP4))
+    changed = {n: x["format"] for n, x in layers.items() if x["format"] != plain[n]["format"]}
+    assert changed == {name: "fp8" for name in layers if f"{MLP}.experts." in name} | {
+        name: "bf16"
+        for name in layers
+        if name.endswith(("q_proj", "k_proj", "v_proj")) or "1.mlp.shared" in name
+    }
+    expert = "model.layers.2.mlp.experts.5.down_proj"
+    assert layers[expert]["error"] < 0.9 * plain[expert]["error"]
+    assert all(0.02 < layers[x]["error"] < 0.03 for x in ("lm_head", f"{DELTA}.in_proj_qkvz"))
+    assert verify(tmp_path, model) == 0
