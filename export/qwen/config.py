@@ -13,7 +13,6 @@ from thor_trt.errors import Error
 
 NEXT, DENSE_3_5, MOE_3_5 = "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 # Our names for the sizes, and those of config.json.
 _SIZES = {

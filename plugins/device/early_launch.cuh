@@ -21,26 +21,12 @@ __device__ inline void prefetch_to_l2([[maybe_unused]] const void* address,
 #endif
 }
 
-// The most dynamic shared memory that a block of `kernel` can have.
-template <class Kernel>
-int shared_memory_left(Kernel kernel) {
-  int device = 0, most = 0;
-  cudaFuncAttributes attributes{};
-  check_cuda(cudaGetDevice(&device), "found no GPU");
-  check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-             "could not query the GPU");
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "could not load a kernel");
-  return most - static_cast<int>(attributes.sharedSizeBytes);
-}
-
 // Every thread of `kernel` must call `wait_for_previous_kernel`.
 template <class Kernel, class... Args>
 void launch_early(Kernel kernel, int blocks, int threads, int shared_bytes, const Gpu& gpu,
                   Stream stream, const Args&... args) {
   // Always, since these kernels' static memory leaves little of the default limit.
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  shared_memory_left(kernel)),
-             "could not raise a kernel's shared memory");
+  allow_all_shared_memory(kernel);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

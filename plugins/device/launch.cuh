@@ -9,20 +9,30 @@ namespace thor_trt {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+// The most dynamic shared memory that a block of `kernel` can have.
 template <class Kernel>
-void allow_shared_memory(Kernel kernel, int bytes) {
-  constexpr int kAlwaysAllowed = 32 << 10;
-  if (bytes <= kAlwaysAllowed) return;
-  // The limit is the kernel's, not the launch's, so it must not fall while another thread launches.
+int shared_memory_left(Kernel kernel) {
   int device = 0, most = 0;
   cudaFuncAttributes attributes{};
   check_cuda(cudaGetDevice(&device), "found no GPU");
   check_cuda(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
              "could not query the GPU");
   check_cuda(cudaFuncGetAttributes(&attributes, kernel), "could not load a kernel");
+  return most - static_cast<int>(attributes.sharedSizeBytes);
+}
+
+// The limit is the kernel's, not the launch's, so it must not fall while another thread launches.
+template <class Kernel>
+void allow_all_shared_memory(Kernel kernel) {
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  most - static_cast<int>(attributes.sharedSizeBytes)),
+                                  shared_memory_left(kernel)),
              "could not raise a kernel's shared memory");
+}
+
+template <class Kernel>
+void allow_shared_memory(Kernel kernel, int bytes) {
+  constexpr int kAlwaysAllowed = 32 << 10;
+  if (bytes > kAlwaysAllowed) allow_all_shared_memory(kernel);
 }
 
 // How many blocks of `kernel` the whole GPU runs at once.
