@@ -1,0 +1,52 @@
+"""The `thor-trt` command.
+
+Each public module here is the subcommand of its name. Its docstring is the summary, and it has
+`add_options(parser)` and `run(args) -> int`. Whatever is slow to import is imported inside `run`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+
+from thor_trt.errors import Error
+
+_USER_MISTAKE = 2
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` cleans up too.
+    try:
+        return args.run(args)
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _USER_MISTAKE
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Abbreviations would become ambiguous as options are added.
+    parser = argparse.ArgumentParser(
+        "thor-trt", description="Run a bundle that `python -m export` wrote.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        if name.startswith("_"):
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_options(command)
+        command.set_defaults(run=module.run)
+    return parser
