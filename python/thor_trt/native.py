@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -34,8 +34,17 @@ def tactic(op: Op) -> abi.Tactic:
     return node(op).best_tactic()
 
 
-def run(op: Op, inputs: Sequence[Tensor], chosen: abi.Tactic | None = None) -> list[Tensor]:
-    """Enqueues `op` on the current stream. It can be captured in a CUDA graph."""
+def run(
+    op: Op,
+    inputs: Sequence[Tensor],
+    chosen: abi.Tactic | None = None,
+    *,
+    into: Mapping[int, Tensor] | None = None,
+) -> list[Tensor]:
+    """Enqueues `op` on the current stream. It can be captured in a CUDA graph.
+
+    `into` has dense buffers for some outputs, by index: states, which are also inputs.
+    """
     devices = {tensor.device for tensor in inputs}
     if len(devices) != 1 or not inputs[0].is_cuda:
         found = ", ".join(sorted(map(str, devices)))
@@ -48,9 +57,13 @@ def run(op: Op, inputs: Sequence[Tensor], chosen: abi.Tactic | None = None) -> l
     views = [view(tensor) for tensor in inputs]
     with torch.cuda.device(inputs[0].device):
         outputs = [
-            torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
-            for dtype, shape in kernel.outputs(views)
+            into[index]
+            if into and index in into
+            else torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
+            for index, (dtype, shape) in enumerate(kernel.outputs(views))
         ]
+        if into and not chosen:  # Timing the tactics would advance the state many times.
+            chosen = kernel.best_tactic()
         size = kernel.workspace_bytes(chosen or kernel.best_tactic(), views)
         workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
         stream = torch.cuda.current_stream().cuda_stream

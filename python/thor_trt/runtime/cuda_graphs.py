@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +10,53 @@ from torch import Tensor
 
 from thor_trt.runtime.graph_runner import GraphRunner
 
+_REMEMBERED_CALLS = 16  # Each capture holds a copy of its inputs and outputs.
+
 
 @dataclass(frozen=True)
 class _Capture:
     graph: torch.cuda.CUDAGraph
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+
+
+class Replayer:
+    """Runs a kind of call plainly the first time, captures it the second, and then replays it.
+
+    The plain run lets cuBLAS and the kernels set themselves up, which a capture forbids. A capture
+    computes nothing, so each call advances a state once. The captures share their activation
+    memory, so calls must not overlap.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[GraphRunner, Hashable], _Capture | None] = {}  # Oldest first.
+
+    def run(self, runner: GraphRunner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        shapes = tuple(inputs[name].shape for name in runner.inputs)
+        key = (runner, (shapes, tuple(inputs[name].data_ptr() for name in runner.states)))
+        if key not in self._calls:
+            outputs = runner(inputs)
+            self._calls[key] = None
+            if len(self._calls) > _REMEMBERED_CALLS:
+                del self._calls[next(iter(self._calls))]
+            return outputs
+        capture = self._calls[key] = self._calls.pop(key) or self._capture(runner, inputs)
+        for name, buffer in capture.inputs.items():
+            buffer.copy_(inputs[name])
+        capture.graph.replay()
+        return {name: buffer.clone() for name, buffer in capture.outputs.items()}
+
+    def forget(self, runners: Collection[GraphRunner]) -> None:
+        self._calls = {key: call for key, call in self._calls.items() if key[0] not in runners}
+
+    def _capture(self, runner: GraphRunner, example: Mapping[str, Tensor]) -> _Capture:
+        inputs = {x: torch.empty_like(example[x]) for x in runner.inputs if x not in runner.states}
+        # A pool ends with its last graph, so it is taken from one that lives.
+        pool = next((call.graph.pool() for call in self._calls.values() if call), None)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            outputs = runner({**example, **inputs})
+        return _Capture(graph, inputs, outputs)
 
 
 class CapturedRunner:

@@ -16,7 +16,7 @@ from thor_trt.errors import Error
 from thor_trt.runtime.initializers import read_inline
 from thor_trt.runtime.standard_ops import STANDARD_OPS
 
-RunPlugin = Callable[[contracts.Op, Sequence[Tensor]], Sequence[Tensor]]
+RunPlugin = Callable[..., Sequence[Tensor]]  # Takes an op and its inputs.
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class _Step:
     node: onnx.NodeProto
     call: Callable[..., Tensor | Sequence[Tensor]]
     last_uses: frozenset[str]  # Dropped once the step has run.
+    into: Mapping[int, str]  # For an output that is written in place, the input that holds it.
 
 
 class GraphRunner:
@@ -31,7 +32,8 @@ class GraphRunner:
 
     `weights` holds, on `device`, the initializers that the model does not hold inline. Only those
     between the inputs and the outputs are needed. `run_plugin` is `definitions.run` or
-    `native.run`.
+    `native.run`. `updated` maps outputs of plugins to the inputs that they overwrite; such a plugin
+    is also given `into`, as `native.run` takes it.
     """
 
     def __init__(
@@ -42,20 +44,23 @@ class GraphRunner:
         device: str = "cpu",
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
+        updated: Mapping[str, str] | None = None,
     ) -> None:
-        graph = model.graph
+        graph, updated = model.graph, updated or {}
+        self.states = list(updated.values())
         self.device = device
         self.inputs = [value.name for value in graph.input] if inputs is None else list(inputs)
         self.outputs = [value.name for value in graph.output] if outputs is None else list(outputs)
 
         self._steps: list[_Step] = []
         given = {"", *self.inputs}
-        needed = set(self.outputs) - given
+        needed = {*self.outputs, *updated} - given
         for node in reversed(graph.node):
             if needed.isdisjoint(node.output):
                 continue
             last_uses = frozenset({*node.input, *node.output} - needed - given)
-            self._steps.append(_Step(node, _bind(node, run_plugin), last_uses))
+            into = {index: updated[x] for index, x in enumerate(node.output) if x in updated}
+            self._steps.append(_Step(node, _bind(node, run_plugin), last_uses, into))
             needed = (needed | set(node.input)) - set(node.output) - given
         self._steps.reverse()
 
@@ -79,7 +84,8 @@ class GraphRunner:
 
 
 def _run_step(step: _Step, values: dict[str, Tensor]) -> None:
-    results = step.call(*(values[name] if name else None for name in step.node.input))
+    options = {"into": {i: values[name] for i, name in step.into.items()}} if step.into else {}
+    results = step.call(*(values[name] if name else None for name in step.node.input), **options)
     values.update(
         zip(step.node.output, [results] if isinstance(results, Tensor) else results, strict=True)
     )
@@ -102,7 +108,9 @@ def _bind(node: onnx.NodeProto, run_plugin: RunPlugin) -> Callable[..., Tensor |
                 f"version {contracts.PLUGIN_VERSION}. Export the bundle again with this release."
             )
         op = contracts.make_op(node.op_type, attributes)
-        return lambda *inputs: run_plugin(op, [x.contiguous() for x in inputs])
+        return lambda *inputs, **options: run_plugin(
+            op, [x.contiguous() for x in inputs], **options
+        )
     if node.domain or node.op_type not in STANDARD_OPS:
         raise Error(
             f"this release cannot run the op {node.op_type} (node {node.name}). "

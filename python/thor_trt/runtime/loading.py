@@ -12,6 +12,7 @@ from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
+    from thor_trt.runtime.backend import Backend
     from thor_trt.runtime.wan_transformer import WanTransformer
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
@@ -62,6 +63,18 @@ def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
     """
     manifest, backend = open_bundle(folder, backend, "wan22")
     return Bundle(Path(folder).resolve(), manifest, backend)
+
+
+def open_backend(
+    folder: str | os.PathLike[str], backend: str, model: str
+) -> tuple[Manifest, Backend]:
+    """The manifest of a bundle of `model` ("wan22" or "qwen3-next"), and what runs its parts."""
+    manifest, backend = open_bundle(folder, backend, model)
+    from thor_trt.runtime.torch_backends import TorchBackend
+
+    root = Path(folder).resolve()
+    parts = {name: root / files["onnx"] for name, files in manifest["parts"].items()}
+    return manifest, TorchBackend(backend, parts)
 
 
 def open_bundle(folder: str | os.PathLike[str], backend: str, model: str) -> tuple[Manifest, str]:

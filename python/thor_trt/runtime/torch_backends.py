@@ -2,21 +2,162 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import torch
-from google.protobuf.message import DecodeError
+from numpy.typing import DTypeLike
 from torch import Tensor
 
-from thor_trt import contracts, definitions
+from thor_trt import contracts, definitions, native
 from thor_trt.errors import Error
-from thor_trt.runtime.cuda_graphs import CapturedRunner
+from thor_trt.runtime.backend import Backend, Graph, OutOfMemory
+from thor_trt.runtime.cuda_graphs import CapturedRunner, Replayer
 from thor_trt.runtime.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.initializers import read_external
+from thor_trt.runtime.onnx_files import damaged, ports, read_model, states
 from thor_trt.runtime.standard_ops import TORCH_TYPES
+from thor_trt.runtime.torch_arrays import TorchArray, to_tensor, torch_type
+
+
+class TorchBackend(Backend):
+    """`name` is "reference" or "cuda". `parts` has the path of each part's ONNX file."""
+
+    def __init__(self, name: str, parts: Mapping[str, Path] | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.device = "cuda" if name == "cuda" else "cpu"
+        self._parts = parts or {}
+        self._replayer = Replayer() if name == "cuda" else None
+
+    def add(
+        self,
+        part: str,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Tensor],
+        run_plugin: RunPlugin | None = None,
+    ) -> Graph:
+        """Opens as `part` a model whose weights are on the device already.
+
+        With a `run_plugin` of the caller's, every call runs it and nothing is captured.
+        """
+        # A graph without plugins uploads indices as it runs, which a capture forbids.
+        capture = not run_plugin and any(n.domain == contracts.DOMAIN for n in model.graph.node)
+        run_plugin = run_plugin or (native.run if self.name == "cuda" else run_definition)
+        self.close(part)
+        replayer = self._replayer if capture else None
+        self._graphs[part] = _TorchGraph(self, model, weights, run_plugin, replayer)
+        return self._graphs[part]
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> TorchArray:
+        kind = torch_type(np.dtype(dtype))
+        with _memory_for(f"an array of the shape {list(shape)}"):
+            return TorchArray(torch.zeros(tuple(shape), dtype=kind, device=self.device))
+
+    def upload(self, array: Any, dtype: DTypeLike, *, name: str = "the array") -> TorchArray:
+        ours = isinstance(array, TorchArray) and array.tensor.device.type == self.device
+        if ours and array.dtype == dtype:
+            return array
+        with _memory_for(name):
+            return TorchArray(to_tensor(array, np.dtype(dtype), self.device, name))
+
+    def synchronize(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def _load(self, part: str) -> Graph:
+        if part not in self._parts:
+            raise Error(f"the bundle has no part {part!r}; it has {', '.join(self._parts)}.")
+        model = read_model(self._parts[part])
+        return self.add(part, model, read_weights(model, self._parts[part], self.device))
+
+    def _unload(self, graph: _TorchGraph) -> None:
+        graph.release()
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def _copy(self, destination: TorchArray, source: TorchArray) -> None:
+        destination.tensor.copy_(source.tensor)
+
+
+class _TorchGraph(Graph):
+    def __init__(
+        self,
+        backend: TorchBackend,
+        model: onnx.ModelProto,
+        weights: Mapping[str, Tensor],
+        run_plugin: RunPlugin,
+        replayer: Replayer | None,
+    ) -> None:
+        graph = model.graph
+        super().__init__(backend, ports(graph.input), ports(graph.output), states(graph))
+        self._model, self._run_plugin, self._device = model, run_plugin, backend.device
+        self._weights: Mapping[str, Tensor] | None = weights
+        self._replayer = replayer
+        self._runners: dict[tuple[frozenset[str], ...], GraphRunner] = {}
+        self._runner(list(self.outputs), {})  # Refuses what it cannot run before any work.
+
+    def release(self) -> None:
+        if self._replayer:
+            self._replayer.forget(self._runners.values())
+        self._weights, self._runners = None, {}
+
+    def _run(
+        self, inputs: Mapping[str, TorchArray], outputs: Sequence[str], updated: Mapping[str, str]
+    ) -> dict[str, TorchArray]:
+        runner = self._runner(outputs, updated)
+        tensors = {name: array.tensor for name, array in inputs.items()}
+        with _memory_for("this part's activations"):
+            results = self._replayer.run(runner, tensors) if self._replayer else runner(tensors)
+            return {
+                name: TorchArray(x.to(self._device).contiguous()) for name, x in results.items()
+            }
+
+    def _runner(self, outputs: Sequence[str], updated: Mapping[str, str]) -> GraphRunner:
+        if self._weights is None:
+            raise Error("this part was closed. Open it again.")
+        key = (frozenset(outputs), frozenset(updated))
+        if key not in self._runners:
+            self._runners[key] = GraphRunner(
+                self._model, self._weights, self._run_plugin, self._device, None, outputs, updated
+            )
+        return self._runners[key]
+
+
+def run_definition(
+    op: contracts.Op, inputs: Sequence[Tensor], *, into: Mapping[int, Tensor] | None = None
+) -> list[Tensor]:
+    """`definitions.run`, with the `into` of `native.run`."""
+    outputs = enumerate(definitions.run(op, inputs))
+    return [into[index].copy_(x) if into and index in into else x for index, x in outputs]
+
+
+def read_weights(model: onnx.ModelProto, path: Path, device: str) -> dict[str, Tensor]:
+    """The external data of the model at `path`."""
+    try:
+        return read_external(model, path.parent, device)
+    except torch.OutOfMemoryError:
+        raise OutOfMemory(
+            f"the weights of {path} do not fit in the GPU's free memory. "
+            "Free some, or export with a smaller --precision."
+        ) from None
+    except (OSError, KeyError, ValueError, RuntimeError) as error:
+        raise damaged(path, error) from None
+
+
+@contextlib.contextmanager
+def _memory_for(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise OutOfMemory(
+            f"the GPU's free memory has no room for {what}. Free some, or ask for a smaller size."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -32,35 +173,9 @@ class LoadedGraph:
     run: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """Without its external data."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except (OSError, DecodeError) as error:
-        raise _damaged(path, error) from None
-    if not model.graph.output:
-        raise _damaged(path, "it holds no graph")
-    return model
-
-
-def read_weights(model: onnx.ModelProto, path: Path, device: str) -> dict[str, Tensor]:
-    """The external data of the model at `path`."""
-    try:
-        return read_external(model, path.parent, device)
-    except torch.OutOfMemoryError:
-        raise Error(
-            f"the weights of {path} do not fit in the GPU's free memory. "
-            "Free some, or export with a smaller --precision."
-        ) from None
-    except (OSError, KeyError, ValueError, RuntimeError) as error:
-        raise _damaged(path, error) from None
-
-
 def open_graph(path: Path, backend: str) -> LoadedGraph:
     run_plugin: RunPlugin
     if backend == "cuda":
-        from thor_trt import native
-
         device, run_plugin = "cuda", native.run
     else:
         device, run_plugin = "cpu", definitions.run
@@ -75,7 +190,3 @@ def open_graph(path: Path, backend: str) -> LoadedGraph:
 def _describe(tensor: onnx.TypeProto.Tensor) -> Input:
     shape = tuple(size.dim_param or size.dim_value for size in tensor.shape.dim)
     return Input(TORCH_TYPES[tensor.elem_type], shape)
-
-
-def _damaged(path: Path, cause: object) -> Error:
-    return Error(f"{path} is damaged: {cause}. Copy the bundle again, or export it again.")

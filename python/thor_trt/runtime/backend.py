@@ -1,0 +1,194 @@
+"""The one interface of all backends. Pipelines are NumPy code over it. Imports no torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from thor_trt.errors import Error
+from thor_trt.runtime.context import next_state
+from thor_trt.runtime.loading import open_backend
+
+__all__ = ["Backend", "DeviceArray", "Graph", "OutOfMemory", "Port", "open_backend"]
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+class OutOfMemory(Error):
+    """An Error of its own, so that a caller can name the option that needs less."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a graph. BF16 is `ml_dtypes.bfloat16`."""
+
+    dtype: np.dtype
+    shape: tuple[int | str, ...]  # A dynamic size has a name.
+
+
+class DeviceArray(ABC):
+    """A dense array in a backend's memory, which is freed with its last reference."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @abstractmethod
+    def numpy(self) -> np.ndarray:
+        """A copy on the host. It waits for the work that writes the array."""
+
+    @abstractmethod
+    def __getitem__(self, rows: slice) -> DeviceArray:
+        """A view of `start:stop` along the first axis."""
+
+    @abstractmethod
+    def __dlpack__(self, **options: Any) -> object: ...
+
+    @abstractmethod
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+
+class Graph(ABC):
+    """A part of a bundle, ready to run. Call it from one thread at a time."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        inputs: Mapping[str, Port],
+        outputs: Mapping[str, Port],
+        states: Collection[str],
+    ) -> None:
+        self.backend = backend
+        self.inputs = dict(inputs)
+        self.outputs = dict(outputs)
+        self.states = list(states)  # The inputs that a plugin can update in place.
+
+    def largest(self, size: str) -> int | None:
+        """The most that the dynamic size of this name may be. Only an engine has a limit."""
+        return None
+
+    def check(self, shapes: Shapes) -> None:
+        """Raises Error unless the graph takes these shapes, of some of its inputs or of all."""
+        self._check_names(shapes, self.inputs, "input")
+        sizes: dict[str, int] = {}
+        for name, shape in shapes.items():
+            wanted = self.inputs[name].shape
+            fits = len(shape) == len(wanted) and all(
+                size > 0 and size == (sizes.setdefault(x, size) if isinstance(x, str) else x)
+                for size, x in zip(shape, wanted, strict=True)
+            )
+            if not fits:
+                raise Error(
+                    f"{name} has the shape {list(shape)}; give [{', '.join(map(str, wanted))}], "
+                    "with no size of 0 and with equal sizes wherever the inputs share a name."
+                )
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        in_place: Collection[str] = (),
+    ) -> dict[str, DeviceArray]:
+        """Enqueues the graph once, and gives `outputs` (by default all) as new arrays.
+
+        `inputs` holds whatever `Backend.upload` takes. Each input X named in `in_place` must be a
+        DeviceArray of the graph's type; it is overwritten with the output `next_X`, whether or
+        not that is asked for. On a GPU, the second call with the same shapes and states captures
+        a CUDA graph, and later ones replay it.
+        """
+        outputs = list(self.outputs if outputs is None else outputs)
+        self._check_names(inputs, self.inputs, "input")
+        self._check_names(outputs, self.outputs, "output")
+        self._check_names(in_place, self.states, "state")
+        if missing := [name for name in self.inputs if inputs.get(name) is None]:
+            raise Error(f"this part also needs {' and '.join(missing)}.")
+        arrays = {
+            name: self.backend.upload(inputs[name], port.dtype, name=name)
+            for name, port in self.inputs.items()
+        }
+        if copied := [name for name in in_place if arrays[name] is not inputs[name]]:
+            raise Error(
+                f"{copied[0]} cannot be updated in place: it must be this backend's own array, "
+                f"of the type {self.inputs[copied[0]].dtype}."
+            )
+        self.check({name: array.shape for name, array in arrays.items()})
+        updated = {next_state(name): name for name in in_place}
+        results = self._run(arrays, [name for name in outputs if name not in updated], updated)
+        return {x: arrays[updated[x]] if x in updated else results[x] for x in outputs}
+
+    @abstractmethod
+    def _run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str], updated: Mapping[str, str]
+    ) -> Mapping[str, DeviceArray]:
+        """Checked DeviceArrays in, `outputs` out. `updated` maps other outputs to their inputs."""
+
+    @staticmethod
+    def _check_names(names: Collection[str], known: Collection[str], kind: str) -> None:
+        if unknown := set(names).difference(known):
+            raise Error(
+                f"this part has no {kind} {min(unknown)!r}; it has {', '.join(known) or 'none'}."
+            )
+
+
+class Backend(ABC):
+    """Runs the parts of one bundle. All its work is done in the order of the calls."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self._graphs: dict[str, Graph] = {}
+
+    def open(self, part: str) -> Graph:
+        """Loads the part, unless it is open already."""
+        if part not in self._graphs:
+            self._graphs[part] = self._load(part)
+        return self._graphs[part]
+
+    def close(self, part: str) -> None:
+        """Frees the part's memory, if it is open. A Graph of it must not be run again."""
+        if part in self._graphs:
+            self._unload(self._graphs.pop(part))
+
+    def check(self, part: str, shapes: Shapes) -> None:
+        """Raises Error if no profile of the part's engine takes `shapes`. It loads nothing."""
+        return None
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
+        """Raises OutOfMemory if there is no room."""
+
+    @abstractmethod
+    def upload(self, array: Any, dtype: DTypeLike, *, name: str = "the array") -> DeviceArray:
+        """`array` as `dtype`: a number, a list, a NumPy array, a DLPack tensor or a DeviceArray.
+
+        What is already dense, of that type and on the device is shared, not copied. Floats never
+        become integers. `name` is for errors.
+        """
+
+    def copy(self, destination: DeviceArray, source: Any) -> None:
+        """Overwrites `destination` with `source`: whatever `upload` takes, in the same shape."""
+        source = self.upload(source, destination.dtype)
+        if source.shape != destination.shape:
+            raise Error(f"cannot copy the shape {source.shape} to the shape {destination.shape}.")
+        self._copy(destination, source)
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all the work so far."""
+
+    @abstractmethod
+    def _load(self, part: str) -> Graph: ...
+
+    @abstractmethod
+    def _unload(self, graph: Any) -> None: ...
+
+    @abstractmethod
+    def _copy(self, destination: Any, source: Any) -> None: ...

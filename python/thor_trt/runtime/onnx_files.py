@@ -1,0 +1,61 @@
+"""Read a part's ONNX file and find its weights, without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from thor_trt import contracts
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Port
+from thor_trt.runtime.context import next_state
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """Without its external data."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (OSError, DecodeError) as error:
+        raise damaged(path, error) from None
+    if not model.graph.output:
+        raise damaged(path, "it holds no graph")
+    return model
+
+
+def numpy_type(element_type: int) -> np.dtype:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def ports(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
+    tensors = {value.name: value.type.tensor_type for value in values}
+    return {
+        name: Port(
+            numpy_type(tensor.elem_type),
+            tuple(
+                size.dim_value or size.dim_param or f"{name}.{axis}"
+                for axis, size in enumerate(tensor.shape.dim)
+            ),
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def states(graph: onnx.GraphProto) -> list[str]:
+    """The inputs that go through one plugin to an output, and so may share its buffer."""
+    outputs = {value.name for value in graph.output}
+    passed = {
+        name
+        for node in graph.node
+        if node.domain == contracts.DOMAIN
+        for name in node.input
+        if next_state(name) in node.output
+    }
+    return [x.name for x in graph.input if x.name in passed and next_state(x.name) in outputs]
+
+
+def damaged(path: Path, cause: object) -> Error:
+    return Error(f"{path} is damaged: {cause}. Copy the bundle again, or export it again.")
