@@ -22,7 +22,6 @@ from export.plan import Plan
 from export.precision import BYTES_PER_WEIGHT, Layer, check_scale_search
 from export.repository import download_folder
 from export.wan import loras, notices
-from export.wan.catalogue import PRESETS
 from export.wan.config import check_kernel_limits
 from export.wan.options import Options, follow_checkpoint
 from export.wan.part import Part
@@ -30,6 +29,7 @@ from export.wan.precision import calibrate, choose_layers, own_precision
 from export.wan.source import Source, open_source
 from export.writer import Rounding, write_part
 from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
+from thor_trt.presets import PRESETS
 
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
 

@@ -9,12 +9,12 @@ from dataclasses import asdict
 from export.lora import MergedWeights
 from export.precision import Layer, count_routes
 from export.repository import abridge
-from export.wan.catalogue import PRESETS
 from export.wan.config import GATE
 from export.wan.options import Options
 from export.wan.part import Part
 from export.wan.precision import own_precision
 from export.wan.source import Source
+from thor_trt.presets import PRESETS
 
 _A14B_HEADS = 40
 
