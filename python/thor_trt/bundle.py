@@ -12,6 +12,13 @@ from thor_trt.errors import Error
 MANIFEST_NAME = "manifest.json"
 FORMAT_VERSION = 1
 
+# Wan's parts beside its transformers. Each pair is the graph for a video's first frame, then the
+# graph for every later latent frame. docs/export.md gives their inputs and outputs.
+TEXT_ENCODER = "text_encoder"
+VAE_DECODER = ("vae_decoder_first", "vae_decoder_next")
+VAE_ENCODER = ("vae_encoder_first", "vae_encoder_next")  # Only in models that take an image.
+TOKENIZER_NAME = "tokenizer.json"
+
 
 class PartFiles(TypedDict):
     onnx: str
@@ -30,7 +37,21 @@ class Manifest(TypedDict):
     files: dict[str, int]  # Sizes in bytes.
 
 
-# A schema is a type, a dict of schemas for required keys, or a list of schemas, one per element.
+class WanPipelineConfig(TypedDict):
+    """What `config` adds in a Wan bundle that has the text encoder, the tokenizer and the VAE."""
+
+    variant: str  # "t2v", "i2v" or "ti2v".
+    boundary_ratio: float | None  # Below this share of the timesteps, `transformer_2` takes over.
+    scheduler: dict[str, Any]  # The checkpoint's scheduler_config.json, as it is.
+    latents_mean: list[float]  # For each latent channel.
+    latents_std: list[float]
+    default_size: list[int]  # Width and height.
+    default_frames: int
+    fps: int
+
+
+# A schema is a type, a tuple of types, a dict of schemas for required keys, or a list of schemas,
+# one per element.
 _COMMON_SCHEMA = {"model": str, "source": dict, "parts": dict, "files": dict}
 _MODEL_SCHEMAS: dict[str, Any] = {
     "wan22": {
@@ -47,6 +68,20 @@ _MODEL_SCHEMAS: dict[str, Any] = {
         "config": {"max_positions": int, "stop_tokens": list},
         "parts": {"decoder": dict},
     },
+}
+_WAN_PIPELINE_SCHEMA = {
+    "config": {
+        "variant": str,
+        "boundary_ratio": (float, type(None)),
+        "scheduler": dict,
+        "latents_mean": list,
+        "latents_std": list,
+        "default_size": [int] * 2,
+        "default_frames": int,
+        "fps": int,
+    },
+    "parts": dict.fromkeys(VAE_DECODER, dict),
+    "files": {TOKENIZER_NAME: int},
 }
 _COPY_AGAIN = "Copy the bundle again, or export it again."
 
@@ -69,6 +104,16 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     for name, size in manifest["files"].items():
         _check_size(path.parent / name, size)
     return cast(Manifest, manifest)
+
+
+def wan_pipeline_config(manifest: Manifest) -> WanPipelineConfig:
+    """Refuses a bundle of transformers alone."""
+    if TEXT_ENCODER not in manifest["parts"]:
+        raise Error(
+            f"this bundle holds only {' and '.join(manifest['parts'])}, with no text encoder or "
+            "VAE. Export it again with --base, such as --base t2v-a14b, to say where they are."
+        )
+    return cast(WanPipelineConfig, manifest["config"])
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -98,6 +143,8 @@ def _check_manifest(manifest: Any, path: Path) -> None:
             f"{', '.join(_MODEL_SCHEMAS)}. Upgrade thor-trt."
         )
     _check(manifest, _MODEL_SCHEMAS[manifest["model"]], "manifest")
+    if manifest["model"] == "wan22" and TEXT_ENCODER in manifest["parts"]:
+        _check(manifest, _WAN_PIPELINE_SCHEMA, "manifest")
     for name, size in manifest["files"].items():
         _check(size, int, f"the size of {name}")
         if not stays_inside(name):
@@ -123,8 +170,10 @@ def _check(value: Any, schema: Any, where: str) -> None:
             raise ValueError(f"{where} must have {len(schema)} elements")
         for element, inner in zip(value, schema, strict=True):
             _check(element, inner, f"an element of {where}")
-    elif type(value) is not schema and (type(value), schema) != (int, float):
-        raise ValueError(f"{where} must be of type {schema.__name__}")
+    else:
+        types = schema if isinstance(schema, tuple) else (schema,)
+        if type(value) not in types and not (type(value) is int and float in types):
+            raise ValueError(f"{where} must be of type {types[0].__name__}")
 
 
 def _check_size(path: Path, expected: int) -> None:
