@@ -23,8 +23,9 @@ _LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in 
 class Bundle(Mapping[str, "WanTransformer"]):
     """A bundle's parts by name. A part's weights are read when it is first asked for."""
 
-    def __init__(self, folder: Path, manifest: Manifest, backend: str) -> None:
-        self.backend = backend
+    def __init__(self, folder: Path, manifest: Manifest, backend: Backend) -> None:
+        self.backend = backend.name
+        self._backend = backend
         self._folder = folder
         self._manifest = manifest
         self._loaded: dict[str, WanTransformer] = {}
@@ -33,11 +34,9 @@ class Bundle(Mapping[str, "WanTransformer"]):
         if name not in self:
             raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
         if name not in self._loaded:
-            from thor_trt.runtime.torch_backends import open_graph
             from thor_trt.runtime.wan_transformer import WanTransformer
 
-            graph = open_graph(self._folder / self._manifest["parts"][name]["onnx"], self.backend)
-            self._loaded[name] = WanTransformer(graph, self._manifest)
+            self._loaded[name] = WanTransformer(self._backend.open(name), self._manifest)
         return self._loaded[name]
 
     def __contains__(self, name: object) -> bool:
@@ -61,8 +60,7 @@ def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
 
     `backend` is "cuda", "reference" (PyTorch on the CPU) or "auto", which prints its choice.
     """
-    manifest, backend = open_bundle(folder, backend, "wan22")
-    return Bundle(Path(folder).resolve(), manifest, backend)
+    return Bundle(Path(folder).resolve(), *open_backend(folder, backend, "wan22"))
 
 
 def open_backend(

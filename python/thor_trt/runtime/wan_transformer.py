@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from thor_trt import contracts
 from thor_trt.bundle import Manifest
 from thor_trt.errors import Error
-from thor_trt.runtime.torch_backends import LoadedGraph
+from thor_trt.runtime.backend import DeviceArray, Graph
 
 _REQUIRED = ("hidden_states", "timestep", "encoder_hidden_states")
 
 
+def kept_blocks(manifest: Manifest, grid: Sequence[int], sparsity: float) -> int:
+    """The graph's input of that name, for a grid of tokens."""
+    if manifest["options"]["attention"] == "vsa":
+        return contracts.kept_tiles(grid, sparsity)
+    return contracts.kept_blocks(math.prod(grid), sparsity)
+
+
 class WanTransformer:
-    def __init__(self, graph: LoadedGraph, manifest: Manifest) -> None:
+    def __init__(self, graph: Graph, manifest: Manifest) -> None:
         self._graph = graph
+        self._manifest = manifest
         self._patch: list[int] = manifest["config"]["patch"]
         self._per_frame_timestep: bool = manifest["config"]["per_frame_timestep"]
-        self._sparsity: float = manifest["options"]["sparsity"]
-        self._tiled: bool = manifest["options"]["attention"] == "vsa"
 
     def __call__(self, **inputs: Any) -> dict[str, np.ndarray]:
         """{"sample": FP32 [B, C, frames, height, width]}; docs/runtime.md lists the inputs."""
@@ -34,51 +39,51 @@ class WanTransformer:
             )
         if missing := [name for name in _REQUIRED if inputs.get(name) is None]:
             raise Error(f"this part also needs {' and '.join(missing)}.")
-        latents, timestep, text = (self._cast(name, inputs[name]) for name in _REQUIRED)
-        self._check_shape("hidden_states", latents)
-        self._check_shape("encoder_hidden_states", text)
-        batch, grid = len(latents), self._grid(latents)
-        if len(text) != batch:
+        latents, timestep, text = (self._upload(name, inputs[name]) for name in _REQUIRED)
+        self._check_shape("hidden_states", latents.shape)
+        self._check_shape("encoder_hidden_states", text.shape)
+        batch, grid = latents.shape[0], self._grid(latents.shape)
+        if text.shape[0] != batch:
             raise Error(
-                f"hidden_states has a batch of {batch} and encoder_hidden_states of {len(text)}; "
-                "give one text for each latent."
+                f"hidden_states has a batch of {batch} and encoder_hidden_states of "
+                f"{text.shape[0]}; give one text for each latent."
             )
-        timestep = self._timesteps(timestep, batch, grid)
+        batched = (latents, self._timesteps(timestep.numpy(), batch, grid), text)
         shared = {}
         if "kept_blocks" in self._graph.inputs:
-            shared["kept_blocks"] = self._kept_blocks(inputs.get("kept_blocks"), grid)
+            shared["kept_blocks"] = [self._kept_blocks(inputs.get("kept_blocks"), grid)]
 
         samples = []
-        for entry in zip(latents.split(1), timestep.split(1), text.split(1), strict=True):
-            outputs = self._graph.run(dict(zip(_REQUIRED, entry, strict=True)) | shared)
-            samples.append(outputs["sample"].cpu())
-        return {"sample": torch.cat(samples).float().numpy()}
+        for index in range(batch):
+            entry = {name: x[index : index + 1] for name, x in zip(_REQUIRED, batched, strict=True)}
+            samples.append(self._graph.run(entry | shared)["sample"].numpy().astype(np.float32))
+        return {"sample": np.concatenate(samples)}
 
-    def _cast(self, name: str, value: Any) -> Tensor:
-        return _as_tensor(name, value).to(self._graph.device, self._graph.inputs[name].dtype)
+    def _upload(self, name: str, value: Any) -> DeviceArray:
+        return self._graph.backend.upload(value, self._graph.inputs[name].dtype, name=name)
 
-    def _check_shape(self, name: str, x: Tensor) -> None:
+    def _check_shape(self, name: str, shape: Sequence[int]) -> None:
         expected = ("batch", *self._graph.inputs[name].shape[1:])
-        fits = x.ndim == len(expected) and all(
+        fits = len(shape) == len(expected) and all(
             size > 0 if isinstance(wanted, str) else size == wanted
-            for size, wanted in zip(x.shape, expected, strict=True)
+            for size, wanted in zip(shape, expected, strict=True)
         )
         if not fits:
             raise Error(
-                f"{name} has the shape {list(x.shape)}; "
+                f"{name} has the shape {list(shape)}; "
                 f"give [{', '.join(map(str, expected))}], with no size of 0."
             )
 
-    def _grid(self, latents: Tensor) -> list[int]:
-        sizes = list(zip(latents.shape[2:], self._patch, strict=True))
+    def _grid(self, shape: Sequence[int]) -> list[int]:
+        sizes = list(zip(shape[2:], self._patch, strict=True))
         if any(size % patch for size, patch in sizes):
             raise Error(
-                f"hidden_states has the frames, height and width {list(latents.shape[2:])}; "
+                f"hidden_states has the frames, height and width {list(shape[2:])}; "
                 f"they must be multiples of the patch, {self._patch}."
             )
         return [size // patch for size, patch in sizes]
 
-    def _timesteps(self, timestep: Tensor, batch: int, grid: list[int]) -> Tensor:
+    def _timesteps(self, timestep: np.ndarray, batch: int, grid: list[int]) -> np.ndarray:
         """[batch], or [batch, frames] for a model with a timestep per frame."""
         frames, tokens = grid[0], math.prod(grid)
         widths = (1, frames, tokens) if self._per_frame_timestep else (1,)
@@ -89,8 +94,9 @@ class WanTransformer:
                 f"timestep has the shape {list(timestep.shape)}; give a number or [{batch}]{wider}."
             )
         if not self._per_frame_timestep:
-            return rows[:, 0].expand(batch)
-        by_frame = rows.expand(batch, max(frames, rows.shape[1])).reshape(batch, frames, -1)
+            return np.broadcast_to(rows[:, 0], batch)
+        whole = np.broadcast_to(rows, (batch, max(frames, rows.shape[1])))
+        by_frame = whole.reshape(batch, frames, -1)
         if (by_frame != by_frame[..., :1]).any():
             raise Error(
                 "timestep differs between the tokens of one frame, and this graph takes one "
@@ -98,32 +104,13 @@ class WanTransformer:
             )
         return by_frame[..., 0]
 
-    def _kept_blocks(self, given: Any, grid: list[int]) -> Tensor:
-        tokens = math.prod(grid)
-        if given is None and self._tiled:
-            given = contracts.kept_tiles(grid, self._sparsity)
-        elif given is None:
-            given = contracts.kept_blocks(tokens, self._sparsity)
-        count = _as_tensor("kept_blocks", given)
-        if count.numel() != 1 or count.is_floating_point():
-            raise Error("kept_blocks must be one integer: a count of key blocks, or 0 for all.")
-        clamped = min(max(int(count), 0), tokens)  # So that it fits INT32.
-        return torch.tensor([clamped], dtype=torch.int32, device=self._graph.device)
-
-
-def _as_tensor(name: str, value: Any) -> Tensor:
-    try:
-        if isinstance(value, Tensor):
-            tensor = value.detach()
-        elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            tensor = torch.from_dlpack(value)
-        else:
-            # A copy, since torch takes no negative strides, byte orders or ml_dtypes floats.
-            array = np.asarray(value)
-            dtype = np.int64 if array.dtype.kind in "iu" else np.float32
-            tensor = torch.from_numpy(array.astype(dtype, order="C", casting="same_kind"))
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise Error(f"{name} must be a NumPy array or DLPack tensor of numbers: {error}") from None
-    if tensor.is_complex():
-        raise Error(f"{name} is complex; give real numbers.")
-    return tensor
+    def _kept_blocks(self, given: Any, grid: list[int]) -> int:
+        if given is None:
+            return kept_blocks(self._manifest, grid, self._manifest["options"]["sparsity"])
+        try:
+            count = self._graph.backend.upload(given, np.dtype(np.int64)).numpy().item()
+        except (Error, ValueError):
+            raise Error(
+                "kept_blocks must be one integer: a count of key blocks, or 0 for all."
+            ) from None
+        return min(max(count, 0), math.prod(grid))  # So that it fits INT32.
