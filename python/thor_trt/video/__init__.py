@@ -1,0 +1,1 @@
+"""A prompt in, a video out: NumPy code over a backend. Imports no torch."""

@@ -1,0 +1,64 @@
+"""The first frame of image-to-video, from a file, a Pillow image or an array."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from thor_trt.errors import Error
+
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
+_FORMATS = ("JPEG", "PNG", "WEBP")
+_TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
+
+
+def read_image(source: ImageSource) -> Image.Image:
+    """Upright and RGB, with white behind whatever is transparent."""
+    if isinstance(source, np.ndarray):
+        return _as_rgb(_from_array(source))
+    if not isinstance(source, str | os.PathLike | Image.Image):
+        raise Error(
+            f"the image must be a path, a Pillow image or an array, not {type(source).__name__}."
+        )
+    try:
+        if isinstance(source, Image.Image):
+            return _as_rgb(source)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(source, formats=_FORMATS) as image:
+                return _as_rgb(image)
+    except UnidentifiedImageError:
+        raise Error(f"{source} is not a JPEG, PNG or WebP image. Convert it to one.") from None
+    except _TOO_LARGE:
+        raise Error(f"{source} has over {Image.MAX_IMAGE_PIXELS} pixels. Scale it down.") from None
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow reports damage with all three.
+        cause = getattr(error, "strerror", None) or error
+        raise Error(f"cannot read the image {source}: {cause}. Check the file.") from None
+
+
+def first_frame(image: Image.Image, width: int, height: int) -> np.ndarray:
+    """FP32 [height, width, 3] in [-1, 1]. Another aspect ratio is cropped, never stretched."""
+    fitted = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
+    return np.asarray(fitted, np.float32) / 127.5 - 1
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    has_channels = array.ndim == 3 and array.shape[2] in (3, 4)
+    if array.dtype != np.uint8 or not (array.ndim == 2 or has_channels) or not array.size:
+        raise Error(
+            f"the image is {array.dtype} {list(array.shape)}; "
+            "give uint8 [height, width], or with 3 or 4 channels last."
+        )
+    return Image.fromarray(array)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")

@@ -1,0 +1,90 @@
+"""Frames to an H.264 MP4 that appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
+
+from thor_trt.errors import Error
+
+_ENCODER = "libx264"
+_PIXELS = "yuv420p"  # The one format that every player takes.
+_QUALITY = {"crf": "17"}
+# Without these tags, players guess the colours from the size.
+_COLOUR_TAGS = {
+    "colorspace": "bt709",
+    "color_primaries": "bt709",
+    "color_trc": "bt709",
+    "color_range": "tv",
+}
+
+
+def write_mp4(frames: np.ndarray, path: str | os.PathLike[str], fps: float) -> None:
+    """Writes uint8 RGB `frames` [F, H, W, 3]. A file at `path` is replaced only on success."""
+    frames = np.asarray(frames)
+    _check_frames(frames, fps)
+    with _partial_file(path) as (partial, destination):
+        _encode(frames, partial, Fraction(float(fps)).limit_denominator(1001))
+        partial.replace(destination)
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Raises what `write_mp4` would, before minutes are spent on the frames."""
+    with _partial_file(path):
+        pass
+
+
+@contextlib.contextmanager
+def _partial_file(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    if Path(path).suffix.lower() != ".mp4":
+        raise Error(f"the video is an MP4, so its name must end in .mp4, and {path} does not.")
+    if _ENCODER not in av.codecs_available:
+        raise Error(f"this PyAV has no {_ENCODER}. Install its wheel: pip install -I av")
+    # Absolute, or FFmpeg would read a name with a colon as a protocol.
+    destination = Path(os.path.realpath(path))
+    partial = destination.with_name(f".{secrets.token_hex(8)}.mp4.partial")
+    try:
+        if destination.exists() and not destination.is_file():
+            raise Error(f"{path} exists and is not a regular file. Choose another name.")
+        if not destination.parent.is_dir():
+            raise Error(f"there is no folder {destination.parent} for the video. Make it first.")
+        partial.touch(exist_ok=False)
+        yield partial, destination
+    except (OSError, av.FFmpegError) as error:
+        raise Error(f"cannot write {path}: {error.strerror}. Choose another place.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _check_frames(frames: np.ndarray, fps: float) -> None:
+    shape = frames.shape
+    if frames.dtype != np.uint8 or len(shape) != 4 or shape[3] != 3 or not frames.size:
+        raise Error(f"the frames are {frames.dtype} {list(shape)}; give uint8 [F, H, W, 3].")
+    if shape[1] % 2 or shape[2] % 2:
+        raise Error(f"H.264 needs an even width and height, not {shape[2]}x{shape[1]}. Crop them.")
+    if not 1 <= fps <= 1000:
+        raise Error(f"fps must be from 1 to 1000, not {fps}.")
+
+
+def _encode(frames: np.ndarray, path: Path, fps: Fraction) -> None:
+    with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as file:
+        stream = file.add_stream(_ENCODER, fps, options=_QUALITY | _COLOUR_TAGS)
+        assert isinstance(stream, av.VideoStream)
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = _PIXELS
+        for rgb in frames:
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
+            frame = frame.reformat(
+                format=_PIXELS, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            )
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())

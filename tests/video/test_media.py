@@ -1,0 +1,145 @@
+"""Prompts, images and MP4 files."""
+
+import av
+import numpy as np
+import pytest
+from diffusers.pipelines.wan.pipeline_wan_i2v import prompt_clean
+from diffusers.video_processor import VideoProcessor
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+
+from thor_trt import Error
+from thor_trt.video import mp4
+from thor_trt.video.images import first_frame, read_image
+from thor_trt.video.prompts import clean_prompt
+
+COLOURS = np.array([[(220, 30, 40), (20, 200, 60)], [(30, 40, 210), (128, 128, 128)]], np.uint8)
+QUARTERS = COLOURS.repeat(16, 0).repeat(24, 1)
+PIECES = [
+    "&amp;",
+    "amp;",
+    "lt;",
+    "&#32;",
+    "<",
+    " ",
+    "\n",
+    "\x1c",
+    "\xa0",
+    "\u3000",
+    "Ã©",
+    "狐",
+    "a",
+]
+
+
+@given(st.text() | st.lists(st.sampled_from(PIECES)).map("".join))
+@example("  a \uff46ox &amp;amp;\tcafÃ© \udcff")
+def test_prompts_are_cleaned_as_diffusers_does(prompt):
+    assert clean_prompt(prompt) == prompt_clean(prompt)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_an_image_is_turned_upright(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6  # The camera was turned clockwise.
+    Image.fromarray(np.rot90(QUARTERS)).save(tmp_path / f"a.{suffix}", exif=exif, quality=95)
+    upright = np.asarray(read_image(tmp_path / f"a.{suffix}"))
+    assert upright.shape == QUARTERS.shape
+    np.testing.assert_allclose(upright[8::16, 12::24], COLOURS, atol=6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "suffix", "expected"),
+    [
+        ("L", 77, "png", (77, 77, 77)),
+        ("I;16", 77 * 257, "png", (77, 77, 77)),
+        ("1", 1, "png", (255, 255, 255)),
+        ("LA", (0, 0), "png", (255, 255, 255)),
+        ("RGBA", (255, 0, 0, 128), "png", (255, 127, 127)),
+        ("RGBA", (0, 0, 0, 0), "webp", (255, 255, 255)),
+        ("P", (10, 20, 30), "png", (10, 20, 30)),
+        ("CMYK", (255, 0, 0, 0), "jpg", (0, 255, 255)),
+    ],
+)
+def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, expected):
+    Image.new(mode, (8, 8), colour).save(tmp_path / f"a.{suffix}")
+    assert read_image(str(tmp_path / f"a.{suffix}")).getpixel((4, 4)) == expected
+
+
+def test_an_image_is_scaled_as_diffusers_does_and_cropped_to_fit():
+    image = read_image(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
+    expected = VideoProcessor().preprocess(image, height=32, width=48)[0].permute(1, 2, 0)
+    np.testing.assert_allclose(first_frame(image, 48, 32), expected, atol=1e-6)
+    centre = np.asarray(image)[:, 15:75] / 127.5 - 1
+    np.testing.assert_allclose(first_frame(image, 60, 60), centre, atol=1e-6)
+
+
+def test_bad_images(tmp_path, monkeypatch):
+    whole = tmp_path / "whole.png"
+    Image.effect_noise((64, 64), 50).save(whole)
+    (tmp_path / "cut.png").write_bytes(whole.read_bytes()[:2000])
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.gif")
+    for source, message in [
+        (tmp_path / "absent.png", "No such file"),
+        (tmp_path, "Is a directory"),
+        (tmp_path / "cut.png", "truncated"),
+        (tmp_path / "a.gif", "not a JPEG, PNG or WebP"),
+        (np.zeros((8, 8, 3)), "give uint8"),
+        (b"bytes", "must be a path"),
+    ]:
+        with pytest.raises(Error, match=message):
+            read_image(source)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 4000)
+    with pytest.raises(Error, match="Scale it down"):
+        read_image(whole)
+
+
+@pytest.mark.parametrize(("name", "count"), [("a.mp4", 9), ("pipe:%d é.MP4", 1)])
+def test_an_mp4_plays_back(tmp_path, monkeypatch, name, count):
+    monkeypatch.chdir(tmp_path)
+    frames = np.stack([QUARTERS[:, :: (-1) ** index] for index in range(count)])
+    mp4.write_mp4(frames, name, fps=16)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    data = (tmp_path / name).read_bytes()
+    assert data.index(b"moov") < data.index(b"mdat")  # It can play while it downloads.
+    with av.open(str(tmp_path / name)) as file:
+        stream = file.streams.video[0]
+        assert (stream.codec.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", 16)
+        assert stream.duration * stream.time_base == count / 16
+        assert stream.codec_context.colorspace == 1  # BT.709.
+        planes = np.stack([frame.to_ndarray() for frame in file.decode()])
+    luma = 16 + 219 / 255 * frames @ np.array([0.2126, 0.7152, 0.0722])
+    np.testing.assert_allclose(planes[:, 8:32:16, 12::24], luma[:, 8::16, 12::24], atol=2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "full"), Error)]
+)
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch, fault, raised):
+    def encode_half(frames, path, fps):
+        path.write_bytes(b"half")
+        raise fault
+
+    monkeypatch.setattr(mp4, "_encode", encode_half)
+    (tmp_path / "a.mp4").write_bytes(b"old")
+    with pytest.raises(raised):
+        mp4.write_mp4(QUARTERS[None], tmp_path / "a.mp4", 16)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_bad_videos_and_destinations(tmp_path):
+    (tmp_path / "folder.mp4").mkdir()
+    good = QUARTERS[None]
+    for frames, name, fps, message in [
+        (good, "a.gif", 16, "must end in .mp4"),
+        (good, "folder.mp4", 16, "not a regular file"),
+        (good, "absent/a.mp4", 16, "no folder"),
+        (good, "a" * 300 + ".mp4", 16, "too long"),
+        (good / 255, "a.mp4", 16, "give uint8"),
+        (good[:, 1:], "a.mp4", 16, "even width and height"),
+        (good, "a.mp4", 0, "fps must be"),
+    ]:
+        with pytest.raises(Error, match=message):
+            mp4.write_mp4(frames, tmp_path / name, fps)
+    assert [path.name for path in tmp_path.iterdir()] == ["folder.mp4"]
