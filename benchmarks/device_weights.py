@@ -15,8 +15,8 @@ from thor_trt.definitions.matmul import decode_weight
 _DTYPES = {TensorProto.BFLOAT16: torch.bfloat16, TensorProto.FLOAT: torch.float32}
 
 
-def random_weights(plan: Plan) -> dict[str, Tensor]:
-    randn = cases.normal(0, "cuda")
+def random_weights(plan: Plan, device: str = "cuda") -> dict[str, Tensor]:
+    randn = cases.normal(0, device)
     initializers = {tensor.name: tensor for tensor in plan.model.graph.initializer}
     weights = {}
     for recipe in plan.recipes:
