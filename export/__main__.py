@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    wan = command("wan22", "Export Wan2.2's transformers.")
+    wan = command("wan22", "Export Wan2.2: its transformers, text encoder and VAE.")
     wan_options.add_options(wan)
     _add_output_options(wan, Path("out/wan22"))
     wan.set_defaults(run=_export_wan)
@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--model", action="append", metavar="M", help="as export had it; needed if it was local"
     )
+    verify.add_argument("--base", metavar="M", help="as export had it; needed if it was local")
     verify.add_argument(
         "--lora", action="append", default=[], metavar="FILE", help="each LoRA that was merged"
     )
@@ -128,7 +129,8 @@ def _export_qwen(args: argparse.Namespace) -> int:
 def _verify(args: argparse.Namespace) -> int:
     from export.verify import verify
 
-    return 0 if verify(args.bundle, args.model, args.backend, args.lora) else PAST_TOLERANCE
+    passed = verify(args.bundle, args.model, args.backend, args.lora, args.base)
+    return 0 if passed else PAST_TOLERANCE
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ _IR_VERSION = 10
 _DEPLOYABLE_OPS = frozenset(
     {"Add", "Cast", "Concat", "Cos", "Div", "Gather", "Gemm", "Identity", "MatMul", "Mul"}
     | {"Reshape", "Shape", "Sigmoid", "Sin", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"}
+    | {"Conv", "Expand", "Gelu", "Pad", "ReduceMean", "Resize", "Softmax", "Sqrt", "TopK"}
 )
 _BANNED_TYPES = (TensorProto.UINT8, TensorProto.DOUBLE)
 _ABSOLUTE_PATH = re.compile(r"""(^|[\s"'=])(/[\w.-]+/|[A-Za-z]:\\)""")
@@ -45,7 +46,8 @@ def lower(plan: Plan) -> None:
 def violations(plan: Plan) -> Iterator[str]:
     model, graph = plan.model, plan.model.graph
     opsets = {opset.domain: opset.version for opset in model.opset_import}
-    if opsets != {"": DEPLOYED_OPSET, contracts.DOMAIN: 1}:
+    plugins = {contracts.DOMAIN: 1} if any(node.domain for node in graph.node) else {}
+    if opsets != {"": DEPLOYED_OPSET} | plugins:
         yield f"it imports the opsets {opsets}"
     if model.functions:
         yield "it has local functions"

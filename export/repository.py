@@ -16,6 +16,8 @@ from thor_trt.errors import Error
 
 logger = logging.getLogger(__name__)
 
+LFS_POINTER = b"version https://git-lfs"  # How one starts.
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 30
 _LISTED_NAMES = 8
@@ -141,13 +143,25 @@ def download_folder() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def read_json(repository: Repository, name: str) -> dict[str, Any]:
+def read_text(repository: Repository, name: str) -> str:
+    """A JSON file's text, in whichever Unicode encoding an editor left it."""
     where = repository.describe(name)
     if not repository.has(name):
         folder = name.rpartition("/")[0]
         raise Error(f"{where} is missing; {contents(repository, folder)}. Download it again.")
+    data = repository.fetch(name).read_bytes()
+    if data.startswith(LFS_POINTER):
+        raise Error(f"{where} is only a Git LFS pointer. Run `git lfs pull`.")
     try:
-        content = json.loads(repository.fetch(name).read_bytes())
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise Error(f"{where} is not valid JSON: {error}. Download it again.") from None
+
+
+def read_json(repository: Repository, name: str) -> dict[str, Any]:
+    where = repository.describe(name)
+    try:
+        content = json.loads(read_text(repository, name))
     except (ValueError, RecursionError) as error:
         raise Error(f"{where} is not valid JSON: {error}. Download it again.") from None
     if not isinstance(content, dict):

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from export.repository import Hub, Repository, abridge, contents, read_json
+from export.repository import LFS_POINTER, Hub, Repository, abridge, contents, read_json
 from thor_trt.bundle import stays_inside
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
@@ -23,14 +23,14 @@ from thor_trt.errors import Error
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 FP8_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
-_TYPES = FLOAT_TYPES | FP8_TYPES | {"F64": torch.float64, "U8": torch.uint8}
-_TYPES |= {"I32": torch.int32, "I64": torch.int64}
+TYPES = FLOAT_TYPES | FP8_TYPES | {"F64": torch.float64, "U8": torch.uint8}
+TYPES |= {"I32": torch.int32, "I64": torch.int64}
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 _SHARD = re.compile(r"\d+-of-\d+\.safetensors$")
 _PICKLE = "can run code and is never loaded. Use a safetensors checkpoint."
 _GGUF = "is GGUF, whose formats the kernels lack. Use a safetensors checkpoint."
 _OTHER_FILES = {  # By their first bytes.
-    b"version https://git-lfs": "is only a Git LFS pointer. Run `git lfs pull`.",
+    LFS_POINTER: "is only a Git LFS pointer. Run `git lfs pull`.",
     b"GGUF": _GGUF,
     b"PK\x03\x04": f"is a pickle archive, which {_PICKLE}",
     b"\x80\x02": f"is a pickle, which {_PICKLE}",
@@ -86,9 +86,9 @@ class TensorFiles:
         """Read, not mapped: every page seen through a mapping would stay in resident memory."""
         self.fetch()
         entry = self.entries[key]
-        if entry.dtype not in _TYPES:
+        if entry.dtype not in TYPES:
             raise Error(f"{self.file_of(key)} stores {key} as {entry.dtype}. Use a float type.")
-        (path, start), dtype = self._data_starts[entry.file], _TYPES[entry.dtype]
+        (path, start), dtype = self._data_starts[entry.file], TYPES[entry.dtype]
         first, last, _ = rows.indices(entry.shape[0] if entry.shape else 1)
         row_bytes = math.prod(entry.shape[1:]) * dtype.itemsize
         size = (last - first) * row_bytes

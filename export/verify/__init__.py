@@ -10,17 +10,22 @@ from thor_trt.errors import Error
 
 
 def verify(
-    bundle: Path, model: str | Sequence[str] | None, backend: str, loras: Sequence[str] = ()
+    bundle: Path,
+    model: str | Sequence[str] | None,
+    backend: str,
+    loras: Sequence[str] = (),
+    base: str | None = None,
 ) -> bool:
     """Imports only the library that the bundle's model needs."""
     if read_manifest(bundle)["model"] == "wan22":
         from export.verify import wan
 
-        return wan.verify(bundle, model, backend, loras)
+        return wan.verify(bundle, model, backend, loras, base)
     models = [model] if isinstance(model, str) else list(model or ())
-    if len(models) > 1 or loras:
+    if len(models) > 1 or loras or base:
         raise Error(
-            "a Qwen bundle has one checkpoint and no LoRA. Give --model once, and no --lora."
+            "a Qwen bundle has one checkpoint and no LoRA. Give --model once, and no --lora or "
+            "--base."
         )
     from export.verify import qwen
 

@@ -1,7 +1,4 @@
-"""diffusers' Wan transformer as the yardstick, exact or plainly rounded.
-
-A module's weights are read as it starts and dropped as it ends, so a 14B model needs little memory.
-"""
+"""diffusers' Wan transformer as the yardstick, exact or plainly rounded."""
 
 from __future__ import annotations
 
@@ -14,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from export.precision import Layer
+from export.verify.streaming import stream_weights
 from export.verify.vsa_processor import VsaProcessor
 from export.wan.config import GATE
 from export.wan.options import Options, attention_arithmetic
@@ -92,14 +90,6 @@ def _streamed_model(
     inputs: Mapping[str, Tensor],
     vsa_sparsity: float = 0.0,
 ) -> Any:
-    def fill(prefix: str, empty: Mapping[str, nn.Parameter], module: nn.Module, *_: Any) -> None:
-        for name, parameter in empty.items():
-            setattr(module, name, nn.Parameter(load(prefix + name, parameter.dtype), False))
-
-    def drop(empty: Mapping[str, nn.Parameter], module: nn.Module, *_: Any) -> None:
-        for name, parameter in empty.items():
-            setattr(module, name, parameter)
-
     model = build_on_meta(part.config)
     model.rope = rope_module(model).to(device)
     if part.has_gate:
@@ -109,10 +99,7 @@ def _streamed_model(
         grid = [size // step for size, step in sizes]
         for block in model.blocks:
             block.attn1.set_processor(VsaProcessor(grid, getattr(block, GATE, None), vsa_sparsity))
-    for path, module in model.named_modules():
-        if empty := dict(module.named_parameters(recurse=False)):
-            module.register_forward_pre_hook(functools.partial(fill, path and f"{path}.", empty))
-            module.register_forward_hook(functools.partial(drop, empty))
+    stream_weights(model, load)
     return model
 
 

@@ -14,19 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from export.verify import wan_base
+from export.verify.finding import BF16_MULTIPLE, QUANTISED_MULTIPLE, Finding, relative_error
 from export.verify.standard_graph import Fp32Session
 from export.verify.upstream import run_exact, run_rounded
+from export.wan.base_choice import NO_BASE
 from export.wan.loras import merge_recorded
+from export.wan.names import EXPERTS
 from export.wan.options import Options
 from export.wan.source import Part, Source, reopen_source
-from thor_trt import load
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle import TEXT_ENCODER
 from thor_trt.errors import Error
-from thor_trt.runtime.torch_backends import read_model, read_weights
+from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.onnx_files import read_model
+from thor_trt.runtime.torch_backends import read_weights
 from thor_trt.runtime.wan_transformer import WanTransformer
 
-BF16_MULTIPLE = 2.5
-QUANTISED_MULTIPLE = 1.25
 ONNXRUNTIME_LIMIT = 1e-4
 
 
@@ -40,40 +43,35 @@ class Case:
 CASES = (Case((5, 6, 7), text_tokens=512, batch=1), Case((1, 1, 5), text_tokens=19, batch=8))
 
 
-@dataclass(frozen=True)
-class Finding:
-    error: float
-    limit: float
-    rule: str
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.limit  # False for NaN.
-
-
 def verify(
-    bundle: Path, model: str | Sequence[str] | None, backend: str, loras: Sequence[str] = ()
+    bundle: Path,
+    model: str | Sequence[str] | None,
+    backend_name: str,
+    loras: Sequence[str] = (),
+    base: str | None = None,
 ) -> bool:
-    """Prints a line for each part and grid, and returns whether all were within their limits."""
-    manifest = read_manifest(bundle)
-    backend = load(bundle, backend).backend
-    options = manifest["options"]
-    source = reopen_source(manifest["source"], model)
+    """Prints a line for each comparison, and returns whether all were within their limits."""
+    manifest, backend = open_backend(bundle, backend_name, "wan22")
+    options, is_whole = manifest["options"], TEXT_ENCODER in manifest["parts"]
+    source = reopen_source(manifest["source"], model, base if is_whole else NO_BASE)
     source = merge_recorded(source, manifest["source"].get("loras", []), loras)
     source.prepare(Options.of_manifest(options))
-    for name, files in manifest["parts"].items():
-        _check_same_model(name, bundle / files["onnx"], source)
+    experts = [name for name in EXPERTS if name in manifest["parts"]]
+    for name in experts:
+        _check_same_model(name, bundle / manifest["parts"][name]["onnx"], source)
+    rest = wan_base.check_same_base(manifest, source.base) if is_whole else None
     source.fetch()
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
     if options["sparsity"]:
         print("A near tie can change a choice of blocks, so this comparison keeps every key block.")
 
-    def findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
+    def transformer_findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
         part = source.parts[name]
         inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in CASES}
-        ours = load(bundle, backend)[name]  # Afresh, so that one part is in memory at a time.
+        ours = WanTransformer(backend.open(name), manifest)
         for case in CASES:
-            yield backend, case, compare(ours, part, inputs[case], options, backend)
+            yield backend.name, case, compare(ours, part, inputs[case], options, backend.name)
+        backend.close(name)  # So that one part is in memory at a time.
         if not options["plugins"]:
             path = bundle / manifest["parts"][name]["onnx"]
             graph = read_model(path)
@@ -81,15 +79,21 @@ def verify(
             for case in CASES:
                 yield "onnxruntime", case, _compare_standard(session, part, inputs[case], case)
 
+    def findings() -> Iterator[tuple[str, Finding]]:
+        for name in experts:
+            for runner, case, finding in transformer_findings(name):
+                yield f"{name} on {runner}, grid {case.grid}", finding
+        for name, finding in wan_base.findings(backend, manifest, bundle, rest) if rest else ():
+            yield f"{name} on {backend.name}", finding
+
     passed = True
-    for name in manifest["parts"]:
-        for runner, case, finding in findings(name):
-            print(
-                f"{'ok  ' if finding.passed else 'FAIL'} {name} on {runner}, grid {case.grid}: "
-                f"error {finding.error:.3g}, limit {finding.limit:.3g} ({finding.rule})",
-                flush=True,
-            )
-            passed &= finding.passed
+    for subject, finding in findings():
+        print(
+            f"{'ok  ' if finding.passed else 'FAIL'} {subject}: "
+            f"error {finding.error:.3g}, limit {finding.limit:.3g} ({finding.rule})",
+            flush=True,
+        )
+        passed &= finding.passed
     print(
         "The bundle matches diffusers."
         if passed
@@ -163,7 +167,3 @@ def _compare_standard(
     if first["timestep"].ndim == 2:
         first["timestep"] = first["timestep"].view(1, case.grid[0], -1)[..., 0]
     return Finding(relative_error(session(first), exact), ONNXRUNTIME_LIMIT, "both in FP32")
-
-
-def relative_error(actual: Tensor, exact: Tensor) -> float:
-    return float((actual.double() - exact.double()).norm() / exact.double().norm())

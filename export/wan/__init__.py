@@ -1,1 +1,1 @@
-"""Export of Wan2.2's transformers."""
+"""Export of Wan2.2's transformers, text encoder and VAE."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 _PRESET_OF_NAME = {
     r"t2v-a14b_nvfp4_sparse": "4step-sparse-t2v",
@@ -45,6 +46,12 @@ RELEASES = {
     "fastwan-14b": Release(("FastVideo/FastWan2.1-T2V-14B-480P-Diffusers",), preset="fastwan-14b"),
     "fastwan-5b": Release(("FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers",), preset="fastwan"),
 }
+
+
+def release_named(name: str) -> Release | None:
+    """A file or folder of the same name wins."""
+    release = RELEASES.get(name.lower())
+    return None if release and Path(name).exists() else release
 
 
 def preset_named_by(paths: Iterable[str]) -> str | None:

@@ -16,22 +16,24 @@ from tqdm import tqdm
 from engines import cli as engines
 from engines.graph import check_volumes, declared_inputs
 from engines.profiles import wan_profiles
+from export.checkpoint import Weights
 from export.destination import check_destination, check_space, gibibytes, staged
 from export.error_report import write_report
 from export.plan import Plan
 from export.precision import BYTES_PER_WEIGHT, Layer, check_scale_search
 from export.repository import download_folder
 from export.wan import loras, notices
+from export.wan.base_configs import check_text_kernel_limits
+from export.wan.base_parts import base_bytes, base_plans, pipeline_config, write_tokenizer
 from export.wan.config import check_kernel_limits
 from export.wan.options import Options, follow_checkpoint
 from export.wan.part import Part
 from export.wan.precision import calibrate, choose_layers, own_precision
 from export.wan.source import Source, open_source
+from export.wan.text_graph import TEXT_TOKENS
 from export.writer import Rounding, write_part
-from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
+from thor_trt.bundle import FORMAT_VERSION, Manifest, PartFiles, write_manifest
 from thor_trt.presets import PRESETS
-
-TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
 
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
 _GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.
@@ -89,6 +91,8 @@ def run(args: argparse.Namespace, options: Options) -> None:
         words = ["python", "-m", "export", "verify", str(out)]
         for model in args.model if source.origin["kind"] != "hub" else ():
             words += ["--model", model]
+        if source.origin.get("base", {}).get("kind") == "folder":
+            words += ["--base", args.base or source.origin["base"]["name"]]
         words += [word for request in requests for word in ("--lora", request.file)]
         print(f"To compare it with diffusers:\n  {shlex.join(words)}")
         print(f"To build its engines, on Thor:\n  {engines.build_command(out, args)}")
@@ -96,7 +100,7 @@ def run(args: argparse.Namespace, options: Options) -> None:
 
 def bundle_bytes(source: Source, options: Options) -> int:
     """A close upper bound that needs only the headers, so that it precedes any download."""
-    total = 0.0
+    total = float(base_bytes(source, options.plugins))
     for part in source.parts.values():
         total += _GRAPH_BYTES + _GRAPH_BYTES_PER_BLOCK * part.config["num_layers"]
         layers = choose_layers(part.weights, options)
@@ -127,6 +131,8 @@ def _check_options(
     if options.plugins:
         for name, part in source.parts.items():
             check_kernel_limits(part.config, options.precision, name)
+        if source.base:
+            check_text_kernel_limits(source.base.text_encoder.config)
     wan_profiles(_runtime_config(source, options), {}, args.size, args.frames)  # Refuses bad ones.
     if options.scale_search:
         check_scale_search(layer for part in layers.values() for layer in part.values())
@@ -152,6 +158,7 @@ def _runtime_config(source: Source, options: Options) -> dict[str, Any]:
         "per_frame_timestep": source.per_frame_timestep,
         "text_tokens": TEXT_TOKENS,
         "preset": dataclasses.asdict(PRESETS[options.preset]) if options.preset else None,
+        **(pipeline_config(source) or {}),
     }
 
 
@@ -169,19 +176,31 @@ def _plan(part: Part, source: Source, options: Options, layers: Layers | None) -
     )
 
 
+def _write_part(
+    folder: Path, name: str, plan: Plan, weights: Weights, rounding: Rounding
+) -> PartFiles:
+    total = sum(map(math.prod, weights.shapes.values()))
+    interval = 0.1 if sys.stderr.isatty() else 10  # Seconds. Keeps a log short.
+    with tqdm(
+        desc=name, total=total, unit=" weights", unit_scale=True, mininterval=interval
+    ) as bar:
+        return write_part(folder, name, plan, weights, bar.update, rounding)
+
+
 def _write_bundle(
     folder: Path, source: Source, options: Options, layers: dict[str, Layers]
 ) -> None:
-    print("Tracing the graph.", flush=True)
+    # These need no tracing, so a fault in their weights shows at once.
+    write_tokenizer(folder, source)
+    base_parts = {
+        name: _write_part(folder, name, plan, weights, Rounding())
+        for name, (plan, weights) in base_plans(source, options.plugins).items()
+    }
+    print("Tracing the transformer.", flush=True)
     parts, formats, errors = {}, {}, {}
     for name, part in source.parts.items():
         plan, rounding = _plan(part, source, options, layers[name]), Rounding(options.scale_search)
-        total = sum(map(math.prod, part.weights.shapes.values()))
-        interval = 0.1 if sys.stderr.isatty() else 10  # Seconds. Keeps a log short.
-        with tqdm(
-            desc=name, total=total, unit=" weights", unit_scale=True, mininterval=interval
-        ) as bar:
-            parts[name] = write_part(folder, name, plan, part.weights, bar.update, rounding)
+        parts[name] = _write_part(folder, name, plan, part.weights, rounding)
         formats[name] = {key: str(layer.weight_format) for key, layer in layers[name].items()}
         errors[name] = {key.removesuffix(".weight"): x for key, x in rounding.errors.items()}
     if summary := write_report(folder, formats, errors):
@@ -192,7 +211,7 @@ def _write_bundle(
         source=source.origin,
         options=dataclasses.asdict(options),
         config=_runtime_config(source, options),
-        parts=parts,
+        parts=parts | base_parts,
         files={path.name: path.stat().st_size for path in sorted(folder.iterdir())},
     )
     write_manifest(folder, manifest)

@@ -47,6 +47,7 @@ _ORIGINAL_NAMES = {
 _ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
 
 _MAX_LAYERS = 1024  # Only so that a damaged config fails at once.
+_TI2V_CHANNELS = 48
 _MAX_HEADS = 64
 _MAX_COLUMNS = 16384
 SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
@@ -116,6 +117,13 @@ def infer_sizes(shapes: Mapping[str, Shape], where: str) -> Config:
         "ffn_dim": shape("blocks.0.ffn.net.0.proj")[0],
         "num_layers": max(blocks) + 1,
     }
+
+
+def variant_of(config: Config) -> str:
+    """The channels tell the releases apart."""
+    if config["out_channels"] == _TI2V_CHANNELS:
+        return "ti2v"
+    return "i2v" if config["in_channels"] > config["out_channels"] else "t2v"
 
 
 def check_kernel_limits(config: Config, precision: str, where: str) -> None:

@@ -14,20 +14,32 @@ from export.wan.options import Options
 from export.wan.part import Part
 from export.wan.precision import own_precision
 from export.wan.source import Source
+from thor_trt.errors import Error
 from thor_trt.presets import PRESETS
+from thor_trt.video.scheduler_config import read_scheduler
 
 _A14B_HEADS = 40
 
 
 def about_source(source: Source, options: Options, had_gate: bool) -> Iterator[str]:
+    names = [*source.parts, *(["text encoder and VAE in BF16"] if source.base else [])]
     yield (
-        f"Parts: {', '.join(source.parts)}. Linear layers: {options.precision}. "
+        f"Parts: {', '.join(names)}. Linear layers: {options.precision}. "
         f"Attention: {options.attention}, sparsity {options.sparsity:g}."
     )
     if base := source.origin.get("base"):
-        yield f"Base, for the text encoder and VAE: {base.get('id') or base.get('name')}."
-    elif not source.is_pipeline:
-        yield "Note: these are transformers alone. --base records whose text encoder and VAE fit."
+        yield f"Text encoder, tokenizer, VAE and scheduler: from {base.get('id') or base['name']}."
+    elif not source.base:
+        yield (
+            "Note: these are transformers alone, which make no video. --base names a pipeline "
+            "whose text encoder and VAE to add."
+        )
+    yield from source.notes
+    if source.base and not (options.preset and PRESETS[options.preset].sampler):
+        try:
+            read_scheduler(source.base.scheduler)
+        except Error as error:
+            yield f"Note: {error}"
     trained_sparsity = 0.0
     if options.preset:
         preset = PRESETS[options.preset]

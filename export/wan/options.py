@@ -56,7 +56,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "for a high-noise and a low-noise file (default: a miniature with random weights)",
     )
     parser.add_argument(
-        "--base", metavar="M", help="the pipeline whose text encoder and VAE go with --model"
+        "--base",
+        metavar="M",
+        help="the diffusers pipeline that supplies the text encoder, tokenizer, VAE and scheduler, "
+        "or none for transformers alone (default: the model's own, or a known model's base)",
     )
     add_precision_options(parser, "the blocks' linear layers", "'blocks.0' or '*.ffn.net.2=fp8'")
     choice(

@@ -1,4 +1,4 @@
-"""Where a Wan export gets its transformers: `--model` and `--base`, or the miniature."""
+"""Where a Wan export gets its models: `--model` and `--base`, or the miniature."""
 
 from __future__ import annotations
 
@@ -8,40 +8,54 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from export.repository import (
-    Repository,
-    contents,
-    names_a_file,
-    open_file,
-    open_repository,
-    read_json,
-    require_file,
-)
+from export.repository import Repository, names_a_file, open_file, open_repository, require_file
 from export.tensor_files import TensorFiles
 from export.wan import miniature
-from export.wan.catalogue import RELEASES, Release, preset_named_by
-from export.wan.config import Config, tensor_shapes
+from export.wan.base import Base
+from export.wan.base_choice import (
+    DISTILLED_PIPELINE,
+    INDEX,
+    NO_BASE,
+    TOP_FOLDER,
+    Choice,
+    choose_base,
+    lists,
+    read_index,
+    take_base,
+)
+from export.wan.catalogue import RELEASES, Release, preset_named_by, release_named
+from export.wan.config import Config, tensor_shapes, variant_of
 from export.wan.names import EXPERT_FOLDERS, EXPERTS, HIGH, LOW, expert_named_by
-from export.wan.options import EXAMPLE_MODEL, Options
+from export.wan.options import Options
 from export.wan.part import Part, part_in_file, part_in_folder
 from thor_trt.errors import Error
-
-_INDEX = "model_index.json"
-_DISTILLED_PIPELINE = "WanDMDPipeline"
-_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", _DISTILLED_PIPELINE)
-_TI2V_CHANNELS = 48
-_TOP_FOLDER = f"Give the top folder of a Wan checkpoint, such as {EXAMPLE_MODEL}."
 
 
 @dataclass(frozen=True)
 class Source:
-    parts: dict[str, Part]
+    parts: dict[str, Part]  # The transformers.
     per_frame_timestep: bool
-    vae_stride: tuple[int, int, int]
     origin: dict[str, Any]  # The manifest's `source`.
     preset: str | None = None  # What it is known to be trained for.
-    is_pipeline: bool = True  # It has, or names, its text encoder and VAE.
+    home: Repository | None = None  # The folder that --model named.
+    lone_expert: bool = False  # Its one transformer is named as one of two.
+    base: Base | None = None
+    boundary_ratio: float | None = None
+    notes: tuple[str, ...] = ()
     lora_files: list[TensorFiles] = field(default_factory=list)
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.home is not None and self.home.has(INDEX)
+
+    @property
+    def variant(self) -> str:
+        return variant_of(_shared_config(self.parts))
+
+    @property
+    def vae_stride(self) -> tuple[int, int, int]:
+        usual = (4, 16, 16) if self.variant == "ti2v" else (4, 8, 8)
+        return self.base.vae_stride if self.base else usual
 
     def prepare(self, options: Options) -> None:
         """Applies the options that say how to read the checkpoint."""
@@ -52,16 +66,22 @@ class Source:
                     part.stored.shapes = tensor_shapes(part.config)
 
     def download_bytes(self) -> int:
-        models = [part.stored.files for part in self.parts.values() if part.stored]
+        models = [part.stored.files for part in self._models() if part.stored]
         return sum(files.download_bytes() for files in models + self.lora_files)
 
     def fetch(self) -> None:
         """Downloads the weights that are not here yet."""
         for files in self.lora_files:
             files.fetch()
-        for part in self.parts.values():
+        for part in self._models():
             if part.stored:
                 part.stored.open()
+
+    def _models(self) -> list[Part]:
+        return [
+            *self.parts.values(),
+            *([self.base.text_encoder, self.base.vae] if self.base else ()),
+        ]
 
 
 def open_source(model: str | Sequence[str] | None, base: str | None = None) -> Source:
@@ -69,31 +89,46 @@ def open_source(model: str | Sequence[str] | None, base: str | None = None) -> S
     models = [model] if isinstance(model, str) else list(model or ())
     if not models:
         source = _open_miniature()
-    elif len(models) == 1 and (release := _release(models[0])):
+        if base is None:
+            rest, variant = miniature.base(), miniature.VARIANTS[source.variant]
+            return _with_base(source, Choice(rest, variant.boundary_ratio, None))
+    elif len(models) == 1 and (release := release_named(models[0])):
         source, base = _open_release(release), base or release.base
     else:
         sources = [_open_one(name) for name in models]
         source = sources[0] if len(models) == 1 else _join_experts(models, sources)
         paths = [str(Path(name).absolute()) for name in models]
         source = replace(source, preset=preset_named_by(paths) or source.preset)
-    return source if base is None else _with_base(source, base)
+    return _with_base(source, choose_base(base, source.home, _shared_config(source.parts)))
 
 
-def reopen_source(origin: Mapping[str, Any], model: str | Sequence[str] | None = None) -> Source:
-    """`model` if it is given, else the checkpoint that a manifest's `source` describes."""
+def reopen_source(
+    origin: Mapping[str, Any], model: str | Sequence[str] | None = None, base: str | None = None
+) -> Source:
+    """What a manifest's `source` describes, but for `model` and `base` where they are given."""
+    recorded = origin.get("base") if base is None else None
+    if recorded:
+        if not isinstance(recorded, dict) or recorded.get("kind") != "hub":
+            name = recorded.get("name") if isinstance(recorded, dict) else recorded
+            raise Error(f"this bundle's base was {name!r}. Say where that is with --base.")
+        source = reopen_source(origin, model, NO_BASE)
+        return _with_base(source, take_base(_reopen(recorded), _shared_config(source.parts)))
     if model:
-        return open_source(model)
+        return open_source(model, base)
     if origin.get("kind") == "hub":
-        repository = open_repository(str(origin.get("id")), str(origin.get("revision")))
-        files = origin.get("files")
-        return _open_files(repository, files) if files else _open_folder(repository, "")
+        repository, files = _reopen(origin), origin.get("files")
+        source = _open_files(repository, files) if files else _open_folder(repository, "")
+        return _with_base(source, choose_base(base, source.home, _shared_config(source.parts)))
     if origin.get("kind") == "miniature":
-        source = _open_miniature()
-        if not source.origin.items() <= origin.items():
+        if not _open_miniature().origin.items() <= origin.items():
             raise Error("this bundle holds another release's miniature. Export it again.")
-        return source
+        return open_source(None, base)
     names = " and ".join(map(repr, origin.get("files") or [origin.get("name")]))
     raise Error(f"this bundle was exported from {names}. Say where that is with --model.")
+
+
+def _reopen(origin: Mapping[str, Any]) -> Repository:
+    return open_repository(str(origin.get("id")), str(origin.get("revision")))
 
 
 def _open_miniature() -> Source:
@@ -105,13 +140,7 @@ def _open_miniature() -> Source:
         for part in variant.parts
     }
     origin = {"kind": "miniature", "variant": name, "seed": seed, "revision": miniature.REVISION}
-    return Source(parts, variant.per_frame_timestep, variant.vae_stride, origin)
-
-
-def _release(model: str) -> Release | None:
-    """A file or folder of the same name wins."""
-    release = RELEASES.get(model.lower())
-    return None if release and Path(model).exists() else release
+    return Source(parts, variant.per_frame_timestep, origin)
 
 
 def _open_release(release: Release) -> Source:
@@ -140,29 +169,32 @@ def _open_one(model: str) -> Source:
 def _open_files(repository: Repository, names: Sequence[str]) -> Source:
     for name in names:
         require_file(repository, name)
-    experts = [expert_named_by(names[0]) or HIGH] if len(names) == 1 else [HIGH, LOW]
+    named = expert_named_by(names[0])
+    experts = [named or HIGH] if len(names) == 1 else [HIGH, LOW]
     parts = {e: part_in_file(repository, name) for e, name in zip(experts, names, strict=True)}
-    return _bare(parts, repository.origin | {"files": list(names)})
+    return _bare(parts, repository.origin | {"files": list(names)}, named is not None)
 
 
 def _open_folder(repository: Repository, path: str) -> Source:
-    if repository.has(_INDEX):
+    if repository.has(INDEX):
         return _open_pipeline(repository)
     for folders in (EXPERT_FOLDERS, {HIGH: HIGH, LOW: LOW}):
         if present := {part: name for part, name in folders.items() if repository.names(name)}:
             parts = {part: part_in_folder(repository, name) for part, name in present.items()}
-            return _bare(parts, repository.origin)
-    return _bare({expert_named_by(path) or HIGH: part_in_folder(repository, "")}, repository.origin)
+            is_named = any(map(expert_named_by, present.values()))
+            break
+    else:
+        named = expert_named_by(path)
+        parts, is_named = {named or HIGH: part_in_folder(repository, "")}, named is not None
+    return replace(_bare(parts, repository.origin, is_named), home=repository)
 
 
-def _bare(parts: dict[str, Part], origin: dict[str, Any]) -> Source:
-    """Transformers with no pipeline around them. Their channels tell the releases apart."""
-    config = _shared_config(parts)
-    is_ti2v = config["out_channels"] == _TI2V_CHANNELS
-    if is_ti2v and len(parts) == 1:  # It has no experts, whatever its file is called.
-        parts = dict.fromkeys([HIGH], *parts.values())
-    stride = miniature.VARIANTS["ti2v" if is_ti2v else "t2v"].vae_stride
-    return Source(parts, is_ti2v, stride, origin, is_pipeline=False)
+def _bare(parts: dict[str, Part], origin: dict[str, Any], named_as_expert: bool = False) -> Source:
+    """Transformers with no pipeline around them."""
+    is_ti2v, alone = variant_of(_shared_config(parts)) == "ti2v", len(parts) == 1
+    if is_ti2v and alone:  # It has no experts, whatever its file is called.
+        return Source(dict.fromkeys([HIGH], *parts.values()), True, origin)
+    return Source(parts, is_ti2v, origin, lone_expert=alone and named_as_expert)
 
 
 def _join_experts(models: Sequence[str], sources: Sequence[Source]) -> Source:
@@ -192,62 +224,38 @@ def _shared_config(parts: Mapping[str, Part]) -> Config:
     return first
 
 
-def _read_index(repository: Repository) -> dict[str, Any]:
-    where = repository.describe(_INDEX)
-    if not repository.has(_INDEX):
-        raise Error(f"{where} is missing; {contents(repository)}. Give a diffusers pipeline.")
-    index = read_json(repository, _INDEX)
-    if index.get("_class_name") not in _PIPELINES:
-        raise Error(f"{where} describes a {index.get('_class_name')}, not Wan2.2. {_TOP_FOLDER}")
-    if not isinstance(index.get("expand_timesteps") or False, bool):
-        raise Error(
-            f"{where}: expand_timesteps is {index['expand_timesteps']!r}; use true or false."
-        )
-    return index
-
-
 def _open_pipeline(repository: Repository) -> Source:
-    index = _read_index(repository)
-    names = [name for name in EXPERTS if index.get(name) not in (None, [None, None])]
+    index = read_index(repository)
+    names = [name for name in EXPERTS if lists(index, name)]
     if not names:
-        raise Error(f"{repository.describe(_INDEX)} lists no transformer. {_TOP_FOLDER}")
+        raise Error(f"{repository.describe(INDEX)} lists no transformer. {TOP_FOLDER}")
     source = _bare({name: part_in_folder(repository, name) for name in names}, repository.origin)
     return replace(
         source,
         per_frame_timestep=bool(index.get("expand_timesteps")),
-        vae_stride=_vae_stride(repository) or source.vae_stride,
-        preset="fastwan" if index["_class_name"] == _DISTILLED_PIPELINE else None,
-        is_pipeline=True,
+        preset="fastwan" if index["_class_name"] == DISTILLED_PIPELINE else None,
+        boundary_ratio=index.get("boundary_ratio"),
+        home=repository,
     )
 
 
-def _with_base(source: Source, base: str) -> Source:
-    if (release := _release(base)) and release.base:
-        release = RELEASES[release.base]
-    repository = open_repository(release.repositories[0] if release else base)
-    _read_index(repository)
-    name, ours = f"{HIGH}/config.json", _shared_config(source.parts)
-    theirs = read_json(repository, name) if repository.has(name) else {}
-    for key in ("in_channels", "out_channels", "text_dim"):
-        if (theirs.get(key) or ours[key]) != ours[key]:
+def _with_base(source: Source, choice: Choice | None) -> Source:
+    if choice is None:
+        return source
+    choice.base.check_fits(_shared_config(source.parts))
+    notes, boundary = [choice.note] if choice.note else [], source.boundary_ratio
+    takes_boundary = not source.is_pipeline  # A pipeline's own holds, whatever its base.
+    if takes_boundary and (len(source.parts) == 2 or source.lone_expert):
+        if (boundary := choice.boundary_ratio) is None:
             raise Error(
-                f"{repository.describe(name)} has {key} {theirs[key]}, and --model has "
-                f"{ours[key]}. Give --base the pipeline that this model was made from."
+                "--model is of two experts, and the base has no boundary_ratio between them. "
+                "Give --base the pipeline that this model was made from."
             )
+        if source.lone_expert:
+            notes.append("Note: this is one expert of two. A video needs --model HIGH --model LOW.")
+    elif takes_boundary and choice.boundary_ratio is not None:
+        notes.append("Note: the base has two experts; this one transformer will run every step.")
+    origin = source.origin | ({"base": choice.origin} if choice.origin else {})
     return replace(
-        source,
-        vae_stride=_vae_stride(repository) or source.vae_stride,
-        origin=source.origin | {"base": repository.origin},
-        is_pipeline=True,
+        source, base=choice.base, boundary_ratio=boundary, origin=origin, notes=tuple(notes)
     )
-
-
-def _vae_stride(repository: Repository) -> tuple[int, int, int] | None:
-    name = "vae/config.json"
-    if not repository.has(name):
-        return None
-    vae = read_json(repository, name)
-    temporal, spatial = vae.get("scale_factor_temporal", 4), vae.get("scale_factor_spatial", 8)
-    if any(type(factor) is not int or factor < 1 for factor in (temporal, spatial)):
-        raise Error(f"{repository.describe(name)}: the scale factors must be positive integers.")
-    return temporal, spatial, spatial

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from thor_trt import contracts
 from thor_trt.errors import Error
+from thor_trt.runtime.chains import CHAIN_OPS, fuse_chains
 from thor_trt.runtime.initializers import read_inline
 from thor_trt.runtime.standard_ops import STANDARD_OPS
 
@@ -55,7 +56,7 @@ class GraphRunner:
         self._steps: list[_Step] = []
         given = {"", *self.inputs}
         needed = {*self.outputs, *updated} - given
-        for node in reversed(graph.node):
+        for node in reversed(fuse_chains(graph, given)):
             if needed.isdisjoint(node.output):
                 continue
             last_uses = frozenset({*node.input, *node.output} - needed - given)
@@ -111,12 +112,13 @@ def _bind(node: onnx.NodeProto, run_plugin: RunPlugin) -> Callable[..., Tensor |
         return lambda *inputs, **options: run_plugin(
             op, [x.contiguous() for x in inputs], **options
         )
-    if node.domain or node.op_type not in STANDARD_OPS:
+    call = STANDARD_OPS.get(node.op_type) or CHAIN_OPS.get(node.op_type)
+    if node.domain or not call:
         raise Error(
             f"this release cannot run the op {node.op_type} (node {node.name}). "
             "Export the bundle again with this release."
         )
-    return functools.partial(STANDARD_OPS[node.op_type], **attributes)
+    return functools.partial(call, **attributes)
 
 
 def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:

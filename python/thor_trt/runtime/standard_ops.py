@@ -85,8 +85,45 @@ def _conv(
 ) -> Tensor:
     if auto_pad != "NOTSET":
         raise NotImplementedError(f"auto_pad {auto_pad}")
-    padded = functional.pad(x, [pads[axis + side] for axis in (2, 1, 0) for side in (0, 3)])
-    return functional.conv3d(padded, weight, bias, strides, 0, dilations, group)
+    before, after, dtype = list(pads[:3]), list(pads[3:]), x.dtype
+    if before != after:
+        x, before = _padded(x, before, after), [0, 0, 0]
+    if x.is_cpu:  # Few processors convolve BF16 at any speed.
+        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+    # cuDNN's own layout. The other ops keep it, so only a graph's first convolution copies.
+    x = x.contiguous(memory_format=torch.channels_last_3d)
+    return functional.conv3d(x, weight, bias, strides, before, dilations, group).to(dtype)
+
+
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    """With zeros around its last axes."""
+    pairs = zip(reversed(before), reversed(after), strict=True)
+    return functional.pad(x, [size for pair in pairs for size in pair])
+
+
+def _concat(*xs: Tensor, axis: int) -> Tensor:
+    if xs[0].ndim == 5 and axis == 2:  # Videos, which stay channels last.
+        return torch.cat([x.movedim(1, -1) for x in xs], 1).movedim(-1, 1)
+    return torch.cat(xs, axis)
+
+
+def _resize(
+    x: Tensor,
+    roi: None,
+    scales: None,
+    sizes: Tensor,
+    coordinate_transformation_mode: str,
+    nearest_mode: str,
+) -> Tensor:
+    """Of a video, by whole factors. torch's own would leave the channels-last layout."""
+    batch, channels, *extent = x.shape
+    pairs = list(zip(extent, sizes.tolist()[2:], strict=True))
+    floors = (coordinate_transformation_mode, nearest_mode) == ("asymmetric", "floor")
+    if not floors or any(new % old for old, new in pairs):
+        raise NotImplementedError("Resize other than by repeating")
+    spread = x.movedim(1, -1)[:, :, None, :, None, :, None]
+    repeated = spread.expand(batch, *(n for old, new in pairs for n in (old, new // old)), channels)
+    return repeated.reshape(batch, *(new for _, new in pairs), channels).movedim(-1, 1)
 
 
 def _layer_norm(
@@ -127,7 +164,7 @@ STANDARD_OPS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Add": torch.add,
     "Attention": _attention,
     "Cast": lambda x, to: x.to(TORCH_TYPES[to]),
-    "Concat": lambda *xs, axis: torch.cat(xs, axis),
+    "Concat": _concat,
     "Conv": _conv,
     "Cos": torch.cos,
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
@@ -139,17 +176,23 @@ STANDARD_OPS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "LayerNormalization": _layer_norm,
     "MatMul": torch.matmul,
     "Mul": torch.mul,
+    "Pad": lambda x, pads: _padded(x, *pads.view(2, -1).tolist()),
     "Range": lambda start, limit, step: torch.arange(int(start), int(limit), int(step)),
+    "ReduceMean": lambda x, axes, keepdims=1: x.mean(axes.tolist(), bool(keepdims)),
     "Reshape": _reshape,
+    "Resize": _resize,
     "RMSNormalization": _rms_norm,
     "ScatterND": _scatter,
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Sigmoid": torch.sigmoid,
     "Sin": torch.sin,
     "Slice": _slice,
+    "Softmax": lambda x, axis=-1: x.softmax(axis),
     "Split": _split,
+    "Sqrt": torch.sqrt,
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
     "Sub": torch.sub,
+    "TopK": lambda x, k, axis=-1: x.topk(int(k), axis),
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": _unsqueeze,
 }

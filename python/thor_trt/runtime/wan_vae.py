@@ -43,7 +43,7 @@ class Vae:
         """Refuses, before any work, a size that the VAE or its engines cannot take."""
         rows, columns = self._latent_size(width, height)
         shape = (1, self._mean.size, 1, rows, columns)
-        self._backend.open(VAE_DECODER[0]).check({"latents": shape})
+        self._backend.check(VAE_DECODER[0], {"latents": shape})
 
     def decode(self, latents: np.ndarray) -> Iterator[np.ndarray]:
         """From normalised latents [1, C, F, h, w]: uint8 [1, H, W, 3], then [4, H, W, 3] each."""

@@ -1,0 +1,81 @@
+"""The text encoder, the VAE and the tokenizer in a bundle: what they take, and writing them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from export.checkpoint import Weights
+from export.graph_builder import BF16
+from export.plan import Plan
+from export.wan.source import Source
+from export.writer import ALIGNMENT
+from thor_trt.bundle import TOKENIZER_NAME, WanPipelineConfig
+from thor_trt.contracts import Shape
+
+# Width and height, frames, and frames a second, as the models were trained.
+_DEFAULT_VIDEOS = {
+    "t2v": ([832, 480], 81, 16),
+    "i2v": ([832, 480], 81, 16),
+    "ti2v": ([1280, 704], 121, 24),
+    "miniature": ([96, 64], 9, 16),  # A matter of seconds on a CPU.
+}
+_POINTER_BYTES = 128  # What an initializer needs to find its data. It is generous.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Those of a model's weights that one of its graphs uses."""
+
+    whole: Weights
+    shapes: Mapping[str, Shape]
+
+    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
+        return self.whole.tensor(key, rows)
+
+
+def base_plans(source: Source, plugins: bool) -> dict[str, tuple[Plan, Selection]]:
+    """By part. A model that takes no image needs no VAE encoder."""
+    graphs = source.base.graphs(plugins, source.variant != "t2v") if source.base else {}
+    return {
+        name: (graph.plan(), Selection(model.weights, graph.shapes))
+        for name, (graph, model) in graphs.items()
+    }
+
+
+def base_bytes(source: Source, plugins: bool) -> int:
+    """A close upper bound."""
+    total = len(source.base.tokenizer) if source.base else 0
+    for plan, _ in base_plans(source, plugins).values():
+        total += plan.model.ByteSize()
+        for tensor in plan.model.graph.initializer:
+            if not tensor.raw_data:
+                size = math.prod(tensor.dims) * (2 if tensor.data_type == BF16 else 4)
+                total += size + ALIGNMENT + _POINTER_BYTES
+    return total
+
+
+def write_tokenizer(folder: Path, source: Source) -> None:
+    if source.base:
+        (folder / TOKENIZER_NAME).write_bytes(source.base.tokenizer)
+
+
+def pipeline_config(source: Source) -> WanPipelineConfig | None:
+    if not source.base:
+        return None
+    is_miniature = source.origin["kind"] == "miniature"
+    size, frames, fps = _DEFAULT_VIDEOS["miniature" if is_miniature else source.variant]
+    return WanPipelineConfig(
+        variant=source.variant,
+        boundary_ratio=source.boundary_ratio,
+        scheduler=source.base.scheduler,
+        latents_mean=source.base.vae.config["latents_mean"],
+        latents_std=source.base.vae.config["latents_std"],
+        default_size=size,
+        default_frames=frames,
+        fps=fps,
+    )

@@ -1,0 +1,113 @@
+"""The graph of UMT5's encoder, for prompts padded to Wan's fixed length."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from onnx import TensorProto
+
+from export.graph_builder import BF16, FP32, GraphBuilder
+from export.wan.config import Config
+from thor_trt.bundle import TEXT_ENCODER
+from thor_trt.contracts import FusedLinear, Shape
+
+TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
+EMBEDDING = "shared.weight"
+
+_MASKED_SCORE = -1e30
+
+
+def text_encoder_graph(config: Config, plugins: bool) -> GraphBuilder:
+    return _Encoder(config, plugins).graph
+
+
+class _Encoder:
+    def __init__(self, config: Config, plugins: bool) -> None:
+        self.graph = graph = GraphBuilder(TEXT_ENCODER)
+        self._config, self._plugins, self._width = config, plugins, config["d_model"]
+        ids = graph.input("input_ids", TensorProto.INT32, (1, TEXT_TOKENS))
+        mask = graph.input("attention_mask", TensorProto.INT32, (1, TEXT_TOKENS))
+
+        # Padding gets a bucket of its own. That saves adding a mask in each layer, and keeps a
+        # builder from folding every layer's [heads, 512, 512] bias into its engine.
+        padding_bucket = config["relative_attention_num_buckets"]
+        offsets = graph.add("Mul", graph.constant(_position_buckets(config) - padding_bucket), mask)
+        self._buckets = graph.add(
+            "Add", offsets, graph.constant(np.array(padding_bucket, np.int32))
+        )
+        self._masked = graph.constant(np.full((config["num_heads"], 1), _MASKED_SCORE, np.float32))
+
+        x = graph.add("Gather", graph.weight(EMBEDDING, (config["vocab_size"], self._width)), ids)
+        for index in range(config["num_layers"]):
+            x = self._attention(x, f"encoder.block.{index}.layer.0")
+            x = self._feed_forward(x, f"encoder.block.{index}.layer.1")
+        x = self._norm(x, "encoder.final_layer_norm.weight")
+        graph.output("last_hidden_state", x, (1, TEXT_TOKENS, self._width))
+
+    def _attention(self, x: str, layer: str) -> str:
+        """T5 does not scale its scores, so they are large, and are kept in FP32."""
+        graph, heads, module = self.graph, self._config["num_heads"], f"{layer}.SelfAttention"
+        inner = heads * self._config["d_kv"]
+        keys = [f"{module}.{name}.weight" for name in "qkv"]
+        qkv = self._linear(x, keys, (inner, self._width), norm=f"{layer}.layer_norm.weight")
+        qkv = graph.transpose(graph.reshape(qkv, 0, 0, 3 * heads, -1), 0, 2, 1, 3)
+        q, k, v = (graph.slice(qkv, 1, i * heads, (i + 1) * heads) for i in range(3))
+        k = graph.transpose(graph.cast(k, FP32), 0, 1, 3, 2)
+        scores = graph.add("MatMul", graph.cast(q, FP32), k)
+
+        shape = (self._config["relative_attention_num_buckets"], heads)
+        table = graph.weight(f"{module}.relative_attention_bias.weight", shape, FP32)
+        table = graph.add("Concat", graph.transpose(table, 1, 0), self._masked, axis=1)
+        scores = graph.add("Add", scores, graph.add("Gather", table, self._buckets, axis=1))
+        mixed = graph.add("MatMul", graph.cast(graph.add("Softmax", scores), BF16), v)
+        mixed = graph.reshape(graph.transpose(mixed, 0, 2, 1, 3), 0, 0, inner)
+        return self._linear(mixed, [f"{module}.o.weight"], (self._width, inner), residual=x)
+
+    def _feed_forward(self, x: str, layer: str) -> str:
+        graph, hidden, module = self.graph, self._config["d_ff"], f"{layer}.DenseReluDense"
+        keys = [f"{module}.wi_0.weight", f"{module}.wi_1.weight"]
+        both = self._linear(x, keys, (hidden, self._width), norm=f"{layer}.layer_norm.weight")
+        gate = graph.add("Gelu", graph.slice(both, 2, 0, hidden), approximate="tanh")
+        gated = graph.add("Mul", gate, graph.slice(both, 2, hidden, 2 * hidden))
+        return self._linear(gated, [f"{module}.wo.weight"], (self._width, hidden), residual=x)
+
+    def _linear(
+        self, x: str, keys: list[str], shape: Shape, norm: str = "", residual: str = ""
+    ) -> str:
+        """Matrices that share an input are joined, so no two native products do."""
+        graph = self.graph
+        weight = graph.weight(keys, shape)
+        if not self._plugins:
+            y = graph.add(
+                "MatMul", self._norm(x, norm) if norm else x, graph.transpose(weight, 1, 0)
+            )
+            return graph.add("Add", residual, y) if residual else y
+        op = FusedLinear(
+            has_bias=0,
+            norm="rms" if norm else "none",
+            epsilon=self._config["layer_norm_epsilon"],
+            epilogue="residual" if residual else "none",
+        )
+        gain = graph.weight(norm, (self._width,), FP32) if norm else ""
+        return graph.plugin(
+            op, {"x": x, "weight": weight, "norm_weight": gain, "residual": residual}
+        )
+
+    def _norm(self, x: str, key: str) -> str:
+        gain = self.graph.weight(key, (self._width,))
+        return self.graph.rms_norm(x, gain, 2, self._config["layer_norm_epsilon"])
+
+
+def _position_buckets(config: Config) -> np.ndarray:
+    """[query, key]. Each direction has half: near keys one apiece, far ones by the logarithm."""
+    half = config["relative_attention_num_buckets"] // 2
+    near, farthest = half // 2, config["relative_attention_max_distance"]
+    positions = torch.arange(TEXT_TOKENS)
+    ahead = positions - positions[:, None]
+    distance = ahead.abs()
+    # In FP32 and in this order, since some distances lie exactly on a bucket's edge.
+    steps = (distance.clamp(min=near) / near).log() / math.log(farthest / near) * (half - near)
+    buckets = torch.where(distance < near, distance, (near + steps.long()).clamp(max=half - 1))
+    return (buckets + half * (ahead > 0)).int().numpy()
