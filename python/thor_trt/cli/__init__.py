@@ -7,11 +7,13 @@ Each public module here is the subcommand of its name. Its docstring is the summ
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import logging
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from thor_trt.errors import Error
 
@@ -21,17 +23,30 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` cleans up too.
     try:
-        return args.run(args)
+        with _as_a_command():
+            return args.run(args)
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return _USER_MISTAKE
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
+
+
+@contextlib.contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Notices go to standard error, and `kill` cleans up as Ctrl-C does."""
+    logger, handler = logging.getLogger("thor_trt"), logging.StreamHandler()
+    level, on_kill = logger.level, signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        signal.signal(signal.SIGTERM, on_kill)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,0 +1,95 @@
+"""Show what a bundle holds and how it was made, without loading its weights."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from thor_trt.bundle import read_manifest
+from thor_trt.cli._options import add_bundle
+
+_LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_bundle(parser)
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    manifest = read_manifest(args.bundle)
+    parts = {
+        name: {
+            **files,
+            "bytes": sum(manifest["files"][file] for file in (files["onnx"], files["data"])),
+            **_graph(args.bundle / files["onnx"]),
+        }
+        for name, files in manifest["parts"].items()
+    }
+    report = {**manifest, "parts": parts, "bytes": sum(manifest["files"].values())}
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return 0
+
+
+def _graph(path: Path) -> dict[str, Any]:
+    from thor_trt.contracts import DOMAIN
+    from thor_trt.runtime.onnx_files import ports, read_model
+
+    graph = read_model(path).graph
+    plugins = collections.Counter(node.op_type for node in graph.node if node.domain == DOMAIN)
+    sides = {"inputs": ports(graph.input), "outputs": ports(graph.output)}
+    return {
+        "nodes": len(graph.node),
+        "plugins": dict(plugins.most_common()),
+        **{
+            side: {name: {"type": x.dtype.name, "shape": x.shape} for name, x in found.items()}
+            for side, found in sides.items()
+        },
+    }
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{report['model']}, {_size(report['bytes'])}, format version {report['format_version']}"
+    for section in ("source", "options", "config"):
+        yield f"\n{section}"
+        yield from (_row(key, _brief(value)) for key, value in report[section].items())
+    for name, part in report["parts"].items():
+        yield f"\n{name}: {_size(part['bytes'])}, {part['nodes']} nodes"
+        plugins = ", ".join(f"{count} {op}" for op, count in part["plugins"].items())
+        yield _row("plugins", plugins or "none")
+        for side in ("input", "output"):
+            yield from (_row(side, port) for port in _ports(part[f"{side}s"]))
+
+
+def _ports(ports: Mapping[str, Any]) -> Iterator[str]:
+    """Those that differ only in a number, as caches do, share a line."""
+    families = collections.defaultdict(list)
+    for name, port in ports.items():
+        line = f"{name} {port['type']} [{', '.join(map(str, port['shape']))}]"
+        families[re.sub(r"\d+", "", name)].append(line)
+    for first, *others in families.values():
+        yield f"{first}, and {len(others)} more" if others else first
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        short = len(value) <= _LONGEST_LIST
+        pairs = ", ".join(f"{key} {_brief(x)}" for key, x in value.items() if x is not None)
+        return pairs if short else value.get("_class_name") or f"{len(value)} entries"
+    if isinstance(value, list):
+        short = len(value) <= _LONGEST_LIST
+        return f"[{'; '.join(map(_brief, value))}]" if short else f"{len(value)} entries"
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+
+
+def _row(key: str, value: str) -> str:
+    return f"  {key:<20} {value}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,139 @@
+"""`thor_trt.WanPipeline`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
+from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.wan_text import TextEncoder
+from thor_trt.runtime.wan_transformer import kept_blocks
+from thor_trt.runtime.wan_vae import Vae
+from thor_trt.video import noise
+from thor_trt.video.canvas import Canvas, choose_canvas
+from thor_trt.video.conditions import Condition, encode_image
+from thor_trt.video.denoising import Denoiser
+from thor_trt.video.images import ImageSource
+from thor_trt.video.prompts import clean_prompt
+from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
+
+logger = logging.getLogger(__name__)
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}, {remaining} left"
+
+
+class WanPipeline:
+    """Makes videos from a Wan bundle. The first call loads the parts, and later ones reuse them.
+
+    `backend` is as for `thor_trt.load`. `progress` draws bars on standard error. `fps` is the
+    model's frame rate, and `timings` has the seconds that each stage of the last call took.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], backend: str = "auto", *, progress: bool = False
+    ) -> None:
+        self._manifest, self._backend = open_backend(folder, backend, "wan22")
+        self._config = wan_pipeline_config(self._manifest)
+        self._text_encoder = TextEncoder(self._backend, self._manifest, folder)
+        self._vae = Vae(self._backend, self._manifest)
+        self._progress = progress
+        self.backend = self._backend.name
+        self.fps = self._config["fps"]
+        self.timings: dict[str, float] = {}
+
+    def __call__(
+        self,
+        prompt: str,
+        negative_prompt: str | None = "",
+        *,
+        image: ImageSource | None = None,
+        width: int | None = None,
+        height: int | None = None,
+        frames: int | None = None,
+        preset: str | None = None,
+        steps: int | None = None,
+        guidance: Guidance | None = None,
+        shift: float | None = None,
+        sparsity: float | None = None,
+        seed: int | None = None,
+        latents: Any = None,
+    ) -> np.ndarray:
+        """uint8 RGB frames [F, H, W, 3]. docs/video.md gives each argument and its default."""
+        sampling = choose_sampling(self._manifest, preset, steps, guidance, shift, sparsity)
+        prompts = _prompts(prompt, negative_prompt, sampling)
+        canvas = choose_canvas(self._manifest, self._backend, width, height, frames, image)
+        shape = canvas.latent_shape
+        if latents is not None:
+            latents = noise.given_noise(self._backend, latents, shape)
+        noises = noise.draw_ahead(seed, shape, (latents is None) + sampling.fresh_noises)
+        logger.info("%dx%d, %d frames; %s.", canvas.width, canvas.height, canvas.frames, sampling)
+
+        self.timings = {}
+        with self._stage("loading"):
+            self._load(sampling, canvas)
+        with self._stage("text encoder"):
+            texts = {name: self._text_encoder(text) for name, text in prompts.items()}
+        condition = self._condition(canvas)
+        with self._stage("denoising"), self._bar("Denoising", len(sampling.steps), "steps") as bar:
+            kept = kept_blocks(self._manifest, canvas.grid, sampling.sparsity)
+            expert = sampling.steps[0].expert
+            denoiser = Denoiser(self._backend, expert, texts, condition, kept, shape)
+            first = next(noises) if latents is None else latents
+            latents = denoiser.run(sampling, first, noises, bar.update)
+        with self._stage("VAE decoder"):
+            return self._decode(latents, canvas)
+
+    def _load(self, sampling: Sampling, canvas: Canvas) -> None:
+        """All at once, so that a damaged part or too little memory shows before any work."""
+        graphs = 1 if canvas.frames == 1 else 2
+        parts = [*dict.fromkeys(step.expert for step in sampling.steps), TEXT_ENCODER]
+        parts += VAE_DECODER[:graphs]
+        if canvas.image is not None:
+            parts += VAE_ENCODER[: 1 if self._config["variant"] == "ti2v" else graphs]
+        self._vae.check(canvas.width, canvas.height)
+        for part in parts:
+            self._backend.open(part)
+
+    def _condition(self, canvas: Canvas) -> Condition:
+        if canvas.image is None:
+            return Condition()
+        with self._stage("VAE encoder"):
+            variant, stride = self._config["variant"], self._manifest["config"]["vae_stride"]
+            return encode_image(self._vae, variant, canvas.image, canvas.frames, stride)
+
+    def _decode(self, latents: np.ndarray, canvas: Canvas) -> np.ndarray:
+        video, done = np.empty((canvas.frames, canvas.height, canvas.width, 3), np.uint8), 0
+        with self._bar("Decoding", canvas.frames, "frames") as bar:
+            for chunk in self._vae.decode(latents):
+                video[done : done + len(chunk)] = chunk
+                done += len(chunk)
+                bar.update(len(chunk))
+        return video
+
+    @contextlib.contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._backend.synchronize()
+        self.timings[name] = time.perf_counter() - start
+
+    def _bar(self, name: str, total: int, unit: str) -> tqdm:
+        return tqdm(desc=name, total=total, unit=unit, bar_format=_BAR, disable=not self._progress)
+
+
+def _prompts(prompt: str, negative: str | None, sampling: Sampling) -> dict[str, str]:
+    prompts = {"prompt": clean_prompt(prompt)}
+    negative = clean_prompt("" if negative is None else negative, "the negative prompt")
+    if any(step.guided for step in sampling.steps):
+        prompts["negative"] = negative
+    elif negative:
+        logger.warning("The negative prompt has no effect, since the guidance is not above 1.")
+    return prompts
