@@ -32,7 +32,7 @@ class QuantisedWeights(Weights, Protocol):
     def storage(self, key: str) -> Storage: ...
 
     def quantised(self, key: str, rows: slice = ...) -> QuantisedMatrix:
-        """For a key whose storage is `usable`."""
+        """For a key whose storage is `usable` or `in_blocks`."""
 
     def input_bound(self, key: str) -> float | None:
         """The calibrated maximum of the input of the layer with this weight."""

@@ -46,7 +46,7 @@ class Naming:
             shared = max((formats[name] for name in group), key=_LOW_TO_HIGH.index)
             stored = {name: storage_of(weights, f"{name}.weight") for name in group}
             carried = {n for n, x in stored.items() if x.usable and x.weight_format == shared}
-            per_row = any(stored[name].per_row for name in carried)
+            per_row = any(x.per_row and x.weight_format == shared for x in stored.values())
             layers |= {name: Layer(shared, name not in carried, per_row) for name in group}
         return layers
 

@@ -32,7 +32,7 @@ _SMALLEST_E4M3 = np.float32(2.0**-9)
 # ModelOpt divides by zero below this, for an all-zero matrix above all.
 _SMALLEST_GLOBAL_SCALE = np.finfo(np.float32).smallest_normal
 
-_E4M3_VALUES = formats.decode_e4m3(torch.arange(256, dtype=torch.uint8)).numpy()
+E4M3_VALUES = formats.decode_e4m3(torch.arange(256, dtype=torch.uint8)).numpy()
 _BYTE_VALUES = formats.decode_e2m1(formats.unpack_nibbles(torch.arange(256).byte()[:, None]))
 _BYTE_SQUARES = _BYTE_VALUES.square().sum(1).numpy()
 
@@ -60,7 +60,7 @@ def quantise_fp8(matrix: Tensor, largest_code: float = E4M3_MAX) -> QuantisedMat
     codes = np.empty(len(values), np.uint8)
 
     def encode(piece: slice) -> None:
-        codes[piece] = _encode_e4m3(_widen(values[piece]) / global_scale)
+        codes[piece] = encode_e4m3(_widen(values[piece]) / global_scale)
 
     def look_up(piece: slice) -> None:
         table.take(values[piece].view(torch.uint16).numpy(), out=codes[piece], mode="clip")
@@ -68,7 +68,7 @@ def quantise_fp8(matrix: Tensor, largest_code: float = E4M3_MAX) -> QuantisedMat
     if values.itemsize == 2:  # Few enough values to encode each of them once.
         every_value = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16)).view(values.dtype)
         with np.errstate(all="ignore"):  # Those beyond the matrix's range are never looked up.
-            table = _encode_e4m3(_widen(every_value) / global_scale)
+            table = encode_e4m3(_widen(every_value) / global_scale)
         _map_pieces(look_up, len(values))
     else:
         _map_pieces(encode, len(values))
@@ -89,7 +89,7 @@ def quantise_nvfp4(matrix: Tensor, scale_search: bool = False) -> QuantisedMatri
         block_scales = _block_scales(wide, global_scale)
         if scale_search:
             block_scales = _best_block_scales(wide, block_scales, global_scale)
-        divisors = _E4M3_VALUES.take(block_scales) * global_scale
+        divisors = E4M3_VALUES.take(block_scales) * global_scale
         codes[piece.start // 2 : piece.stop // 2] = _encode_e2m1_pairs(
             wide / divisors.repeat(NVFP4_BLOCK)
         )
@@ -104,9 +104,9 @@ def dequantise(matrix: QuantisedMatrix, rows: slice = slice(None)) -> Tensor:
     """In FP32."""
     codes = matrix.codes[rows].numpy().view(np.uint8)
     if matrix.block_scales is None:
-        values = _E4M3_VALUES.take(codes)
+        values = E4M3_VALUES.take(codes)
     else:
-        scales = _E4M3_VALUES.take(matrix.block_scales[rows].numpy().view(np.uint8))
+        scales = E4M3_VALUES.take(matrix.block_scales[rows].numpy().view(np.uint8))
         values = _BYTE_VALUES.numpy().take(codes, axis=0).reshape(len(codes), -1, NVFP4_BLOCK)
         values *= scales[..., None]
     values *= np.float32(matrix.global_scale)
@@ -128,7 +128,7 @@ def largest_row_norm(matrix: QuantisedMatrix) -> float:
 
     def largest_square(rows: slice) -> float:
         block_squares = _BYTE_SQUARES.take(codes[rows]).reshape(-1, NVFP4_BLOCK // 2)
-        squares = np.einsum("ij->i", block_squares) * _E4M3_VALUES.take(scales[rows].ravel()) ** 2
+        squares = np.einsum("ij->i", block_squares) * E4M3_VALUES.take(scales[rows].ravel()) ** 2
         return squares.reshape(-1, scales.shape[1]).sum(1, dtype=np.float64).max()
 
     largest = max(_map_pieces(largest_square, len(codes), max(1, _PIECE // codes.shape[1])))
@@ -187,7 +187,7 @@ def _block_scales(values: np.ndarray, global_scale: np.float32) -> np.ndarray:
     )
     scales = largest.view(np.float32) / (np.float32(E2M1_MAX) * global_scale)
     scales[scales == 0] = 1
-    return _encode_e4m3(np.maximum(scales, _SMALLEST_E4M3))
+    return encode_e4m3(np.maximum(scales, _SMALLEST_E4M3))
 
 
 def _best_block_scales(
@@ -198,7 +198,7 @@ def _best_block_scales(
     magnitudes = np.ascontiguousarray(np.abs(values / global_scale).reshape(-1, NVFP4_BLOCK).T)
 
     def squared_errors(codes: np.ndarray) -> np.ndarray:
-        scales = _E4M3_VALUES.take(codes)
+        scales = E4M3_VALUES.take(codes)
         scaled = magnitudes / scales
         clipped = np.minimum(scaled, np.float32(E2M1_MAX))
         # Adding 2^22 times the binade rounds to one mantissa bit.
@@ -224,7 +224,7 @@ def _encode_e2m1_pairs(values: np.ndarray) -> np.ndarray:
     return (pairs | (pairs >> 4)).astype(np.uint8)
 
 
-def _encode_e4m3(values: np.ndarray) -> np.ndarray:
+def encode_e4m3(values: np.ndarray) -> np.ndarray:
     """For magnitudes below 464, which round to at most 448. Overwrites `values`.
 
     Adding 2^20 times a value's binade lets the FPU round it to three mantissa bits, which end up

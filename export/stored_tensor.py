@@ -12,13 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from export.fp8_blocks import FP8_BLOCK, rescale_rows
 from export.quantise import QuantisedMatrix, dequantise
 from export.tensor_files import FLOAT_TYPES, FP8_TYPES, TensorFiles
 from thor_trt import formats
 from thor_trt.contracts import Shape, WeightFormat
 from thor_trt.errors import Error
-
-FP8_BLOCK = 128
 
 _FP8_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
 _FP8_PARTS = (*_FP8_SCALES, "input_scale", "scale_input", "comfy_quant")
@@ -34,7 +33,8 @@ _DAMAGED = "The checkpoint is damaged: download it again."
 class Storage:
     weight_format: WeightFormat = "bf16"  # The nearest that the kernels have.
     usable: bool = False  # The kernels can take its codes and scales as they are.
-    per_row: bool = False  # Each row has a global scale of its own.
+    per_row: bool = False  # `quantised` gives each row a global scale of its own.
+    in_blocks: bool = False  # E4M3 with a scale for each block, which `quantised` rounds again.
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class StoredTensor:
         return values.float() * scales.view(self._fp8_blocks())[row_blocks[rows]][:, column_blocks]
 
     def quantised(self, layout: Nvfp4Layout | None, rows: slice = slice(None)) -> QuantisedMatrix:
-        """Its own codes and scales, moved into our order. `storage.usable` must hold."""
+        """In our order. Its storage must be `usable` or `in_blocks`."""
         codes = self._files.read(self.key, rows).view(torch.uint8)
         if self.storage.weight_format == "fp8":
             return self._fp8(codes, rows)
@@ -146,8 +146,9 @@ class StoredTensor:
                 f"has a {name} of shape {list(shape)}. Use FP8 with a scale for each tensor, "
                 f"output channel or {FP8_BLOCK}x{FP8_BLOCK} block."
             )
-        usable = self._files.entries[self.key].dtype == "F8_E4M3" and (per_row or not sizes)
-        self.storage = Storage("fp8", usable, usable and per_row)
+        is_e4m3 = self._files.entries[self.key].dtype == "F8_E4M3"
+        usable = is_e4m3 and (per_row or not sizes)
+        self.storage = Storage("fp8", usable, is_e4m3 and bool(sizes), is_e4m3 and not usable)
 
     def _describe_nvfp4(self) -> None:
         self._find_parts(_NVFP4_PARTS)
@@ -187,6 +188,8 @@ class StoredTensor:
             raise self._error(f"holds NaN. {_DAMAGED}")
         if not name and formats.decode_e4m3(top) >= _LARGEST_UNSCALED:
             raise self._error(f"was scaled to fill FP8's range, and its scale is gone. {_DAMAGED}")
+        if name and self.storage.in_blocks:
+            return rescale_rows(codes, self._scales(name).view(self._fp8_blocks()), rows)
         if name and self.storage.per_row:
             return QuantisedMatrix(codes.view(torch.int8), 1.0, row_scales=self._scales(name)[rows])
         return QuantisedMatrix(codes.view(torch.int8), self._scalar(name) if name else 1.0)
