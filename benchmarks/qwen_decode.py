@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,20 +13,24 @@ from benchmarks.qwen_config import NEXT_80B
 from benchmarks.row import Row
 from benchmarks.timing import Work, copy_moving, median_ms, relative_error, require_gpu
 from export.plan import Copied, Plan
+from export.qwen import miniature
 from export.qwen.config import Config
 from export.qwen.costs import costs
 from export.qwen.graph import build_plan
 from export.qwen.options import Options
-from thor_trt import definitions
+from thor_trt import definitions, native
 from thor_trt.contracts import Op
-from thor_trt.runtime.decoder import Decoder, run_definition, run_kernel
-from thor_trt.runtime.graph_runner import GraphRunner
+from thor_trt.runtime.context import PART
+from thor_trt.runtime.decoder import Decoder
+from thor_trt.runtime.sampling import Sampler, Sampling
 from thor_trt.runtime.standard_ops import TORCH_TYPES
+from thor_trt.runtime.torch_backends import TorchBackend, run_definition
 
 OPTIONS = Options("nvfp4", "fp8")
 
 _COPY_BYTES = 1 << 31
 _CHECKED_TOKENS = 70
+_CALLS_UNTIL_REPLAYED = 2
 _LIMIT = 0.1  # A near tie in a router costs a few hundredths.
 _E2M1_RMS = 2.93  # Of all its codes.
 _E4M3_ONE = 0x38
@@ -48,25 +52,29 @@ def measure(
     contexts: Sequence[int],
     prompt_tokens: int,
 ) -> list[Row]:
-    """A time includes the upload of the call's inputs. Prefill is not captured in a CUDA graph."""
+    """A time is that of a whole step of chat: uploads, the graph, the copy back and sampling."""
     plan, _ = build_plan(config, OPTIONS)
-    weights = random_weights(plan, "cuda" if backend == "cuda" else "cpu")
-    decoder = Decoder(plan.model, weights, backend, max(*contexts, prompt_tokens))
+    device = TorchBackend(backend)
+    weights = random_weights(plan, device.device)
+    decoder = Decoder(device.add(PART, plan.model, weights), max(*contexts, prompt_tokens))
     prompt = torch.randint(config.vocabulary, (prompt_tokens,)).tolist()
-    error = _check(plan, weights, decoder, prompt[:_CHECKED_TOKENS])
+    error = _check(plan, weights, device, decoder, prompt[:_CHECKED_TOKENS])
     cost = costs(config, OPTIONS)
+    sampler = Sampler(Sampling().updated(miniature.GENERATION), prompt, config.vocabulary, 0)
 
     def row(name: str, tokens: list[int], position: int, peer: str, size: int) -> Row:
-        work = functools.partial(decoder.last_logits, tokens, position)
-        if not work().isfinite().all():
-            raise AssertionError(f"the logits of {name} are not finite")
+        def work() -> int:
+            return sampler(decoder.predict(tokens, position))
+
+        for _ in range(_CALLS_UNTIL_REPLAYED):
+            work()
         ms = time_ms(work)
         print(f"{name}: {1000 * len(tokens) / ms:.0f} tokens a second ({ms:.4g} ms)", flush=True)
         return Row(name, card, ms, f"{peer} at copy bandwidth", size / bytes_per_ms, error)
 
     for name, buffer in decoder.state.items():
         if "cache" in name:
-            buffer.normal_()
+            device.copy(buffer, torch.randn(buffer.shape, device=device.device))
     rows: list[Row] = []
     for context in contexts:
         name = "qwen_decode" + (f"_{context}" if rows else "")
@@ -101,30 +109,32 @@ def random_weights(plan: Plan, device: str) -> dict[str, Tensor]:
     return weights
 
 
-def _check(plan: Plan, weights: dict[str, Tensor], decoder: Decoder, prompt: list[int]) -> float:
+def _check(
+    plan: Plan, weights: dict[str, Tensor], device: TorchBackend, timed: Decoder, prompt: list[int]
+) -> float:
     """Holds one plugin of each kind to its definition, and the replayed step to a plain one.
 
     Through 48 random layers the two would choose other experts, so each plugin is checked alone.
     """
     errors: dict[object, float] = {}
 
-    def run_checked(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run_checked(op: Op, inputs: Sequence[Tensor], **into: Any) -> list[Tensor]:
         kind = (op, *(x.shape for x in inputs))
         expected = None if kind in errors else definitions.run(op, inputs)[0]
-        outputs = (run_kernel if decoder.device == "cuda" else run_definition)(op, inputs)
+        outputs = (native.run if device.name == "cuda" else run_definition)(op, inputs, **into)
         if expected is not None:
             errors[kind] = relative_error(outputs[0], expected, _LIMIT)
         return outputs
 
-    runner = GraphRunner(plan.model, weights, run_checked, decoder.device, outputs=["logits"])
+    def last_step(decoder: Decoder) -> Tensor:
+        decoder.predict(prompt[:-1])
+        return torch.from_numpy(decoder.predict(prompt[-1:], len(prompt) - 1).logits())
 
-    def feed(tokens: list[int], position: int) -> Tensor:
-        values = ([tokens], [len(tokens)], [position], [len(tokens) - 1])
-        inputs = (torch.tensor(x, dtype=torch.int32, device=decoder.device) for x in values)
-        return runner(dict(zip(runner.inputs, inputs, strict=False)) | decoder.state)["logits"][0]
-
-    feed(prompt[:-1], 0)
-    plain = feed(prompt[-1:], len(prompt) - 1)
-    decoder.last_logits(prompt[:-1])
-    replayed = decoder.last_logits(prompt[-1:], len(prompt) - 1)
-    return max(relative_error(replayed, plain, _LIMIT), *errors.values())
+    checked = device.add("checked", plan.model, weights, run_checked)
+    capacity = max(x.shape[2] for name, x in timed.state.items() if "cache" in name)
+    plain = last_step(Decoder(checked, capacity))  # Attention's sums depend on the capacity.
+    if not 0.3 < plain.std() < 3:
+        raise AssertionError("the random weights make the logits vanish or overflow")
+    for _ in range(_CALLS_UNTIL_REPLAYED):
+        timed.predict(prompt[:1])
+    return max(relative_error(last_step(timed), plain, _LIMIT), *errors.values())

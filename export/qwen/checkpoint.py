@@ -9,6 +9,7 @@ from torch import Tensor
 from export.checkpoint import StoredWeights
 from export.quantise import QuantisedMatrix
 from export.qwen.config import EMBEDDING, Config, tensor_shapes
+from export.qwen.stacked_experts import UnstackedFiles
 from export.repository import Repository
 from export.stored_tensor import Storage
 from export.tensor_files import FLOAT_TYPES, TensorFiles, find_files
@@ -23,7 +24,6 @@ _SKIPPED = {
     "a quantised KV cache (ours is BF16)": re.compile(r".*\.self_attn\.(\w+\.)?[qkv]_scale$"),
 }
 _TIED_HEAD = {"a tied head": re.compile(r"lm_head\.")}
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 class QwenCheckpoint:
@@ -31,47 +31,34 @@ class QwenCheckpoint:
 
     def __init__(self, repository: Repository, config: Config) -> None:
         self.shapes = tensor_shapes(config)
-        self._experts = config.experts
-        files = TensorFiles(repository, find_files(repository, "", _STEM))
+        files = UnstackedFiles(repository, find_files(repository, "", _STEM), config.experts)
         purposes = _SKIPPED | (_TIED_HEAD if config.tied_head else {})
         unused = {key: why for why, x in purposes.items() for key in filter(x.match, files.entries)}
         self.skipped = list(unused.values())  # The purpose of each tensor that is left out.
         keys = [key for key in files.entries if key not in unused]
         self._prefix = _TEXT_PREFIX if any(k.startswith(_TEXT_PREFIX) for k in keys) else "model."
-        self._fused = any(key.endswith(".experts.gate_up_proj") for key in keys)
-        expected = dict(map(self._stored_layout, self.shapes))
+        expected = {self._stored_name(key): shape for key, shape in self.shapes.items()}
         _check_types(files, keys, expected)
         self.stored = StoredWeights(files, lambda key: None if key in unused else key)
         self.stored.require(expected)
 
     def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        name, _ = self._stored_layout(key)
-        if not (self._fused and (expert := _EXPERT.fullmatch(key))):
-            return self.stored.tensor(name, rows)
-        index, height = int(expert[2]), self.shapes[key][0]
-        first = height if expert[3] == "up" else 0
-        return self.stored.tensor(name, slice(index, index + 1))[0, first : first + height][rows]
+        return self.stored.tensor(self._stored_name(key), rows)
 
     def storage(self, key: str) -> Storage:
         """The embedding is always decoded, and so is a head that is tied to it."""
         if key == EMBEDDING or key not in self.shapes:
             return Storage()
-        return self.stored.storage(self._stored_layout(key)[0])
+        return self.stored.storage(self._stored_name(key))
 
     def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
-        return self.stored.quantised(self._stored_layout(key)[0], rows)
+        return self.stored.quantised(self._stored_name(key), rows)
 
     def input_bound(self, key: str) -> float | None:
-        return self.stored.input_bound(self._stored_layout(key)[0]) if key in self.shapes else None
+        return self.stored.input_bound(self._stored_name(key)) if key in self.shapes else None
 
-    def _stored_layout(self, key: str) -> tuple[str, Shape]:
-        """The name and shape of the stored tensor that holds `key`."""
-        name, shape = key, self.shapes[key]
-        if self._fused and (expert := _EXPERT.fullmatch(key)):
-            matrices, kind = (1, "down") if expert[3] == "down" else (2, "gate_up")
-            name = f"{expert[1]}.{kind}_proj"
-            shape = (self._experts, matrices * shape[0], shape[1])
-        return re.sub(r"^model\.", self._prefix, name), shape
+    def _stored_name(self, key: str) -> str:
+        return self._prefix + key.removeprefix("model.") if key.startswith("model.") else key
 
 
 def _check_types(files: TensorFiles, keys: list[str], expected: dict[str, Shape]) -> None:
@@ -85,5 +72,5 @@ def _check_types(files: TensorFiles, keys: list[str], expected: dict[str, Shape]
         if key in expected and len(expected[key]) != 2 and dtype not in FLOAT_TYPES:
             raise Error(
                 f"{files.file_of(key)} stores {key} as {dtype}. Use a checkpoint that quantises "
-                "only matrices, and stores quantised experts one by one."
+                "only matrices."
             )

@@ -129,7 +129,7 @@ def _write_bundle(folder: Path, source: Source, options: Options, layers: dict[s
         model=MODEL,
         source=source.origin,
         options=dataclasses.asdict(options),
-        config={"max_positions": source.config.max_positions, "stop_tokens": source.stop_tokens},
+        config={"max_positions": source.config.max_positions} | source.generation.for_manifest(),
         parts={PART: files},
         files={path.name: path.stat().st_size for path in sorted(folder.iterdir())},
     )

@@ -16,11 +16,13 @@ from export.qwen.options import Options
 from export.qwen.rewrites import RULES
 from export.qwen.rewrites.context import BATCH_AXIS, QwenContext
 from export.qwen.tracing import layer_boundary, trace
+from export.surgery.editing import Shape
 from export.surgery.patterns import Outcome
 from export.surgery.tensors import producer
 from export.surgery.weights import export_plan
 from thor_trt.contracts import DOMAIN
 from thor_trt.errors import Error
+from thor_trt.runtime.context import CANDIDATES
 
 _FIX = "This transformers release builds the model in a new way; install the pinned one."
 _SHOWN_MISSES = 3
@@ -34,6 +36,7 @@ def build_plan(
     fuse(context)
     _free_sizes(context.graph)
     _select_rows(context)
+    _add_candidates(context)
     plan = export_plan(context.graph)
     del plan.model.opset_import[1:]
     plan.model.opset_import[0].domain = ""
@@ -88,3 +91,17 @@ def _select_rows(context: QwenContext) -> None:
     flat = context.add("Reshape", [stream, sizes], stream.dtype, ["all_tokens", width])
     head.inputs[0] = context.add("Gather", [flat, rows], stream.dtype, ["rows", width])
     logits.shape = ["rows", context.config.vocabulary]
+
+
+def _add_candidates(context: QwenContext) -> None:
+    """Each row's best logits and then their ids, all in FP32, so that sampling needs one copy."""
+    count = min(CANDIDATES, context.config.vocabulary)
+    logits = context.cast(context.graph.outputs[0], TensorProto.FLOAT)
+    inputs = [logits, context.integers(count)]
+    best = context.add("TopK", inputs, TensorProto.FLOAT, ["rows", count], "best_logits", axis=1)
+    ids = gs.Variable("best_ids", TensorProto.INT64, best.shape)
+    producer(best).outputs.append(ids)
+    halves = [best, context.cast(ids, TensorProto.FLOAT)]  # It holds integers up to 2^24.
+    shape: Shape = ["rows", 2 * count]
+    candidates = context.add("Concat", halves, TensorProto.FLOAT, shape, "candidates", axis=1)
+    context.graph.outputs.insert(1, candidates)

@@ -37,6 +37,15 @@ CONFIG = Config(
     shared_width=128,
 )
 
+# Qwen3-Next-Instruct's, with a limit: random weights seldom give a stop token.
+GENERATION = {
+    "do_sample": True,
+    "temperature": 0.7,
+    "top_k": 20,
+    "top_p": 0.8,
+    "max_new_tokens": 32,
+}
+
 _MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _TEMPLATE = """\
 {% for message in messages %}

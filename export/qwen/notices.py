@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from export.checkpoint import storage_of
 from export.precision import Layer, count_routes
 from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
+from export.qwen.generation import GENERATION_FILE
 from export.qwen.options import Options, is_routed
 from export.qwen.precision import own_precision
 from export.qwen.source import Source
@@ -21,12 +23,20 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
         chosen = {name: layer for name, layer in layers.items() if is_routed(name) == routed}
         if routes := count_routes(chosen, source.weights):
             yield f"{title}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
+    if any(_is_rounded_again(name, layer, source) for name, layer in layers.items()):
+        yield (
+            "Note: the kernels have no FP8 in 128x128 blocks, and the second rounding adds nearly "
+            "as much error as the first. To avoid it, export the BF16 checkpoint, or decode to "
+            "BF16: --dense keep does that to all but the routed experts, --precision bf16 to all."
+        )
     only_dense = not source.config.experts and not own_precision(source.weights)
     if only_dense and options.precision != options.dense:
         yield "Note: this model has no experts, so --dense alone sets its precision."
     if isinstance(source.weights, QwenCheckpoint):
         for purpose, count in Counter(source.weights.skipped).items():
             yield f"Note: leaving out {count} tensors for {purpose}."
+    if ignored := source.generation.ignored:
+        yield f"Note: chat does not apply {', '.join(ignored)} of {GENERATION_FILE}."
     if missing := [x for x in (TOKENIZER_FILE, TEMPLATE_FILE) if x not in source.text_files]:
         yield f"Note: without {' and '.join(missing)}, the bundle gives logits but cannot chat."
 
@@ -50,6 +60,10 @@ def about_weights(source: Source, layers: Mapping[str, Layer]) -> Iterator[str]:
     if own_precision(source.weights):
         static = sum(layer.input_bound is not None for layer in layers.values())
         yield f"Activations: {static} layers use the checkpoint's static scales."
+
+
+def _is_rounded_again(name: str, layer: Layer, source: Source) -> bool:
+    return layer.weight_format == "fp8" and storage_of(source.weights, f"{name}.weight").in_blocks
 
 
 def _size(count: int) -> str:

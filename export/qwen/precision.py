@@ -42,8 +42,16 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
     stored = _stored_formats(weights)
     formats = {name: options.format_of(name) for name in stored}
     if options.precision == commonest_quantised(stored.values()):
-        formats |= {name: x for name, x in stored.items() if x != "bf16" or is_routed(name)}
+        formats |= {n: x for n, x in stored.items() if _keeps_its_format(n, weights, options)}
     return _NAMING.settle(formats, options.keep, weights)
+
+
+def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:
+    storage = storage_of(weights, f"{layer}.weight")
+    if is_routed(layer):
+        return True
+    # To keep a layer that the kernels cannot take as it is, is not to round it again.
+    return storage.usable or (storage.weight_format != "bf16" and options.dense != "bf16")
 
 
 def calibrate(layers: Mapping[str, Layer], weights: Weights) -> dict[str, Layer]:

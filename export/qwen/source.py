@@ -14,6 +14,7 @@ from export.checkpoint import StoredWeights
 from export.qwen import miniature
 from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.config import Config, parse_config, tensor_shapes
+from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, parse_generation
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
 from export.repository import Repository, contents, names_a_file, open_repository, read_json
@@ -31,7 +32,7 @@ class Source:
     config: Config
     weights: QwenCheckpoint | miniature.RandomWeights
     text_files: dict[str, bytes]  # The tokenizer and the chat template, where there are any.
-    stop_tokens: list[int]
+    generation: Generation
     origin: dict[str, Any]  # The manifest's `source`.
 
     @property
@@ -60,8 +61,9 @@ def open_source(model: str | None) -> Source:
         miniature.text_files(),
         miniature.RandomWeights(tensor_shapes(miniature.CONFIG)),
     )
-    stops = sorted(_marker_ids(files, "the miniature"))
-    return Source(miniature.CONFIG, weights, files, stops, _MINIATURE)
+    name = "the miniature"
+    generation = parse_generation(miniature.GENERATION, _marker_ids(files, name), name)
+    return Source(miniature.CONFIG, weights, files, generation, _MINIATURE)
 
 
 def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source:
@@ -93,16 +95,16 @@ def _open_checkpoint(repository: Repository) -> Source:
     check_kernel_limits(config)
     files = _text_files(repository)
     stops = _marker_ids(files, repository.describe(TOKENIZER_FILE))
-    generation = _optional_json(repository, "generation_config.json")
-    for holder in (stored, stored.get("text_config"), generation):
-        listed = holder.get("eos_token_id") if isinstance(holder, dict) else None
-        stops |= {x for x in (listed if isinstance(listed, list) else [listed]) if type(x) is int}
+    stops |= end_tokens(stored) | end_tokens(stored.get("text_config"))
+    generation = parse_generation(
+        _optional_json(repository, GENERATION_FILE), stops, repository.describe(GENERATION_FILE)
+    )
     weights = QwenCheckpoint(repository, config)
     weights.stored.quantization_config = {  # They say only who wrote it.
         "config.json": stored.get("quantization_config"),
         "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),
     }
-    return Source(config, weights, files, sorted(stops), repository.origin)
+    return Source(config, weights, files, generation, repository.origin)
 
 
 def _optional_json(repository: Repository, name: str) -> dict[str, Any]:

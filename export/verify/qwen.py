@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +19,9 @@ from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
 from export.verify.qwen_upstream import run_upstream
 from thor_trt.errors import Error
+from thor_trt.runtime.backend import Graph, open_backend
 from thor_trt.runtime.context import MODEL, PART
 from thor_trt.runtime.decoder import Decoder
-from thor_trt.runtime.loading import open_bundle
-from thor_trt.runtime.torch_backends import read_model, read_weights
 
 PROMPT_TOKENS, NEW_TOKENS = 70, 16  # The prompt is longer than a chunk of DeltaNet's prefill.
 BF16_MULTIPLE, QUANTISED_MULTIPLE = 2.5, 1.5
@@ -30,15 +30,16 @@ NEAR_TIE = 4  # In standard deviations of the noise that rounding gives a logit.
 
 def verify(bundle: Path, model: str | None, backend: str) -> bool:
     """Prints a line for each comparison, and returns whether all were within their limits."""
-    manifest, backend = open_bundle(bundle, backend, MODEL)
+    manifest, opened = open_backend(bundle, backend, MODEL)
+    backend = opened.name
     source = reopen_source(manifest["source"], model)
     options = Options.of_manifest(manifest["options"])
     source.fetch(options.nvfp4_convention)
-    path = bundle / manifest["parts"][PART]["onnx"]
-    tokens, ours = _generate(path, backend, source.config)
+    tokens, ours = _generate(opened.open(PART), source.config)
+    opened.close(PART)  # On Thor, transformers needs the same memory.
     layers = calibrate(choose_layers(source.weights, options), source.weights)
     # transformers reads our tokens, so that one near tie does not spoil the steps after it.
-    exact, rounded = (run_upstream(source, tokens, rounding) for rounding in (None, layers))
+    exact, rounded = (run_upstream(source, tokens[:-1], rounding) for rounding in (None, layers))
 
     yardstick = _relative_error(rounded, exact)
     # Experts whose codes carry over are exact, as their activations stay in BF16.
@@ -55,7 +56,7 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
         verdicts.append(_report(error <= limit, line))
 
     steps = slice(-NEW_TOKENS, None)
-    chosen = exact[steps].gather(1, ours[steps].argmax(1, keepdim=True))[:, 0]
+    chosen = exact[steps].gather(1, torch.tensor(tokens[steps])[:, None])[:, 0]
     gaps = exact[steps].amax(1) - chosen
     margin = NEAR_TIE * multiple * (rounded - exact).square().mean().sqrt()
     equal, wrong = int((gaps == 0).sum()), int((gaps > margin).sum())
@@ -72,11 +73,9 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     return all(verdicts)
 
 
-def _generate(path: Path, backend: str, config: Config) -> tuple[list[int], Tensor]:
-    """A random prompt with its greedy continuation, and the logits after each of those tokens."""
-    graph = read_model(path)
-    weights = read_weights(graph, path, "cuda" if backend == "cuda" else "cpu")
-    decoder = Decoder(graph, weights, backend, PROMPT_TOKENS + NEW_TOKENS)
+def _generate(graph: Graph, config: Config) -> tuple[list[int], Tensor]:
+    """A random prompt with its greedy continuation, and the logits after each but the last."""
+    decoder = Decoder(graph, PROMPT_TOKENS + NEW_TOKENS)
     if decoder.vocabulary != config.vocabulary:
         raise Error(
             f"the bundle has {decoder.vocabulary} tokens and the checkpoint {config.vocabulary}. "
@@ -84,11 +83,14 @@ def _generate(path: Path, backend: str, config: Config) -> tuple[list[int], Tens
         )
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocabulary, (PROMPT_TOKENS,), generator=generator).tolist()
-    logits = [decoder.all_logits(tokens)]
+    logits = list(decoder.all_logits(tokens))
+    tokens.append(int(logits[-1].argmax()))
     for _ in range(NEW_TOKENS):
-        tokens.append(int(logits[-1][-1].argmax()))
-        logits.append(decoder.all_logits(tokens[-1:], len(tokens) - 1))
-    return tokens, torch.cat(logits)
+        prediction = decoder.predict(tokens[-1:], len(tokens) - 1)
+        logits.append(prediction.logits())
+        ids, _ = prediction.candidates()  # As chat chooses, so that this output is verified too.
+        tokens.append(int(ids[0]))
+    return tokens, torch.from_numpy(np.stack(logits))
 
 
 def _report(passed: bool, line: str) -> bool:

@@ -7,6 +7,7 @@ releases store them. "dense" is a Qwen3.5 with plain MLPs and a tied head, in FP
 import json
 from dataclasses import replace
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -15,8 +16,8 @@ from export.__main__ import main
 from export.qwen import miniature
 from export.qwen.config import DENSE_3_5, EMBEDDING, MOE_3_5, Layer, tensor_shapes
 from tests.exports import _cached
+from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.decoder import Decoder
-from thor_trt.runtime.torch_backends import read_model, read_weights
 
 CONFIGS = {
     "next": miniature.CONFIG,
@@ -36,6 +37,11 @@ CONFIGS = {
 BF16 = ("--precision", "bf16")
 NVFP4 = ("--precision", "nvfp4")
 
+_no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+on_each_backend = pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("cuda", marks=[pytest.mark.gpu, _no_gpu])]
+)
+
 
 def checkpoint(variant):
     def write(folder):
@@ -47,6 +53,7 @@ def checkpoint(variant):
         else:
             dtype = torch.bfloat16 if variant == "next" else torch.float16
             upstream(variant).to(dtype).save_pretrained(folder, max_shard_size="8MB")
+            transformers.GenerationConfig(**miniature.GENERATION).save_pretrained(folder)
 
     return _cached(f"qwen_{variant}", write)
 
@@ -60,9 +67,8 @@ def bundle(variant, *options):
 
 
 def decoder(folder, backend, capacity=256, batch=1):
-    model = read_model(folder / "decoder.onnx")
-    weights = read_weights(model, folder / "decoder.onnx", "cuda" if backend == "cuda" else "cpu")
-    return Decoder(model, weights, backend, capacity, batch)
+    _, opened = open_backend(folder, backend, "qwen3-next")
+    return Decoder(opened.open("decoder"), capacity, batch)
 
 
 def upstream(variant):

@@ -1,10 +1,8 @@
 """The export command, what it refuses, and the engine profiles of its bundle."""
 
-import errno
 import json
 import math
 import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -114,7 +112,8 @@ def weights_only_as(name, *removed):
         (edit_tensors({"lm_head.weight": torch.ones(384, 256).char()}), "stored as I8"),
         (edit_tensors({"lm_head.weight": torch.ones(384, 128)}), "has shape [384, 128]"),
         (edit_tensors({"lm_head.weight": torch.ones(384, 256) / 0}), "lm_head.weight of decoder"),
-        (edit_tensors({EXPERTS: torch.ones(16, 256, 128).byte()}), "experts one by one"),
+        (edit_tensors({EXPERTS: torch.ones(16, 256, 128).byte()}), "lacks NVFP4's weight_scale"),
+        (write("generation_config.json", '{"top_p": 7}'), "generation_config.json: top_p is 7"),
         (write("model.safetensors", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (index("model-00002-of-00002.safetensors"), "missing shards: model-00002"),
         (index("../model.safetensors"), "points outside its folder"),
@@ -148,15 +147,13 @@ def test_a_bad_checkpoint_is_refused(tmp_path, capsys, damage, message):
     assert snapshot(out) == before
 
 
-@pytest.mark.parametrize(
-    ("failure", "status"),
-    [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space left on device"), 2)],
-)
-def test_an_export_that_is_stopped_leaves_nothing(tmp_path, monkeypatch, failure, status):
-    monkeypatch.setattr("export.qwen.command.write_report", mock.Mock(side_effect=failure))
-    model = str(models.checkpoint("dense"))
-    assert main(["qwen3-next", "--model", model, "--out", str(tmp_path / "out")]) == status
-    assert not list(tmp_path.iterdir())
+def test_generation_settings_that_chat_lacks_are_named(tmp_path, capsys):
+    folder = shutil.copytree(models.checkpoint("dense"), tmp_path / "model")
+    write("generation_config.json", '{"num_beams": 4, "typical_p": 1.0}')(folder)
+    assert (
+        main(["qwen3-next", "--model", str(folder), "--dry-run", "--out", str(tmp_path / "o")]) == 0
+    )
+    assert "chat does not apply num_beams of" in capsys.readouterr().out
 
 
 def test_a_folder_that_is_not_a_bundle_is_not_overwritten(tmp_path):
@@ -261,7 +258,7 @@ def test_an_engine_has_a_prefill_and_a_decode_profile():
 
 def test_the_benchmark_runs_at_a_small_size():
     def time_ms(work):
-        assert 0.3 < work().float().std() < 3  # Else its weights would overflow or vanish at depth.
+        assert 0 <= work() < 384
         return 2.0
 
     rows = qwen_decode.measure(

@@ -1,7 +1,7 @@
 """`LanguageModel`'s checks and text handling, and the way that it calls the kernels."""
 
+import itertools
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +11,13 @@ import thor_trt
 from tests import host_build
 from tests.qwen import models
 from thor_trt import Error, abi, native
+from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.chat_text import ChatText
-from thor_trt.runtime.decoder import run_kernel
-from thor_trt.runtime.graph_runner import GraphRunner
+from thor_trt.runtime.decoder import Decoder
+from thor_trt.runtime.onnx_files import read_model
+from thor_trt.runtime.sampling import Sampler
+from thor_trt.runtime.torch_arrays import TorchArray
+from thor_trt.runtime.torch_backends import TorchBackend, read_weights
 
 HELLO = [{"role": "user", "content": "Hello"}]  # 24 tokens with its markers.
 
@@ -52,7 +56,12 @@ def test_bad_tokens_are_refused(model, ids, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"temperature": 0.7}, "does not sample"),
+        ({"temperature": -1}, "temperature is -1"),
+        ({"top_k": 2.5}, "top_k is 2.5"),
+        ({"top_p": "high"}, "top_p is 'high'"),
+        ({"seed": 0.5}, "seed is 0.5"),
+        ({"template_variables": ["tools"]}, "must be a dict"),
+        ({"template_variables": {"tools": []}}, "does not use tools"),
         ({"max_new_tokens": 0}, "positive integer"),
         ({"messages": "Hello"}, "must be a list"),
         ({"messages": [{"role": "user"}]}, "must be a list"),
@@ -67,10 +76,11 @@ def test_a_bad_chat_is_refused_at_the_call(model, arguments, message):
 
 def test_an_answer_ends_at_a_stop_token_and_fails_at_a_full_context(model, monkeypatch):
     letter = model._text._tokenizer.token_to_id("a")
-    monkeypatch.setattr(model._decoder, "greedy", lambda prompt: iter([letter, 258, letter]))
-    assert list(model.chat(HELLO, temperature=0)) == ["a"]
-    monkeypatch.setattr(model._decoder, "greedy", lambda prompt: iter([letter] * 9))
-    assert list(model.chat(HELLO, max_new_tokens=5, temperature=0)) == ["a"] * 5
+    script = itertools.chain([letter, 258], itertools.repeat(letter))
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(script))
+    for limit, expected in ((9, (["a"], True)), (5, (["a"] * 5, False))):
+        answer = model.chat(HELLO, max_new_tokens=limit)
+        assert (list(answer), answer.complete) == expected
     with pytest.raises(Error, match="context is full"):
         list(model.chat(HELLO, max_new_tokens=6, temperature=0))
 
@@ -81,11 +91,37 @@ def test_an_answer_ends_at_a_stop_token_and_fails_at_a_full_context(model, monke
         next(answer)
 
 
+def test_the_checkpoint_sets_the_sampling_and_only_candidates_reach_the_host(monkeypatch):
+    model = thor_trt.LanguageModel(models.bundle("dense", *models.BF16), "reference")
+    copied, to_host = [], TorchArray.numpy
+    monkeypatch.setattr(TorchArray, "numpy", lambda x: copied.append(x.shape) or to_host(x))
+
+    def tokens(**settings):
+        answer = model.chat(HELLO, **settings)
+        list(answer)
+        return answer.tokens
+
+    default = tokens(seed=1)
+    assert copied == [(1, 256)] * 32
+    assert default == tokens(seed=1, temperature=0.7, top_k=20, top_p=0.8, max_new_tokens=32)
+    for other in ({"seed": 2}, {"seed": 1, "temperature": 0}, {"seed": 1, "top_k": 0, "top_p": 1}):
+        assert tokens(max_new_tokens=8, **other) != default[:8]
+
+
+def test_the_caches_take_the_size_of_an_engine(folder, monkeypatch):
+    monkeypatch.setattr(Graph, "largest", lambda graph, size: {"capacity": 50}[size])
+    assert thor_trt.LanguageModel(folder, "reference").max_context == 50
+    smaller = thor_trt.LanguageModel(folder, "reference", max_context=30)
+    assert (smaller.max_context, smaller._decoder.state["key_cache.3"].shape[2]) == (30, 50)
+    with pytest.raises(Error, match="--max-context 60"):
+        thor_trt.LanguageModel(folder, "reference", max_context=60)
+
+
 def test_a_prompt_longer_than_one_call_continues_its_state(folder, monkeypatch):
     decoder, ids = models.decoder(folder, "reference"), models.tokens(25)
-    whole = decoder.last_logits(ids)
+    whole = decoder.predict(ids).logits()
     monkeypatch.setattr("thor_trt.runtime.decoder.PREFILL_TOKENS", 12)
-    assert models.row_errors(decoder.last_logits(ids), whole) < 0.03
+    assert models.row_errors(decoder.predict(ids).logits(), whole) < 0.03
 
 
 def test_streaming_never_splits_a_character(folder):
@@ -102,6 +138,17 @@ def test_a_template_cannot_reach_python(folder, tmp_path):
         ChatText(tmp_path).prompt(HELLO)
 
 
+def test_a_template_gets_its_variables_and_may_refuse(folder, tmp_path):
+    shutil.copy(folder / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ tools | tojson if tools else raise_exception('no tools') }}"
+    )
+    text = ChatText(tmp_path)
+    assert "".join(text.pieces(text.prompt(HELLO, {"tools": ["<é>"]}).tokens)) == '["<é>"]'
+    with pytest.raises(Error, match="no tools"):
+        text.prompt(HELLO)
+
+
 def test_load_points_to_the_language_model(folder):
     with pytest.raises(Error, match=r"thor_trt\.LanguageModel"):
         thor_trt.load(folder, "reference")
@@ -114,20 +161,27 @@ def test_load_points_to_the_language_model(folder):
 def test_the_host_code_accepts_every_node_with_its_state_in_place(export, tokens, monkeypatch):
     library = host_build.build() / "libthor_trt_kernels.so"
     monkeypatch.delenv("THOR_TRT_TACTICS", raising=False)
-    monkeypatch.setattr(native, "node", lambda op: abi.Node(op, library))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
 
-    def outputs_only(op, inputs):
-        layouts = native.node(op).outputs([native.view(x) for x in inputs])
-        return [torch.zeros(shape, dtype=getattr(torch, dtype)) for dtype, shape in layouts]
+    def run_host_code(op, inputs, into=None):
+        kernel, views = abi.Node(op, library), [native.view(x) for x in inputs]
+        outputs = [
+            into[index]
+            if into and index in into
+            else torch.zeros(shape, dtype=getattr(torch, kind))
+            for index, (kind, shape) in enumerate(kernel.outputs(views))
+        ]
+        if into:
+            tactic, results = kernel.best_tactic(), [native.view(x) for x in outputs]
+            workspace = torch.empty(kernel.workspace_bytes(tactic, views), dtype=torch.uint8)
+            kernel.launch(tactic, views, results, workspace.data_ptr(), len(workspace), 0)
+            updated.extend(into.values())
+        return outputs
 
-    monkeypatch.setattr(native, "run", outputs_only)
-    path = models.bundle(*export) / "decoder.onnx"
-    graph, state = models.read_model(path), models.decoder(path.parent, "reference").state
-    runner = GraphRunner(graph, models.read_weights(graph, path, "cpu"), run_kernel)
-    values = ([[0] * tokens], [tokens], [0], [0])
-    inputs = {n: torch.tensor(x).int() for n, x in zip(runner.inputs, values, strict=False)}
-    outputs = runner(inputs | state)
-    assert outputs.pop("logits").shape == (1, 384)
-    assert len(outputs) == len(state)
-    assert all(outputs[f"next_{name}"] is buffer for name, buffer in state.items())
+    path, updated = models.bundle(*export) / "decoder.onnx", []
+    model = read_model(path)
+    graph = TorchBackend("reference").add(
+        "x", model, read_weights(model, path, "cpu"), run_host_code
+    )
+    decoder = Decoder(graph, 256)
+    assert decoder.predict([0] * tokens).logits().shape == (384,)
+    assert {id(x) for x in updated} == {id(x.tensor) for x in decoder.state.values()}

@@ -1,65 +1,32 @@
 """Quantised checkpoints from their real writers, held to the weights that they were made from."""
 
 import functools
-import json
-import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from export.__main__ import main
 from export.qwen.tracing import plain_functions
 from tests.exporting import writers
 from tests.exporting.editing import edit_tensors
 from tests.qwen import models
+from tests.qwen.quantised import (
+    ATTENTION,
+    DELTA,
+    MLP,
+    export,
+    initializers,
+    ports,
+    report,
+    verify,
+    written_by,
+)
 from thor_trt import formats
 from thor_trt.bundle import read_manifest
 from thor_trt.definitions.matmul import decode_weight
-from thor_trt.runtime.initializers import read_inline
-from thor_trt.runtime.torch_backends import read_model, read_weights
 
 NVFP4_ERROR, FP8_ERROR = 0.6, 0.25  # Of the miniature's logits. A misreading gives over 0.8.
-DELTA, ATTENTION = "model.layers.0.linear_attn", "model.layers.3.self_attn"
-MLP = "model.layers.0.mlp"
 IDS = models.tokens(24)
-_NEVER_QUANTISED = ("embed_tokens", "gate.", "in_proj_ba", "in_proj_b.", "in_proj_a.")
-
-
-def export(out, model, *options):
-    return main(["qwen3-next", "--no-build", "--out", str(out), "--model", str(model), *options])
-
-
-def verify(bundle, model):
-    return main(["verify", str(bundle), "--model", str(model), "--backend", "reference"])
-
-
-def written_by(folder, writer, variant="next", leave_out=("lm_head",)):
-    """The miniature with its matrices through `writer`, and what it stores."""
-    source, stored = models.checkpoint(variant), {}
-    for file in source.glob("*.safetensors"):
-        for key, x in load_file(file).items():
-            if x.ndim != 2 or any(word in key for word in (*_NEVER_QUANTISED, *leave_out)):
-                stored[key] = x
-            else:
-                stored |= {key.removesuffix("weight") + n: y for n, y in writer(x).items()}
-    writers.save(folder / "model.safetensors", stored)
-    shutil.copy(source / "config.json", folder)
-    return stored
-
-
-def initializers(bundle):
-    model = read_model(bundle / "decoder.onnx")
-    inline = {x.name: read_inline(x) for x in model.graph.initializer if x.raw_data}
-    return inline | read_weights(model, bundle / "decoder.onnx", "cpu")
-
-
-def ports(tensors, node):
-    return {k.removeprefix(f"{node}."): x for k, x in tensors.items() if k.startswith(f"{node}.")}
-
-
-def report(bundle):
-    return json.loads((bundle / "quantisation.json").read_text())["parts"]["decoder"]
 
 
 @functools.cache
@@ -178,7 +145,12 @@ def test_fp8(tmp_path, capsys, writer, variant, route, verified):
     leave_out = ("lm_head", "3.self_attn.k_proj")  # It shares a node with two that are quantised.
     stored = written_by(folder, writer, variant, leave_out[: 1 + (variant == "next")])
     assert export(out, folder, "--dense", "fp8") == 0
-    assert route in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert route in printed
+    if writer is writers.fp8_blocks_as_qwen:
+        assert "--precision bf16" in printed
+        assert report(out)[f"{MLP}.experts.0.down_proj"]["error"] < 1e-6  # One block a row.
+        assert 0.005 < report(out)[f"{DELTA}.in_proj_qkvz"]["error"] < 0.02
     if writer is writers.fp8_per_channel and variant == "next":
         ours, qkvz = initializers(out), ports(stored, f"{DELTA}.in_proj_qkvz")
         decoded = decode_weight(ports(ours, f"{DELTA}.in_proj_qkvz"), "fp8", "exact")

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,11 +13,9 @@ from export.__main__ import main
 from export.qwen.tracing import plain_functions
 from tests.qwen import models
 from tests.qwen.models import BF16, NVFP4, row_errors, tokens
+from thor_trt.runtime.onnx_files import read_model
 
-_no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-pytestmark = pytest.mark.parametrize(
-    "backend", ["reference", pytest.param("cuda", marks=[pytest.mark.gpu, _no_gpu])]
-)
+pytestmark = models.on_each_backend
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Grüß dich 🦊"}]
 
@@ -30,7 +29,7 @@ def assert_same_logits(actual, expected):
 
 def in_pieces(decoder, ids, sizes):
     starts = [0, *itertools.accumulate(sizes)]
-    return torch.cat([decoder.all_logits(ids[a:b], a) for a, b in itertools.pairwise(starts)])
+    return np.concatenate([decoder.all_logits(ids[a:b], a) for a, b in itertools.pairwise(starts)])
 
 
 def from_pretrained(variant):
@@ -57,7 +56,7 @@ def test_verify_passes(backend, variant, options, capsys):
 
 def test_verify_fails_a_bundle_with_one_layer_of_experts_damaged(backend, tmp_path, capsys):
     folder = shutil.copytree(models.bundle("next", *NVFP4), tmp_path / "bundle")
-    initializers = models.read_model(folder / "decoder.onnx").graph.initializer
+    initializers = read_model(folder / "decoder.onnx").graph.initializer
     (scales,) = (x for x in initializers if x.name == "model.layers.1.mlp.down.global_scales")
     place = {entry.key: entry.value for entry in scales.external_data}
     with (folder / "decoder.onnx.data").open("r+b") as data:
@@ -78,21 +77,40 @@ def test_logits_are_those_of_from_pretrained(backend, variant):
     assert_same_logits(ours, expected)
 
 
-def test_chat_gives_the_text_of_transformers(backend):
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(models.checkpoint("next"))
-    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    model = thor_trt.LanguageModel(models.bundle("next", *BF16), backend)
-    answer = list(itertools.islice(model._decoder.greedy(prompt), 24))
-    upstream = from_pretrained("next")
-    with torch.no_grad(), plain_functions(upstream):
-        logits = upstream(torch.tensor([prompt + answer]), use_cache=False).logits[0, -25:-1]
-    gaps = logits.amax(1) - logits[range(24), answer]
-    assert (gaps == 0).sum() >= 19
-    assert gaps.max() < 0.5  # Logits have a spread of 1.
+@pytest.mark.parametrize("variant", ["next", "dense"])
+def test_greedy_chat_is_transformers_generate_up_to_a_near_tie(backend, variant):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(models.checkpoint(variant))
+    model = thor_trt.LanguageModel(models.bundle(variant, *BF16), backend)
+    upstream, agreed = from_pretrained(variant), 0
     stops = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
-    kept = list(itertools.takewhile(lambda token: token not in stops, answer))
-    text = "".join(model.chat(MESSAGES, max_new_tokens=24, temperature=0))
-    assert text == tokenizer.decode(kept, skip_special_tokens=True) != ""
+    settings = {"max_new_tokens": 12, "repetition_penalty": 1.2}
+    for messages in (MESSAGES, MESSAGES[1:], [{"role": "user", "content": "Hello"}]):
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        with plain_functions(upstream):
+            theirs = upstream.generate(
+                torch.tensor([prompt]),
+                do_sample=False,
+                eos_token_id=stops,
+                output_scores=True,
+                return_dict_in_generate=True,
+                **settings,
+            )
+        answer = model.chat(messages, temperature=0, **settings)
+        assert "".join(answer) == tokenizer.decode(answer.tokens, skip_special_tokens=True)
+        assert answer.prompt_tokens == len(prompt)
+        for token, (scores,) in zip(answer.tokens, theirs.scores, strict=False):
+            if token != scores.argmax():
+                assert scores.max() - scores[token] < 0.2  # Logits have a spread of 1.
+                break
+            agreed += 1
+    assert agreed >= 18
+
+
+def test_the_candidates_are_the_best_logits(backend):
+    prediction = models.decoder(models.bundle("next", *NVFP4), backend).predict(tokens(3))
+    (ids, best), logits = prediction.candidates(), prediction.logits()
+    assert best.tolist() == logits[ids].tolist() == sorted(logits, reverse=True)[:128]
+    assert len(set(ids)) == 128
 
 
 def test_interleaved_and_flat_layouts_give_the_same_logits(backend):
@@ -101,7 +119,7 @@ def test_interleaved_and_flat_layouts_give_the_same_logits(backend):
         models.decoder(models.bundle(variant, "--precision", "fp8"), backend).all_logits(ids)
         for variant in ("next", "flat")
     )
-    assert torch.equal(interleaved, flat)
+    assert np.array_equal(interleaved, flat)
 
 
 @pytest.mark.parametrize("sizes", [(3, 2), (1, 2, 2), (1,) * 5, (63, 67), (64, 66), (65, 65)])
@@ -120,16 +138,20 @@ def test_the_comparison_sees_a_state_that_is_lost(backend):
 def test_a_short_prompt_beside_a_long_one(backend):
     folder, short, long = models.bundle("next", *BF16), tokens(3, 1), tokens(71, 2)
     alone, both = models.decoder(folder, backend), models.decoder(folder, backend, batch=2)
-    first = both([short[:2] + tokens(68), long[:70]], [2, 70], [0, 0], [0, 1, *range(70, 140)])
-    second = both([short[2:], long[70:]], [1, 1], [2, 70], [0, 1])
-    assert_same_logits(torch.cat((first[:2], second[:1])), alone.all_logits(short))
-    assert_same_logits(torch.cat((first[2:], second[1:])), alone.all_logits(long))
+
+    def logits(*inputs):
+        return both(*inputs, outputs=["logits"])["logits"].numpy().astype(np.float32)
+
+    first = logits([short[:2] + tokens(68), long[:70]], [2, 70], [0, 0], [0, 1, *range(70, 140)])
+    second = logits([short[2:], long[70:]], [1, 1], [2, 70], [0, 1])
+    assert_same_logits(np.concatenate((first[:2], second[:1])), alone.all_logits(short))
+    assert_same_logits(np.concatenate((first[2:], second[1:])), alone.all_logits(long))
 
 
 def test_one_token_into_a_slot_full_of_nan(backend):
     decoder, ids = models.decoder(models.bundle("next", *NVFP4), backend), tokens(14)
     clean = in_pieces(decoder, ids, (1, 1, 12))
-    addresses = [buffer.fill_(torch.nan).data_ptr() for buffer in decoder.state.values()]
-    assert torch.equal(in_pieces(decoder, ids, (1, 1, 12)), clean)
-    assert [buffer.data_ptr() for buffer in decoder.state.values()] == addresses
-    assert decoder.state["state.0"].isfinite().all()
+    for buffer in decoder.state.values():
+        buffer.tensor.fill_(torch.nan)
+    assert np.array_equal(in_pieces(decoder, ids, (1, 1, 12)), clean)
+    assert np.isfinite(decoder.state["state.0"].numpy()).all()

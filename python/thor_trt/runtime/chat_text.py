@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+from jinja2 import meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from thor_trt.errors import Error
 from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+
+# Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
+_LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    settled: int  # How many of them the prompt of the next turn will begin with.
 
 
 class ChatText:
@@ -31,7 +43,9 @@ class ChatText:
         sandbox.filters["tojson"] = _to_json
         try:
             self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
-            self._template = sandbox.from_string((folder / TEMPLATE_FILE).read_text("utf-8"))
+            source = (folder / TEMPLATE_FILE).read_text("utf-8")
+            self._template = sandbox.from_string(source)
+            self._variables = meta.find_undeclared_variables(sandbox.parse(source))
         except (OSError, ValueError, jinja2.TemplateError) as error:
             raise Error(
                 f"the tokenizer or chat template in {folder} is damaged: {error}. Export it again."
@@ -39,15 +53,31 @@ class ChatText:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
 
-    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> Prompt:
         listed = isinstance(messages, list | tuple) and messages
         if not listed or not all(isinstance(x, Mapping) and _is_turn(x) for x in messages):
             raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+        if not isinstance(variables, Mapping | None):
+            raise Error('template_variables must be a dict such as {"enable_thinking": False}.')
+        if unused := [name for name in variables or () if name not in self._variables]:
+            raise Error(f"this model's chat template does not use {unused[0]}. Leave it out.")
+        render = functools.partial(self._template.render, variables or {})
         try:
-            text = self._template.render(messages=messages, add_generation_prompt=True)
-            return self._tokenizer.encode(text, add_special_tokens=False).ids
-        except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
+            text = render(messages=messages, add_generation_prompt=True)
+            text.encode()  # Names a lone surrogate, which the tokenizer would only refuse.
+        except Exception as error:  # It is the checkpoint's code, so it may raise anything.
             raise Error(f"the chat template does not accept these messages: {error}") from None
+        versions = [text]
+        for added in ((), _LATER_TURNS):
+            with contextlib.suppress(Exception):  # Then the snapshot is only less well placed.
+                versions.append(render(messages=[*messages, *added], add_generation_prompt=False))
+        unchanged = len(os.path.commonprefix(versions))  # noqa: RUF071  They are not paths.
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        if not encoding.ids:
+            raise Error("the chat template makes no text of these messages.")
+        return Prompt(encoding.ids, sum(end <= unchanged for _, end in encoding.offsets))
 
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
         """A token that ends inside a character waits for the rest of it."""
@@ -63,7 +93,8 @@ class ChatText:
 
 
 def _is_turn(message: Mapping[str, Any]) -> bool:
-    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+    has_content = isinstance(message.get("content"), str) or "tool_calls" in message
+    return isinstance(message.get("role"), str) and has_content
 
 
 def _refuse(reason: str) -> NoReturn:

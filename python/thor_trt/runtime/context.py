@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 from thor_trt.errors import Error
 
 MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
@@ -9,6 +11,7 @@ TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 DEFAULT_CONTEXT = 32768
 PREFILL_TOKENS = 2048  # A longer prompt goes in pieces.
 LOGIT_ROWS = 256  # The most that one call gives.
+CANDIDATES = 128  # The best logits that the graph picks. It leaves room for ties and penalties.
 
 
 def next_state(name: str) -> str:
@@ -24,3 +27,8 @@ def cache_capacity(max_context: int | None, max_positions: int) -> int:
             f"the maximum context is {max_context!r}; this model takes 1 to {max_positions} tokens."
         )
     return max_context
+
+
+def check_max_new_tokens(limit: int) -> None:
+    if not isinstance(limit, Integral) or isinstance(limit, bool) or limit < 1:
+        raise Error(f"max_new_tokens is {limit!r}; give a positive integer.")

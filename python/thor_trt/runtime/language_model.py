@@ -1,27 +1,33 @@
-"""Logits and text from a Qwen bundle. torch is imported only once a model is opened."""
+"""Logits and text from a Qwen bundle, on any backend."""
 
 from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from thor_trt.errors import Error
-from thor_trt.runtime.context import MODEL, PART, cache_capacity
-from thor_trt.runtime.loading import open_bundle
+from thor_trt.runtime.answer import Answer
+from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.chat_text import ChatText, Prompt
+from thor_trt.runtime.context import MODEL, PART, cache_capacity, check_max_new_tokens
+from thor_trt.runtime.conversation import Conversation
+from thor_trt.runtime.decoder import Decoder
+from thor_trt.runtime.sampling import Sampler, Sampling
 
-if TYPE_CHECKING:
-    import numpy as np
-
-    from thor_trt.runtime.chat_text import ChatText
+_WARM_UP_STEPS = 2  # The second captures the CUDA graph.
 
 
 class LanguageModel:
-    """The bundle in `folder`, with room for `max_context` tokens (by default 32768).
+    """The bundle in `folder`, with room for `max_context` tokens: by default 32768 or the engine's.
 
-    `backend` is "cuda", "reference" (PyTorch on the CPU) or "auto", which prints its choice.
+    `backend` is "tensorrt", "cuda", "reference" (any CPU) or "auto", which prints its choice.
     The model has one state, so a call ends any answer that is still being streamed.
     """
 
@@ -32,63 +38,87 @@ class LanguageModel:
         *,
         max_context: int | None = None,
     ) -> None:
-        manifest, self.backend = open_bundle(folder, backend, MODEL)
-        self._capacity = cache_capacity(max_context, manifest["config"]["max_positions"])
-        self._stop_tokens: list[int] = manifest["config"]["stop_tokens"]
-        self._folder = Path(folder).resolve()
-        self._calls = 0
-
-        from thor_trt.runtime.decoder import Decoder
-        from thor_trt.runtime.torch_backends import read_model, read_weights
-
-        path = self._folder / manifest["parts"][PART]["onnx"]
-        model = read_model(path)
-        weights = read_weights(model, path, "cuda" if self.backend == "cuda" else "cpu")
-        self._decoder = Decoder(model, weights, self.backend, self._capacity)
+        manifest, opened = open_backend(folder, backend, MODEL)
+        self.backend = opened.name
+        self._folder, self._config = Path(folder).resolve(), manifest["config"]
+        self._sampling = Sampling().updated(self._config["sampling"])
+        capacity = cache_capacity(max_context, self._config["max_positions"])
+        graph = opened.open(PART)
+        self.max_context = max_context or graph.largest("capacity") or capacity
+        self._decoder = Decoder(graph, self.max_context)
+        self._conversation = Conversation(self._decoder)
+        self._streaming: Answer | None = None
+        for _ in range(_WARM_UP_STEPS if self.backend != "reference" else 0):
+            self._decoder.predict([0])
 
     def logits(self, token_ids: Any) -> np.ndarray:
         """FP32 [T, vocabulary] for T token ids, from an empty state."""
         tokens = self._checked(token_ids)
-        self._calls += 1
-        return self._decoder.all_logits(tokens).numpy()
+        self._streaming = None
+        self._conversation.forget()
+        return self._decoder.all_logits(tokens)
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        max_new_tokens: int = 256,
-        temperature: float,
-    ) -> Iterator[str]:
-        """The answer to `messages`, in pieces. `temperature` must be 0: the likeliest tokens."""
-        if temperature != 0:
-            raise Error(
-                f"temperature is {temperature!r}, and this release does not sample. Give 0."
-            )
-        if type(max_new_tokens) is not int or max_new_tokens < 1:
-            raise Error(f"max_new_tokens is {max_new_tokens!r}; give a positive integer.")
-        prompt = self._checked(self._text.prompt(messages))
-        return self._text.pieces(self._answer(prompt, max_new_tokens))
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        seed: int | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> Answer:
+        """The answer to the conversation `messages`, as an iterator over pieces of text.
+
+        Settings that are left out are the checkpoint's. What `messages` shares with the last call
+        is not processed again. `template_variables` may hold `enable_thinking` or `tools`.
+        """
+        sampling = self._sampling.updated(locals())
+        limit = self._config["max_new_tokens"] if max_new_tokens is None else max_new_tokens
+        check_max_new_tokens(limit)
+        prompt = self._text.prompt(messages, template_variables)
+        sampler = Sampler(sampling, self._checked(prompt.tokens), self._decoder.vocabulary, seed)
+        answer = Answer(len(prompt.tokens))
+        answer._pieces = self._text.pieces(self._generate(answer, prompt, sampler, limit))
+        return answer
 
     @functools.cached_property
     def _text(self) -> ChatText:
-        from thor_trt.runtime.chat_text import ChatText
-
         return ChatText(self._folder)
 
-    def _answer(self, prompt: list[int], limit: int) -> Iterator[int]:
-        self._calls += 1
-        call, tokens = self._calls, self._decoder.greedy(prompt)
-        for count in range(limit):
-            if call != self._calls:
-                raise Error("a later call replaced this answer's state. Finish one answer first.")
-            self._check_room(len(prompt) + count)
-            if (token := next(tokens)) in self._stop_tokens:
-                return
+    def _generate(
+        self, answer: Answer, prompt: Prompt, sampler: Sampler, limit: int
+    ) -> Iterator[int]:
+        self._streaming, start = answer, time.perf_counter()
+        answer.reused_tokens = self._conversation.resume(prompt.tokens)
+        token = sampler(self._conversation.prefill(prompt.tokens, prompt.settled))
+        first = time.perf_counter()
+        answer.prefill_seconds = first - start
+        while token not in self._config["stop_tokens"]:
+            answer.tokens.append(token)
+            needed = answer.prompt_tokens + len(answer.tokens)
+            goes_on = len(answer.tokens) < limit
+            if goes_on and needed <= self.max_context:
+                # The device works on the next token while this one becomes text and is shown.
+                prediction = self._conversation.feed([token])
             yield token
+            if not goes_on:
+                return
+            if self._streaming is not answer:
+                raise Error("a later call replaced this answer's state. Finish one answer first.")
+            self._check_room(needed)
+            token = sampler(prediction)
+            answer.decode_seconds = time.perf_counter() - first
+        answer.complete = True
 
     def _checked(self, token_ids: Any) -> list[int]:
         tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        integers = isinstance(tokens, Sequence) and all(hasattr(x, "__index__") for x in tokens)
+        integers = isinstance(tokens, Sequence) and all(isinstance(x, Integral) for x in tokens)
         if not integers or not tokens:
             raise Error("token_ids must be a list or a 1-D array of at least one integer.")
         vocabulary = self._decoder.vocabulary
@@ -98,8 +128,9 @@ class LanguageModel:
         return list(map(int, tokens))
 
     def _check_room(self, tokens: int) -> None:
-        if tokens > self._capacity:
+        if tokens > self.max_context:
             raise Error(
-                f"the context is full: it holds {self._capacity} tokens, and this needs {tokens}. "
-                "Shorten the input, or give a larger max_context."
+                f"the context is full: it holds {self.max_context} tokens, and this needs "
+                f"{tokens}. Shorten the conversation, or give a larger maximum context (this "
+                f"model takes up to {self._config['max_positions']})."
             )

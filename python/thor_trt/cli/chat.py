@@ -1,0 +1,133 @@
+"""Chat with a Qwen bundle: one answer to --prompt, or one for each line that is typed."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from thor_trt.cli._options import add_backend, add_bundle
+from thor_trt.errors import Error
+
+if TYPE_CHECKING:
+    from thor_trt.runtime.language_model import LanguageModel
+
+_SETTINGS = {
+    "max_new_tokens": (int, "the most tokens in an answer"),
+    "temperature": (float, "0 always takes the likeliest token"),
+    "top_k": (int, "sample from this many tokens; 0 is all, and slower"),
+    "top_p": (float, "sample from the likeliest tokens that hold this share"),
+    "min_p": (float, "leave out tokens below this share of the likeliest one"),
+    "repetition_penalty": (float, "divides the logits of the conversation's tokens"),
+    "presence_penalty": (float, "is subtracted from the logits of the answer's tokens"),
+    "frequency_penalty": (float, "likewise, for each time that they occur"),
+}
+_NEW = "/new"
+# A model's text must not give orders to the terminal.
+_CONTROLS = {
+    code: "\N{REPLACEMENT CHARACTER}"
+    for code in (*range(0x20), *range(0x7F, 0xA0))
+    if chr(code) not in "\t\n"
+}
+
+Messages = list[dict[str, str]]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_bundle(parser)
+    parser.add_argument("--prompt", metavar="TEXT", help="answer this and exit")
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
+        "--thinking",
+        action=argparse.BooleanOptionalAction,
+        help="for a model whose chat template has that switch, as Qwen3.5's does",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="(default: a new one each time)")
+    parser.add_argument(
+        "--max-context", type=int, metavar="N", help="in tokens (default: the engine's, or 32768)"
+    )
+    add_backend(parser)
+    settings = parser.add_argument_group("generation (default: the checkpoint's settings)")
+    for name, (kind, summary) in _SETTINGS.items():
+        metavar = "N" if kind is int else "F"
+        settings.add_argument(
+            f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    from thor_trt.runtime.language_model import LanguageModel
+
+    settings = _checked_settings(args)
+    model = LanguageModel(args.bundle, args.backend, max_context=args.max_context)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    opening = [] if args.system is None else [{"role": "system", "content": args.system}]
+    if args.prompt is not None:
+        _take_turn(model, opening, args.prompt, settings)
+        return 0
+    messages, typed = opening, sys.stdin.isatty()
+    for line in _typed_lines() if typed else sys.stdin:
+        if line.strip() == _NEW:
+            messages = opening
+        elif line.strip():
+            with _carrying_on() if typed else contextlib.nullcontext():
+                messages = _take_turn(model, messages, line.rstrip("\r\n"), settings)
+    return 0
+
+
+def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Before the model is loaded, which can take minutes."""
+    from thor_trt.runtime.context import check_max_new_tokens
+    from thor_trt.runtime.sampling import Sampling, check_seed
+
+    settings = {name: getattr(args, name) for name in (*_SETTINGS, "seed")}
+    Sampling().updated(settings)
+    check_seed(args.seed)
+    if args.max_new_tokens is not None:
+        check_max_new_tokens(args.max_new_tokens)
+    if args.thinking is not None:
+        settings["template_variables"] = {"enable_thinking": args.thinking}
+    return settings
+
+
+def _take_turn(
+    model: LanguageModel, earlier: Messages, question: str, settings: dict[str, Any]
+) -> Messages:
+    messages = [*earlier, {"role": "user", "content": question}]
+    answer, text = model.chat(messages, **settings), ""
+    hidden = _CONTROLS if sys.stdout.isatty() else {}
+    try:
+        for piece in answer:
+            print(piece.translate(hidden), end="", flush=True)
+            text += piece
+    finally:
+        print(flush=True)
+    cut_off = "" if answer.complete else " It was cut off; raise --max-new-tokens for more."
+    print(answer.summary() + cut_off, file=sys.stderr)
+    return [*messages, {"role": "assistant", "content": text}]
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Gives `input` editing, and lines of any length.
+    print(f"Ctrl-C drops an answer, {_NEW} starts again and Ctrl-D quits.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+@contextlib.contextmanager
+def _carrying_on() -> Iterator[None]:
+    """At a terminal, a turn that fails is left out, and the loaded model is not lost."""
+    try:
+        yield
+    except Error as error:
+        print(f"error: {error} {_NEW} starts again.", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("That turn is left out.", file=sys.stderr)

@@ -1,0 +1,29 @@
+"""Asks a Qwen bundle two questions. The second turn reuses the state of the first.
+
+python samples/chat.py out/qwen
+"""
+
+import argparse
+
+import thor_trt
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Hold a conversation of two turns.")
+    parser.add_argument("bundle", help="a folder that `python -m export qwen3-next` wrote")
+    model = thor_trt.LanguageModel(parser.parse_args().bundle)
+
+    messages = []
+    for question in ("Why is the sky blue?", "And at sunset?"):
+        print(f"> {question}")
+        messages.append({"role": "user", "content": question})
+        answer, text = model.chat(messages, seed=0), ""
+        for piece in answer:
+            print(piece, end="", flush=True)
+            text += piece
+        print(f"\n{answer.summary()}")
+        messages.append({"role": "assistant", "content": text})
+
+
+if __name__ == "__main__":
+    main()

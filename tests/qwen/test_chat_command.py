@@ -1,0 +1,91 @@
+"""`thor-trt chat`, and the sample."""
+
+import io
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+import thor_trt
+from tests.exports import ROOT
+from tests.qwen import models
+from thor_trt.cli import main
+
+SHORT = ("--max-new-tokens", "8")
+
+
+@pytest.fixture
+def folder():
+    return models.bundle("dense", *models.BF16)
+
+
+def chat(folder, *words):
+    return main(["chat", str(folder), "--backend", "reference", *words])
+
+
+def test_one_prompt(folder, capsys):
+    assert (
+        chat(folder, "--system", "Hm", "--prompt", "Grüß dich", "--seed", "3", "--top-k", "9") == 0
+    )
+    printed = capsys.readouterr()
+    messages = [{"role": "system", "content": "Hm"}, {"role": "user", "content": "Grüß dich"}]
+    answer = thor_trt.LanguageModel(folder, "reference").chat(messages, seed=3, top_k=9)
+    assert printed.out == "".join(answer) + "\n"
+    assert re.search(rf"Answer: {len(answer.tokens)} tokens at [\d.]+ tokens a second", printed.err)
+
+
+def test_each_line_is_a_turn(folder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\nMore\n/new\nAfresh\n"))
+    assert chat(folder, *SHORT, "--temperature", "0") == 0
+    summaries = capsys.readouterr().err.splitlines()
+    assert ["reused" in line for line in summaries] == [False, True, False]
+    assert "raise --max-new-tokens" in summaries[0]
+
+
+def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypatch):
+    def pieces(self, tokens):
+        next(tokens)
+        yield "\x1b[2J"
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("thor_trt.runtime.chat_text.ChatText.pieces", pieces)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello" * 9 + "\nHello\n"))
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    assert chat(folder, "--max-context", "40") == 0
+    printed = capsys.readouterr()
+    assert "the context is full" in printed.err and "That turn is left out" in printed.err
+    assert "\N{REPLACEMENT CHARACTER}[2J" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--max-context", "9"], "the context is full: it holds 9 tokens"),
+        (["--max-context", "5000"], "1 to 4096"),
+        (["--temperature", "nan"], "temperature is nan"),
+        (["--top-p", "0"], "top_p is 0"),
+        (["--seed", "-1"], "seed is -1"),
+        (["--max-new-tokens", "0"], "positive integer"),
+        (["--thinking"], "does not use enable_thinking"),
+    ],
+)
+def test_bad_options(folder, capsys, words, message):
+    assert chat(folder, "--prompt", "Hello", *words) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_chat_imports_no_torch_of_its_own():
+    code = "import sys, thor_trt.cli.chat, thor_trt.runtime.language_model; print(*sys.modules)"
+    path = {"PYTHONPATH": str(ROOT / "python")}
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, env=path).split()
+    assert {"torch", "transformers"} & set(modules) == set()
+
+
+def test_the_sample(folder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["chat.py", str(folder)])
+    runpy.run_path(str(ROOT / "samples/chat.py"), run_name="__main__")
+    first, second = capsys.readouterr().out.split("> And at sunset?")
+    assert "reused" not in first and "reused" in second
