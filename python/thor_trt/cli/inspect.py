@@ -80,10 +80,10 @@ def _brief(value: Any) -> str:
     if isinstance(value, dict):
         short = len(value) <= _LONGEST_LIST
         pairs = ", ".join(f"{key} {_brief(x)}" for key, x in value.items() if x is not None)
-        return pairs if short else value.get("_class_name") or f"{len(value)} entries"
+        return f"({pairs})" if short else str(value.get("_class_name", f"{len(value)} entries"))
     if isinstance(value, list):
         short = len(value) <= _LONGEST_LIST
-        return f"[{'; '.join(map(_brief, value))}]" if short else f"{len(value)} entries"
+        return f"[{', '.join(map(_brief, value))}]" if short else f"{len(value)} entries"
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
 
 

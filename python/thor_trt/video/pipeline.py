@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
 logger = logging.getLogger(__name__)
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}, {remaining} left"
+_SLOW_ON_CPU = 10_000  # Tokens.
 
 
 class WanPipeline:
@@ -75,6 +77,8 @@ class WanPipeline:
             latents = noise.given_noise(self._backend, latents, shape)
         noises = noise.draw_ahead(seed, shape, (latents is None) + sampling.fresh_noises)
         logger.info("%dx%d, %d frames; %s.", canvas.width, canvas.height, canvas.frames, sampling)
+        if self.backend == "reference" and math.prod(canvas.grid) > _SLOW_ON_CPU:
+            logger.warning("This is very slow on a CPU. To try it out, use 96x64 and 9 frames.")
 
         self.timings = {}
         with self._stage("loading"):

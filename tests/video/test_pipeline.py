@@ -1,0 +1,155 @@
+"""`WanPipeline` beside diffusers' pipelines, with the same noise."""
+
+import functools
+import subprocess
+import sys
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import thor_trt
+from tests import exports
+from tests.gpu import needs_gpu
+from tests.video import bundles
+
+PROMPT, NEGATIVE = "  a red &amp;amp; white\nfox ", "blurry"
+SIZE = {"width": 96, "height": 64}
+FRAMES = 9
+QUICK = {"width": 32, "height": 32, "frames": 1, "steps": 2}
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8))
+AS_RELEASED = {"vae": torch.float32, "default": torch.bfloat16}
+
+every_variant = pytest.mark.parametrize(
+    ("variant", "image", "guidance"),
+    [("t2v", None, (4, 2)), ("i2v", PICTURE, (3.5, 3.5)), ("ti2v", None, 5), ("ti2v", PICTURE, 5)],
+    ids=["t2v", "i2v", "ti2v from text", "ti2v from an image"],
+)
+
+
+@functools.cache
+def ours(variant, backend="reference"):
+    return thor_trt.WanPipeline(bundles.shared(variant), backend)
+
+
+def noise(variant):
+    shape = (48, 3, 4, 6) if variant == "ti2v" else (16, 3, 8, 12)
+    return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
+
+
+def upstream(variant, image=None, scheduler=None, **arguments):
+    kind = diffusers.WanImageToVideoPipeline if image else diffusers.WanPipeline
+    pipeline = kind.from_pretrained(exports.checkpoint(variant), torch_dtype=AS_RELEASED)
+    pipeline.scheduler = scheduler or pipeline.scheduler
+    arguments |= {"image": image} if image else {}
+    video = pipeline(prompt=PROMPT, num_frames=FRAMES, latents=noise(variant), **SIZE, **arguments)
+    return video.frames[0] * 255
+
+
+def decibels(frames, expected):
+    assert (frames.dtype, frames.shape) == (np.uint8, expected.shape)
+    return 10 * np.log10(255**2 / np.mean((frames - expected) ** 2))
+
+
+def compare(variant, image, guidance, backend):
+    high, low = guidance if isinstance(guidance, tuple) else (guidance, None)
+    scales = {"guidance_scale": high, "guidance_scale_2": low}
+    expected = upstream(variant, image, negative_prompt=NEGATIVE, num_inference_steps=5, **scales)
+    given = {"image": image, "guidance": guidance, "latents": noise(variant), **SIZE}
+    frames = ours(variant, backend)(PROMPT, NEGATIVE, frames=FRAMES, steps=5, **given)
+    assert decibels(frames, expected) >= 40
+
+
+@every_variant
+def test_frames_match_diffusers(variant, image, guidance):
+    compare(variant, image, guidance, "reference")
+
+
+@needs_gpu
+@every_variant
+def test_frames_from_the_kernels_match_diffusers(variant, image, guidance):
+    compare(variant, image, guidance, "cuda")
+
+
+def test_the_four_step_preset_matches_diffusers_on_its_schedule():
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=5)
+    scheduler.set_timesteps = functools.partial(
+        scheduler.set_timesteps, sigmas=[1, 0.75, 0.5, 0.25]
+    )
+    expected = upstream("t2v", scheduler=scheduler, num_inference_steps=4, guidance_scale=1)
+    given = {"frames": FRAMES, "latents": noise("t2v").numpy(), **SIZE}
+    assert decibels(ours("t2v")(PROMPT, preset="4step", **given), expected) >= 40
+    assert decibels(ours("t2v")(PROMPT, steps=4, guidance=1, **given), expected) < 35
+
+
+def calls_of(pipeline, monkeypatch, change=lambda number, inputs: inputs):
+    """Records the part and the inputs of each call of a transformer."""
+    calls = []
+
+    def spy(part, run, inputs):
+        calls.append((part, {name: x.numpy() for name, x in inputs.items()}))
+        return run(change(len(calls), inputs))
+
+    for part in pipeline._manifest["parts"].keys() & {"transformer", "transformer_2"}:
+        graph = pipeline._backend.open(part)
+        monkeypatch.setattr(graph, "run", functools.partial(spy, part, graph.run))
+    return calls
+
+
+def test_the_preset_that_export_recorded_drives_the_sampler(monkeypatch):
+    pipeline = ours("fastwan")
+    calls = calls_of(pipeline, monkeypatch)
+    first = pipeline(PROMPT, width=144, height=16, frames=1, sparsity=0.5, seed=3)
+    seen = [(x["timestep"].item(), x["kept_blocks"].item()) for _, x in calls]
+    assert seen == [(1000, 2), (757, 2), (522, 2)]  # Half of three tiles, rounded up.
+    again = pipeline(PROMPT, width=144, height=16, frames=1, sparsity=0.5, seed=3)
+    np.testing.assert_array_equal(first, again)
+
+
+def test_a_seed_fixes_the_video_whatever_ran_before():
+    def video(prompt="a fox", **arguments):
+        return ours("t2v")(prompt, guidance=1, **QUICK, **arguments)
+
+    first = video(seed=1)
+    others = [video(seed=2), video(), video("a dog", seed=1)]
+    assert all((other != first).any() for other in others)
+    np.testing.assert_array_equal(video(seed=1), first)
+    latents = np.random.default_rng(1).standard_normal((16, 1, 4, 4), np.float32)
+    for _ in range(2):  # The caller's array is not overwritten.
+        np.testing.assert_array_equal(video(latents=latents), first)
+
+
+def test_latents_that_stop_being_finite_name_the_step(monkeypatch):
+    def poison(number, inputs):
+        return inputs | {"timestep": [np.nan]} if number == 3 else inputs
+
+    calls = calls_of(ours("t2v"), monkeypatch, poison)
+    with pytest.raises(thor_trt.Error, match=r"at step 3 of 4 \(transformer_2, timestep 833"):
+        ours("t2v")(PROMPT, preset="4step", **QUICK | {"steps": None})
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"width": 100, "frames": 8}, "nearest is 96x32; and 8 frames .* use 5 or 9"),
+        ({"prompt": ["a", "b"]}, "the prompt must be one string"),
+        ({"seed": -1}, "0 or more"),
+        ({"latents": np.zeros((1, 16, 2, 4, 4))}, r"need \[1, 16, 1, 4, 4\]"),
+        ({"latents": np.full((1, 16, 1, 4, 4), np.inf)}, "NaN or infinity"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_loaded(monkeypatch, given, message):
+    monkeypatch.setattr(ours("t2v")._backend, "open", pytest.fail)
+    with pytest.raises(thor_trt.Error, match=message):
+        ours("t2v")(**{"prompt": PROMPT} | QUICK | given)
+
+
+def test_the_pipeline_imports_no_torch():
+    script = (
+        f"import sys; sys.path[:0] = {sys.path}; from thor_trt import WanPipeline, write_mp4; "
+        "print(*{'torch', 'diffusers', 'transformers'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"
