@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         type=str.lower,
         default="auto",
         metavar="B",
-        help="reference (any CPU), cuda, or auto (the default)",
+        help="tensorrt, cuda, reference (any CPU), or auto (the default)",
     )
     verify.set_defaults(run=_verify)
     return parser

@@ -42,3 +42,12 @@ class Plan:
 
     model: onnx.ModelProto
     recipes: tuple[Recipe, ...]
+
+    def outline(self) -> onnx.ModelProto:
+        """The model as it is read from a bundle without its data."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        for tensor in model.graph.initializer:
+            if not tensor.raw_data:
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+        return model

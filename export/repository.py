@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 LFS_POINTER = b"version https://git-lfs"  # How one starts.
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_LISTING_TIMEOUT_SECONDS = 30
+_LISTING_TIMEOUT_SECONDS = 10
 _LISTED_NAMES = 8
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth")
 

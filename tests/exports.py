@@ -14,12 +14,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 _CACHE = ROOT / "build/test-exports"
-_LIBRARIES = ("torch", "diffusers", "onnx", "onnxscript", "onnx-graphsurgeon")
+_LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnxscript", "onnx-graphsurgeon")
 _STALE_SECONDS = 3600
 
 
 def checkpoint(variant="t2v"):
-    """The miniature "t2v", "i2v", "ti2v" or "fastwan", as a diffusers folder."""
+    """The miniature "t2v", "i2v", "ti2v" or "fastwan", as a whole diffusers pipeline."""
     from export.wan import miniature
 
     return _cached(variant, lambda folder: miniature.write(folder, variant))

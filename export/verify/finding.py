@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 # Of the error that the library itself has, when it rounds what the bundle rounds.
@@ -20,6 +21,11 @@ class Finding:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit  # False for NaN.
+
+
+def library_device(backend: str) -> str:
+    """Where the library's model runs. The backend `tensorrt` needs no CUDA build of torch."""
+    return "cuda" if backend != "reference" and torch.cuda.is_available() else "cpu"
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:

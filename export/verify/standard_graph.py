@@ -26,9 +26,14 @@ class Fp32Session:
         )
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        feed = {name: x.float().numpy() for name, x in inputs.items()}
-        (output,) = self._session.run(None, feed | self._weights)
-        return torch.from_numpy(output)
+        (output,) = self.outputs(inputs).values()
+        return output
+
+    def outputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        feed = {n: (x.float() if x.is_floating_point() else x).numpy() for n, x in inputs.items()}
+        results = self._session.run(None, feed | self._weights)
+        names = (output.name for output in self._session.get_outputs())
+        return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
 
 def _widen(original: onnx.ModelProto, weights: Mapping[str, Tensor]) -> onnx.ModelProto:

@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from export.verify import wan_base
-from export.verify.finding import BF16_MULTIPLE, QUANTISED_MULTIPLE, Finding, relative_error
+from export.verify.finding import (
+    BF16_MULTIPLE,
+    QUANTISED_MULTIPLE,
+    Finding,
+    library_device,
+    relative_error,
+)
 from export.verify.standard_graph import Fp32Session
 from export.verify.upstream import run_exact, run_rounded
 from export.wan.base_choice import NO_BASE
@@ -23,14 +29,17 @@ from export.wan.loras import merge_recorded
 from export.wan.names import EXPERTS
 from export.wan.options import Options
 from export.wan.source import Part, Source, reopen_source
-from thor_trt.bundle import TEXT_ENCODER
+from thor_trt.bundle import TEXT_ENCODER, Manifest
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
+from thor_trt.runtime.trt import records
 from thor_trt.runtime.wan_transformer import WanTransformer
 
 ONNXRUNTIME_LIMIT = 1e-4
+
+_LATENT_PICTURE = [4, 6]  # The rows and columns at which the VAE is compared.
 
 
 @dataclass(frozen=True)
@@ -62,29 +71,36 @@ def verify(
     rest = wan_base.check_same_base(manifest, source.base) if is_whole else None
     source.fetch()
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
+    cases, picture = list(CASES), _LATENT_PICTURE
+    if backend.name == "tensorrt":
+        frames, *picture = _smallest_built_size(bundle, manifest, experts[0])
+        _, down, across = manifest["config"]["patch"]
+        grid = (min(frames, 2), picture[0] // down, picture[1] // across)
+        cases = [Case(grid, manifest["config"]["text_tokens"], batch=1)]
     if options["sparsity"]:
         print("A near tie can change a choice of blocks, so this comparison keeps every key block.")
 
     def transformer_findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
         part = source.parts[name]
-        inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in CASES}
+        inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in cases}
         ours = WanTransformer(backend.open(name), manifest)
-        for case in CASES:
+        for case in cases:
             yield backend.name, case, compare(ours, part, inputs[case], options, backend.name)
         backend.close(name)  # So that one part is in memory at a time.
         if not options["plugins"]:
             path = bundle / manifest["parts"][name]["onnx"]
             graph = read_model(path)
             session = Fp32Session(graph, read_weights(graph, path, "cpu"))
-            for case in CASES:
+            for case in cases:
                 yield "onnxruntime", case, _compare_standard(session, part, inputs[case], case)
 
     def findings() -> Iterator[tuple[str, Finding]]:
         for name in experts:
             for runner, case, finding in transformer_findings(name):
                 yield f"{name} on {runner}, grid {case.grid}", finding
-        for name, finding in wan_base.findings(backend, manifest, bundle, rest) if rest else ():
-            yield f"{name} on {backend.name}", finding
+        if rest:
+            for name, finding in wan_base.findings(backend, manifest, bundle, rest, picture):
+                yield f"{name} on {backend.name}", finding
 
     passed = True
     for subject, finding in findings():
@@ -100,6 +116,12 @@ def verify(
         else "The bundle does not match diffusers. It is damaged, or from another checkpoint."
     )
     return passed
+
+
+def _smallest_built_size(bundle: Path, manifest: Manifest, part: str) -> tuple[int, ...]:
+    """The latent frames, rows and columns. An engine takes no sizes but its own."""
+    profiles = records.read(records.PartPaths.of(bundle, manifest, part)).profiles
+    return min(profiles, key=records.Profile.volume).largest["hidden_states"][2:]
 
 
 def _check_same_model(name: str, path: Path, source: Source) -> None:
@@ -146,7 +168,7 @@ def compare(
     """`options` are the manifest's."""
     dense = {"kept_blocks": 0} if options["plugins"] and options["attention"] != "mxfp8" else {}
     actual = torch.from_numpy(ours(**inputs, **dense)["sample"])
-    device = "cuda" if backend == "cuda" else "cpu"
+    device = library_device(backend)
     precision, attention = options["precision"], options["attention"]
     exact = run_exact(part, inputs, device)
     rounded = run_rounded(part, inputs, device, Options.of_manifest(options))

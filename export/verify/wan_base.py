@@ -5,7 +5,7 @@ Both run through the runtime's own classes, so the tokenizer and the caches coun
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from export.verify.finding import BF16_MULTIPLE, Finding, relative_error
+from export.verify.finding import BF16_MULTIPLE, Finding, library_device, relative_error
 from export.verify.streaming import stream_weights
 from export.wan.base import Base
 from export.wan.part import Part
@@ -27,8 +27,7 @@ from thor_trt.runtime.wan_vae import Vae
 
 # Long enough for keys at the greatest distance that has a bucket of its own.
 _PROMPT = " ".join(f"A red fox runs past {count} birches, then rests." for count in range(6))
-# Frames, rows and columns. The third frame is the first whose past is all real.
-_LATENT_SIZE = (3, 4, 6)
+_LATENT_FRAMES = 3  # The third is the first whose past is all real.
 
 Findings = Iterator[tuple[str, Finding]]
 
@@ -43,9 +42,11 @@ def check_same_base(manifest: Manifest, base: Base | None) -> Base:
     return base
 
 
-def findings(backend: Backend, manifest: Manifest, folder: Path, base: Base) -> Findings:
-    """Each with what it is about. One model is in memory at a time."""
-    device = "cuda" if backend.name == "cuda" else "cpu"
+def findings(
+    backend: Backend, manifest: Manifest, folder: Path, base: Base, picture: Sequence[int]
+) -> Findings:
+    """`picture` is the latents' rows and columns. One model is in memory at a time."""
+    device = library_device(backend.name)
     ours = TextEncoder(backend, manifest, folder)(_PROMPT)
     backend.close(TEXT_ENCODER)
     length = manifest["config"]["text_tokens"]
@@ -55,7 +56,9 @@ def findings(backend: Backend, manifest: Manifest, folder: Path, base: Base) -> 
     )
 
     vae, generator = Vae(backend, manifest), torch.Generator().manual_seed(0)
-    latents = torch.randn(1, base.vae.config["z_dim"], *_LATENT_SIZE, generator=generator)
+    latents = torch.randn(
+        1, base.vae.config["z_dim"], _LATENT_FRAMES, *picture, generator=generator
+    )
     ours = np.concatenate(list(vae.decode(latents.numpy()))) / 127.5 - 1
     for part in VAE_DECODER:
         backend.close(part)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from export.repository import Repository, abridge, contents, open_repository, read_json
@@ -86,6 +87,11 @@ def lists(index: dict[str, Any], component: str) -> bool:
 def _repository_of(base: str) -> Repository:
     if (release := release_named(base)) and release.base:
         release = RELEASES[release.base]
+    if not release and "/" not in base and not Path(base).exists():
+        raise Error(
+            f"there is no folder {base!r}. Give --base a diffusers pipeline's folder or Hugging "
+            f"Face id, one of {', '.join(_KNOWN_BASES.values())}, or {NO_BASE}."
+        )
     try:
         return open_repository(release.repositories[0] if release else base)
     except Error as error:

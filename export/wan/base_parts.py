@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnx import ModelProto
 from torch import Tensor
 
 from export.checkpoint import Weights
@@ -59,6 +60,21 @@ def base_bytes(source: Source, plugins: bool) -> int:
     return total
 
 
+def vae_inputs(model: ModelProto, rows: int, columns: int) -> dict[str, Shape]:
+    """The shapes of a VAE graph's inputs, for latents of this size."""
+
+    def size(name: str) -> int:
+        zoom, _, side = name.rpartition("*")
+        return int(zoom or 1) * {"height": rows, "width": columns}[side]
+
+    return {
+        value.name: tuple(
+            x.dim_value or size(x.dim_param) for x in value.type.tensor_type.shape.dim
+        )
+        for value in model.graph.input
+    }
+
+
 def write_tokenizer(folder: Path, source: Source) -> None:
     if source.base:
         (folder / TOKENIZER_NAME).write_bytes(source.base.tokenizer)
@@ -68,7 +84,7 @@ def pipeline_config(source: Source) -> WanPipelineConfig | None:
     if not source.base:
         return None
     is_miniature = source.origin["kind"] == "miniature"
-    size, frames, fps = _DEFAULT_VIDEOS["miniature" if is_miniature else source.variant]
+    size, frames, fps = _DEFAULT_VIDEOS["miniature" if is_miniature else source.architecture]
     return WanPipelineConfig(
         variant=source.variant,
         boundary_ratio=source.boundary_ratio,

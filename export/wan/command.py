@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import math
 import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-import onnx
 from tqdm import tqdm
 
 from engines import cli as engines
@@ -24,7 +24,13 @@ from export.precision import BYTES_PER_WEIGHT, Layer, check_scale_search
 from export.repository import download_folder
 from export.wan import loras, notices
 from export.wan.base_configs import check_text_kernel_limits
-from export.wan.base_parts import base_bytes, base_plans, pipeline_config, write_tokenizer
+from export.wan.base_parts import (
+    base_bytes,
+    base_plans,
+    pipeline_config,
+    vae_inputs,
+    write_tokenizer,
+)
 from export.wan.config import check_kernel_limits
 from export.wan.options import Options, follow_checkpoint
 from export.wan.part import Part
@@ -32,7 +38,7 @@ from export.wan.precision import calibrate, choose_layers, own_precision
 from export.wan.source import Source, open_source
 from export.wan.text_graph import TEXT_TOKENS
 from export.writer import Rounding, write_part
-from thor_trt.bundle import FORMAT_VERSION, Manifest, PartFiles, write_manifest
+from thor_trt.bundle import FORMAT_VERSION, TEXT_ENCODER, Manifest, PartFiles, write_manifest
 from thor_trt.presets import PRESETS
 
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
@@ -140,15 +146,18 @@ def _check_options(
 
 def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:
     """Refuses now the sizes that the engine build would refuse. One block shows them all."""
+    config = _runtime_config(source, options)
+    plans = base_plans(source, options.plugins)
+    vae = [plans[name][0].outline() for name in plans if name != TEXT_ENCODER]
     for part in source.parts.values():
         one_block = dataclasses.replace(part, config=part.config | {"num_layers": 1})
-        model = _plan(one_block, source, options, None).model
-        for tensor in model.graph.initializer:
-            if not tensor.raw_data:
-                tensor.data_location = onnx.TensorProto.EXTERNAL
-        config, inputs = _runtime_config(source, options), declared_inputs(model)
-        for profile in wan_profiles(config, inputs, args.size, args.frames):
+        model = _plan(one_block, source, options, None).outline()
+        profiles = wan_profiles(config, declared_inputs(model), args.size, args.frames)
+        for profile in profiles:
             check_volumes(model, profile.largest, profile.label)
+    for profile, model in itertools.product(profiles, vae):
+        shapes = vae_inputs(model, *profile.largest["hidden_states"][3:])
+        check_volumes(model, shapes, f"{profile.label}, in {model.graph.name}")
 
 
 def _runtime_config(source: Source, options: Options) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -49,12 +50,21 @@ class Source:
         return self.home is not None and self.home.has(INDEX)
 
     @property
-    def variant(self) -> str:
+    def architecture(self) -> str:
         return variant_of(_shared_config(self.parts))
 
     @property
+    def variant(self) -> str:
+        """TI2V's architecture takes an image only with a timestep for each frame."""
+        return (
+            "t2v"
+            if self.architecture == "ti2v" and not self.per_frame_timestep
+            else self.architecture
+        )
+
+    @property
     def vae_stride(self) -> tuple[int, int, int]:
-        usual = (4, 16, 16) if self.variant == "ti2v" else (4, 8, 8)
+        usual = (4, 16, 16) if self.architecture == "ti2v" else (4, 8, 8)
         return self.base.vae_stride if self.base else usual
 
     def prepare(self, options: Options) -> None:
@@ -144,10 +154,13 @@ def _open_miniature() -> Source:
 
 
 def _open_release(release: Release) -> Source:
-    repository = open_repository(release.repositories[0])
-    for older in release.repositories[1:]:
-        if not all(map(repository.has, release.files)):
-            repository = open_repository(older)
+    *newer, oldest = release.repositories
+    for name in newer:
+        with contextlib.suppress(Error):  # Offline, only the older one may be in the cache.
+            if all(map((repository := open_repository(name)).has, release.files)):
+                break
+    else:
+        repository = open_repository(oldest)
     source = (
         _open_files(repository, release.files) if release.files else _open_folder(repository, "")
     )

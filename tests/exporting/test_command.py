@@ -21,7 +21,7 @@ from export.wan.options import Options, add_options, resolve_options
 from export.wan.source import open_source
 from tests import exports
 from tests.exporting.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, edit_tensors, snapshot
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, read_manifest
 
 NVFP4 = ("--precision", "nvfp4")
 
@@ -97,7 +97,8 @@ def test_what_a_bundle_holds(variant, arguments, options):
     folder = exports.bundle(variant, *arguments)
     manifest, source = read_manifest(folder), open_source(str(exports.checkpoint(variant)))
     assert Options(**manifest["options"]) == options
-    assert list(manifest["parts"]) == list(source.parts)
+    encoder = VAE_ENCODER if variant == "ti2v" else ()
+    assert list(manifest["parts"]) == [*source.parts, TEXT_ENCODER, *VAE_DECODER, *encoder]
     assert manifest["config"]["per_frame_timestep"] == (variant == "ti2v")
     assert {path.name for path in folder.iterdir()} == {"manifest.json", *manifest["files"]}
     size = sum(manifest["files"].values())
@@ -128,6 +129,8 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
         ("--no-plugins --sparsity 0.5", "--sparsity 0.5 needs plugins"),
         ("--attention mxfp8 --sparsity 0.5", "mxfp8 is dense"),
         ("--size 16000x16000", "2^31 elements"),
+        ("--size 7680x8192", "in vae_decoder_next"),
+        ("--base t2v-14b", "one of t2v-a14b"),
         ("--model ./a --model ./b --model ./c", "more than twice"),
         ("--model t2v-14b", "one of t2v-a14b"),
         ("--keep blocks.7", "matches none"),

@@ -1,5 +1,6 @@
 """`--model owner/name`, with the real client in a child process that knows only our stand-in."""
 
+import shutil
 import subprocess
 import sys
 
@@ -13,10 +14,11 @@ from thor_trt.bundle import read_manifest
 
 CONFIGS = [
     "model_index.json",
-    "transformer/config.json",
-    "transformer_2/config.json",
-    "vae/config.json",
+    *(f"{part}/config.json" for part in ("transformer", "transformer_2", "text_encoder", "vae")),
+    "scheduler/scheduler_config.json",
+    "tokenizer/tokenizer.json",
 ]
+BASE_WEIGHTS = ["text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors"]
 OPEN_REPOSITORY = """
 import sys
 from export.repository import open_repository, read_json
@@ -64,13 +66,13 @@ def python(hub, tmp_path):
 def test_only_the_needed_files_are_fetched_and_only_once(hub, python, tmp_path):
     shards = shard(hub.folder / "transformer_2")
     for unneeded in (
-        "text_encoder/model.safetensors",
+        "text_encoder/model.fp16.safetensors",
+        "tokenizer/spiece.model",
         "transformer/model.bin",
         "vae/vae.safetensors",
     ):
-        (hub.folder / unneeded).parent.mkdir(exist_ok=True)
         (hub.folder / unneeded).write_text("unneeded")
-    weights = [WEIGHTS, *(f"transformer_2/{path.name}" for path in shards)]
+    weights = [WEIGHTS, *BASE_WEIGHTS, *(f"transformer_2/{path.name}" for path in shards)]
     small = [*CONFIGS, "transformer_2/diffusion_pytorch_model.safetensors.index.json"]
     size = sum((hub.folder / name).stat().st_size for name in weights)
 
@@ -131,8 +133,15 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
             path = folder / f"Wan2.2-{task}-A14B_NVFP4_Sparse_{level}.safetensors"
             writers.single_file(path, writers.lightx2v, writers.plain(task.lower(), part))
             path.with_stem(f"{path.stem}_comfy").write_text("unneeded")
+    for folder, part in {
+        "high_noise_model": "transformer",
+        "low_noise_model": "transformer_2",
+    }.items():
+        path = tmp_path / "original" / folder / "diffusion_pytorch_model.safetensors"
+        writers.single_file(path, tensors=writers.plain("i2v", part))
+    (tmp_path / "original/Wan2.1_VAE.pth").write_text("never read")
 
-    two, one = "transformer, transformer_2. Linear layers:", "transformer. Linear layers:"
+    two, one = (f"{x}, text encoder and VAE in BF16. Linear layers:" for x in ("_2", "transformer"))
     expected = {
         "t2v-a14b": f"{two} fp8. Attention: fp8, sparsity 0.\n",
         "I2V-A14B": f"{two} fp8. Attention: fp8, sparsity 0.\n",
@@ -141,6 +150,9 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
         "fastwan-1.3b": f"{one} fp8. Attention: vsa, sparsity 0.8.\n",
         "fastwan-14b": f"{one} fp8. Attention: vsa, sparsity 0.9.\n",
         "i2v-a14b-4step": "Wan-AI/Wan2.2-I2V-A14B-Diffusers.\nPreset 4step-sparse-i2v,",
+        "original": "never opens Wan2.1_VAE.pth. It takes the text encoder and VAE from Wan-AI/"
+        "Wan2.2-I2V-A14B-Diffusers",
+        "original --base none": "transformers alone",
         "lightx2v/LightWan2.2-A14B/x.safetensors": "is missing; the folder holds Wan2.2-I2V",
         "lightx2v/LightWan2.2-A14B": "holds several models",
     }
@@ -150,10 +162,19 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
         assert words in printed
     assert "status 0" in whole and "read as lightx2v" in whole
     files = [f"Wan2.2-T2V-A14B_NVFP4_Sparse_{level}.safetensors" for level in ("high", "low")]
-    assert [name for name in hub.downloads if not name.endswith(".json")] == files
+    assert [name for name in hub.downloads if not name.endswith(".json")] == files + BASE_WEIGHTS
     manifest = read_manifest(tmp_path / "b")
     assert manifest["source"]["files"] == files
     assert manifest["source"]["base"]["id"] == "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
     assert (manifest["options"]["precision"], manifest["options"]["sparsity"]) == ("nvfp4", 0.9)
     assert manifest["config"]["preset"]["steps"] == 4
+    assert "vae_decoder_next" in manifest["parts"] and manifest["config"]["boundary_ratio"] == 0.875
     python("-c", REOPEN, "b")
+
+    shutil.rmtree(tmp_path / "home/hub/models--lightx2v--LightWan2.2-A14B", ignore_errors=True)
+    shutil.rmtree(tmp_path / "home/hub/models--Wan-AI--Wan2.2-I2V-A14B-Diffusers")
+    hub.broken = True
+    runs = ["--model t2v-a14b-4step --dry-run", "--model original --dry-run"]
+    cached, unreachable = python("-c", EXPORT_EACH, *runs).split("## ")[1:]
+    assert "status 0" in cached and "Download: none" in cached
+    assert "status 2" in unreachable and "Wan2.1_VAE.pth" in unreachable and "--base" in unreachable

@@ -45,7 +45,6 @@ def original(tmp_path):
     for part, name in {HIGH: "high_noise_model", LOW: "low_noise_model"}.items():
         expert_file(tmp_path / name, STEM, part)
         (tmp_path / name / "config.json").write_text(json.dumps(ORIGINAL_CONFIG))
-    (tmp_path / "Wan2.1_VAE.pth").write_text("never read")
     return tmp_path
 
 
@@ -99,7 +98,7 @@ def test_two_files_give_the_bundle_of_their_folder_and_verify(tmp_path, capsys):
     assert_is(open_source(low), "t2v", [LOW])
     models, out, base = ("--model", high, "--model", low), tmp_path / "out", exports.checkpoint()
     status, printed = run(capsys, *models, "--base", base, "--precision", "nvfp4", "--out", out)
-    assert status == 0 and f"verify {out} {' '.join(models)}" in printed
+    assert status == 0 and f"verify {out} {' '.join(models)} --base {base}" in printed
     assert read_manifest(out)["source"] == {
         "kind": "files",
         "files": ["a_high.safetensors", "a_low.safetensors"],
@@ -107,7 +106,10 @@ def test_two_files_give_the_bundle_of_their_folder_and_verify(tmp_path, capsys):
     }
     ours, theirs = snapshot(out), snapshot(exports.bundle("t2v", "--precision", "nvfp4"))
     assert [path.name for path in ours if ours[path] != theirs[path]] == ["manifest.json"]
-    assert main(["verify", str(out), *models, "--backend", "reference"]) == 0
+    assert read_manifest(out)["config"]["boundary_ratio"] == 0.875
+    verify = ["verify", str(out), *models, "--backend", "reference"]
+    assert main(verify) == 2 and "Say where that is with --base" in capsys.readouterr().err
+    assert main([*verify, "--base", str(base)]) == 0
 
 
 def test_what_lies_outside_the_prefix_is_reported(tmp_path, capsys):
@@ -168,6 +170,21 @@ def test_a_wrong_model_is_one_line_and_status_2(tmp_path, capsys, message):
     status, printed = run(capsys, *models, "--out", tmp_path / "out")
     assert status == 2 and message in printed and printed.count("\n") == 1
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "boundary", "note"),
+    [("a_high", 0.875, "one expert of two"), ("a", None, "will run every step")],
+)
+def test_one_transformer_on_a_base_of_two(tmp_path, name, boundary, note):
+    source = open_source(expert_file(tmp_path, name), str(exports.checkpoint()))
+    assert source.boundary_ratio == boundary and note in source.notes[0]
+
+
+def test_two_experts_on_a_base_of_one(tmp_path):
+    models = expert_file(tmp_path, "a"), expert_file(tmp_path, "b", LOW)
+    with pytest.raises(Error, match="no boundary_ratio"):
+        open_source(models, str(exports.checkpoint("fastwan")))
 
 
 def test_a_base_of_another_model(tmp_path, capsys):

@@ -1,7 +1,7 @@
 """The miniature is only a useful fixture if a mistake with any tensor shows in its output."""
 
 import torch
-from diffusers import WanTransformer3DModel
+from diffusers import WanPipeline, WanTransformer3DModel
 
 from export.wan import miniature
 from export.wan.source import open_source
@@ -23,6 +23,12 @@ def test_every_tensor_moves_the_output():
         change = (model(*inputs).sample - expected).norm() / expected.norm()
         parameter.data = drawn
         assert change > 0.01, key
+
+
+def test_diffusers_loads_and_runs_the_whole_pipeline():
+    pipeline = WanPipeline.from_pretrained(exports.checkpoint("ti2v"))
+    video = pipeline("a fox", width=32, height=32, num_frames=5, num_inference_steps=1).frames[0]
+    assert video.shape == (5, 32, 32, 3) and video.std() > 0.05
 
 
 def test_experts_blocks_and_seeds_differ(tmp_path):

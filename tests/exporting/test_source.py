@@ -59,21 +59,17 @@ def test_each_variant(variant, parts, channels, per_frame, stride):
         assert_holds(part, load_file(path / name / "diffusion_pytorch_model.safetensors"))
 
 
-@pytest.mark.parametrize("has_vae", [True, False])
-def test_a_pipeline_that_diffusers_saved(tmp_path, has_vae):
-    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
+def test_a_pipeline_that_diffusers_saved_without_a_text_encoder_or_vae(tmp_path):
+    from diffusers import UniPCMultistepScheduler, WanPipeline
 
     transformer = WanTransformer3DModel.from_pretrained(exports.checkpoint("ti2v") / "transformer")
-    vae = (
-        AutoencoderKLWan(base_dim=4, num_res_blocks=1, scale_factor_spatial=32) if has_vae else None
-    )
     scheduler = UniPCMultistepScheduler()
-    WanPipeline(None, None, vae, scheduler, transformer, expand_timesteps=True).save_pretrained(
+    WanPipeline(None, None, None, scheduler, transformer, expand_timesteps=True).save_pretrained(
         tmp_path
     )
     source = open_source(str(tmp_path))
     assert list(source.parts) == ["transformer"] and source.per_frame_timestep
-    assert source.vae_stride == ((4, 32, 32) if has_vae else (4, 16, 16))
+    assert source.vae_stride == (4, 16, 16) and source.base is None
     assert_holds(source.parts["transformer"], transformer.state_dict())
     assert str(exports.ROOT) not in json.dumps(source.parts["transformer"].config)
 
@@ -167,7 +163,7 @@ def test_wrong_tensors(folder, change, message):
         ("transformer/config.json", lambda path: path.write_text("[]"), "JSON object"),
         ("model_index.json", lambda path: edit_json(path, _class_name="Flux"), "not Wan2.2"),
         ("model_index.json", lambda path: edit_json(path, expand_timesteps="no"), "true or false"),
-        ("vae/config.json", lambda path: edit_json(path, scale_factor_spatial=0), "positive"),
+        ("model_index.json", lambda path: edit_json(path, boundary_ratio=875), "from 0 to 1"),
     ],
 )
 def test_damaged_files(folder, name, damage, message):

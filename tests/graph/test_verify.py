@@ -18,6 +18,7 @@ from export.wan.options import Options
 from export.wan.source import open_source
 from tests import exports
 from tests.gpu import needs_gpu
+from tests.runtime import stand_ins
 from thor_trt.bundle import read_manifest
 from thor_trt.runtime.torch_backends import read_model
 
@@ -54,7 +55,9 @@ def assert_verifies(variant, options, backend, capsys):
     capsys.readouterr()
     assert verify(bundle, str(exports.checkpoint(variant)), backend)
     printed = capsys.readouterr().out
-    for part in read_manifest(bundle)["parts"]:
+    coders = ["text_encoder", "vae_decoder", *["vae_encoder"] * (variant in ("i2v", "ti2v"))]
+    assert all(f"ok   {coder} on {backend}" in printed for coder in coders)
+    for part in miniature.VARIANTS[variant].parts:
         for runner in (backend, "onnxruntime") if options == PLAIN else (backend,):
             for grid in ((5, 6, 7), (1, 1, 5)):
                 assert f"ok   {part} on {runner}, grid {grid}" in printed
@@ -143,6 +146,31 @@ def test_a_damaged_bundle_fails(damage, tmp_path, capsys):
     bundle = damaged(tmp_path, "ti2v", options, "transformer", tensor, change)
     assert not verify(bundle, str(exports.checkpoint("ti2v")), "reference")
     assert "FAIL transformer on reference" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor"),
+    [
+        ("text_encoder", "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight"),
+        ("vae_decoder_next", "decoder.up_blocks.1.upsampler.time_conv.weight"),
+        ("vae_encoder_first", "encoder.conv_in.bias"),
+    ],
+)
+def test_damage_beside_the_transformer_is_found_there(tmp_path, capsys, part, tensor):
+    bundle = damaged(tmp_path, "ti2v", BF16, part, tensor, np.zeros_like)
+    assert not verify(bundle, str(exports.checkpoint("ti2v")), "reference")
+    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAIL" in line]
+    assert part.startswith(failure.split()[1])
+
+
+def test_engines_are_compared_at_a_size_that_they_take(tmp_path, monkeypatch, capsys):
+    stand_ins.install(monkeypatch, stand_ins.plugin_library(tmp_path))
+    sizes = "--size", "128x128", "--size", "96x64", "--frames", "9"
+    bundle = stand_ins.with_engines(exports.bundle("ti2v", *BF16), tmp_path / "bundle", *sizes)
+    assert verify(bundle, str(exports.checkpoint("ti2v")), "auto")
+    printed = capsys.readouterr().out
+    assert "ok   transformer on tensorrt, grid (2, 2, 3)" in printed
+    assert "ok   vae_encoder on tensorrt" in printed
 
 
 def test_onnxruntime_finds_damage_that_bf16_hides(tmp_path, capsys):

@@ -88,11 +88,12 @@ def _conv(
     before, after, dtype = list(pads[:3]), list(pads[3:]), x.dtype
     if before != after:
         x, before = _padded(x, before, after), [0, 0, 0]
-    if x.is_cpu:  # Few processors convolve BF16 at any speed.
-        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
     # cuDNN's own layout. The other ops keep it, so only a graph's first convolution copies.
     x = x.contiguous(memory_format=torch.channels_last_3d)
-    return functional.conv3d(x, weight, bias, strides, before, dilations, group).to(dtype)
+    if x.is_cpu:  # Few processors convolve BF16 at any speed.
+        x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
+    y = functional.conv3d(x, weight, bias, strides, before, dilations, group)
+    return y.to(dtype).contiguous(memory_format=torch.channels_last_3d)
 
 
 def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:

@@ -38,7 +38,10 @@ class TextEncoder:
 
     def __call__(self, cleaned_prompt: str) -> np.ndarray:
         """FP32 [1, text_tokens, width], zero past the prompt's end."""
-        encoding = self._tokenizer.encode(cleaned_prompt)
+        try:
+            encoding = self._tokenizer.encode(cleaned_prompt)
+        except (TypeError, UnicodeError):
+            raise Error("the prompt is not valid Unicode text. Give it in UTF-8.") from None
         if encoding.overflowing:
             logger.warning("The prompt is cut to the %d tokens that Wan reads.", self._length)
         count = len(encoding.ids)
