@@ -11,7 +11,9 @@ import pytest
 from PIL import Image
 
 from tests.video import bundles
+from thor_trt.bundle import read_manifest
 from thor_trt.cli import main
+from thor_trt.runtime.trt import records
 from thor_trt.video import mp4
 
 
@@ -117,3 +119,19 @@ def test_inspect(capsys, tmp_path):
     assert re.search(r"precision +bf16", text) and "4 SparseAttention" in text
     assert main(["inspect", str(tmp_path)]) == 2
     assert "is not a bundle" in capsys.readouterr().err
+
+
+def test_inspect_tells_a_good_engine_from_a_damaged_one(capsys, tmp_path):
+    bundle = bundles.small("ti2v", tmp_path)
+    paths = records.PartPaths.of(bundle, read_manifest(bundle), "transformer")
+    paths.engine.write_bytes(b"a plan")
+    profiles = [records.Profile("832x480", {}, {})]
+    records.write(paths, records.Record("", True, profiles, {"GPU": "Thor"}, {}, []))
+    assert main(["inspect", str(bundle)]) == 0
+    assert re.search(
+        r"GPU Thor\)\n +engine +for 832x480\n.*not built", capsys.readouterr().out, re.S
+    )
+    paths.engine.write_bytes(b"cut")
+    assert main(["inspect", str(bundle), "--json"]) == 0
+    engine = json.loads(capsys.readouterr().out)["parts"]["transformer"]["engine"]
+    assert "is damaged" in engine["problem"]

@@ -1,4 +1,4 @@
-"""Show what a bundle holds and how it was made, without loading its weights."""
+"""Show what a bundle holds, how it was made, and which engines it has."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.cli._options import add_bundle
 
 _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
             **files,
             "bytes": sum(manifest["files"][file] for file in (files["onnx"], files["data"])),
             **_graph(args.bundle / files["onnx"]),
+            "engine": _engine(args.bundle, manifest, name),
         }
         for name, files in manifest["parts"].items()
     }
@@ -53,6 +54,24 @@ def _graph(path: Path) -> dict[str, Any]:
     }
 
 
+def _engine(folder: Path, manifest: Manifest, part: str) -> dict[str, Any] | None:
+    from thor_trt.runtime.trt import records
+
+    paths = records.PartPaths.of(folder, manifest, part)
+    if not paths.engine.exists():
+        return None
+    try:
+        record = records.read(paths)
+    except records.Stale as stale:
+        return {"problem": str(stale)}
+    return {
+        "bytes": paths.engine.stat().st_size,
+        "embeds_weights": record.embeds_weights,
+        "machine": record.machine,
+        "profiles": [profile.label for profile in record.profiles],
+    }
+
+
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"{report['model']}, {_size(report['bytes'])}, format version {report['format_version']}"
     for section in ("source", "options", "config"):
@@ -64,6 +83,15 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield _row("plugins", plugins or "none")
         for side in ("input", "output"):
             yield from (_row(side, port) for port in _ports(part[f"{side}s"]))
+        yield from (_row("engine", line) for line in _engine_lines(part["engine"]))
+
+
+def _engine_lines(engine: Mapping[str, Any] | None) -> list[str]:
+    if engine is None or "problem" in engine:
+        return [" ".join(engine["problem"].split()) if engine else "not built"]
+    weights = "its weights inside" if engine["embeds_weights"] else "weights from the bundle"
+    summary = f"{_size(engine['bytes'])}, with {weights} {_brief(engine['machine'])}"
+    return [summary, *(f"for {label}" for label in engine["profiles"])]
 
 
 def _ports(ports: Mapping[str, Any]) -> Iterator[str]:

@@ -40,10 +40,11 @@ class Denoiser:
         if condition.first_latents is not None:
             self._noisy[:, 0] = 0
         self._input_type = ports["hidden_states"].dtype
+        self._velocities = np.empty((2, *latent_shape), np.float32)
         self._input = None
         if condition.extra_channels is not None:
-            channels = [np.zeros(latent_shape, np.float32), condition.extra_channels]
-            self._input = np.concatenate(channels, axis=1).astype(self._input_type)
+            extra = condition.extra_channels.astype(self._input_type)
+            self._input = np.concatenate([np.zeros(latent_shape, extra.dtype), extra], axis=1)
 
     def run(
         self,
@@ -87,9 +88,11 @@ class Denoiser:
             graph.run(inputs | {"encoder_hidden_states": self._texts[text]})["sample"]
             for text in (("prompt", "negative") if step.guided else ("prompt",))
         ]
-        velocity, *negative = (sample.numpy().astype(np.float32) for sample in samples)
-        if negative:
-            velocity -= negative[0]
+        velocity, negative = self._velocities
+        for buffer, sample in zip(self._velocities, samples, strict=False):
+            np.copyto(buffer, sample.numpy())
+        if step.guided:
+            velocity -= negative
             velocity *= step.guidance
-            velocity += negative[0]
+            velocity += negative
         return velocity

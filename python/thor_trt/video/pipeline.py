@@ -102,7 +102,6 @@ class WanPipeline:
         parts += VAE_DECODER[:graphs]
         if canvas.image is not None:
             parts += VAE_ENCODER[: 1 if self._config["variant"] == "ti2v" else graphs]
-        self._vae.check(canvas.width, canvas.height)
         for part in parts:
             self._backend.open(part)
 

@@ -1,8 +1,8 @@
 """Samplers for a model that predicts the velocity, noise - video.
 
 A sampler is a generator. It yields the latents that the model must see and is sent the velocity,
-once for each step, and the last latents that it yields are the video's. It may overwrite both
-arrays: the device is idle while a sampler works, and in place it works several times faster.
+once for each step, and the last latents that it yields are the video's. The device is idle while
+it works, so it saves allocations: it may overwrite both arrays, and it never keeps the velocity's.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ def unipc(latents: np.ndarray, sigmas: Sequence[float], order: int) -> Sampler:
     history: list[tuple[float, np.ndarray]] = []  # Levels and predictions, newest first.
     start = latents
     for step, (sigma, following) in enumerate(pairwise(sigmas)):
-        video = yield latents
-        video *= -sigma
+        velocity = yield latents
+        video = velocity * -sigma
         video += latents
         start = _unipc_step(start, history, sigma, video) if history else latents
         history = [(sigma, video), *history][: min(order, steps - step)]
