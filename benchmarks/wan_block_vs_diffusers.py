@@ -31,7 +31,7 @@ from export.wan import miniature
 from export.wan.config import DEFAULTS
 from export.wan.graph import build_plan
 from thor_trt import contracts, definitions, native
-from thor_trt.runtime.cuda_graphs import CapturedRunner
+from thor_trt.runtime.cuda_graphs import Replayer
 from thor_trt.runtime.graph_runner import GraphRunner
 from thor_trt.runtime.torch_backends import read_model, read_weights
 
@@ -103,7 +103,7 @@ def _whole_step(block: Row) -> Row:
         DEFAULTS, precision="nvfp4", attention="fp8", per_frame_timestep=False, plugins=True
     )
     weights = random_weights(plan)
-    ours = CapturedRunner(GraphRunner(plan.model, weights, native.run, "cuda"))
+    ours = functools.partial(Replayer().run, GraphRunner(plan.model, weights, native.run, "cuda"))
     inputs = {
         "hidden_states": _latents(3, 8, 10),  # The definitions would take a minute at full size.
         "timestep": torch.tensor([900.0], device="cuda"),

@@ -27,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.dry_run:
             from engines import planning, trtexec
 
-            jobs = planning.plan_jobs(args.bundle, args.size, args.frames, args.max_context)
+            jobs = planning.plan_jobs(
+                args.bundle, args.size, args.frames, args.max_context, args.embed_weights
+            )
             print(trtexec.script(jobs))
         else:
             cli.build_from_args(args.bundle, args)

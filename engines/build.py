@@ -2,66 +2,93 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from engines import builder, preflight, toolchain
 from engines.job import Job
 from engines.planning import plan_jobs
-from engines.profiles import Size
+from engines.request import Request
 from thor_trt.errors import Error
+from thor_trt.runtime.trt import baking, installation, records
+from thor_trt.runtime.trt.records import Record
 
 
-def build(
-    bundle: Path,
-    sizes: Sequence[Size] | None,
-    frames: int | None,
-    max_context: int | None,
-    *,
-    allow_portable: bool,
-) -> None:
-    """Writes `<part>.engine` into the bundle. A failure leaves that part's old engine as it was."""
-    jobs = plan_jobs(bundle, sizes, frames, max_context)
-    version = toolchain.version(toolchain.import_tensorrt())
-    if ops := {op for job in jobs for op in job.plugins.values()}:
-        preflight.check_plugins(version, ops, allow_portable=allow_portable)
-    for job in jobs:
-        labels = "; ".join(profile.label for profile in job.profiles)
-        print(f"Building {job.engine.name} for {labels}", flush=True)
-        start = time.monotonic()
-        try:
-            build_part(job, version)
-        except OSError as error:
-            raise Error(f"cannot write {job.engine}: {error.strerror}.") from error
-        megabytes = job.engine.stat().st_size / 1e6
-        print(f"Wrote {job.engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s")
+def build(bundle: Path, request: Request) -> None:
+    """Writes each `<part>.engine` that is missing or stale. A failure leaves the old one."""
+    jobs = plan_jobs(
+        bundle, request.sizes, request.frames, request.max_context, request.embed_weights
+    )
+    trt = toolchain.import_tensorrt()
+    version = toolchain.version(trt)
+    if any(job.plugins for job in jobs):
+        preflight.check_plugin_support(trt)
+    wanted = [(job, _describe(job, trt, request)) for job in jobs]
+    try:
+        needed = [(job, record) for job, record in wanted if not _reuse(job, record)]
+        if ops := {op for job, _ in needed for op in job.plugins.values()}:
+            preflight.check_tactics(ops, allow_portable=request.allow_portable)
+        for job, _ in needed:
+            preflight.check_memory(job)
+        for job, record in needed:
+            engine = job.paths.engine
+            labels = "; ".join(profile.label for profile in job.profiles) or "its fixed sizes"
+            print(f"Building {engine.name} for {labels} ({job.describe_weights()})", flush=True)
+            start = time.monotonic()
+            _build_part(job, version, record)
+            megabytes = engine.stat().st_size / 1e6
+            print(f"Wrote {engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s")
+    except OSError as error:
+        raise Error(f"cannot write the engines into {bundle}: {error.strerror}.") from error
 
 
-def build_part(job: Job, version: toolchain.Version) -> None:
-    folder = job.engine.parent
-    free = shutil.disk_usage(folder).free
-    if free < job.weight_bytes:
-        raise Error(
-            f"{job.engine.name} needs about {job.weight_bytes / 1e9:.1f} GB, and {folder} has "
-            f"{free / 1e9:.1f} GB free. Free some space, or move the bundle."
-        )
-    with tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as name:
+def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
+    """The record that the job's engine will have, but for what depends on the engine's file."""
+    return Record(
+        content_hash=baking.content_hash(job.paths.onnx, embed_weights=job.embeds_weights),
+        embeds_weights=job.embeds_weights,
+        profiles=job.profiles,
+        machine=installation.describe(trt, plugins=bool(job.plugins)),
+        switches=toolchain.switches(toolchain.version(trt)),
+        options=request.words(),
+    )
+
+
+def _reuse(job: Job, wanted: Record) -> bool:
+    try:
+        found = records.read(job.paths)
+    except records.Stale:
+        return False
+    if found != wanted:
+        return False
+    print(f"{job.paths.engine.name} is up to date")
+    if found.stamps != job.paths.stamps():  # Touched or copied. This spares each load a hash.
+        records.write(job.paths, found)
+    return True
+
+
+def _build_part(job: Job, version: toolchain.Version, record: Record) -> None:
+    preflight.check_disk(job)
+    engine = job.paths.engine
+    with tempfile.TemporaryDirectory(prefix=".building-", dir=engine.parent) as name:
         scratch = Path(name)
         status = _run_builder(job, scratch, version)
         # Timings are worth keeping even from a build whose engine failed its check.
         if (scratch / builder.CACHE).exists():
             (scratch / builder.CACHE).replace(job.timing_cache)
         if status != 0:
-            raise Error(f"{job.engine.name} was not built: {_explain(status, scratch)}")
-        (scratch / builder.ENGINE).replace(job.engine)
+            raise Error(f"{engine.name} was not built: {_explain(status, scratch)}")
+        checksum = installation.checksum(scratch / builder.ENGINE)
+        (scratch / builder.ENGINE).replace(engine)
+        records.write(job.paths, dataclasses.replace(record, engine_checksum=checksum))
 
 
 def _run_builder(job: Job, scratch: Path, version: toolchain.Version) -> int:

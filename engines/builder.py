@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import pickle
 import signal
 import sys
@@ -12,8 +11,8 @@ from typing import Any
 
 from engines import callbacks, layers, toolchain
 from engines.job import WORKSPACE_MIB, Job
-from thor_trt import library
 from thor_trt.errors import Error
+from thor_trt.runtime.trt import baking, installation, plan_file
 
 ENGINE, CACHE, MESSAGE = "engine", "cache", "message"  # In the scratch folder.
 
@@ -21,19 +20,11 @@ ENGINE, CACHE, MESSAGE = "engine", "cache", "message"  # In the scratch folder.
 def build_engine(trt: ModuleType, job: Job, scratch: Path) -> None:
     logger = trt.Logger(trt.Logger.WARNING)
     if job.plugins:
-        load_plugins(trt)
+        installation.load_plugins(trt)
     _compile(trt, logger, job, scratch)
     if job.plugins:
-        layers.require_plugin_layers(_describe(trt, logger, scratch / ENGINE), job.plugins)
+        layers.require_plugin_layers(_describe(trt, scratch / ENGINE), job.plugins)
         print(f"All {len(job.plugins)} plugin nodes are plugin layers")
-
-
-def load_plugins(trt: ModuleType) -> None:
-    """Into the global registry, which the builder's and the runtime's both fall back on."""
-    path = library.find("plugins")
-    registry = trt.get_plugin_registry()
-    if registry.load_library(str(path)) is None:
-        raise Error(f"TensorRT could not load {path}. Install thor-trt again on this machine.")
 
 
 def _compile(trt: ModuleType, logger: Any, job: Job, scratch: Path) -> None:
@@ -43,10 +34,12 @@ def _compile(trt: ModuleType, logger: Any, job: Job, scratch: Path) -> None:
         raise Error("TensorRT's builder did not start. It needs a GPU and its driver.") from error
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)  # It owns the weights until the build ends.
-    if not parser.parse_from_file(str(job.onnx)):
+    model = baking.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
+    graph = model.SerializeToString()
+    if not parser.parse(graph, str(job.paths.onnx)):  # The path leads it to the weights.
         first = parser.get_error(0) if parser.num_errors else "it gave no reason"
         raise Error(
-            f"TensorRT {trt.__version__} cannot parse {job.onnx}: {first}\n"
+            f"TensorRT {trt.__version__} cannot parse {job.paths.onnx}: {first}\n"
             "Export the model again. A --no-plugins graph needs TensorRT 10.15 or later."
         )
 
@@ -84,15 +77,12 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
     return cache
 
 
-def _describe(trt: ModuleType, logger: Any, path: Path) -> str:
-    runtime = trt.Runtime(logger)
-    # Mapped, since a copy in memory would double what a large engine needs.
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        engine = runtime.deserialize_cuda_engine(data)
-        if engine is None:
-            raise Error("TensorRT cannot load the engine that it built; its messages are above.")
-        inspector = engine.create_engine_inspector()
-        return str(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+def _describe(trt: ModuleType, path: Path) -> str:
+    engine = plan_file.deserialise(trt, path)
+    if engine is None:
+        raise Error("TensorRT cannot load the engine that it built; its messages are above.")
+    inspector = engine.create_engine_inspector()
+    return str(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
 
 
 def _main() -> int:

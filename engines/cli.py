@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import shlex
+import dataclasses
 from pathlib import Path
 
 from engines import toolchain
 from engines.profiles import Size
+from engines.request import Request
+from thor_trt.runtime import gpu_driver
 from thor_trt.runtime.context import DEFAULT_CONTEXT
+from thor_trt.runtime.trt import records
 
 
 def add_build_options(parser: argparse.ArgumentParser) -> None:
@@ -34,35 +37,40 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
         help=f"the tokens that a language model's cache holds (default: {DEFAULT_CONTEXT})",
     )
     group.add_argument(
+        "--embed-weights",
+        action="store_true",
+        help="make self-contained engines, for C++ and trtexec (default: a large part's plugin "
+        "weights stay in the bundle, so that the build needs less memory)",
+    )
+    group.add_argument(
         "--allow-portable",
         action="store_true",
         help="build even where this GPU has only the slower portable kernels",
     )
 
 
+def _request(args: argparse.Namespace) -> Request:
+    return Request(
+        args.size, args.frames, args.max_context, args.embed_weights, args.allow_portable
+    )
+
+
 def can_build() -> bool:
     """Whether TensorRT and a GPU are here."""
-    return toolchain.is_installed() and toolchain.has_gpu()
+    return toolchain.is_installed() and gpu_driver.first_gpu() is not None
 
 
 def build_from_args(bundle: Path, args: argparse.Namespace) -> None:
     from engines.build import build
 
-    build(bundle, args.size, args.frames, args.max_context, allow_portable=args.allow_portable)
+    build(bundle, _request(args))
 
 
 def build_command(bundle: Path, args: argparse.Namespace) -> str:
     """The command to run on Thor."""
-    folder = str(bundle)
-    words = ["python", "-m", "engines", "build", f"./{folder}" if folder[0] == "-" else folder]
-    for size in args.size or ():
-        words += ["--size", str(size)]
-    if args.frames is not None:
-        words += ["--frames", str(args.frames)]
-    if args.max_context is not None:
-        words += ["--max-context", str(args.max_context)]
     # Thor has no tuned tactics in this release, so the build would stop without this.
-    return shlex.join([*words, "--allow-portable"])
+    request = dataclasses.replace(_request(args), allow_portable=True)
+    return records.build_command(bundle, request.words())
 
 
 def _size(text: str) -> Size:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -26,16 +24,6 @@ _ELEMENT_TYPES = {
     "int8": TensorProto.INT8,
     "int32": TensorProto.INT32,
 }
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except (DecodeError, OSError) as error:
-        raise Error(f"cannot read {path} ({error}). Copy the bundle or export it again.") from error
-    if not model.graph.node:
-        raise Error(f"{path} holds no graph. Copy the bundle or export it again.")
-    return model
 
 
 def declared_inputs(model: onnx.ModelProto) -> DeclaredShapes:

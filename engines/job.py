@@ -5,18 +5,35 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from engines.profiles import Profile
 from thor_trt.contracts import Op
+from thor_trt.runtime.host_memory import amount
+from thor_trt.runtime.trt.records import PartPaths, Profile
 
 # TensorRT's default is all of the GPU's memory, which on Thor is all of the system's.
 WORKSPACE_MIB = 16 * 1024
+_BUILDER_BYTES = 2**30  # TensorRT's libraries and CUDA's context.
 
 
 @dataclass(frozen=True)
 class Job:
-    onnx: Path
-    engine: Path
+    paths: PartPaths
     timing_cache: Path
-    weight_bytes: int
     profiles: list[Profile]
     plugins: dict[str, Op]  # By node name.
+    baked_bytes: int  # Of the weights that go into the engine.
+    bound_bytes: int  # Of those that stay in the bundle.
+
+    @property
+    def embeds_weights(self) -> bool:
+        return not self.bound_bytes
+
+    @property
+    def memory_bytes(self) -> int:
+        """A floor: the baked weights are held by the builder, and again by the engine."""
+        return _BUILDER_BYTES + 2 * self.baked_bytes
+
+    def describe_weights(self) -> str:
+        baked = f"{amount(self.baked_bytes)} of weights in the engine"
+        return (
+            baked if self.embeds_weights else f"{baked}, {amount(self.bound_bytes)} bound at load"
+        )

@@ -5,36 +5,74 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from engines import graph
+import onnx
+
+from engines import graph, profiles
 from engines.job import Job
-from engines.profiles import Size, qwen_profiles, refuse_max_context, wan_profiles
-from thor_trt.bundle import read_manifest
+from engines.profiles import Size
+from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
+from thor_trt.runtime.onnx_files import external_weights, read_model
+from thor_trt.runtime.trt import baking
+from thor_trt.runtime.trt.records import PartPaths, Profile
+
+LARGE_PART_BYTES = 2**28  # Of plugin weights. Every released model has more.
 
 
 def plan_jobs(
-    bundle: Path, sizes: Sequence[Size] | None, frames: int | None, max_context: int | None = None
+    bundle: Path,
+    sizes: Sequence[Size] | None,
+    frames: int | None,
+    max_context: int | None = None,
+    embed_weights: bool = False,
 ) -> list[Job]:
     manifest = read_manifest(bundle)
     folder = bundle.absolute()  # The parser finds the weights from the ONNX file's path.
+    paths = {part: PartPaths.of(folder, manifest, part) for part in manifest["parts"]}
+    models = {part: read_model(paths[part].onnx) for part in paths}
     jobs = []
-    for name, part in manifest["parts"].items():
-        model = graph.read_model(folder / part["onnx"])
-        config, inputs = manifest["config"], graph.declared_inputs(model)
-        if manifest["model"] == "wan22":
-            refuse_max_context(max_context)
-            profiles = wan_profiles(config, inputs, sizes, frames)
-        else:
-            profiles = qwen_profiles(config, inputs, sizes, frames, max_context)
-        for profile in profiles:
+    for part, model in models.items():
+        shapes = _profiles(manifest, part, models, sizes, frames, max_context)
+        for profile in shapes:
             graph.check_volumes(model, profile.largest, profile.label)
-        jobs.append(
-            Job(
-                onnx=folder / part["onnx"],
-                engine=folder / f"{name}.engine",
-                timing_cache=folder / "timing.cache",
-                weight_bytes=manifest["files"][part["data"]],
-                profiles=profiles,
-                plugins=graph.plugin_ops(model),
-            )
-        )
+        total = sum(weight["bytes"] for weight in external_weights(model).values())
+        bound = sum(weight["bytes"] for weight in baking.bindings(model).values())
+        if embed_weights or bound < LARGE_PART_BYTES:
+            bound = 0
+        cache, plugins = folder / "timing.cache", graph.plugin_ops(model)
+        jobs.append(Job(paths[part], cache, shapes, plugins, total - bound, bound))
     return jobs
+
+
+def _profiles(
+    manifest: Manifest,
+    part: str,
+    models: dict[str, onnx.ModelProto],
+    sizes: Sequence[Size] | None,
+    frames: int | None,
+    max_context: int | None,
+) -> list[Profile]:
+    config, inputs = manifest["config"], graph.declared_inputs(models[part])
+    if manifest["model"] != "wan22":
+        return profiles.qwen_profiles(config, inputs, sizes, frames, max_context)
+    profiles.refuse_max_context(max_context)
+    if part == TEXT_ENCODER:
+        return []
+    for first, later in VAE_DECODER, VAE_ENCODER:
+        if part in (first, later):
+            starts = profiles.vae_profiles(config, graph.declared_inputs(models[first]), sizes)
+            if part == first:
+                return starts
+            own = profiles.vae_profiles(config, inputs, sizes)
+            return [_with_caches(*pair, models[first]) for pair in zip(own, starts, strict=True)]
+    return profiles.wan_profiles(config, inputs, sizes, frames)
+
+
+def _with_caches(profile: Profile, start: Profile, first: onnx.ModelProto) -> Profile:
+    """A VAE's later graph also takes the caches that its first graph gives."""
+    outputs = {value.name for value in first.graph.output}
+    shapes = profile.largest | {
+        name.removeprefix("next_"): graph.static_shape(name, kind)
+        for name, kind in graph.tensor_types(first, start.largest)
+        if name in outputs and name.startswith("next_")
+    }
+    return Profile(profile.label, shapes, shapes)

@@ -1,24 +1,29 @@
-"""Whether this machine can build a graph's plugins, found out before the long build starts."""
+"""Whether this machine can build an engine, found out before the long build starts."""
 
 from __future__ import annotations
 
-import ctypes
+import shutil
 from collections.abc import Collection
+from types import ModuleType
 
 from engines import toolchain
-from thor_trt import abi, library
+from engines.job import Job
+from thor_trt import abi
 from thor_trt.contracts import Op
 from thor_trt.errors import Error
+from thor_trt.runtime import host_memory
+from thor_trt.runtime.trt import installation
 
 
-def check_plugins(
-    tensorrt: toolchain.Version, ops: Collection[Op], *, allow_portable: bool
-) -> None:
+def check_plugin_support(trt: ModuleType) -> None:
     if toolchain.uses_rtx():
         raise Error(
             "TensorRT-RTX has no plugin layers. Unset THOR_TRT_BUILDER or export with --no-plugins."
         )
-    _check_major_version(tensorrt[0])
+    installation.check_plugin_library(trt)
+
+
+def check_tactics(ops: Collection[Op], *, allow_portable: bool) -> None:
     tactics, untuned = set(), set()
     for op in ops:
         node = abi.Node(op)
@@ -36,14 +41,18 @@ def check_plugins(
         )
 
 
-def _check_major_version(installed: int) -> None:
-    path = library.find("plugins")
-    try:
-        built_for = ctypes.CDLL(str(path)).thor_trt_tensorrt_major()
-    except (OSError, AttributeError) as error:
-        raise Error(f"cannot load {path} ({error}). Install thor-trt again.") from error
-    if built_for != installed:
+def check_memory(job: Job) -> None:
+    advice = "Close other programs."
+    if job.embeds_weights and job.plugins:
+        advice = "Close other programs, or build without --embed-weights."
+    host_memory.require(job.memory_bytes, f"building {job.paths.engine.name}", advice)
+
+
+def check_disk(job: Job) -> None:
+    folder = job.paths.engine.parent
+    free = shutil.disk_usage(folder).free
+    if free < job.baked_bytes:
         raise Error(
-            f"{path} was built for TensorRT {built_for}, and TensorRT {installed} is installed. "
-            f"Install thor-trt again with TENSORRT_ROOT set to a TensorRT {installed}."
+            f"{job.paths.engine.name} needs about {job.baked_bytes / 1e9:.1f} GB, and {folder} has "
+            f"{free / 1e9:.1f} GB free. Free some space, or move the bundle."
         )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from thor_trt.errors import Error
 from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS, cache_capacity
+from thor_trt.runtime.trt.records import Profile
 
 Shapes = dict[str, tuple[int, ...]]
 DeclaredShapes = Mapping[str, tuple[int | None, ...]]  # None stands for a dynamic dimension.
@@ -21,15 +21,6 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
-@dataclass(frozen=True)
-class Profile:
-    """The shapes of the dynamic inputs. TensorRT tunes for `largest`."""
-
-    label: str
-    smallest: Shapes
-    largest: Shapes
-
-
 def wan_profiles(
     config: Mapping[str, Any],
     inputs: DeclaredShapes,
@@ -38,8 +29,6 @@ def wan_profiles(
 ) -> list[Profile]:
     """One profile for each size, from a single frame up to `frames`. `config` is the manifest's."""
     frame_stride, height_stride, width_stride = config["vae_stride"]
-    _, patch_height, patch_width = config["patch"]
-    step = Size(width_stride * patch_width, height_stride * patch_height)
     if frames is None:
         frames = 121 if config["per_frame_timestep"] else 81  # As the models were trained.
     _check_frames(frames, frame_stride)
@@ -58,10 +47,29 @@ def wan_profiles(
         }
 
     profiles = []
-    for size in dict.fromkeys(sizes or _default_sizes(step)):
-        _check_size(size, step)
+    for size in _video_sizes(config, sizes):
         longest = shapes(size, (frames - 1) // frame_stride + 1)
         profiles.append(Profile(f"{size}, up to {frames} frames", shapes(size, 1), longest))
+    return profiles
+
+
+def vae_profiles(
+    config: Mapping[str, Any], inputs: DeclaredShapes, sizes: Sequence[Size] | None
+) -> list[Profile]:
+    """One profile for each size, without the caches. A call's frames do not depend on --frames."""
+    _, height_stride, width_stride = config["vae_stride"]
+    profiles = []
+    for size in _video_sizes(config, sizes):
+        dynamic = {
+            "latents": (1, None, 1, size.height // height_stride, size.width // width_stride),
+            "frames": (None, size.height, size.width, 3),
+        }
+        shapes = {
+            name: _resolve(name, inputs[name], shape, "Wan VAE")
+            for name, shape in dynamic.items()
+            if name in inputs
+        }
+        profiles.append(Profile(str(size), shapes, shapes))
     return profiles
 
 
@@ -96,6 +104,15 @@ def qwen_profiles(
 def refuse_max_context(max_context: int | None) -> None:
     if max_context is not None:
         raise Error("--max-context is for language models. Wan takes --size and --frames.")
+
+
+def _video_sizes(config: Mapping[str, Any], sizes: Sequence[Size] | None) -> list[Size]:
+    _, height_stride, width_stride = config["vae_stride"]
+    _, patch_height, patch_width = config["patch"]
+    step = Size(width_stride * patch_width, height_stride * patch_height)
+    for size in sizes or ():
+        _check_size(size, step)
+    return list(dict.fromkeys(sizes or _default_sizes(step)))
 
 
 def _default_sizes(step: Size) -> list[Size]:

@@ -1,25 +1,21 @@
-"""Finding TensorRT and a GPU, and what each TensorRT version needs."""
+"""Finding TensorRT, and what each TensorRT version needs."""
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 import importlib.util
 import os
 from types import ModuleType
 
 from thor_trt.errors import Error
+from thor_trt.runtime.trt import installation
+from thor_trt.runtime.trt.installation import HOW_TO_GET
 
 Version = tuple[int, int]
 
 OLDEST: Version = (10, 13)
 COMPILER_VARIABLE = "__LUNOWUD"
-
-_HOW_TO_GET = (
-    "On Jetson Thor, run `sudo apt install nvidia-jetpack` and make the virtual environment with "
-    "`--system-site-packages`, so that it sees JetPack's TensorRT. Elsewhere, run "
-    "`pip install tensorrt`. An engine runs only on the kind of machine that built it."
-)
+TACTICS_VARIABLE = "THOR_TRT_TACTICS"
 
 
 def uses_rtx() -> bool:
@@ -35,28 +31,21 @@ def is_installed() -> bool:
 
 
 def import_tensorrt() -> ModuleType:
+    if not uses_rtx():
+        return installation.import_tensorrt()
     try:
         return [importlib.import_module(name) for name in _modules()][-1]
     except (ImportError, OSError) as error:
-        advice = "Install thor-trt's `test` extra." if uses_rtx() else _HOW_TO_GET
-        raise Error(f"TensorRT cannot be imported ({error}). {advice}") from error
+        raise Error(
+            f"TensorRT-RTX cannot be imported ({error}). Install thor-trt's `test` extra."
+        ) from error
 
 
 def version(trt: ModuleType) -> Version:
     major, minor = (int(part) for part in trt.__version__.split(".")[:2])
     if (major, minor) < OLDEST and not uses_rtx():
-        raise Error(f"TensorRT {trt.__version__} is too old; 10.13 is the oldest. {_HOW_TO_GET}")
+        raise Error(f"TensorRT {trt.__version__} is too old; 10.13 is the oldest. {HOW_TO_GET}")
     return major, minor
-
-
-def has_gpu() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int()
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return not failed and count.value > 0
 
 
 def compiler_environment(tensorrt: Version) -> dict[str, str]:
@@ -79,6 +68,11 @@ def compiler_environment(tensorrt: Version) -> dict[str, str]:
     taken = {flag.partition("=")[0] for flag in own}
     words = [*(f"{key}={value}" for key, value in flags.items() if key not in taken), *own]
     return {COMPILER_VARIABLE: " ".join(words)} if words else {}
+
+
+def switches(tensorrt: Version) -> dict[str, str]:
+    """Every environment variable that changes what the builder makes."""
+    return compiler_environment(tensorrt) | {TACTICS_VARIABLE: os.environ.get(TACTICS_VARIABLE, "")}
 
 
 def _modules() -> list[str]:

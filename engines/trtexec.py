@@ -11,6 +11,7 @@ from engines.job import WORKSPACE_MIB, Job
 from engines.profiles import Shapes
 from thor_trt import library
 from thor_trt.errors import Error
+from thor_trt.runtime.host_memory import amount
 
 
 def script(jobs: Sequence[Job]) -> str:
@@ -27,7 +28,12 @@ def script(jobs: Sequence[Job]) -> str:
             plugins = str(library.find("plugins"))
         except Error:
             lines.append(f"# {plugins} is not built here; put its path on Thor in its place.")
-    lines += [_command(job, version, plugins) for job in jobs]
+    for job in jobs:
+        lines += [
+            f"# `engines build` needs {amount(job.memory_bytes)} of memory or more, with "
+            f"{job.describe_weights()}. trtexec embeds them all.",
+            _command(job, version, plugins),
+        ]
     return "\n".join(lines)
 
 
@@ -35,7 +41,12 @@ def _command(job: Job, version: toolchain.Version, plugins: str) -> str:
     # JetPack does not put trtexec on the PATH.
     program = shutil.which("trtexec", path="/usr/src/tensorrt/bin") or "trtexec"
     environment = toolchain.compiler_environment(version)
-    words = [program, f"--onnx={job.onnx}", f"--saveEngine={job.engine}", "--stronglyTyped"]
+    words = [
+        program,
+        f"--onnx={job.paths.onnx}",
+        f"--saveEngine={job.paths.engine}",
+        "--stronglyTyped",
+    ]
     if job.plugins:
         words.append(f"--dynamicPlugins={plugins}")
     for index, profile in enumerate(job.profiles):

@@ -13,9 +13,10 @@ from pathlib import Path
 from export.repository import abridge
 from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
+from thor_trt.runtime.trt import records
 
-# What `python -m engines build` leaves in a bundle. It goes when the bundle is replaced.
-_CACHES = ("*.engine", "timing.cache", ".building-*/*")
+# What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.
+_CACHES = ("*.engine", "*.engine.json*", "timing.cache", ".building-*/*")
 
 
 def gibibytes(size: float) -> str:
@@ -83,6 +84,7 @@ def staged(out: Path) -> Iterator[Path]:
                 clean_up()  # After an export that was killed.
                 new.mkdir()
                 yield new
+                records.carry_over(out, new)
                 for path in (*new.rglob("*"), new):
                     _flush(path)
                 check_destination(out)  # An export is long enough for this to have changed.

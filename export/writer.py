@@ -19,6 +19,7 @@ from export.repository import abridge
 from thor_trt import formats
 from thor_trt.bundle import PartFiles
 from thor_trt.errors import Error
+from thor_trt.runtime.trt.baking import bindings
 
 ALIGNMENT = 256
 
@@ -57,7 +58,9 @@ class Rounding:
             return weights.quantised(key)
         values = weights.tensor(key)
         with blaming(part, key):
-            if same_format and weight_format == "fp8":
+            if same_format and storage.in_blocks and isinstance(weights, QuantisedWeights):
+                matrix = weights.quantised(key)
+            elif same_format and weight_format == "fp8":
                 matrix = quantise.quantise_fp8(values, _OFF_GRID_LARGEST_CODE)
             elif self.scale_search and weight_format == "nvfp4":
                 matrix = quantise.quantise_nvfp4(values, scale_search=True)
@@ -98,6 +101,7 @@ def write_part(
     for target, (offset, length) in extents.items():
         _point_at(initializers[target], files["data"], offset, length)
     (folder / files["onnx"]).write_bytes(model.SerializeToString())
+    files["bindings"] = bindings(model)
     return files
 
 

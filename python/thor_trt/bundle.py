@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path, PurePosixPath
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from thor_trt.errors import Error
 
@@ -20,9 +20,20 @@ VAE_ENCODER = ("vae_encoder_first", "vae_encoder_next")  # Only in models that t
 TOKENIZER_NAME = "tokenizer.json"
 
 
+class Binding(TypedDict):
+    """A weight that an engine may take as an input of the same name."""
+
+    file: str
+    offset: int
+    bytes: int
+    dtype: str
+    shape: list[int]
+
+
 class PartFiles(TypedDict):
     onnx: str
     data: str
+    bindings: NotRequired[dict[str, Binding]]
 
 
 class Manifest(TypedDict):
@@ -65,7 +76,12 @@ _MODEL_SCHEMAS: dict[str, Any] = {
     },
     "qwen3-next": {
         "options": {"precision": str, "dense": str},
-        "config": {"max_positions": int, "stop_tokens": list},
+        "config": {
+            "max_positions": int,
+            "stop_tokens": list,
+            "sampling": dict,
+            "max_new_tokens": int,
+        },
         "parts": {"decoder": dict},
     },
 }
@@ -145,6 +161,9 @@ def _check_manifest(manifest: Any, path: Path) -> None:
     _check(manifest, _MODEL_SCHEMAS[manifest["model"]], "manifest")
     if manifest["model"] == "wan22" and TEXT_ENCODER in manifest["parts"]:
         _check(manifest, _WAN_PIPELINE_SCHEMA, "manifest")
+        channels = [float] * len(manifest["config"]["latents_std"])
+        statistics = dict.fromkeys(("latents_mean", "latents_std"), channels)
+        _check(manifest["config"], statistics, "manifest.config")
     for name, size in manifest["files"].items():
         _check(size, int, f"the size of {name}")
         if not stays_inside(name):

@@ -21,10 +21,15 @@ CONFIG = {
 }
 
 
-def write(folder, *, plugin=False, features=32, last_op="Relu"):
+def weight(features=32, seed=0):
+    """Small integers, so that products with others are exact in BF16."""
+    return np.random.default_rng(seed).integers(-3, 4, (features, 16)).astype(ml_dtypes.bfloat16)
+
+
+def write(folder, *, plugin=False, features=32, last_op="Identity", seed=0):
     """The layer maps each latent pixel's 16 channels to `features`."""
     nodes = [helper.make_node("Transpose", ["hidden_states"], ["x"], perm=[0, 2, 3, 4, 1])]
-    weight = np.ones((features, 16), ml_dtypes.bfloat16)
+    matrix = weight(features, seed)
     if plugin:
         attributes = {"has_bias": 0, "plugin_version": "1", "plugin_namespace": "thor_trt"}
         ends = ["x", "weight"], ["y"]
@@ -38,12 +43,13 @@ def write(folder, *, plugin=False, features=32, last_op="Relu"):
         nodes,
         "one layer",
         [helper.make_tensor_value_info("hidden_states", TensorProto.BFLOAT16, [1, 16, *"fhw"])],
-        [helper.make_tensor_value_info("sample", TensorProto.BFLOAT16, None)],
-        [numpy_helper.from_array(weight if plugin else weight.T, "weight")],
+        [helper.make_tensor_value_info("sample", TensorProto.BFLOAT16, [1, *"fhw", features])],
+        [numpy_helper.from_array(matrix if plugin else matrix.T, "weight")],
     )
     opsets = [helper.make_opsetid("", 22), helper.make_opsetid("thor_trt", 1)]
     part = {"onnx": "transformer.onnx", "data": "transformer.onnx.data"}
     folder.mkdir(exist_ok=True)
+    (folder / part["data"]).unlink(missing_ok=True)  # ONNX would append to it.
     onnx.save(
         helper.make_model(graph, opset_imports=opsets, ir_version=10),
         folder / part["onnx"],

@@ -109,7 +109,7 @@ def test_truncated_weights_are_refused_before_tensorrt_is_needed(tmp_path, fails
 def test_damaged_graph_is_refused(tmp_path, fails):
     path = bundles.write(tmp_path) / "transformer.onnx"
     path.write_bytes(b"\xff" * path.stat().st_size)
-    assert f"cannot read {path}" in fails(tmp_path)
+    assert f"{path} is damaged" in fails(tmp_path)
 
 
 def test_full_disk_is_refused_before_the_build(tmp_path, fails, monkeypatch):
@@ -130,20 +130,21 @@ def test_dry_run_needs_neither_tensorrt_nor_the_library(tmp_path, capsys, no_ten
     monkeypatch.setenv("THOR_TRT_LIBRARY_DIR", str(tmp_path))
     assert main(["build", str(bundles.write(tmp_path, plugin=True)), "--dry-run"]) == 0
     *notes, command = capsys.readouterr().out.splitlines()
-    assert [note[0] for note in notes] == ["#", "#"]
+    assert [note[0] for note in notes] == ["#", "#", "#"]
     assert {"--stronglyTyped", "--dynamicPlugins=libthor_trt_plugins.so"} < set(command.split())
 
 
 @pytest.mark.parametrize("name", ["out/wan22", "my model; $(x)", "-out"])
 def test_command_for_thor_parses_back(name, monkeypatch):
     asked = argparse.Namespace(size=[Size(64, 32)], frames=9, max_context=77)
+    asked.embed_weights, asked.allow_portable = True, False
     seen = []
     monkeypatch.setattr(cli, "build_from_args", lambda *arguments: seen.extend(arguments))
     path = Path(name)
     assert main(shlex.split(cli.build_command(path, asked))[3:]) == 0
     bundle, args = seen
     assert (bundle, args.size, args.frames, args.allow_portable) == (path, asked.size, 9, True)
-    assert args.max_context == 77
+    assert (args.max_context, args.embed_weights) == (77, True)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
     assert done.returncode == 0, done.stderr
     assert "FusedLinear runs on the sm90 tactic" in done.stdout
     assert "All 1 plugin nodes are plugin layers" in done.stdout
-    told = json.loads((with_plugin / "transformer.engine").read_text())
+    told = json.loads((with_plugin / "transformer.engine").read_bytes().partition(b"\n")[0])
     assert told["profiles"] == [
         {"hidden_states": [[1, 16, 1, 4, 8], [1, 16, 3, 4, 8], [1, 16, 3, 4, 8]]},
         {"hidden_states": [[1, 16, 1, 8, 4], [1, 16, 3, 8, 4], [1, 16, 3, 8, 4]]},
@@ -43,7 +43,7 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
     before = bundles.contents(with_plugin)
     printed = bundles.build(with_plugin, *options, "--dry-run", **libraries).stdout
     assert bundles.contents(with_plugin) == before
-    setting, program, *words = shlex.split(printed)
+    setting, program, *words = shlex.split(printed, comments=True)
     profiles = []
     for index, profile in enumerate(told["profiles"]):
         profiles.append(f"--profile={index}")
@@ -91,7 +91,7 @@ def test_timing_cache_is_carried_on_unless_tensorrt_rejects_it(tmp_path):
     cache = bundles.write(tmp_path) / "timing.cache"
     cache.write_bytes(b"from another GPU")
     assert "starting anew" in bundles.build(tmp_path, *SMALL).stdout
-    assert "starting anew" not in bundles.build(tmp_path, *SMALL).stdout
+    assert "starting anew" not in bundles.build(tmp_path, *SMALL, "--size", "32x32").stdout
     assert cache.read_bytes() == b"++"  # The stand-in adds one for each build.
 
 

@@ -12,7 +12,7 @@ import thor_trt
 from tests import exports
 from tests.gpu import needs_gpu
 from thor_trt import Error, definitions, native
-from thor_trt.runtime.cuda_graphs import CapturedRunner
+from thor_trt.runtime.cuda_graphs import Replayer
 from thor_trt.runtime.graph_runner import GraphRunner
 from thor_trt.runtime.torch_backends import read_model, read_weights
 
@@ -107,14 +107,14 @@ def test_replays_equal_plain_runs_with_new_data_and_shapes(variant):
 
     model, weights = opened(variant, "cuda")
     plain = GraphRunner(model, weights, native.run, "cuda")
-    captured = CapturedRunner(GraphRunner(model, weights, counted, "cuda"))
+    replayer, runner = Replayer(), GraphRunner(model, weights, counted, "cuda")
     small, large = (1, 2, 10), (5, 20, 20)
     calls = [(small, 0), (large, 0), (small, 0), (large, 2), (large, 1)]
     given = [inputs(variant, "cuda", size, seed, kept) for seed, (size, kept) in enumerate(calls)]
-    results = [captured(x)["sample"] for x in given]
+    results = [replayer.run(runner, x)["sample"] for x in given]
     for x, result in zip(given, results, strict=True):
         assert torch.equal(result, plain(x)["sample"])
-    assert len(launches) == 2 * 2 * 20  # A warm-up and a capture for each shape.
+    assert len(launches) == 2 * 2 * 20  # A plain run and a capture for each shape.
 
 
 @needs_gpu

@@ -162,7 +162,7 @@ def test_a_bundle_loads_after_a_move_and_a_change_of_directory(t2v, copy, monkey
 
 @pytest.mark.parametrize(
     ("backend", "message"),
-    [("tensorrt", "Use the backend 'cuda'"), ("cuda", "finds no GPU"), ("gpu", "use one of auto")],
+    [("tensorrt", "python -m engines build"), ("cuda", "finds no GPU"), ("gpu", "use one of auto")],
 )
 def test_a_backend_that_cannot_run_says_why(copy, no_gpu, backend, message):
     with pytest.raises(Error, match=message):

@@ -8,12 +8,13 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from engines import build, graph
+from engines import build, builder, graph
 from engines.job import Job
 from engines.planning import plan_jobs
 from engines.profiles import Profile, Size
 from tests import exports
 from tests.trt import driver, nvidia
+from thor_trt.runtime.onnx_files import read_model
 
 BUNDLES = {
     "t2v": ("t2v", "--precision", "nvfp4"),
@@ -40,7 +41,7 @@ class Exported:
 @functools.cache
 def load(name):
     first = plan_jobs(exports.bundle(*BUNDLES[name]), [Size(96, 64)], 9)[0]
-    model, (profile,) = graph.read_model(first.onnx), first.profiles
+    model, (profile,) = read_model(first.paths.onnx), first.profiles
     ends = (dict(graph.tensor_types(model, end)) for end in (profile.smallest, profile.largest))
     return Exported(first, model, *ends)
 
@@ -85,7 +86,7 @@ def model_of(exported, nodes, outputs):
 @pytest.fixture
 def folder(exported, tmp_path):
     """Holds the weights, for pieces of the graph."""
-    shutil.copy(f"{exported.job.onnx}.data", tmp_path)
+    shutil.copy(exported.job.paths.data, tmp_path)
     return tmp_path
 
 
@@ -156,13 +157,12 @@ def test_builder_accepts_everything_between_the_plugin_nodes(exported, folder, m
     )
     piece = dataclasses.replace(
         exported.job,
-        onnx=folder / "between.onnx",
-        engine=folder / "between.engine",
+        paths=dataclasses.replace(exported.job.paths, onnx=folder / "between.onnx"),
         timing_cache=folder / "timing.cache",
         profiles=[Profile("between", *ends)],
         plugins={},
     )
     monkeypatch.setenv("THOR_TRT_BUILDER", "rtx")
-    build.build_part(piece, (1, 0))
+    assert build._run_builder(piece, folder, (1, 0)) == 0
     assert len(model.graph.output) >= 4  # The patches, two modulations and the sample.
-    assert piece.engine.stat().st_size > 10_000
+    assert (folder / builder.ENGINE).stat().st_size > 10_000

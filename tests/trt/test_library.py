@@ -77,7 +77,8 @@ def test_stripped_library_exports_only_its_entry_points(name, entry_points, fold
 
 @nvidia.needs_lean
 def test_registry_loads_every_creator_as_the_builder_does_it(lean, folder):
-    code = "from engines.builder import load_plugins; load_plugins(trt)" + LIST_CREATORS
+    code = "from thor_trt.runtime.trt.installation import load_plugins\n"
+    code += "load_plugins(trt); load_plugins(trt)" + LIST_CREATORS
     done = nvidia.python(lean, code, THOR_TRT_LIBRARY_DIR=folder)
     assert (sorted(done.stdout.splitlines()), done.stderr) == (CREATORS, "")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,7 @@ class Graph(ABC):
         self.inputs = dict(inputs)
         self.outputs = dict(outputs)
         self.states = list(states)  # The inputs that a plugin can update in place.
+        self._checked_shapes: Shapes = {}
 
     def largest(self, size: str) -> int | None:
         """The most that the dynamic size of this name may be. Only an engine has a limit."""
@@ -104,6 +105,16 @@ class Graph(ABC):
         not that is asked for. On a GPU, the second call with the same shapes and states captures
         a CUDA graph, and later ones replay it.
         """
+        return self.bind(inputs, outputs, in_place=in_place)()
+
+    def bind(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        in_place: Collection[str] = (),
+    ) -> Callable[[], dict[str, DeviceArray]]:
+        """`run`, checked once for many calls. Between them, `Backend.copy` can refill inputs."""
         outputs = list(self.outputs if outputs is None else outputs)
         self._check_names(inputs, self.inputs, "input")
         self._check_names(outputs, self.outputs, "output")
@@ -119,10 +130,18 @@ class Graph(ABC):
                 f"{copied[0]} cannot be updated in place: it must be this backend's own array, "
                 f"of the type {self.inputs[copied[0]].dtype}."
             )
-        self.check({name: array.shape for name, array in arrays.items()})
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if shapes != self._checked_shapes:  # A decoder has about a hundred inputs.
+            self.check(shapes)
+            self._checked_shapes = shapes
         updated = {next_state(name): name for name in in_place}
-        results = self._run(arrays, [name for name in outputs if name not in updated], updated)
-        return {x: arrays[updated[x]] if x in updated else results[x] for x in outputs}
+        computed = [name for name in outputs if name not in updated]
+
+        def call() -> dict[str, DeviceArray]:
+            results = self._run(arrays, computed, updated)
+            return {x: arrays[updated[x]] if x in updated else results[x] for x in outputs}
+
+        return call
 
     @abstractmethod
     def _run(
@@ -143,13 +162,14 @@ class Backend(ABC):
 
     name: str
 
-    def __init__(self) -> None:
+    def __init__(self, parts: Collection[str]) -> None:
+        self.parts = list(parts)
         self._graphs: dict[str, Graph] = {}
 
     def open(self, part: str) -> Graph:
         """Loads the part, unless it is open already."""
         if part not in self._graphs:
-            self._graphs[part] = self._load(part)
+            self._graphs[part] = self._load(self._known(part))
         return self._graphs[part]
 
     def close(self, part: str) -> None:
@@ -183,6 +203,11 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all the work so far."""
+
+    def _known(self, part: str) -> str:
+        if part not in self.parts:
+            raise Error(f"the bundle has no part {part!r}; it has {', '.join(self.parts)}.")
+        return part
 
     @abstractmethod
     def _load(self, part: str) -> Graph: ...

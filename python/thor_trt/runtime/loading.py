@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from thor_trt import library
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
 
@@ -58,7 +61,8 @@ class _NoSuchPart(Error, KeyError):
 def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
     """The parts of the bundle in `folder`, each a function from named inputs to named outputs.
 
-    `backend` is "cuda", "reference" (PyTorch on the CPU) or "auto", which prints its choice.
+    `backend` is "tensorrt", "cuda", "reference" (PyTorch on the CPU) or "auto", which takes the
+    first of those that can run and prints its choice.
     """
     return Bundle(Path(folder).resolve(), *open_backend(folder, backend, "wan22"))
 
@@ -67,50 +71,65 @@ def open_backend(
     folder: str | os.PathLike[str], backend: str, model: str
 ) -> tuple[Manifest, Backend]:
     """The manifest of a bundle of `model` ("wan22" or "qwen3-next"), and what runs its parts."""
-    manifest, backend = open_bundle(folder, backend, model)
-    from thor_trt.runtime.torch_backends import TorchBackend
-
-    root = Path(folder).resolve()
-    parts = {name: root / files["onnx"] for name, files in manifest["parts"].items()}
-    return manifest, TorchBackend(backend, parts)
-
-
-def open_bundle(folder: str | os.PathLike[str], backend: str, model: str) -> tuple[Manifest, str]:
-    """The manifest of a bundle of `model`, and the backend that will run it."""
     if backend not in BACKENDS:
         raise Error(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}.")
     manifest = read_manifest(folder)
     if (found := manifest["model"]) != model:
         raise Error(f"{folder} holds a {found} model. Open it with {_ENTRIES[found]}.")
-    if backend == "tensorrt":
-        raise Error(
-            "this release builds TensorRT engines but does not run them from Python. "
-            "Use the backend 'cuda', which runs the same kernels, or run the engine with trtexec."
-        )
+    gc.collect()  # A backend and its graphs form a cycle, so one that was dropped may hold memory.
+    root = Path(folder).resolve()
+    if backend == "auto":
+        return manifest, _choose_backend(root, manifest)
     if backend == "cuda" and (obstacle := _why_not_cuda()):
         raise Error(f"the backend 'cuda' cannot run: {obstacle}")
-    return manifest, _choose_backend(manifest) if backend == "auto" else backend
+    return manifest, _create(backend, root, manifest)
 
 
-def _choose_backend(manifest: Manifest) -> str:
+def _create(backend: str, folder: Path, manifest: Manifest) -> Backend:
+    if backend == "tensorrt":
+        from thor_trt.runtime.trt.backend import TensorRtBackend
+
+        return TensorRtBackend(folder, manifest)
+    if not importlib.util.find_spec("torch"):
+        raise Error(f"the backend {backend!r} needs PyTorch. Install it, or use 'tensorrt'.")
+    from thor_trt.runtime.torch_backends import TorchBackend
+
+    parts = manifest["parts"].items()
+    return TorchBackend(backend, {name: folder / files["onnx"] for name, files in parts})
+
+
+def _choose_backend(folder: Path, manifest: Manifest) -> Backend:
+    if any(folder.glob("*.engine")):
+        try:
+            backend = _create("tensorrt", folder, manifest)
+        except Error as error:
+            _say(f"not using the bundle's engines: {error}")
+        else:
+            _say("using the backend 'tensorrt'.")
+            return backend
     obstacle = _why_not_cuda()
     if obstacle is None:
-        print("thor-trt: using the backend 'cuda'.", file=sys.stderr)
-        return "cuda"
+        _say("using the backend 'cuda'.")
+        return _create("cuda", folder, manifest)
     largest = max(manifest["files"][part["data"]] for part in manifest["parts"].values())
     if largest > _LARGEST_PART_FOR_CPU:
         raise Error(
             f"this model ({largest / 2**30:.1f} GiB a part) needs a GPU, but {obstacle} "
+            "With TensorRT, run `python -m engines build` on the bundle first. "
             "To run it on the CPU anyway, very slowly, ask for the backend 'reference'."
         )
-    print(f"thor-trt: using the backend 'reference' on the CPU, since {obstacle}", file=sys.stderr)
-    return "reference"
+    _say(f"using the backend 'reference' on the CPU, since {obstacle}")
+    return _create("reference", folder, manifest)
+
+
+def _say(message: str) -> None:
+    print(f"thor-trt: {message}", file=sys.stderr)
 
 
 def _why_not_cuda() -> str | None:
+    if not importlib.util.find_spec("torch"):
+        return "PyTorch is not installed."
     import torch
-
-    from thor_trt import library
 
     if not torch.cuda.is_available():
         return "PyTorch finds no GPU (it needs an NVIDIA GPU and a CUDA build of PyTorch)."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from thor_trt import contracts
+from thor_trt.bundle import Binding
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Port
 from thor_trt.runtime.context import next_state
@@ -23,6 +25,10 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise damaged(path, error) from None
     if not model.graph.output:
         raise damaged(path, "it holds no graph")
+    try:
+        external_weights(model), ports(model.graph.input), ports(model.graph.output)
+    except (KeyError, ValueError) as error:
+        raise damaged(path, f"a tensor's type or place is unreadable ({error})") from None
     return model
 
 
@@ -42,6 +48,26 @@ def ports(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
         )
         for name, tensor in tensors.items()
     }
+
+
+def external_weights(model: onnx.ModelProto) -> dict[str, Binding]:
+    weights = {}
+    for tensor in model.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            dtype = numpy_type(tensor.data_type)
+            weights[tensor.name] = Binding(
+                file=place.get("location", ""),
+                offset=int(place.get("offset", 0)),
+                bytes=math.prod(tensor.dims) * dtype.itemsize,
+                dtype=dtype.name,
+                shape=list(tensor.dims),
+            )
+    return weights
+
+
+def has_plugins(model: onnx.ModelProto) -> bool:
+    return any(node.domain == contracts.DOMAIN for node in model.graph.node)
 
 
 def states(graph: onnx.GraphProto) -> list[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,19 @@ from torch import Tensor
 
 from thor_trt import contracts, definitions, native
 from thor_trt.errors import Error
+from thor_trt.runtime import gpu_driver, host_memory
 from thor_trt.runtime.backend import Backend, Graph, OutOfMemory
-from thor_trt.runtime.cuda_graphs import CapturedRunner, Replayer
+from thor_trt.runtime.cuda_graphs import Replayer
 from thor_trt.runtime.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.initializers import read_external
-from thor_trt.runtime.onnx_files import damaged, ports, read_model, states
-from thor_trt.runtime.standard_ops import TORCH_TYPES
+from thor_trt.runtime.onnx_files import (
+    damaged,
+    external_weights,
+    has_plugins,
+    ports,
+    read_model,
+    states,
+)
 from thor_trt.runtime.torch_arrays import TorchArray, to_tensor, torch_type
 
 
@@ -29,10 +35,10 @@ class TorchBackend(Backend):
     """`name` is "reference" or "cuda". `parts` has the path of each part's ONNX file."""
 
     def __init__(self, name: str, parts: Mapping[str, Path] | None = None) -> None:
-        super().__init__()
+        super().__init__(parts or ())
         self.name = name
         self.device = "cuda" if name == "cuda" else "cpu"
-        self._parts = parts or {}
+        self._paths = parts or {}
         self._replayer = Replayer() if name == "cuda" else None
 
     def add(
@@ -47,7 +53,7 @@ class TorchBackend(Backend):
         With a `run_plugin` of the caller's, every call runs it and nothing is captured.
         """
         # A graph without plugins uploads indices as it runs, which a capture forbids.
-        capture = not run_plugin and any(n.domain == contracts.DOMAIN for n in model.graph.node)
+        capture = not run_plugin and has_plugins(model)
         run_plugin = run_plugin or (native.run if self.name == "cuda" else run_definition)
         self.close(part)
         replayer = self._replayer if capture else None
@@ -71,10 +77,12 @@ class TorchBackend(Backend):
             torch.cuda.synchronize()
 
     def _load(self, part: str) -> Graph:
-        if part not in self._parts:
-            raise Error(f"the bundle has no part {part!r}; it has {', '.join(self._parts)}.")
-        model = read_model(self._parts[part])
-        return self.add(part, model, read_weights(model, self._parts[part], self.device))
+        path = self._paths[part]
+        model = read_model(path)
+        if self.device == "cpu" or gpu_driver.shares_host_memory():
+            size = sum(weight["bytes"] for weight in external_weights(model).values())
+            host_memory.require(size, f"loading {path.name}")
+        return self.add(part, model, read_weights(model, path, self.device))
 
     def _unload(self, graph: _TorchGraph) -> None:
         graph.release()
@@ -158,35 +166,3 @@ def _memory_for(what: str) -> Iterator[None]:
         raise OutOfMemory(
             f"the GPU's free memory has no room for {what}. Free some, or ask for a smaller size."
         ) from None
-
-
-@dataclass(frozen=True)
-class Input:
-    dtype: torch.dtype
-    shape: tuple[int | str, ...]  # A dynamic size has a name.
-
-
-@dataclass(frozen=True)
-class LoadedGraph:
-    inputs: dict[str, Input]
-    device: str
-    run: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
-
-
-def open_graph(path: Path, backend: str) -> LoadedGraph:
-    run_plugin: RunPlugin
-    if backend == "cuda":
-        device, run_plugin = "cuda", native.run
-    else:
-        device, run_plugin = "cpu", definitions.run
-    model = read_model(path)
-    runner = GraphRunner(model, read_weights(model, path, device), run_plugin, device)
-    inputs = {value.name: _describe(value.type.tensor_type) for value in model.graph.input}
-    # A graph without plugins uploads the indices of its RoPE as it runs, which a capture forbids.
-    capture = backend == "cuda" and any(n.domain == contracts.DOMAIN for n in model.graph.node)
-    return LoadedGraph(inputs, device, CapturedRunner(runner) if capture else runner)
-
-
-def _describe(tensor: onnx.TypeProto.Tensor) -> Input:
-    shape = tuple(size.dim_param or size.dim_value for size in tensor.shape.dim)
-    return Input(TORCH_TYPES[tensor.elem_type], shape)

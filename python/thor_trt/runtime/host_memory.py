@@ -1,0 +1,36 @@
+"""Whether the system's memory has room. On Thor it is the GPU's memory too.
+
+CUDA's own figure leaves out the file cache, which is large after a model has been read and which
+the kernel gives up on demand. MemAvailable counts it.
+"""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from thor_trt.runtime.backend import OutOfMemory
+
+MEMINFO = Path("/proc/meminfo")
+
+logger = logging.getLogger(__name__)
+
+
+def require(size: int, what: str, advice: str = "Close other programs.") -> None:
+    """`size` is in bytes. A system with no /proc/meminfo is not checked."""
+    if not MEMINFO.exists():
+        return
+    lines = (line.split() for line in MEMINFO.read_text().splitlines())
+    kibibytes = {words[0]: int(words[1]) for words in lines}
+    available, free = kibibytes["MemAvailable:"] << 10, kibibytes["MemFree:"] << 10
+    if size > available:
+        raise OutOfMemory(
+            f"{what} needs at least {amount(size)} of memory, and {amount(available)} is "
+            f"available (MemAvailable). {advice}"
+        )
+    if size > free:
+        logger.info("%s takes %s from the file cache.", what, amount(size - free))
+
+
+def amount(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

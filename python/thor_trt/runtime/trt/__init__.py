@@ -1,0 +1,1 @@
+"""The backend `tensorrt`, and what it shares with `engines build`. Imports no torch."""

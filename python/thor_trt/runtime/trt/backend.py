@@ -1,0 +1,182 @@
+"""The backend `tensorrt`: a bundle's engines, with their weights and activation memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+
+from thor_trt.bundle import Binding, Manifest
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Backend, Graph, Port, Shapes
+from thor_trt.runtime.onnx_files import has_plugins, ports, read_model, states
+from thor_trt.runtime.trt import baking, installation, plan_file, records
+from thor_trt.runtime.trt.arrays import CudaArray, Pool
+from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, open_device
+from thor_trt.runtime.trt.executor import Executor
+
+
+class TensorRtBackend(Backend):
+    """Raises Error unless every part has an engine that suits the bundle and this machine."""
+
+    name = "tensorrt"
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        super().__init__(manifest["parts"])
+        self._paths = {part: records.PartPaths.of(folder, manifest, part) for part in self.parts}
+        self._records = {part: records.read(paths) for part, paths in self._paths.items()}
+        self._trt = installation.import_tensorrt()
+        self._device = open_device()
+        for part, record in self._records.items():
+            machine = installation.describe(self._trt, plugins="plugin library" in record.machine)
+            records.check_machine(self._paths[part], record, machine)
+        self._pool = Pool(self._device)
+        self._activations: Allocation | None = None
+
+    def check(self, part: str, shapes: Shapes) -> None:
+        self._profile(part, shapes)
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> CudaArray:
+        array = self._pool.empty(shape, np.dtype(dtype), f"an array of the shape {list(shape)}")
+        self._device.clear(array.address, array.size_bytes)
+        return array
+
+    def upload(self, array: Any, dtype: DTypeLike, *, name: str = "the array") -> CudaArray:
+        return self._pool.upload(array, np.dtype(dtype), name)
+
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
+    def _copy(self, destination: CudaArray, source: CudaArray) -> None:
+        self._device.copy(destination.address, source.address, source.size_bytes)
+
+    def _load(self, part: str) -> Graph:
+        trt, paths = self._trt, self._paths[part]
+        record = self._records[part] = records.read(paths)  # It may have been built again since.
+        model = read_model(paths.onnx)
+        bound = {} if record.embeds_weights else baking.bindings(model)
+        self._pool.trim()
+        size = paths.engine.stat().st_size + sum(weight["bytes"] for weight in bound.values())
+        self._device.require(size, f"loading {paths.engine.name}")
+        if has_plugins(model):
+            installation.load_plugins(trt)
+        engine = plan_file.deserialise(trt, paths.engine)
+        if engine is None:
+            reason = "was refused by TensorRT, whose messages are above"
+            raise records.Stale(paths, reason, record.options, delete_first=True)
+        inputs = ports(model.graph.input) | {
+            name: Port(np.dtype(weight["dtype"]), tuple(weight["shape"]))
+            for name, weight in bound.items()
+        }
+        outputs = ports(model.graph.output)
+        if reason := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
+            raise records.Stale(paths, reason, record.options, delete_first=True)
+        weights, addresses = self._read_weights(paths.onnx, bound)
+        executor = Executor(trt, self._device, engine, addresses, paths.engine.name)
+        self._activation_memory(engine.device_memory_size_v2)
+        return _EngineGraph(self, part, model, executor, weights, engine.device_memory_size_v2)
+
+    def _unload(self, graph: _EngineGraph) -> None:
+        self._device.synchronize()
+        graph.release()
+        self._activations = None  # The parts that remain may need less.
+        self._pool.trim()
+
+    def _read_weights(
+        self, onnx_path: Path, bound: Mapping[str, Binding]
+    ) -> tuple[Allocation, dict[str, int]]:
+        offsets, size = {}, 0
+        for name, weight in bound.items():
+            offsets[name] = size
+            size += weight["bytes"] + -weight["bytes"] % ALIGNMENT
+        memory = self._pool.allocate(size, f"the weights of {onnx_path.name}")
+        addresses = {name: memory.address + offset for name, offset in offsets.items()}
+        for name, address in addresses.items():
+            for chunk in baking.read_chunks(onnx_path, bound[name]):
+                self._device.copy(address, np.frombuffer(chunk, np.uint8).ctypes.data, len(chunk))
+                self._device.synchronize()
+                address += len(chunk)
+        return memory, addresses
+
+    def _activation_memory(self, size: int) -> Allocation:
+        """One block serves every part, since they all run on one stream."""
+        if self._activations is None or self._activations.size < size:
+            self._activations = None  # Freed before the larger one is made.
+            self._activations = self._pool.allocate(size, "the engine's activations")
+        return self._activations
+
+    def _profile(self, part: str, shapes: Shapes) -> int:
+        """The narrowest that takes the shapes, which is the one tuned nearest to them."""
+        profiles = self._records[self._known(part)].profiles
+        fitting = [index for index, profile in enumerate(profiles) if profile.takes(shapes)]
+        if profiles and not fitting:
+            refused = [name for name in shapes if not profiles[0].takes({name: shapes[name]})]
+            raise Error(
+                f"{part}.engine does not take {refused[0]} of the shape {list(shapes[refused[0]])}"
+                f". It was built for: {'; '.join(profile.label for profile in profiles)}. Use one "
+                "of those, or run `python -m engines build` with the --size, --frames or "
+                "--max-context that you need."
+            )
+        return min(fitting, key=lambda index: profiles[index].volume(), default=0)
+
+
+class _EngineGraph(Graph):
+    backend: TensorRtBackend
+
+    def __init__(
+        self,
+        backend: TensorRtBackend,
+        part: str,
+        model: onnx.ModelProto,
+        executor: Executor,
+        weights: Allocation,
+        activation_bytes: int,
+    ) -> None:
+        graph = model.graph
+        super().__init__(backend, ports(graph.input), ports(graph.output), states(graph))
+        self._part, self._activation_bytes = part, activation_bytes
+        self._loaded: tuple[Executor, Allocation] | None = executor, weights
+        self._last_shapes: Shapes | None = None
+        self._profile, self._output_shapes = 0, dict[str, tuple[int, ...]]()
+
+    def release(self) -> None:
+        self._loaded = None
+
+    def largest(self, size: str) -> int | None:
+        limits = (
+            shape[self.inputs[name].shape.index(size)]
+            for profile in self.backend._records[self._part].profiles
+            for name, shape in profile.largest.items()
+            if size in self.inputs[name].shape
+        )
+        return max(limits, default=None)
+
+    def check(self, shapes: Shapes) -> None:
+        super().check(shapes)
+        self.backend.check(self._part, shapes)
+
+    def _run(
+        self, inputs: Mapping[str, CudaArray], outputs: Sequence[str], updated: Mapping[str, str]
+    ) -> dict[str, CudaArray]:
+        if self._loaded is None:
+            raise Error("this part was closed. Open it again.")
+        backend, executor = self.backend, self._loaded[0]
+        shapes = {name: array.shape for name, array in inputs.items()}
+        if shapes != self._last_shapes:
+            profile = backend._profile(self._part, shapes)
+            self._output_shapes = executor.output_shapes(profile, shapes, list(self.outputs))
+            self._profile, self._last_shapes = profile, shapes
+        # An engine writes every output, wanted or not.
+        results = {
+            name: inputs[updated[name]]
+            if name in updated
+            else backend._pool.empty(shape, self.outputs[name].dtype, name)
+            for name, shape in self._output_shapes.items()
+        }
+        memory = backend._activation_memory(self._activation_bytes)
+        executor.run(self._profile, shapes, {**inputs, **results}, memory)
+        return results

@@ -1,0 +1,111 @@
+"""Enqueue an engine, and replay from CUDA graphs the calls that repeat."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Shapes
+from thor_trt.runtime.trt.arrays import CudaArray
+from thor_trt.runtime.trt.device import Allocation, Device
+
+_REMEMBERED_CALLS = 8
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Capture:
+    replay: Callable[[], None]
+    context: Any  # Changing a context breaks its graph, so each graph has one of its own.
+
+
+class Executor:
+    """Tensors are bound where they lie, so a call repeats when its shapes and addresses do.
+
+    `weights` has the addresses of the inputs that never change.
+    """
+
+    def __init__(
+        self, trt: ModuleType, device: Device, engine: Any, weights: Mapping[str, int], name: str
+    ) -> None:
+        self._trt, self._device, self._name = trt, device, name
+        self._engine, self._weights = engine, weights
+        self._context = self._new_context()
+        self._calls: dict[Hashable, _Capture | None] = {}  # Oldest first.
+        self._capturable = True
+        device.outlast(self)
+
+    def output_shapes(
+        self, profile: int, shapes: Shapes, names: Sequence[str]
+    ) -> dict[str, tuple[int, ...]]:
+        context = self._context
+        self._set_shapes(context, profile, shapes)
+        found = {name: tuple(context.get_tensor_shape(name)) for name in names}
+        for name, shape in found.items():
+            self._require(min(shape, default=1) > 0, f"work out the shape of {name}")
+        return found
+
+    def run(
+        self, profile: int, shapes: Shapes, tensors: Mapping[str, CudaArray], memory: Allocation
+    ) -> None:
+        """Does the work exactly once. `tensors` has the inputs and outputs, in a fixed order."""
+        key = (memory.address, *((array.address, array.shape) for array in tensors.values()))
+        repeats = key in self._calls and self._capturable
+        if capture := self._calls.pop(key, None):
+            capture.replay()
+        else:
+            context = self._new_context() if repeats else self._context
+            self._set_shapes(context, profile, shapes)
+            context.set_device_memory(memory.address, memory.size)
+            self._set_addresses(context, {name: array.address for name, array in tensors.items()})
+            # This run also does the set-up that follows a change, which a capture forbids.
+            self._require(self._enqueue(context), "run")
+            capture = self._capture(context) if repeats else None
+        self._calls[key] = capture
+        if len(self._calls) > _REMEMBERED_CALLS:
+            del self._calls[next(iter(self._calls))]
+
+    def _capture(self, context: Any) -> _Capture | None:
+        if replay := self._device.capture(functools.partial(self._enqueue, context)):
+            capture = _Capture(replay, context)
+            self._device.outlast(capture)
+            return capture
+        logger.warning("%s cannot be captured in a CUDA graph, so it runs without.", self._name)
+        self._capturable = False
+        self._device.synchronize()
+        return None
+
+    def _new_context(self) -> Any:
+        trt, engine = self._trt, self._engine
+        context = engine.create_execution_context(
+            trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        )
+        self._require(context is not None, "make an execution context")
+        self._set_addresses(context, self._weights)
+        return context
+
+    def _set_shapes(self, context: Any, profile: int, shapes: Shapes) -> None:
+        if context.active_optimization_profile != profile:
+            self._device.synchronize()
+            chosen = context.set_optimization_profile_async(profile, self._device.stream)
+            self._require(chosen, f"select profile {profile}")
+            self._set_addresses(context, self._weights)
+        for name, shape in shapes.items():
+            self._require(context.set_input_shape(name, tuple(shape)), f"take the shape of {name}")
+
+    def _set_addresses(self, context: Any, addresses: Mapping[str, int]) -> None:
+        for name, address in addresses.items():
+            self._require(context.set_tensor_address(name, address), f"bind {name}")
+
+    def _enqueue(self, context: Any) -> bool:
+        return bool(context.execute_async_v3(self._device.stream))
+
+    def _require(self, done: bool, action: str) -> None:
+        if not done:
+            raise Error(f"{self._name}: TensorRT could not {action}; its messages are above.")

@@ -1,0 +1,163 @@
+"""`<part>.engine.json`: what an engine was built from, for which shapes and on what machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from thor_trt.bundle import Manifest, read_manifest
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Shapes
+from thor_trt.runtime.trt import baking
+from thor_trt.runtime.trt.installation import checksum
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The shapes of the dynamic inputs. TensorRT tunes for `largest`."""
+
+    label: str
+    smallest: dict[str, tuple[int, ...]]
+    largest: dict[str, tuple[int, ...]]
+
+    def takes(self, shapes: Shapes) -> bool:
+        return all(
+            len(shape) == len(self.largest[name])
+            and all(map(_between, self.smallest[name], shape, self.largest[name]))
+            for name, shape in shapes.items()
+            if name in self.largest
+        )
+
+    def volume(self) -> int:
+        return sum(map(math.prod, self.largest.values()))
+
+
+@dataclass(frozen=True)
+class PartPaths:
+    onnx: Path
+    data: Path
+    engine: Path
+    record: Path
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, part: str) -> PartPaths:
+        files = manifest["parts"][part]
+        names = (files["onnx"], files["data"], f"{part}.engine", f"{part}.engine.json")
+        return cls(*(folder / name for name in names))
+
+    def stamps(self) -> list[list[int]]:
+        """While these stay the same, the files need not be hashed again."""
+        stats = (path.stat() for path in (self.onnx, self.data, self.engine))
+        return [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in stats]
+
+
+@dataclass(frozen=True)
+class Record:
+    """Two are equal if one's engine can stand for the other's."""
+
+    content_hash: str
+    embeds_weights: bool  # If not, the manifest's bindings are inputs of the engine.
+    profiles: list[Profile]
+    machine: dict[str, str]  # As `installation.describe` gives it.
+    switches: dict[str, str]  # The environment variables that steered the build.
+    options: list[str] = field(compare=False)  # Of `engines build`.
+    engine_checksum: str = field(default="", compare=False)
+    stamps: list[list[int]] = field(default_factory=list, compare=False)
+
+
+class Stale(Error):
+    """An engine must be built, or built again."""
+
+    def __init__(
+        self, paths: PartPaths, reason: str, options: Sequence[str], *, delete_first: bool = False
+    ) -> None:
+        command = build_command(paths.engine.parent, options)
+        advice = "Delete it, and run" if delete_first else "To build it, run"
+        super().__init__(f"{paths.engine.name} {reason}. {advice}:\n  {command}")
+
+
+def build_command(bundle: Path, options: Sequence[str]) -> str:
+    folder = f"./{bundle}" if str(bundle).startswith("-") else str(bundle)
+    return shlex.join(["python", "-m", "engines", "build", folder, *options])
+
+
+def write(paths: PartPaths, record: Record) -> None:
+    """The caller vouches that `record` describes the files as they are now."""
+    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)}
+    partial = paths.record.with_suffix(".json.partial")
+    partial.write_text(json.dumps(fields | {"stamps": paths.stamps()}) + "\n")
+    partial.replace(paths.record)
+
+
+def read(paths: PartPaths) -> Record:
+    """Raises Stale unless the engine is whole and holds what the bundle holds now."""
+    if not paths.engine.exists() and not paths.record.exists():
+        raise Stale(paths, "has not been built", [])
+    try:
+        record = _parse(paths.record.read_bytes())
+    except FileNotFoundError:
+        raise Stale(paths, f"has no {paths.record.name}, so its origin is unknown", []) from None
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise Stale(paths, f"has a damaged {paths.record.name} ({error})", []) from None
+    try:
+        if paths.stamps() == record.stamps:
+            return record
+        whole = checksum(paths.engine) == record.engine_checksum
+    except OSError as error:
+        raise Stale(paths, f"cannot be read ({error.strerror})", record.options) from None
+    if not whole:
+        raise Stale(paths, "is damaged, or is not the engine that was built", record.options)
+    if baking.content_hash(paths.onnx, embed_weights=record.embeds_weights) != record.content_hash:
+        raise Stale(paths, "was built from another graph or other weights", record.options)
+    return record
+
+
+def check_machine(paths: PartPaths, record: Record, machine: Mapping[str, str]) -> None:
+    for name, here in machine.items():
+        if (built := record.machine.get(name)) != here:
+            reason = f"was built with the {name} {built}, and this machine has {here}"
+            raise Stale(paths, reason, record.options)
+
+
+def carry_over(old: Path, new: Path) -> None:
+    """Links into the bundle `new` those engines of `old` that still match it."""
+    if not any(old.glob("*.engine.json")):
+        return
+    manifest = read_manifest(new)
+    for part in manifest["parts"]:
+        paths = PartPaths.of(new, manifest, part)
+        try:
+            for path in paths.engine, paths.record:
+                path.hardlink_to(old / path.name)
+            read(paths)
+        except (OSError, Stale):  # An engine is a cache, so the next build makes up for it.
+            for path in paths.engine, paths.record:
+                path.unlink(missing_ok=True)
+
+
+def _parse(text: bytes) -> Record:
+    fields = json.loads(text)
+    if (version := fields.pop("format_version")) != FORMAT_VERSION:
+        raise ValueError(f"it has format version {version}; this release reads {FORMAT_VERSION}")
+    fields["profiles"] = [
+        Profile(
+            str(profile["label"]),
+            {name: tuple(map(int, profile["smallest"][name])) for name in profile["largest"]},
+            {name: tuple(map(int, shape)) for name, shape in profile["largest"].items()},
+        )
+        for profile in fields["profiles"]
+    ]
+    fields["options"] = list(map(str, fields["options"]))
+    fields["machine"] = dict(fields["machine"].items())
+    return Record(**fields)
+
+
+def _between(low: int, size: int, high: int) -> bool:
+    return low <= size <= high

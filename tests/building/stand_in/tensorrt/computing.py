@@ -1,0 +1,51 @@
+"""An engine's work, by our graph runner, on the memory that was bound."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from thor_trt import native
+from thor_trt.runtime.graph_runner import GraphRunner
+from thor_trt.runtime.onnx_files import has_plugins
+from thor_trt.runtime.torch_arrays import torch_type
+from thor_trt.runtime.torch_backends import run_definition
+
+
+class Computation:
+    def __init__(self, model):
+        self._model, self._runners = model, {}
+
+    def run_on_cpu(self, tensors, updated):
+        self._run(tensors, updated, "cpu", run_definition)
+
+    def run_on_gpu(self, tensors, updated, memory, stream):
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+            # As on the backend `cuda`, a graph without plugins may upload as it runs.
+            if torch.cuda.is_current_stream_capturing() and not has_plugins(self._model):
+                return False
+            _bytes_at(*memory, "cuda").fill_(0xFF)
+            self._run(tensors, updated, "cuda", native.run)
+        return True
+
+    def _run(self, tensors, updated, device, run_plugin):
+        views = {
+            name: _bytes_at(address, math.prod(shape) * dtype.itemsize, device)
+            .view(torch_type(dtype))
+            .reshape(shape)
+            for name, (address, shape, dtype) in tensors.items()
+        }
+        key = frozenset(updated)
+        if key not in self._runners:
+            self._runners[key] = GraphRunner(self._model, {}, run_plugin, device, updated=updated)
+        for name, result in self._runners[key](views).items():
+            if name not in updated:
+                views[name].copy_(result)
+
+
+def _bytes_at(address, size, device):
+    interface = {"version": 2, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+    if device == "cuda":
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface)))

@@ -1,0 +1,52 @@
+"""Puts the stand-in TensorRT, and on a CPU the fake CUDA runtime, into this process."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from engines import build, builder, planning, preflight
+from engines.__main__ import main
+from tests.building.stand_in import tensorrt
+from tests.runtime.fake_cuda import FakeCuda
+from thor_trt import library
+from thor_trt.runtime import gpu_driver
+from thor_trt.runtime.trt import device
+
+
+def plugin_library(folder):
+    """The stand-in computes without it, so it need only say which TensorRT it is for."""
+    path = folder / "libthor_trt_plugins.so"
+    source = b"int thor_trt_tensorrt_major(void) { return 10; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, check=True)
+    return path
+
+
+def install(patch, plugins, *, fake_cuda=True):
+    """Gives the fake runtime, if there is one. Every part counts as large."""
+    find = library.find
+    patch.setattr(library, "find", lambda kind: plugins if kind == "plugins" else find(kind))
+    patch.setitem(sys.modules, "tensorrt", tensorrt)
+    patch.setattr(planning, "LARGE_PART_BYTES", 1)
+    patch.setattr(preflight, "check_tactics", lambda ops, allow_portable: None)
+    patch.setattr(build, "_run_builder", _build_here)
+    tensorrt.get_plugin_registry.cache_clear()
+    device.open_device.cache_clear()
+    if not fake_cuda:
+        return None
+    cuda = FakeCuda()
+    patch.setitem(sys.modules, "cuda.bindings.runtime", cuda)
+    patch.setattr(gpu_driver, "first_gpu", lambda: gpu_driver.Gpu("Fake (sm_110)", False))
+    return cuda
+
+
+def with_engines(bundle, folder, *options):
+    shutil.copytree(bundle, folder)
+    assert main(["build", os.fspath(folder), *options]) == 0
+    tensorrt.get_plugin_registry.cache_clear()  # As in a new process.
+    return folder
+
+
+def _build_here(job, scratch, version):
+    builder.build_engine(tensorrt, job, scratch)
+    return 0

@@ -1,0 +1,171 @@
+"""Whole models on the backend `tensorrt`, beside the backend whose arithmetic the stand-in uses."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from polygraphy.comparator import Comparator, DataLoader, SimpleCompareFunc
+
+import thor_trt
+from export.__main__ import main as export
+from tests import exports
+from tests.gpu import needs_gpu
+from tests.qwen import models
+from tests.runtime import stand_ins
+from tests.trt import nvidia
+from thor_trt import Error
+from thor_trt.polygraphy import PartRunner
+from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.onnx_files import read_model
+from thor_trt.runtime.torch_backends import read_weights
+from thor_trt.runtime.trt import device
+
+BF16 = "--precision", "bf16"
+VIDEO = {"width": 48, "height": 32, "frames": 13, "steps": 4, "guidance": 3, "seed": 0}
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8))
+QUESTION = [{"role": "user", "content": "Why?"}]
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, plugins):
+    """Engines for this module's tests, by model and by whether CUDA is fake."""
+    folders = {}
+
+    def build(model, fake_cuda=True):
+        if (model, fake_cuda) not in folders:
+            if model == "wan":
+                bundle = exports.bundle("i2v", *BF16)
+                options = "--size", "32x48", "--size", "48x32", "--frames", "13"
+            else:
+                bundle, options = models.bundle("next", *models.NVFP4), ("--max-context", "128")
+            with pytest.MonkeyPatch.context() as patch:
+                stand_ins.install(patch, plugins, fake_cuda=fake_cuda)
+                folder = tmp_path_factory.mktemp(model) / "bundle"
+                folders[model, fake_cuda] = stand_ins.with_engines(bundle, folder, *options)
+        return folders[model, fake_cuda]
+
+    return build
+
+
+@pytest.fixture
+def gpu(monkeypatch, plugins):
+    """The stand-in TensorRT on the real CUDA runtime. Gives a list that grows with each capture."""
+    stand_ins.install(monkeypatch, plugins, fake_cuda=False)
+    capture, replays = device.Device.capture, []
+    monkeypatch.setattr(
+        device.Device, "capture", lambda *given: replays.append(capture(*given)) or replays[-1]
+    )
+    return replays
+
+
+def conversation(folder, backend):
+    """Two turns, so that the second starts from a snapshot of the state."""
+    model = thor_trt.LanguageModel(folder, backend, max_context=128)
+    first = model.chat(QUESTION, max_new_tokens=12, temperature=0)
+    messages = [*QUESTION, {"role": "assistant", "content": "".join(first)}, *QUESTION]
+    second = model.chat(messages, max_new_tokens=4, temperature=0)
+    "".join(second)
+    assert len(first.tokens) == 12 and second.reused_tokens
+    return first.tokens, second.tokens, model.logits(range(5)).tolist()
+
+
+def test_a_video_equals_the_references(built, cuda):
+    ours, theirs = (thor_trt.WanPipeline(built("wan"), x) for x in ("auto", "reference"))
+    assert ours.backend == "tensorrt"
+    np.testing.assert_array_equal(*(x("a fox", image=PICTURE, **VIDEO) for x in (ours, theirs)))
+    assert cuda.counts["captures"]
+    with pytest.raises(Error, match="built for: 32x48"):
+        ours("a fox", image=PICTURE, **VIDEO | {"width": 64})
+
+
+def test_a_conversation_equals_the_references_and_its_steps_replay(built, cuda):
+    assert conversation(built("qwen"), "tensorrt") == conversation(built("qwen"), "reference")
+    assert cuda.counts["replays"] >= 9
+
+
+def test_parts_share_one_block_for_their_activations(built, cuda):
+    manifest, backend = open_backend(built("wan"), "tensorrt", "wan22")
+    files = [built("wan") / part["onnx"] for part in manifest["parts"].values()]
+    needs = {1000 * len(read_model(path).graph.node) for path in files}  # As the stand-in has it.
+    for part in manifest["parts"]:
+        backend.open(part)
+    blocks = [len(block) for block in cuda.allocations.values() if len(block) in needs]
+    assert blocks == [max(needs)] and len(needs) > 3
+
+
+def test_verify_takes_the_sizes_of_the_engines(built, cuda, capsys):
+    assert export(["verify", str(built("wan")), "--model", str(exports.checkpoint("i2v"))]) == 0
+    assert "ok   vae_decoder on tensorrt" in capsys.readouterr().out
+
+
+def test_the_manifest_lists_where_each_bound_weight_lies(built):
+    folder = built("qwen")
+    listed = json.loads((folder / "manifest.json").read_text())["parts"]["decoder"]["bindings"]
+    model = read_model(folder / "decoder.onnx")
+    weights = read_weights(model, folder / "decoder.onnx", "cpu")
+    for name, place in listed.items():
+        data = np.fromfile(folder / place["file"], np.uint8, place["bytes"], offset=place["offset"])
+        found = torch.from_numpy(data).view(getattr(torch, place["dtype"])).view(place["shape"])
+        assert torch.equal(found, weights.pop(name))
+    assert len(weights) == 1  # The embedding, which a standard node reads.
+    assert (folder / "decoder.engine").stat().st_size < sum(x["bytes"] for x in listed.values()) / 4
+
+
+def test_neither_pipeline_imports_torch(built, plugins):
+    code = f"""
+        import pathlib, pytest, thor_trt
+        from PIL import Image
+        from tests.runtime import stand_ins
+        stand_ins.install(pytest.MonkeyPatch(), pathlib.Path(sys.argv[1]))
+        video = thor_trt.WanPipeline(sys.argv[2])("a", image=Image.new("RGB", (9, 9)), **{VIDEO})
+        model = thor_trt.LanguageModel(sys.argv[3])
+        "".join(model.chat({QUESTION}, max_new_tokens=3))
+        print(video.shape, model.backend, "torch" in sys.modules)
+    """
+    done = nvidia.python("", code, plugins, built("wan"), built("qwen"), STAND_IN="zeros")
+    assert done.stdout.strip() == "(13, 32, 48, 3) tensorrt False"
+
+
+def test_polygraphy_sets_an_engine_beside_the_reference(built, cuda):
+    sizes = {"frames": 2, "height": 4, "width": 6, "text_tokens": 512}
+    pairs = (
+        ("transformer", "tensorrt"),
+        ("transformer", "reference"),
+        ("transformer_2", "reference"),
+    )
+    runners = [PartRunner(built("wan"), *pair, sizes=sizes) for pair in pairs]
+    results = Comparator.run(runners, DataLoader(iterations=2))
+    assert results[0][1][1]["sample"].shape == (1, 16, 2, 4, 6) and Comparator.validate(results)
+    exact = SimpleCompareFunc(atol=0, rtol=0)
+    assert Comparator.compare_accuracy(results, False, [(0, 1)], exact)
+    assert not Comparator.compare_accuracy(results, False, [(0, 2)], exact)
+    assert not cuda.allocations
+    with pytest.raises(Error, match="no dynamic size 'depth'; it has frames, height"):
+        PartRunner(built("wan"), *pairs[0], sizes={"depth": 1}).activate()
+
+
+@needs_gpu
+def test_on_a_gpu_a_conversation_equals_that_of_cuda(built, gpu):
+    folder = built("qwen", fake_cuda=False)
+    assert conversation(folder, "tensorrt") == conversation(folder, "cuda")
+    assert gpu and all(gpu)
+
+
+@needs_gpu
+def test_on_a_gpu_a_video_equals_that_of_cuda(built, gpu):
+    pipelines = (thor_trt.WanPipeline(built("wan", False), x) for x in ("tensorrt", "cuda"))
+    ours, theirs = (x("a fox", image=PICTURE, **VIDEO).astype(int) for x in pipelines)
+    assert np.abs(ours - theirs).max() <= 2 and any(gpu)  # cuDNN may choose by alignment.
+
+
+@needs_gpu
+def test_on_a_gpu_torch_tensors_pass_both_ways_with_no_copy(built, gpu):
+    _, backend = open_backend(built("qwen", fake_cuda=False), "tensorrt", "qwen3-next")
+    tensor = torch.randn(64, 32, device="cuda").bfloat16()
+    array = backend.upload(tensor, "bfloat16")
+    back = torch.from_dlpack(array)
+    assert back.data_ptr() == tensor.data_ptr() and torch.equal(back, tensor)
+    for view in tensor.T, tensor.flatten()[1:], tensor.float():
+        assert torch.equal(torch.from_dlpack(backend.upload(view, "bfloat16")), view.bfloat16())
