@@ -9,12 +9,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import Shapes
-from thor_trt.runtime.trt import baking
 from thor_trt.runtime.trt.installation import checksum
+
+if TYPE_CHECKING:
+    from thor_trt.runtime.backend import Shapes
 
 FORMAT_VERSION = 1
 
@@ -98,6 +100,8 @@ def write(paths: PartPaths, record: Record) -> None:
 
 def read(paths: PartPaths) -> Record:
     """Raises Stale unless the engine is whole and holds what the bundle holds now."""
+    from thor_trt.runtime.trt import baking  # It imports onnx, which `--help` must not wait for.
+
     if not paths.engine.exists() and not paths.record.exists():
         raise Stale(paths, "has not been built", [])
     try:
