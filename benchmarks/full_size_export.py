@@ -1,8 +1,9 @@
 """Exports one full-size A14B expert of random weights to NVFP4; reports time and peak memory.
 
-    python -m benchmarks.full_size_export [--layers N]
+    python -m benchmarks.full_size_export [--layers N] [--with-base]
 
-It needs 35 GiB in the temporary folder (TMPDIR) and has no peer, so it runs only on its own.
+It needs 35 GiB in the temporary folder (TMPDIR), and 11 more for the text encoder and the VAE. It
+has no peer, so it runs only on its own.
 """
 
 from __future__ import annotations
@@ -22,6 +23,9 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from export.destination import check_space, gibibytes
+from export.wan import miniature
+from export.wan.base import text_encoder_shapes, vae_shapes
+from export.wan.base_configs import parse_text_config, parse_vae_config
 from export.wan.config import CLASS_NAME, DEFAULTS, Config, tensor_shapes
 from export.wan.source import open_source
 from thor_trt import Error, formats
@@ -31,6 +35,14 @@ from thor_trt.contracts import Nvfp4SplitNFfn
 _MEMORY_LIMIT = 4 << 30
 _ERROR_LIMIT = 0.1  # NVFP4 rounds Gaussian values with a relative error of 0.095.
 _DISK_BYTES_PER_WEIGHT = 2.65  # The checkpoint and the bundle.
+_BASE_BYTES = 11 << 30
+_UMT5_XXL = {
+    "vocab_size": 256384,
+    "d_model": 4096,
+    "d_ff": 10240,
+    "num_layers": 24,
+    "num_heads": 64,
+}
 
 # The child reads its own peak: the one that `wait` reports would include ours from before `exec`.
 _EXPORT_THEN_SAVE_STATUS = """
@@ -45,15 +57,20 @@ sys.exit(status)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=DEFAULTS["num_layers"], metavar="N")
-    config = DEFAULTS | {"num_layers": parser.parse_args().layers}
+    parser.add_argument("--with-base", action="store_true", help="add UMT5-XXL and the VAE")
+    args = parser.parse_args()
+    config = DEFAULTS | {"num_layers": args.layers}
     weights = sum(map(math.prod, tensor_shapes(config).values()))
     with tempfile.TemporaryDirectory(prefix="thor-trt-") as folder:
         checkpoint, bundle = Path(folder, "checkpoint"), Path(folder, "bundle")
+        needed = int(weights * _DISK_BYTES_PER_WEIGHT) + _BASE_BYTES * args.with_base
         try:
-            check_space({checkpoint: int(weights * _DISK_BYTES_PER_WEIGHT)})
+            check_space({checkpoint: needed})
         except Error:
             parser.error(f"{tempfile.gettempdir()} is too small; set TMPDIR to a larger disk")
         _write_checkpoint(checkpoint, config)
+        if args.with_base:
+            weights += _write_base(checkpoint)
         seconds, peak = _export(checkpoint, bundle)
         size = sum(read_manifest(bundle)["files"].values())
         error = _last_matrix_error(checkpoint, bundle, config)
@@ -92,6 +109,37 @@ def _write_checkpoint(folder: Path, config: Config) -> None:
         part / "diffusion_pytorch_model.safetensors.index.json": {"weight_map": shards},
     }.items():
         path.write_text(json.dumps(content))
+
+
+def _write_base(folder: Path) -> int:
+    """Gives the count of weights. Export only copies them, so they are zeros, in sparse files."""
+    text = parse_text_config(_UMT5_XXL, "UMT5-XXL")
+    vae = parse_vae_config({"latents_mean": [0] * 16, "latents_std": [1] * 16}, "Wan2.1's VAE")
+    small = miniature.base()
+    tokenizer = json.loads(small.tokenizer)
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary += [[f"w{n}", -9.0] for n in range(len(vocabulary), text["vocab_size"])]
+    index = json.loads((folder / "model_index.json").read_text())
+    for name, content in {
+        "model_index.json": index | {"text_encoder": ["transformers"], "vae": ["diffusers"]},
+        "text_encoder/config.json": text,
+        "vae/config.json": vae,
+        "tokenizer/tokenizer.json": tokenizer,
+        "scheduler/scheduler_config.json": small.scheduler,
+    }.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    count = 0
+    for part, shapes in {"text_encoder": text_encoder_shapes(text), "vae": vae_shapes(vae)}.items():
+        entries, end = {}, 0
+        for key, shape in shapes.items():
+            start, end = end, end + 2 * math.prod(shape)
+            entries[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        header = json.dumps(entries).encode()
+        with (folder / part / "model.safetensors").open("wb") as file:
+            file.truncate(file.write(len(header).to_bytes(8, "little") + header) + end)
+        count += end // 2
+    return count
 
 
 def _export(checkpoint: Path, bundle: Path) -> tuple[float, int]:

@@ -109,7 +109,7 @@ def _read_tokenizer(repository: Repository, embedded_tokens: int) -> bytes:
     except Exception as error:  # The library raises nothing narrower.
         raise Error(f"{where} is not a tokenizer ({error}). Download it again.") from None
     tokenizer.no_padding()
-    if tokenizer.encode("").tokens != [_END_TOKEN]:
+    if tokenizer.encode("a").tokens[-1:] != [_END_TOKEN]:
         raise Error(f"{where} does not end a prompt with {_END_TOKEN}. Use UMT5's tokenizer.")
     if (tokens := max(tokenizer.get_vocab().values()) + 1) > embedded_tokens:
         raise Error(
