@@ -2,7 +2,7 @@
 //
 // E4M3 operands are widened to FP16 in registers, which is exact. K's next block loads during the
 // product with V, and V's during the product with K.
-#include "device/attention_schedule.cuh"
+#include "device/key_runs.cuh"
 #include "device/mma.cuh"
 
 namespace thor_trt {
@@ -17,18 +17,18 @@ struct Shared {
   uint8_t q[Tiles<kFormat>::kBytes];
   uint8_t k[kTilesPerBlock * Tiles<kFormat>::kBytes];
   uint8_t v[kTilesPerBlock * Tiles<kFormat>::kBytes];
+  KeyRuns::Queue runs[kThreads / kWarp];  // For VSA. Each warp works the same steps out.
 };
 
-// Starts to copy the tiles with these indices, which count through the heads.
-template <int kBytes, int kCount>
-__device__ void start_copy(uint8_t (&target)[kBytes], const HeadTiles& source,
-                           const uint32_t (&tiles)[kCount]) {
-  constexpr int kTileBytes = kBytes / kCount;
+// Starts to copy runs of 16 tokens. `run(i)` gives the i-th one's index, counted through the heads.
+template <Format kFormat, int kBytes, class Run>
+__device__ void start_copy(uint8_t (&target)[kBytes], const HeadTiles& source, Run run) {
+  constexpr int kRunBytes = Tiles<kFormat>::kBytes / kRunsPerTile;
 #pragma unroll
   for (int i = 0; i < kBytes; i += kThreads * kChunkBytes) {
-    const uint8_t* tile = source.data + uint64_t{tiles[i / kTileBytes]} * kTileBytes;
+    const uint8_t* tokens = source.data + uint64_t{run(i / kRunBytes)} * kRunBytes;
     copy_chunk_async(target + i + threadIdx.x * kChunkBytes,
-                     tile + i % kTileBytes + threadIdx.x * kChunkBytes);
+                     tokens + i % kRunBytes + threadIdx.x * kChunkBytes);
   }
   commit_copies();
 }
@@ -92,24 +92,33 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
   auto& shared = *dynamic_shared<Shared<kFormat>>();
   const Schedule<kVsa> schedule(attention);
   const int head = blockIdx.y, first_query = blockIdx.x * kTileTokens;
-  const int kept = schedule.kept(), steps = schedule.steps(kept);
-  const auto step_at = [&](int i) {
-    return schedule.step(head, first_query / schedule.kQueries, kept, i);
-  };
+  const int kept = schedule.kept();
+  auto next_step = [&] {
+    if constexpr (kVsa) {
+      return [runs = KeyRuns(attention, shared.runs[threadIdx.x / kWarp], head, blockIdx.x,
+                             kept)]() mutable { return runs.next(); };
+    } else {
+      return [&, index = 0]() mutable {
+        return schedule.step(head, first_query / schedule.kQueries, kept, index++);
+      };
+    }
+  }();
 
-  KeyStep step = step_at(0);
-  const uint32_t query_tile[] = {head * (attention.q.padded_tokens / kTileTokens) + blockIdx.x};
-  start_copy(shared.q, attention.q, query_tile);
-  start_copy(shared.k, attention.k, step.tiles);
+  auto step = next_step();
+  const uint32_t query_run =
+      head * (attention.q.padded_tokens / kRunTokens) + first_query / kRunTokens;
+  start_copy<kFormat>(shared.q, attention.q, [&](int i) { return query_run + i; });
+  start_copy<kFormat>(shared.k, attention.k, [&](int i) { return step.run(i); });
   RunningSoftmax softmax(schedule.score_unit(head));
   Outputs sums = {};
   float unit = step.value_scale;  // Of `sums`.
 
-  for (int i = 0; i < steps; ++i) {
-    const KeyStep next = step_at(min(i + 1, steps - 1));
+  for (bool last = false; !last;) {
+    last = step.last;
+    const auto next = last ? step : next_step();
     wait_for_copies<0>();
     __syncthreads();
-    start_copy(shared.v, attention.v, step.tiles);
+    start_copy<kFormat>(shared.v, attention.v, [&](int i) { return step.run(i); });
     Scores scores = {};
     score(shared, scores);
     const Floats<2> decay = softmax.raise_maxima(scores, step.valid);
@@ -122,7 +131,7 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
 
     wait_for_copies<0>();
     __syncthreads();
-    if (i + 1 < steps) start_copy(shared.k, attention.k, next.tiles);
+    if (!last) start_copy<kFormat>(shared.k, attention.k, [&](int i) { return next.run(i); });
     add_values(shared, weights, sums);
     step = next;
   }

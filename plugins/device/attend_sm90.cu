@@ -28,7 +28,7 @@ class MathGroup {
   // `group` counts within the stream.
   __device__ MathGroup(S& stream, int group) : stream_(stream), group_(group) {}
 
-  __device__ __forceinline__ void run(Work<S> work, int steps) {
+  __device__ __forceinline__ void run(Work<S> work) {
     if (group_ == 1) pass_turn();
     for (;; work.index += work.stride()) {
       const bool live = work.live();
@@ -36,7 +36,7 @@ class MathGroup {
       update_output();
       start_scores();
       start_values();
-      const Note note = stream_.notes[key_at_.stage];
+      const auto note = stream_.notes[key_at_.stage];
       finish_values();
       if constexpr (kFp8) add_block_sums();
       if (const Work<S> done{work.schedule, work.index - work.stride()}; done.index >= 0) {
@@ -52,7 +52,7 @@ class MathGroup {
       decay_ = softmax_.raise_maxima(scores_, note.valid);
       softmax_.template weigh<kFormat>(scores_, weights_);
 #pragma unroll 1
-      for (int i = 1; i < steps; ++i) step();
+      for (bool last = note.last; !__any_sync(kAllLanes, last);) last = step();
 
       if (threadIdx.x % kWarp == 0) stream_.queries.empty[query_at_.stage].arrive();
       query_at_.advance();
@@ -60,15 +60,17 @@ class MathGroup {
   }
 
  private:
-  __device__ __forceinline__ void step() {
+  // Whether it was the query block's last.
+  __device__ __forceinline__ bool step() {
     start_scores();
     // The output is brought up to date while the warp would otherwise wait for the scores. The
     // repeated wait only keeps the compiler from moving that work ahead of their start.
     stream_.keys.wait_full(key_at_);
     update_output();
     start_values();
-    const Note& note = stream_.notes[key_at_.stage];
-    const ValidKeys valid = note.valid;
+    const auto& note = stream_.notes[key_at_.stage];
+    const auto valid = note.valid;
+    const bool last = note.last;
     const float value_ratio = note.value_ratio;
     cute::warpgroup_wait<1>();
     wgmma::pin(scores_);
@@ -76,6 +78,7 @@ class MathGroup {
     if constexpr (kFp8) decay_ = {decay_[0] * value_ratio, decay_[1] * value_ratio};
     finish_values();
     softmax_.template weigh<kFormat>(scores_, weights_);
+    return last;
   }
 
   __device__ __forceinline__ void start_scores() {
@@ -109,13 +112,12 @@ class MathGroup {
   // Starts the product of the previous block's weights with its V.
   __device__ __forceinline__ void start_values() {
     Outputs& products = kFp8 ? block_sums_ : sums_;
-    const uint64_t v = wgmma::describe<Layout::kSlotBytes>(stream_.stages[key_at_.stage].v);
+    const uint64_t v = wgmma::describe_chunks(stream_.stages[key_at_.stage].v, Layout::kChunkPitch);
     wgmma::pin(sums_), wgmma::pin(products), wgmma::pin(weights_);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int byte = 0; byte < 2 * Layout::kSlotBytes; byte += wgmma::kDepthBytes) {
-      const uint32_t offset =
-          byte / Layout::kSlotBytes * Layout::kBytes + byte % Layout::kSlotBytes;
+      const uint32_t offset = Layout::slot_offset(0, byte / kChunkBytes);
       const uint32_t* w = weights_ + byte / wgmma::kDepthBytes * 4;
       wgmma::multiply<wgmma::Register128<kFormat>>(products, !kFp8 || byte > 0, w[0], w[1], w[2],
                                                    w[3], wgmma::advance(v, offset));
@@ -175,15 +177,18 @@ __global__ __launch_bounds__(kThreads, 1) __cluster_dims__(S::kCluster) void att
   if (group < kMathGroups) {
     cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
     if (const int stream = group / S::kGroups; stream < S::kPerBlock) {
-      MathGroup<S>(streams[stream], group % S::kGroups)
-          .run(Work<S>::first(schedule, stream), schedule.steps(kept));
+      MathGroup<S>(streams[stream], group % S::kGroups).run(Work<S>::first(schedule, stream));
     }
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kLoadRegisters>();
     const int warp = __shfl_sync(kAllLanes, threadIdx.x % kWarpgroup / kWarp, 0), stream = warp / 2;
     const auto work = Work<S>::first(schedule, stream);
     if (stream < S::kPerBlock && warp % 2 == 0) {
-      load_keys(attention, streams[stream], work, kept);
+      if constexpr (S::kVsa) {
+        load_key_runs(attention, streams[stream], work, kept);
+      } else {
+        load_key_blocks(attention, streams[stream], work, kept);
+      }
     } else if (stream < S::kPerBlock && threadIdx.x % kWarp == 0) {
       load_queries(attention, streams[stream], work);
     }

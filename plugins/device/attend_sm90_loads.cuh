@@ -1,14 +1,16 @@
 // The shared memory of Hopper's attention core, its division of work, and its loading warps.
 #pragma once
 
-#include "device/attention_schedule.cuh"
+#include "device/key_runs.cuh"
 #include "device/pipeline.cuh"
 
 namespace thor_trt::attend_sm90_parts {
 
 // What the softmax needs to know about a stage's keys.
+template <class Valid>
 struct alignas(16) Note {
-  ValidKeys valid;
+  Valid valid;
+  uint32_t last;      // Of its query block.
   float value_ratio;  // The previous step's value scale over this one's.
   float previous_value_scale;
   float score_unit;
@@ -32,9 +34,10 @@ struct KeyStream {
     Tile k[2], v[2];
   } stages[kStages];
   Tile q[kQueryStages][kGroups];
-  Note notes[kStages];
+  Note<std::conditional_t<kVsa, ValidRuns, ValidKeys>> notes[kStages];
   RingBarriers<kStages> keys;
   RingBarriers<kQueryStages> queries;
+  KeyRuns::Queue runs;  // For VSA's loading warp.
 };
 
 // A stream takes every so many query blocks, counted through the heads.
@@ -67,37 +70,34 @@ __device__ void load_queries(const Attention& attention, S& stream, Work<S> work
   }
 }
 
+// Each block of the cluster loads one of the two tiles for both.
 template <class S>
 __device__ void load_pair(typename S::Tile (&target)[2], const HeadTiles& source,
-                          const uint32_t (&tiles)[2], Barrier& full) {
+                          uint32_t first_tile, Barrier& full) {
   constexpr uint32_t kBytes = sizeof(target[0]);
-  if constexpr (S::kCluster == 2) {  // Each block loads one of the two for both.
-    const int rank = blockIdx.x % 2;
-    bulk_multicast(target[rank], source.data + uint64_t{tiles[0] + rank} * kBytes, kBytes, full,
-                   0b11);
-  } else {
-    bulk_copy(target[0], source.data + uint64_t{tiles[0]} * kBytes, kBytes, full);
-    bulk_copy(target[1], source.data + uint64_t{tiles[1]} * kBytes, kBytes, full);
-  }
+  const int rank = blockIdx.x % 2;
+  bulk_multicast(target[rank], source.data + uint64_t{first_tile + rank} * kBytes, kBytes, full,
+                 0b11);
 }
 
 template <class S>
-__device__ void load_keys(const Attention& attention, S& stream, Work<S> work, int kept) {
-  const int lane = threadIdx.x % kWarp, steps = work.schedule.steps(kept);
+__device__ void load_key_blocks(const Attention& attention, S& stream, Work<S> work, int kept) {
+  const int lane = threadIdx.x % kWarp;
   RingCursor<S::kStages> at;
   // The first step's V and the last step's K are stand-ins, whose products are dropped.
-  KeyStep previous{{0, 1}, {0, 0}, 1};
+  KeyStep previous{0, {0, 0}, 1, true};
 
   const auto load_step = [&](const KeyStep& step, float unit) {
     if (lane == 0) {
       auto& stage = stream.stages[at.stage];
       Barrier& full = stream.keys.full[at.stage];
       stream.keys.wait_empty(at);
-      stream.notes[at.stage] = {step.valid, __fdividef(previous.value_scale, step.value_scale),
+      stream.notes[at.stage] = {step.valid, step.last,
+                                __fdividef(previous.value_scale, step.value_scale),
                                 previous.value_scale, unit};
       full.arrive_expecting(sizeof(stage));
-      load_pair<S>(stage.k, attention.k, step.tiles, full);
-      load_pair<S>(stage.v, attention.v, previous.tiles, full);
+      load_pair<S>(stage.k, attention.k, step.first_tile, full);
+      load_pair<S>(stage.v, attention.v, previous.first_tile, full);
     }
     at.advance();
     previous = step;
@@ -105,12 +105,12 @@ __device__ void load_keys(const Attention& attention, S& stream, Work<S> work, i
 
   for (; work.live(); work.index += work.stride()) {
     const float unit = work.schedule.score_unit(work.head());
-    for (int first = 0; first < steps; first += kWarp) {
+    for (int first = 0; first < kept; first += kWarp) {
       // Each lane looks one step up, so that 32 steps share the latency.
       const auto mine = bit_cast<Words<4>>(
-          work.schedule.step(work.head(), work.query_block(), kept, min(first + lane, steps - 1)));
+          work.schedule.step(work.head(), work.query_block(), kept, min(first + lane, kept - 1)));
 #pragma unroll 1
-      for (int i = 0; i < min(kWarp, steps - first); ++i) {
+      for (int i = 0; i < min(kWarp, kept - first); ++i) {
         Words<4> step;
 #pragma unroll
         for (int word = 0; word < 4; ++word) step[word] = __shfl_sync(kAllLanes, mine[word], i);
@@ -119,6 +119,54 @@ __device__ void load_keys(const Attention& attention, S& stream, Work<S> work, i
     }
   }
   load_step(KeyStep(previous), 1);
+}
+
+// Lanes 0 to 7 have K's runs and lanes 8 to 15 V's, counted through the heads. Runs that follow
+// each other go in one copy.
+template <class S>
+__device__ void copy_runs(const Attention& attention, typename S::Stage& stage, uint32_t run,
+                          Barrier& full) {
+  constexpr uint32_t kBytes = S::Layout::kBytes / kRunsPerTile;
+  const int lane = threadIdx.x % kWarp;
+  const bool follows = __shfl_up_sync(kAllLanes, run, 1) + 1 == run && lane % kRunsPerStep != 0;
+  const uint32_t starts = __ballot_sync(kAllLanes, !follows);
+  if (lane < 2 * kRunsPerStep && !follows) {
+    const uint8_t* source = lane < kRunsPerStep ? attention.k.data : attention.v.data;
+    bulk_copy(reinterpret_cast<uint8_t*>(&stage) + lane * kBytes, source + uint64_t{run} * kBytes,
+              __ffs(starts >> (lane + 1)) * kBytes, full);
+  }
+}
+
+template <class S>
+__device__ void load_key_runs(const Attention& attention, S& stream, Work<S> work, int kept) {
+  const int lane = threadIdx.x % kWarp;
+  RingCursor<S::kStages> at;
+  RunStep previous{0, {}, 1, true};  // A stand-in, as above.
+
+  const auto load_step = [&](const RunStep& step, float unit) {
+    Barrier& full = stream.keys.full[at.stage];
+    if (lane == 0) {
+      stream.keys.wait_empty(at);
+      // A head's values have one scale.
+      stream.notes[at.stage] = {step.valid, step.last, 1, previous.value_scale, unit};
+      full.arrive_expecting(sizeof(stream.stages[0]));
+    }
+    __syncwarp();
+    copy_runs<S>(attention, stream.stages[at.stage],
+                 lane < kRunsPerStep ? step.own_run : previous.own_run, full);
+    at.advance();
+    previous = step;
+  };
+
+  for (; work.live(); work.index += work.stride()) {
+    const float unit = work.schedule.score_unit(work.head());
+    KeyRuns runs(attention, stream.runs, work.head(), work.query_block(), kept);
+#pragma unroll 1
+    do {
+      load_step(runs.next(), unit);
+    } while (!previous.last);
+  }
+  load_step(RunStep(previous), 1);
 }
 
 }  // namespace thor_trt::attend_sm90_parts

@@ -6,11 +6,15 @@
 
 namespace thor_trt {
 
-// The two tiles of K and V that one step of the softmax takes.
+// The two neighbouring tiles of K and V that one step of the softmax takes. For VSA see
+// key_runs.cuh.
 struct KeyStep {
-  uint32_t tiles[2];  // Counted through the heads.
+  uint32_t first_tile;  // Counted through the heads.
   ValidKeys valid;
   float value_scale;
+  uint32_t last;  // Of its query block.
+
+  __device__ uint32_t run(int index) const { return first_tile * kRunsPerTile + index; }
 };
 
 template <bool kVsa>
@@ -24,33 +28,26 @@ class Schedule {
   constexpr int key_blocks() const { return ceil_div(a_.keys, kVsa ? kTileTokens : kKeyBlock); }
   constexpr int batch_heads() const { return a_.layout.batch * a_.layout.heads; }
   __device__ int kept() const { return kept_count(a_.choice, key_blocks()); }
-  __device__ static int steps(int kept) { return kVsa ? (kept + 1) / 2 : kept; }
 
   __device__ float score_unit(int head) const {
     return a_.layout.format == Format::kE4m3 ? a_.q.scales[head] * a_.k.scales[head] : 1;
   }
 
-  __device__ KeyStep step(int head, int query_block, int kept, int index) const {
+  __device__ int chosen_block(int head, int query_block, int index) const {
     const int count = key_blocks();
-    const auto chosen = [&](int i) {
-      if (a_.choice.blocks)
-        i = a_.choice.blocks[(int64_t{head} * query_blocks() + query_block) * count + i];
-      return max(0, min(i, count - 1));
-    };
-    const uint32_t base = head * (a_.k.padded_tokens / kTileTokens);
-    const bool scaled = a_.layout.format == Format::kE4m3;
-    if constexpr (kVsa) {
-      const bool paired = 2 * index + 1 < kept;
-      const int first = chosen(2 * index), second = chosen(2 * index + paired);
-      return {{base + first, base + second},
-              ValidKeys(a_.grid.tile(first).size(), paired ? a_.grid.tile(second).size() : 0),
-              scaled ? a_.v.scales[head] : 1};
-    } else {
-      const int block = chosen(index), left = min(a_.keys - block * kKeyBlock, kKeyBlock);
-      return {{base + 2 * block, base + 2 * block + 1},
-              ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)),
-              scaled ? a_.v.scales[head * count + block] : 1};
-    }
+    if (a_.choice.blocks)
+      index = a_.choice.blocks[(int64_t{head} * query_blocks() + query_block) * count + index];
+    return max(0, min(index, count - 1));
+  }
+
+  __device__ KeyStep step(int head, int query_block, int kept, int index) const {
+    static_assert(!kVsa);
+    const int block = chosen_block(head, query_block, index);
+    const int left = min(a_.keys - block * kKeyBlock, kKeyBlock);
+    return {uint32_t(head) * (a_.k.padded_tokens / kTileTokens) + 2 * block,
+            ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)),
+            a_.layout.format == Format::kE4m3 ? a_.v.scales[head * key_blocks() + block] : 1,
+            index + 1 >= kept};
   }
 
   // Writes sums * factors for the warp's 16 queries from `first_query` on.

@@ -1,11 +1,14 @@
 // The 64-token tiles in which the attention cores find Q, K and V. A tile in global memory is
-// already the swizzled image that tensor cores read, so one linear copy loads it.
+// already the image that tensor cores read, so one linear copy loads it.
 #pragma once
 
 #include "device/attention.h"
 #include "device/numbers.cuh"
 
 namespace thor_trt {
+
+constexpr int kRunTokens = 16, kRunsPerTile = kTileTokens / kRunTokens;
+constexpr int kRunsPerStep = kKeyBlock / kRunTokens;
 
 template <Format kFormat>
 struct Tiles {
@@ -20,11 +23,12 @@ struct Tiles {
            (chunk % 8 ^ token % 8) * kChunkBytes;
   }
 
-  // V: transposed, a row of 64 tokens for each slot.
+  // V: transposed and not swizzled, so that it too can be cut between runs of 16 tokens. Each chunk
+  // of tokens has all its slots in a row.
   static constexpr int kSlotBytes = kTileTokens * kElementBytes;
+  static constexpr int kChunkPitch = kHeadWidth * kChunkBytes;
   __device__ static uint32_t slot_offset(uint32_t slot, uint32_t chunk) {
-    const uint32_t swizzle = kSlotBytes == 128 ? slot % 8 : slot / 2 % 4;
-    return slot * kSlotBytes + (chunk ^ swizzle) * kChunkBytes;
+    return chunk * kChunkPitch + slot * kChunkBytes;
   }
 
   // `head` counts through the batch.

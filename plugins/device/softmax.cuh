@@ -35,6 +35,22 @@ struct ValidKeys {
   }
 };
 
+// Likewise for a step's eight runs, a byte each.
+struct ValidRuns {
+  Words<2> counts;
+
+  __device__ bool all() const { return (counts[0] & counts[1]) == kRunTokens * 0x01010101u; }
+
+  __device__ void mask(Scores& scores) const {
+#pragma unroll
+    for (int i = 0; i < kScoreCount; ++i) {
+      const int key = i / 4 * 8 + i % 2, run = key / kRunTokens;
+      const int limit = (counts[run / 4] >> run % 4 * 8 & 0xff) - threadIdx.x % 4 * 2;
+      if (key % kRunTokens >= limit) scores[i] = -INFINITY;
+    }
+  }
+};
+
 // The softmax weights as the left operand of their product with V, four words per instruction.
 template <Format kFormat>
 using Weights = uint32_t[kScoreCount * element_bits(kFormat) / 32];
@@ -46,7 +62,8 @@ class RunningSoftmax {
 
   // Masks a block's missing keys and takes in its maxima. Gives the factor by which each row's
   // earlier sums shrink.
-  __device__ Floats<2> raise_maxima(Scores& scores, ValidKeys valid) {
+  template <class Valid>
+  __device__ Floats<2> raise_maxima(Scores& scores, Valid valid) {
     // The rare branch comes second so that the compiler keeps the maxima ahead of what follows.
     Floats<2> maxima = maxima_with(scores);
     if (!valid.all()) {

@@ -26,6 +26,12 @@ __device__ uint64_t describe(const void* shared, uint32_t group_bytes = 8 * kSwi
   return kLayout << 62 | uint64_t{group_bytes / kChunkBytes} << 32 | start;
 }
 
+// The same with no swizzle: a chunk of all the rows, then the next chunk `chunk_pitch` bytes on.
+__device__ inline uint64_t describe_chunks(const void* shared, uint32_t chunk_pitch) {
+  const uint32_t start = shared_address(shared) % (1 << 18) / kChunkBytes;
+  return uint64_t{8} << 32 | chunk_pitch / kChunkBytes << 16 | start;
+}
+
 __device__ inline uint64_t advance(uint64_t descriptor, uint32_t bytes) {
   const uint32_t low = static_cast<uint32_t>(descriptor) + bytes / kChunkBytes;
   return (descriptor & ~uint64_t{0xffffffff}) | low;

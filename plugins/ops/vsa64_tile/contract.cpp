@@ -6,7 +6,7 @@ namespace thor_trt {
 namespace vsa64_tile {
 namespace {
 
-constexpr int64_t kMaxIndexedSlots = 65535 * kTileTokens;  // A grid's second axis.
+constexpr int64_t kMaxIndexedSlots = 65535 * kBlockSlots;  // A grid's second axis.
 
 Signature signature(const Attributes& attributes) {
   std::vector<Port> inputs = head_sources::ports(attributes, count_tiled(attributes));

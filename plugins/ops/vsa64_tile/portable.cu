@@ -1,6 +1,5 @@
-// A block gathers 64 slots of one head of one operand: 256 bytes from each token, all in flight at
-// once, into 16 KiB of output in a row. Neighbouring blocks take neighbouring heads of those
-// tokens.
+// A block gathers 16 slots of one head of one operand: 256 bytes from each token, all in flight at
+// once, into 4 KiB of output in a row. Neighbouring blocks take neighbouring heads of those tokens.
 #include "device/head_rows.cuh"
 #include "device/launch.cuh"
 #include "ops/vsa64_tile/vsa64_tile.h"
@@ -8,18 +7,19 @@
 namespace thor_trt::vsa64_tile {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kAcross = kHeadWidth / 8, kDown = kThreads / kAcross, kRows = kTileTokens / kDown;
+constexpr int kThreads = 128;
+constexpr int kAcross = kHeadWidth / 8, kDown = kThreads / kAcross, kRows = kBlockSlots / kDown;
 
 template <bool kVectors>
 __global__ __launch_bounds__(kThreads) void vsa64_tile_kernel(const __grid_constant__ Args args) {
-  __shared__ int tokens[kTileTokens];
-  const int first_slot = blockIdx.y * kTileTokens,
-            slots = min(kTileTokens, args.slots - first_slot);
-  if (const int slot = threadIdx.x; slot < kTileTokens) {
-    tokens[slot] = slot >= slots       ? -1
-                   : args.source_index ? args.source_index[first_slot + slot]
-                                       : args.grid.token(args.grid.tile(blockIdx.y), slot);
+  __shared__ int tokens[kBlockSlots];
+  const int first_slot = blockIdx.y * kBlockSlots,
+            slots = min(kBlockSlots, args.slots - first_slot);
+  if (const int slot = first_slot + threadIdx.x; threadIdx.x < kBlockSlots) {
+    tokens[threadIdx.x] = slot >= args.slots  ? -1
+                          : args.source_index ? args.source_index[slot]
+                                              : args.grid.token(args.grid.tile(slot / kTileTokens),
+                                                                slot % kTileTokens);
   }
   __syncthreads();
 
@@ -45,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void vsa64_tile_kernel(const __grid_const
 void launch_portable(const Args& args, Stream stream) {
   bool vectors = true;
   for (int i = 0; i < args.operands; ++i) vectors &= args.sources[i].has_vectors();
-  const dim3 grid(args.operands * args.layout.heads, ceil_div(args.slots, kTileTokens),
+  const dim3 grid(args.operands * args.layout.heads, ceil_div(args.slots, kBlockSlots),
                   args.layout.batch);
   launch_kernel(vectors ? vsa64_tile_kernel<true> : vsa64_tile_kernel<false>, grid, kThreads, 0,
                 stream, args);

@@ -6,6 +6,8 @@
 
 namespace thor_trt::vsa64_tile {
 
+constexpr int kBlockSlots = 16;  // Of one head, per thread block.
+
 constexpr int kMaxOperands = 4;
 
 struct Args {

@@ -14,6 +14,7 @@ from thor_trt.formats import E4M3_MAX, round_to_e4m3
 
 PROBABILITY_SCALE = 256.0  # Moves softmax weights up into E4M3's normal range.
 SMALLEST_BOUND = 2.0**-30  # Keeps the ratio of two blocks' scales finite.
+RUN_KEYS = 16
 _SCORES_AT_ONCE = 2**26
 
 
@@ -49,11 +50,14 @@ def _attend_one(
     q: Tensor, k: Tensor, v: Tensor, sizes: Tensor, blocks: Tensor, arithmetic: str
 ) -> Tensor:
     """One block of queries [B, h, rows, 128] over its `blocks` [B, h, kept] of K and V."""
-    missing = torch.arange(k.shape[3], device=q.device) >= sizes[blocks].unsqueeze(-1)
-    k, v = (x.take_along_dim(blocks[..., None, None], 2).flatten(2, 3) for x in (k, v))
-    scores = (q @ k.mT / math.sqrt(HEAD_WIDTH)).masked_fill_(
-        missing.flatten(2).unsqueeze(2), -math.inf
-    )
+    slots = torch.arange(k.shape[3], device=q.device)
+    real = sizes[blocks].unsqueeze(-1)
+    # Runs of keys that hold nothing real take no place among the 128 keys of a step.
+    order = (slots // RUN_KEYS * RUN_KEYS >= real).flatten(2).int().argsort(stable=True)
+    missing = (slots >= real).flatten(2).gather(2, order)
+    keys = (blocks.unsqueeze(-1) * len(slots) + slots).flatten(2).gather(2, order)
+    k, v = (x.flatten(2, 3).take_along_dim(keys.unsqueeze(-1), 2) for x in (k, v))
+    scores = (q @ k.mT / math.sqrt(HEAD_WIDTH)).masked_fill_(missing.unsqueeze(2), -math.inf)
     scores = pad(scores, (0, -k.shape[2] % KEY_BLOCK), value=-math.inf).unflatten(
         -1, (-1, KEY_BLOCK)
     )
