@@ -18,6 +18,7 @@ def dual_gemm_case(
         **layer(randn, "fp8", outputs, inputs, 1, "up_"),
         "norm_weight": 1 + randn(inputs) / 4,
         "output_scale": torch.tensor([0.01], device=device),  # Low enough for some to saturate.
+        "input_bound": torch.tensor([2.0], device=device),  # Likewise.
     }
     tensors["up_global_scales"] *= 1.5
     return ordered(op, tensors)
@@ -25,5 +26,6 @@ def dual_gemm_case(
 
 EXAMPLES = {
     "swiglu": partial(dual_gemm_case, (1, 2), norm="rms"),
+    "calibrated-swiglu": partial(dual_gemm_case, has_input_bound=1),
     "geglu": partial(dual_gemm_case, activation="gelu", has_bias=1, output_format="fp8", parts=2),
 }

@@ -46,6 +46,18 @@ def test_fp8_output_saturates_and_is_within_one_step(tactic, tokens):
     torch.testing.assert_close(actual, expected, rtol=1 / 8, atol=4)
 
 
+def test_a_calibrated_bound_clips_the_rows():
+    op, inputs = dual_gemm_case(has_input_bound=1)
+    clipped = [inputs[0].clamp(-2, 2), *inputs[1:]]
+    assert not torch.equal(inputs[0], clipped[0])
+    assert torch.equal(definitions.run(op, inputs)[0], definitions.run(op, clipped)[0])
+
+
+@needs_gpu
+def test_a_calibrated_bound(tactic):
+    harness.check(case(300, norm="rms", has_input_bound=1), tactic)
+
+
 @needs_gpu
 def test_shards_do_not_change_the_bits(tactic):
     results = [harness.check(case(700, outputs=1800, shards=n), tactic) for n in (0, 1, 3, 100)]

@@ -15,6 +15,7 @@ Signature signature(const Attributes& attributes) {
     inputs.push_back({kUpPorts.bias, DType::kBFloat16});
   }
   if (attributes.choice("norm") == "rms") inputs.push_back({"norm_weight", DType::kFloat32});
+  if (attributes.integer("has_input_bound")) inputs.push_back({"input_bound", DType::kFloat32});
   const bool quantised = attributes.choice("output_format") == "fp8";
   if (quantised) inputs.push_back({"output_scale", DType::kFloat32});
   return {inputs, {{"y", quantised ? DType::kInt8 : DType::kBFloat16}}};
@@ -34,6 +35,7 @@ void check(const Call& call) {
   call.require_shape(kUpPorts.weight, {outputs, columns});
   check_weight(call, kUpPorts, Format::kE4m3, columns);
   if (has_norm) call.require_shape("norm_weight", {columns});
+  if (call.find("input_bound")) call.require_shape("input_bound", {1});
   if (call.find("output_scale")) call.require_shape("output_scale", {1});
 }
 
@@ -46,6 +48,7 @@ const Op& fp8_dual_gemm_op() {
       {
           {"activation", "silu", {"silu", "gelu"}},
           {"has_bias", 0},
+          {"has_input_bound", 0},
           {"norm", "none", {"none", "rms"}},
           {"epsilon", 1e-6f},
           {"output_format", "bf16", {"bf16", "fp8"}},

@@ -15,6 +15,7 @@ QuantiseRows take_rows(const Call& call, Workspace& workspace) {
   QuantiseRows rows;
   rows.x = x.data;
   if (call.find("norm_weight")) rows.norm = rms_norm(call);
+  rows.bound = call.data<float>("input_bound");
   rows.out = take_matrix(workspace, Format::kE4m3, x.rows, x.columns);
   rows.row_scales = workspace.take<float>(x.rows);
   return rows;

@@ -20,6 +20,7 @@ class Fp8DualGemm:
 
     activation: Literal["silu", "gelu"] = "silu"  # GELU is tanh's.
     has_bias: int = 0
+    has_input_bound: int = 0  # As in `FusedLinear`.
     norm: Literal["none", "rms"] = "none"
     epsilon: float = 1e-6
     output_format: Literal["bf16", "fp8"] = "bf16"
@@ -35,6 +36,8 @@ class Fp8DualGemm:
             ports |= {"gate_bias": "bfloat16", "up_bias": "bfloat16"}
         if self.norm == "rms":
             ports["norm_weight"] = "float32"
+        if self.has_input_bound:
+            ports["input_bound"] = "float32"
         if self.output_format == "fp8":
             ports["output_scale"] = "float32"
         return ports

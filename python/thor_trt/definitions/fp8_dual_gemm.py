@@ -19,7 +19,8 @@ def fp8_dual_gemm(
     if op.norm == "rms":
         x = rms_norm(x, tensors["norm_weight"], op.epsilon)
     gate, up = (
-        linear(x, tensors, "fp8", arithmetic, prefix, has_gemv=True) for prefix in ("gate_", "up_")
+        linear(x, tensors, "fp8", arithmetic, prefix, tensors.get("input_bound"), has_gemv=True)
+        for prefix in ("gate_", "up_")
     )
     y = (gelu(gate) if op.activation == "gelu" else torch.nn.functional.silu(gate)) * up
     if op.output_format == "bf16":
