@@ -75,8 +75,8 @@ def test_4096_single_steps_keep_a_slow_decay():
     case = plain_case(4096, heads=(1, 2), device="cuda")
     set_rule(case, g=-1e-3, beta=0.02)
     expected = definitions.run(*case)
-    # The decay's last bit counts a thousand times. A 16-bit state would be off by 4e-3 or more.
-    assert_same_results(stateful.run_in_pieces(case, [1] * 4096), expected, 5e-4)
+    # A 16-bit state would be off by 4e-3 or more.
+    assert_same_results(stateful.run_in_pieces(case, [1] * 4096), expected, RECURRENT_ERROR)
     assert_same_results(stateful.run(case), expected)
 
 

@@ -1,6 +1,7 @@
 """Our host runs the plugin library on real data. On a GPU it needs only prebuilt binaries."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -8,8 +9,13 @@ import torch
 from tests.gpu import needs_gpu
 from tests.ops import cases, harness
 from tests.ops.cases import attention_case, ffn_case, linear_case, named
+from tests.ops.fp8_dual_gemm_cases import dual_gemm_case
+from tests.ops.fused_moe_cases import assert_moe_matches, moe_case
+from tests.ops.gated_attention_cases import gated_attention_case
+from tests.ops.gated_delta_net_cases import delta_case
+from tests.ops.stateful import relative_error
 from tests.trt import driver
-from thor_trt import Error, abi, library
+from thor_trt import Error, abi, contracts, definitions, library
 
 GRIDS = (1, 1, 1, 1), (1, 2, 9, 7), (1, 3, 14, 13)  # The smallest, the optimum and the largest.
 CASES = {
@@ -30,6 +36,13 @@ CASES = {
     "mxfp8-attention": cases.mxfp8_attention_case,
     "vsa-tile": cases.vsa_tile_case,
     "vsa-attention": functools.partial(cases.vsa_attention_case, kept=3, output_blocks=1),
+    "dual-gemm": functools.partial(dual_gemm_case, norm="rms"),
+    "moe": moe_case,
+    "delta-net": lambda grid: delta_case((math.prod(grid),)),
+    # The caches start empty, since only their valid part reaches a separate output.
+    "gated-attention": lambda grid: gated_attention_case(
+        (math.prod(grid),), (0,), capacity=math.prod(grid)
+    ),
 }
 
 
@@ -79,8 +92,13 @@ def test_plugin_matches_its_definition(make_case, tmp_path):
         pytest.skip(str(error))
     if not (binaries / "trt_host").exists():
         pytest.skip("needs THOR_TRT_LIBRARY_DIR to name a build made with -DTHOR_TRT_TESTS=ON")
-    for result in results(binaries, make_case, tmp_path):
-        harness.assert_matches(*result)
+    for op, inputs, outputs, arithmetic in results(binaries, make_case, tmp_path):
+        if isinstance(op, contracts.FusedMoe):
+            assert_moe_matches(op, inputs, outputs[0])
+        else:
+            harness.assert_matches(op, inputs, outputs, arithmetic)
+        if isinstance(op, contracts.GatedDeltaNet | contracts.GatedAttention):
+            assert max(map(relative_error, outputs[1:], definitions.run(op, inputs)[1:])) < 2e-3
 
 
 @pytest.mark.parametrize("make_case", CASES.values(), ids=CASES)
