@@ -80,9 +80,9 @@ def write_tokenizer(folder: Path, source: Source) -> None:
         (folder / TOKENIZER_NAME).write_bytes(source.base.tokenizer)
 
 
-def pipeline_config(source: Source) -> WanPipelineConfig | None:
+def pipeline_config(source: Source) -> Mapping[str, object]:
     if not source.base:
-        return None
+        return {}
     is_miniature = source.origin["kind"] == "miniature"
     size, frames, fps = _DEFAULT_VIDEOS["miniature" if is_miniature else source.architecture]
     return WanPipelineConfig(

@@ -167,7 +167,7 @@ def _runtime_config(source: Source, options: Options) -> dict[str, Any]:
         "per_frame_timestep": source.per_frame_timestep,
         "text_tokens": TEXT_TOKENS,
         "preset": dataclasses.asdict(PRESETS[options.preset]) if options.preset else None,
-        **(pipeline_config(source) or {}),
+        **pipeline_config(source),
     }
 
 

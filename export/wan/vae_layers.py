@@ -33,9 +33,13 @@ def picture_sizes(zoom: int) -> tuple[str, ...]:
     return tuple(side if zoom == 1 else f"{zoom}*{side}" for side in ("height", "width"))
 
 
+def _cache_shape(x: Video, frames: int) -> list[int | str]:
+    """Channels last, the layout in which GPUs convolve."""
+    return [1, frames, *picture_sizes(x.zoom), x.channels]
+
+
 class VaeLayers:
-    """`first` is for a video's first frame, which has zeros for a past and is never resampled
-    in time."""
+    """A video's `first` frame has zeros for a past, and is never resampled in time."""
 
     def __init__(self, graph: GraphBuilder, first: bool) -> None:
         self.graph, self.first = graph, first
@@ -175,19 +179,16 @@ class VaeLayers:
         if self.first:
             joined = self._pad_time(x, frames)
         else:
-            shape = (1, frames, *picture_sizes(x.zoom), x.channels)
-            past = graph.input(f"cache.{self._caches}", BF16, shape)
+            past = graph.input(f"cache.{self._caches}", BF16, _cache_shape(x, frames))
             joined = graph.add("Concat", graph.transpose(past, *CHANNELS_FIRST), x.name, axis=_TIME)
         longer = replace(x, name=joined, frames=frames + x.frames)
         self._keep(longer, x.frames, frames)
         return longer
 
     def _keep(self, x: Video, start: int, frames: int) -> None:
-        """Caches are channels last, the layout in which GPUs convolve."""
         graph = self.graph
         kept = graph.transpose(graph.slice(x.name, _TIME, start, start + frames), *CHANNELS_LAST)
-        shape = (1, frames, *picture_sizes(x.zoom), x.channels)
-        graph.output(f"next_cache.{self._caches}", kept, shape)
+        graph.output(f"next_cache.{self._caches}", kept, _cache_shape(x, frames))
         self._caches += 1
 
     def _pad_time(self, x: Video, frames: int) -> str:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from thor_trt.bundle import TEXT_ENCODER, TOKENIZER_NAME, Manifest, wan_pipeline_config
 from thor_trt.errors import Error
-
-if TYPE_CHECKING:
-    from thor_trt.runtime.backend import Backend
+from thor_trt.runtime.backend import Backend
 
 logger = logging.getLogger(__name__)
 

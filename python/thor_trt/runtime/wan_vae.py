@@ -13,16 +13,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
 from thor_trt.bundle import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
 from thor_trt.errors import Error
-
-if TYPE_CHECKING:
-    from thor_trt.runtime.backend import Backend
+from thor_trt.runtime.backend import Backend, DeviceArray
 
 _NEXT = "next_"
 _BF16_MAGNITUDE, _BF16_INFINITY = 0x7FFF, 0x7F80
@@ -68,7 +65,8 @@ class Vae:
         self, parts: tuple[str, str], source: str, chunks: Iterable[np.ndarray], result: str
     ) -> Iterator[np.ndarray]:
         """Yields one call late, so that the caller's work on a result overlaps the next call."""
-        cache, waiting = {}, None
+        cache: dict[str, DeviceArray] = {}
+        waiting = None
         for index, chunk in enumerate(chunks):
             outputs = self._backend.open(parts[index > 0]).run({source: chunk, **cache})
             cache = {name.removeprefix(_NEXT): x for name, x in outputs.items() if name != result}
