@@ -112,7 +112,8 @@ def _video_sizes(config: Mapping[str, Any], sizes: Sequence[Size] | None) -> lis
     step = Size(width_stride * patch_width, height_stride * patch_height)
     for size in sizes or ():
         _check_size(size, step)
-    return list(dict.fromkeys(sizes or _default_sizes(step)))
+    own = [Size(*config["default_size"])] if "default_size" in config else []  # The miniature's.
+    return list(dict.fromkeys(sizes or [*_default_sizes(step), *own]))
 
 
 def _default_sizes(step: Size) -> list[Size]:
