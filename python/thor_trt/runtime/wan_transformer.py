@@ -48,7 +48,7 @@ class WanTransformer:
                 f"hidden_states has a batch of {batch} and encoder_hidden_states of "
                 f"{text.shape[0]}; give one text for each latent."
             )
-        batched = (latents, self._timesteps(timestep.numpy(), batch, grid), text)
+        batched: list[Any] = [latents, self._timesteps(timestep.numpy(), batch, grid), text]
         shared = {}
         if "kept_blocks" in self._graph.inputs:
             shared["kept_blocks"] = [self._kept_blocks(inputs.get("kept_blocks"), grid)]

@@ -82,7 +82,7 @@ def choose_sampling(
     usual_steps, scales = (
         _ONE_EXPERT if boundary is None else _TWO_EXPERTS.get(config["variant"], _ONE_EXPERT)
     )
-    steps = (chosen.steps or usual_steps) if steps is None else whole_number("steps", steps)
+    steps = whole_number("steps", (chosen.steps or usual_steps) if steps is None else steps)
     if not 1 <= steps <= TRAINING_TIMESTEPS:
         raise Error(f"steps must be from 1 to {TRAINING_TIMESTEPS}, not {steps}.")
     if (guidance := chosen.guidance if guidance is None else guidance) is not None:
