@@ -20,7 +20,8 @@ from thor_trt.contracts import Shape, WeightFormat
 from thor_trt.errors import Error
 
 _FP8_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
-_FP8_PARTS = (*_FP8_SCALES, "input_scale", "scale_input", "comfy_quant")
+_INPUT_SCALES = ("input_scale", "scale_input", "activation_scale")
+_FP8_PARTS = (*_FP8_SCALES, *_INPUT_SCALES, "comfy_quant")
 _NVFP4_SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "alpha")
 _NVFP4_PARTS = (*_NVFP4_SCALES, "input_scale", "input_global_scale", "input_absmax", "comfy_quant")
 _NVFP4_RANGE = formats.E2M1_MAX * formats.E4M3_MAX
@@ -125,7 +126,7 @@ class StoredTensor:
             return self._scalar("input_absmax") or None
         if "input_global_scale" in self.parts:
             return code_range * self._reciprocal("input_global_scale")
-        for name in ("input_scale", "scale_input"):
+        for name in _INPUT_SCALES:
             # Converters that do not calibrate write a 1.
             if name in self.parts and (scale := self._scalar(name)) not in (0, 1):
                 return code_range * scale

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from torch import Tensor
 
 from export.checkpoint import StoredWeights
 from export.quantise import QuantisedMatrix
-from export.qwen.config import EMBEDDING, Config, tensor_shapes
+from export.qwen.config import EMBEDDING, HEAD, Config, tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
 from export.repository import Repository
 from export.stored_tensor import Storage
@@ -23,17 +24,18 @@ _SKIPPED = {
     "vision": re.compile(r"model\.visual\."),
     "a quantised KV cache (ours is BF16)": re.compile(r".*\.self_attn\.(\w+\.)?[qkv]_scale$"),
 }
-_TIED_HEAD = {"a tied head": re.compile(r"lm_head\.")}
 
 
 class QwenCheckpoint:
     """Making one reads and checks the files' headers, and downloads no weights."""
 
     def __init__(self, repository: Repository, config: Config) -> None:
-        self.shapes = tensor_shapes(config)
         files = UnstackedFiles(repository, find_files(repository, "", _STEM), config.experts)
-        purposes = _SKIPPED | (_TIED_HEAD if config.tied_head else {})
-        unused = {key: why for why, x in purposes.items() for key in filter(x.match, files.entries)}
+        # A head that is stored may have been tuned or quantised apart from the embedding.
+        has_head = any(key.startswith(HEAD) for key in files.entries)
+        self.config = replace(config, tied_head=config.tied_head and not has_head)
+        self.shapes = tensor_shapes(self.config)
+        unused = {key: why for why, x in _SKIPPED.items() for key in filter(x.match, files.entries)}
         self.skipped = list(unused.values())  # The purpose of each tensor that is left out.
         keys = [key for key in files.entries if key not in unused]
         self._prefix = _TEXT_PREFIX if any(k.startswith(_TEXT_PREFIX) for k in keys) else "model."

@@ -55,11 +55,6 @@ def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:
 
 
 def calibrate(layers: Mapping[str, Layer], weights: Weights) -> dict[str, Layer]:
-    """Adds static activation scales for `FusedLinear`. `FusedMoe` and `Fp8DualGemm` take none."""
-    able = {
-        name: layer
-        for name, layer in layers.items()
-        if "expert" not in name
-        and not (layer.weight_format == "fp8" and name.endswith(("gate_proj", "up_proj")))
-    }
+    """Adds static activation scales. Experts take none, as their activations stay in BF16."""
+    able = {name: layer for name, layer in layers.items() if "expert" not in name}
     return {**layers, **_NAMING.calibrate(able, weights)}

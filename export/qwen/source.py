@@ -104,7 +104,7 @@ def _open_checkpoint(repository: Repository) -> Source:
         "config.json": stored.get("quantization_config"),
         "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),
     }
-    return Source(config, weights, files, generation, repository.origin)
+    return Source(weights.config, weights, files, generation, repository.origin)
 
 
 def _optional_json(repository: Repository, name: str) -> dict[str, Any]:

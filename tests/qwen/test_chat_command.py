@@ -48,15 +48,18 @@ def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypat
     def pieces(self, tokens):
         next(tokens)
         yield "\x1b[2J"
-        raise KeyboardInterrupt
+        if next(interrupts):
+            raise KeyboardInterrupt
 
+    interrupts = iter([True, False])
     monkeypatch.setattr("thor_trt.runtime.chat_text.ChatText.pieces", pieces)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello" * 9 + "\nHello\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello" * 20 + "\nHello\nMore\n"))
     for stream in (sys.stdin, sys.stdout):
         monkeypatch.setattr(stream, "isatty", lambda: True)
-    assert chat(folder, "--max-context", "40") == 0
+    assert chat(folder, "--max-context", "80", "--seed", "0") == 0
     printed = capsys.readouterr()
-    assert "the context is full" in printed.err and "That turn is left out" in printed.err
+    assert "the context is full" in printed.err
+    assert "after 13 reused" in printed.err.partition("Stopped.")[2]
     assert "\N{REPLACEMENT CHARACTER}[2J" in printed.out
 
 

@@ -20,6 +20,7 @@ from export.qwen.source import open_source
 from tests.exporting.editing import snapshot
 from tests.exporting.hub import REPOSITORY, StandInHub
 from tests.qwen import models
+from tests.qwen.quantised import export, initializers
 from thor_trt import Error, LanguageModel
 from thor_trt.bundle import read_manifest
 
@@ -145,6 +146,16 @@ def test_a_bad_checkpoint_is_refused(tmp_path, capsys, damage, message):
     assert message in capsys.readouterr().err
     assert sorted(tmp_path.iterdir()) == [folder, out]
     assert snapshot(out) == before
+
+
+def test_a_stored_fp32_head_wins_over_a_config_that_ties_it(tmp_path, capsys):
+    folder, head = shutil.copytree(models.checkpoint("flat"), tmp_path / "model"), "lm_head.weight"
+    edit_config(tie_word_embeddings=True)(folder)
+    edit_tensors({head: torch.full((384, 256), 0.1)})(folder)
+    out = tmp_path / "out"
+    assert export(out, folder, *models.BF16) == 0
+    assert "leaving out 1 tensors for vision" in capsys.readouterr().out
+    assert (initializers(out)[head] == torch.tensor(0.1).bfloat16()).all()
 
 
 def test_generation_settings_that_chat_lacks_are_named(tmp_path, capsys):

@@ -32,11 +32,11 @@ class Watched:
             self.model._text = ChatText(template_folder)
         self.fed, self.interrupt_at = 0, None
         graph = self.model._decoder._graph
-        self._run, graph.run = graph.run, self._counted
+        self._run, graph._run = graph._run, self._counted
 
     def _counted(self, inputs, *arguments, **options):
         self._outputs = self._run(inputs, *arguments, **options)
-        self.fed += len(inputs["input_ids"][0])
+        self.fed += inputs["input_ids"].shape[1]
         if self.fed == self.interrupt_at:
             raise KeyboardInterrupt
         return self._outputs

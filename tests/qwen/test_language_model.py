@@ -141,7 +141,8 @@ def test_a_template_cannot_reach_python(folder, tmp_path):
 def test_a_template_gets_its_variables_and_may_refuse(folder, tmp_path):
     shutil.copy(folder / "tokenizer.json", tmp_path)
     (tmp_path / "chat_template.jinja").write_text(
-        "{{ tools | tojson if tools else raise_exception('no tools') }}"
+        "{% generation %}{{ tools | tojson if tools else raise_exception('no tools') }}"
+        "{% endgeneration %}"
     )
     text = ChatText(tmp_path)
     assert "".join(text.pieces(text.prompt(HELLO, {"tools": ["<é>"]}).tokens)) == '["<é>"]'

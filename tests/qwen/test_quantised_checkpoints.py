@@ -1,6 +1,7 @@
 """Quantised checkpoints from their real writers, held to the weights that they were made from."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from tests.qwen.quantised import (
 from thor_trt import formats
 from thor_trt.bundle import read_manifest
 from thor_trt.definitions.matmul import decode_weight
+from thor_trt.runtime.onnx_files import read_model
 
 NVFP4_ERROR, FP8_ERROR = 0.6, 0.25  # Of the miniature's logits. A misreading gives over 0.8.
 IDS = models.tokens(24)
@@ -159,6 +161,20 @@ def test_fp8(tmp_path, capsys, writer, variant, route, verified):
         assert torch.equal(ours[f"{MLP}.gate_up.global_scales"], scales)
     assert error_from_unquantised(out, variant) < FP8_ERROR
     assert not verified or verify(out, folder) == 0
+
+
+def test_static_scales_reach_the_dual_gemm(tmp_path):
+    def calibrated(weight):  # Under transformers' name for it.
+        scale = torch.tensor(next(bounds) / 448)
+        return writers.fp8_per_channel(weight) | {"activation_scale": scale}
+
+    folder, out, bounds = tmp_path / "model", tmp_path / "out", itertools.count(8)
+    stored = written_by(folder, calibrated, "dense")
+    larger = 448 * max(stored[f"{MLP}.{x}_proj.activation_scale"].item() for x in ("gate", "up"))
+    assert export(out, folder) == 0
+    (node,) = (x for x in read_model(out / "decoder.onnx").graph.node if x.name == f"{MLP}.gate_up")
+    assert initializers(out)[node.input[-1]].item() == pytest.approx(larger)
+    assert verify(out, folder) == 0
 
 
 def test_another_precision_decodes_first_and_a_bad_scale_is_named(tmp_path, capsys):

@@ -70,13 +70,13 @@ def run(args: argparse.Namespace) -> int:
     if args.prompt is not None:
         _take_turn(model, opening, args.prompt, settings)
         return 0
-    messages, typed = opening, sys.stdin.isatty()
+    messages, typed = opening.copy(), sys.stdin.isatty()
     for line in _typed_lines() if typed else sys.stdin:
         if line.strip() == _NEW:
-            messages = opening
+            messages = opening.copy()
         elif line.strip():
             with _carrying_on() if typed else contextlib.nullcontext():
-                messages = _take_turn(model, messages, line.rstrip("\r\n"), settings)
+                _take_turn(model, messages, line.rstrip("\r\n"), settings)
     return 0
 
 
@@ -96,26 +96,28 @@ def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _take_turn(
-    model: LanguageModel, earlier: Messages, question: str, settings: dict[str, Any]
-) -> Messages:
-    messages = [*earlier, {"role": "user", "content": question}]
-    answer, text = model.chat(messages, **settings), ""
+    model: LanguageModel, messages: Messages, question: str, settings: dict[str, Any]
+) -> None:
+    """Adds the turn to `messages`, even if its answer is stopped, so that its state is reused."""
+    asked = {"role": "user", "content": question}
+    answer, text = model.chat([*messages, asked], **settings), ""
     hidden = _CONTROLS if sys.stdout.isatty() else {}
     try:
         for piece in answer:
             print(piece.translate(hidden), end="", flush=True)
             text += piece
     finally:
+        if answer.tokens or answer.complete:
+            messages += [asked, {"role": "assistant", "content": text}]
         print(flush=True)
     cut_off = "" if answer.complete else " It was cut off; raise --max-new-tokens for more."
     print(answer.summary() + cut_off, file=sys.stderr)
-    return [*messages, {"role": "assistant", "content": text}]
 
 
 def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Gives `input` editing, and lines of any length.
-    print(f"Ctrl-C drops an answer, {_NEW} starts again and Ctrl-D quits.", file=sys.stderr)
+    print(f"Ctrl-C stops an answer, {_NEW} starts again and Ctrl-D quits.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
             yield input("> ")
@@ -124,10 +126,10 @@ def _typed_lines() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _carrying_on() -> Iterator[None]:
-    """At a terminal, a turn that fails is left out, and the loaded model is not lost."""
+    """At a terminal, a turn that fails or is stopped does not cost the loaded model."""
     try:
         yield
     except Error as error:
         print(f"error: {error} {_NEW} starts again.", file=sys.stderr)
     except KeyboardInterrupt:
-        print("That turn is left out.", file=sys.stderr)
+        print("Stopped.", file=sys.stderr)

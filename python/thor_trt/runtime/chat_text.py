@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
-from jinja2 import meta
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -37,7 +39,7 @@ class ChatText:
                 )
         # The template is code from a checkpoint. These are the settings that it was written for.
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         sandbox.globals["raise_exception"] = _refuse
         sandbox.filters["tojson"] = _to_json
@@ -90,6 +92,16 @@ class ChatText:
                 yield text
         if text := self._tokenizer.decode(waiting):
             yield text
+
+
+class _GenerationTag(Extension):
+    """transformers' `{% generation %}` marks the assistant's text for training, and adds none."""
+
+    tags = {"generation"}  # noqa: RUF012  Jinja declares it so.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _is_turn(message: Mapping[str, Any]) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS
 
 _INPUTS = ("input_ids", "lengths", "positions", "logit_rows")
 _PREDICTION = ("candidates", "logits")
+_Call = Callable[[], dict[str, DeviceArray]]
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,15 @@ class Decoder:
         # What the caches hold of a position is never overwritten by a later one.
         recurrent = [name for name in graph.states if "capacity" not in graph.inputs[name].shape]
         self._saved = {name: self._allocate(name) for name in recurrent}
-        self._one, self._zero = (self._backend.upload([x], np.int32) for x in (1, 0))
+        # The device waits while the host starts a step. So its call is checked once, and its
+        # token and position are copied from tables that are on the device.
+        self._positions = self._backend.upload(np.arange(capacity), np.int32)
+        self._ids = self._backend.upload(np.arange(self.vocabulary)[:, None], np.int32)
+        self._token, self._position = (self._backend.zeros(x, np.int32) for x in ([1, 1], [1]))
 
     def __call__(self, *inputs: Any, outputs: Sequence[str]) -> dict[str, DeviceArray]:
         """Takes `input_ids`, `lengths`, `positions` and `logit_rows`: see docs/qwen.md."""
-        named = dict(zip(_INPUTS, inputs, strict=True))
-        return self._graph.run(named | self.state, outputs, in_place=self._graph.states)
+        return self._bind(inputs, outputs)()
 
     def all_logits(self, tokens: Sequence[int], position: int = 0) -> np.ndarray:
         """Feeds one sequence that has `position` tokens so far. FP32 [tokens, vocabulary]."""
@@ -66,12 +71,14 @@ class Decoder:
 
     def predict(self, tokens: Sequence[int], position: int = 0) -> DevicePrediction:
         """Likewise, but for the token after the last, and without waiting for the device."""
+        if len(tokens) == 1:
+            self._backend.copy(self._token, self._ids[tokens[0] : tokens[0] + 1])
+            self._backend.copy(self._position, self._positions[position : position + 1])
+            return DevicePrediction(self._step())
         for start in range(0, len(tokens), PREFILL_TOKENS):
             piece = tokens[start : start + PREFILL_TOKENS]
-            is_step = len(piece) == 1
-            length, row = (self._one, self._zero) if is_step else ([len(piece)], [len(piece) - 1])
-            ids, positions = np.array([piece], np.int32), np.array([position + start], np.int32)
-            outputs = self(ids, length, positions, row, outputs=_PREDICTION)
+            count = len(piece)
+            outputs = self([piece], [count], [position + start], [count - 1], outputs=_PREDICTION)
         return DevicePrediction(outputs)
 
     def save(self) -> None:
@@ -82,6 +89,14 @@ class Decoder:
     def restore(self) -> None:
         for name, saved in self._saved.items():
             self._backend.copy(self.state[name], saved)
+
+    @functools.cached_property
+    def _step(self) -> _Call:
+        return self._bind((self._token, [1], self._position, [0]), _PREDICTION)
+
+    def _bind(self, inputs: Sequence[Any], outputs: Sequence[str]) -> _Call:
+        named = dict(zip(_INPUTS, inputs, strict=True))
+        return self._graph.bind(named | self.state, outputs, in_place=self._graph.states)
 
     def _allocate(self, name: str) -> DeviceArray:
         port = self._graph.inputs[name]

@@ -21,7 +21,7 @@ from thor_trt.runtime.conversation import Conversation
 from thor_trt.runtime.decoder import Decoder
 from thor_trt.runtime.sampling import Sampler, Sampling
 
-_WARM_UP_STEPS = 2  # The second captures the CUDA graph.
+_WARM_UP_STEPS = 4  # Until the CUDA graphs are captured, so that the first answer is as quick.
 
 
 class LanguageModel:
@@ -49,7 +49,7 @@ class LanguageModel:
         self._conversation = Conversation(self._decoder)
         self._streaming: Answer | None = None
         for _ in range(_WARM_UP_STEPS if self.backend != "reference" else 0):
-            self._decoder.predict([0])
+            _held = self._decoder.predict([0])  # As in chat, so that the buffers alternate alike.
 
     def logits(self, token_ids: Any) -> np.ndarray:
         """FP32 [T, vocabulary] for T token ids, from an empty state."""
