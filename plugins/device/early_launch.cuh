@@ -21,9 +21,14 @@ __device__ inline void prefetch_to_l2([[maybe_unused]] const void* address,
 #endif
 }
 
+// Likewise for one line, at any address.
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Every thread of `kernel` must call `wait_for_previous_kernel`.
 template <class Kernel, class... Args>
-void launch_early(Kernel kernel, int blocks, int threads, int shared_bytes, const Gpu& gpu,
+void launch_early(Kernel kernel, dim3 blocks, int threads, int shared_bytes, const Gpu& gpu,
                   Stream stream, const Args&... args) {
   // Always, since these kernels' static memory leaves little of the default limit.
   allow_all_shared_memory(kernel);

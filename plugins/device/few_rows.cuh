@@ -72,6 +72,14 @@ class StagedRows {
     __syncthreads();
   }
 
+  // After `finish`.
+  __device__ void store_row(int index, uint8_t* target) const {
+#pragma unroll 1
+    for (int byte = threadIdx.x * kChunkBytes; byte < 2 * columns_;
+         byte += blockDim.x * kChunkBytes)
+      store(target + byte, load<uint4>(row(index) + byte));
+  }
+
  private:
   using Values = Floats<kChunkValues>;
 

@@ -50,6 +50,9 @@ __global__ __launch_bounds__(kMostWarps* kWarp,
   x.start_copy(args.x.data + first_token * 2 * weight.columns);
   reader.open(aim_at(blockIdx.x));
   x.finish();
+#pragma unroll 1
+  for (int i = blockIdx.x; args.normalised && i < tokens; i += gridDim.x)
+    x.store_row(i, args.normalised + (first_token + i) * 2 * weight.columns);
 
   const uint8_t* token_row = x.row(min(static_cast<int>(threadIdx.x % kWarp / 4), tokens - 1));
   const int token = first_token + threadIdx.x / kStripRows;

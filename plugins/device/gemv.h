@@ -32,6 +32,7 @@ enum class Activation { kNone, kSilu, kGelu };
 struct Gemv {
   Matrix x;
   RmsNorm norm;
+  uint8_t* normalised = nullptr;  // If given, it gets norm(x) in BF16.
   Projection projection;
   Activation activation = Activation::kNone;
   Projection multiplier;  // If it has rows: of the shape and format of `projection`.

@@ -93,8 +93,7 @@ __device__ inline void prefetch_strip(const Matrix& matrix, int first_row) {
   constexpr int kTileDepth = kScaleTileColumns * kNvfp4Block;
 #pragma unroll 1
   for (int column = lane / 4 * kTileDepth; column < matrix.columns; column += 8 * kTileDepth) {
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(&block_scale(matrix, first_row + lane % 4 * 2, column)));
+    prefetch_to_l2(&block_scale(matrix, first_row + lane % 4 * 2, column));
   }
 }
 

@@ -29,6 +29,7 @@ void gemv(const Gemv& args, const Gpu&, Stream) {
   require(suits_gemv(args.x) && args.x.columns == weight.columns, "the GEMV's operands disagree");
   read(args.x.data, bytes_of(args.x));
   read(args.norm.weight, 4 * args.x.columns);
+  write(args.normalised, bytes_of(args.x));
   read_projection(args.projection);
   read_projection(args.multiplier);
   if (args.gate.table) {
@@ -84,10 +85,10 @@ void run(const Experts& experts, int64_t rows) {
 
 bool suits_decode(const Moe& moe) { return suits_gemv(moe.x); }
 
-void decode(const Moe& moe, Routing* routing, const Gpu&, Stream) {
+void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const Gpu&, Stream) {
   count_launch();
   read(moe.x.data, bytes_of(moe.x));
-  read(moe.norm.weight, 4 * moe.x.columns);
+  read(normalised, bytes_of(moe.x));
   read(moe.logits, 4 * moe.x.rows * moe.router.rows);
   read(moe.shared_router, moe.x.row_bytes());
   write(routing, sizeof(Routing));

@@ -91,6 +91,7 @@ struct GateUpItem {
 
 __global__ __launch_bounds__(kThreads,
                              1) void moe_gate_up_gemv_kernel(const __grid_constant__ Moe moe,
+                                                             const uint8_t* normalised,
                                                              Routing* published) {
   __shared__ Routing routing;
   __shared__ union {
@@ -101,14 +102,16 @@ __global__ __launch_bounds__(kThreads,
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, tokens = moe.x.rows;
   const bool publishes = blockIdx.x == gridDim.x - 1;  // It has the least other work.
 
-  // The kernel before this one only scores the experts, so x is ready.
-  StagedRows x(dynamic_shared(), tokens, moe.x.columns, moe.norm);
-  x.start_copy(moe.x.data);
+  StagedRows x(dynamic_shared(), tokens, moe.x.columns);
   auto* routing_bytes = reinterpret_cast<uint8_t*>(&routing);
   for_routing_chunk([&](int byte) { store(routing_bytes + byte, uint4{}); });
   for (int i = threadIdx.x; i < kMaxExperts; i += kThreads) scratch.router.group_of[i] = 0;
   if (publishes && threadIdx.x == 0) prefetch_to_l2(moe.shared_router, 2 * moe.x.columns);
+  if (warp < 2 && blockIdx.x < moe.shared.width() / kStripRows) {
+    prefetch_strip(moe.shared.gate_up.weight, warp * moe.shared.width() + strip_start(blockIdx.x));
+  }
   wait_for_previous_kernel();
+  x.start_copy(normalised);
   scratch.router.route(moe, routing);
   for_routing_chunk([&](int byte) {
     auto* target = reinterpret_cast<uint8_t*>(published) + byte;
@@ -254,9 +257,10 @@ bool suits_decode(const Moe& moe) {
          hidden_bytes(moe) <= shared_memory_left(moe_down_gemv_kernel);
 }
 
-void decode(const Moe& moe, Routing* routing, const Gpu& gpu, Stream stream) {
+void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const Gpu& gpu,
+            Stream stream) {
   launch_early(moe_gate_up_gemv_kernel, gpu.multiprocessors, kThreads, token_bytes(moe), gpu,
-               stream, moe, routing);
+               stream, moe, normalised, routing);
   launch_early(moe_down_gemv_kernel, strip_count(moe.x.columns), kThreads, hidden_bytes(moe), gpu,
                stream, moe, routing);
 }

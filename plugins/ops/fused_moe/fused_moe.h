@@ -57,8 +57,9 @@ struct alignas(16) Routing {
 
 // Whether there are few enough tokens, and their hidden rows fit in shared memory.
 bool suits_decode(const Moe& moe);
-// Needs `moe.logits`.
-void decode(const Moe& moe, Routing* routing, const Gpu& gpu, Stream stream);
+// Needs `moe.logits`, and rms_norm(x) in BF16.
+void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const Gpu& gpu,
+            Stream stream);
 
 // Up to kTileTokens of one expert's hidden rows. The list ends in tiles with no rows.
 constexpr int kTileTokens = 64, kSharedExpert = -1;

@@ -55,11 +55,12 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     Gemv scores;
     scores.x = moe.x;
     scores.norm = moe.norm;
+    scores.normalised = sorted.normalised.data;
     scores.projection.weight = moe.router;
     scores.out_is_float = true;
     scores.out = moe.logits;
     gemv(scores, gpu, stream);
-    return decode(moe, routing, gpu, stream);
+    return decode(moe, scores.normalised, routing, gpu, stream);
   }
 
   for (int64_t left = moe.x.rows; left > 0; left -= moe.x.rows) {

@@ -6,6 +6,7 @@
 // also appends the token, which saves a launch.
 #include <cfloat>
 
+#include "device/early_launch.cuh"
 #include "ops/gated_attention/attend.cuh"
 
 namespace thor_trt::gated_attention {
@@ -29,6 +30,7 @@ __global__ void __launch_bounds__(kThreads)
   const int key_head = blockIdx.x % layer.key_heads, split = blockIdx.x / layer.key_heads;
   const int sequence = blockIdx.y, warp = threadIdx.x / kWarp, group = layer.group();
 
+  wait_for_previous_kernel();
   // None of these loads waits for the position. Even warps take the new key, and odd the value.
   const Span span(layer, sequence);
   const int side = warp % 2;
@@ -101,6 +103,7 @@ __global__ void __launch_bounds__(kThreads)
   const int head = blockIdx.y, sequence = blockIdx.z;
   const int64_t head_row = int64_t{sequence} * layer.heads + head;
   const Partial* partials = splits.partials + head_row * splits.count;
+  wait_for_previous_kernel();
   const auto gate = load<Words<4>>(x_head(layer, sequence, 0, layer.heads + head) + column);
   const int used = Shares(Span(layer, sequence), splits.count).used;
 
@@ -152,14 +155,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream) {
-  launch_kernel(attend_in_splits_kernel, dim3(splits.count * layer.key_heads, layer.batch),
-                kThreads, kSharedBytes, stream, layer, splits);
+void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
+  launch_early(attend_in_splits_kernel, dim3(splits.count * layer.key_heads, layer.batch), kThreads,
+               kSharedBytes, gpu, stream, layer, splits);
 }
 
-void merge_splits(const Layer& layer, const Splits& splits, Stream stream) {
+void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
   const dim3 grid(kWidth / (kWarps * kMergeColumns), layer.heads, layer.batch);
-  launch_kernel(merge_splits_kernel, grid, kThreads, 0, stream, layer, splits);
+  launch_early(merge_splits_kernel, grid, kThreads, 0, gpu, stream, layer, splits);
 }
 
 }  // namespace thor_trt::gated_attention

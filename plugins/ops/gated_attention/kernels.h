@@ -46,7 +46,7 @@ void append_to_caches(const Layer& layer, Stream stream);
 void attend_in_rows(const Layer& layer, Stream stream);
 
 // Decode is these two, for one token of each sequence. The first also appends it.
-void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream);
-void merge_splits(const Layer& layer, const Splits& splits, Stream stream);
+void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
+void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
 
 }  // namespace thor_trt::gated_attention

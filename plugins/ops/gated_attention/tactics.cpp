@@ -60,8 +60,8 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
   if (values != layer.values) copy_cache(layer, values, layer.values, gpu, stream);
   if (layer.tokens == 1 && layer.group() <= kMaxDecodeGroup) {
     const Splits splits{count_splits(layer, gpu), take_partials(call, workspace)};
-    attend_in_splits(layer, splits, stream);
-    merge_splits(layer, splits, stream);
+    attend_in_splits(layer, splits, gpu, stream);
+    merge_splits(layer, splits, gpu, stream);
   } else {
     append_to_caches(layer, stream);
     attend_in_rows(layer, stream);

@@ -142,10 +142,33 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int head) {
   store(layer.y + head_row * kWidth + column, pack_bf16<kLaneColumns>(&o[0]));
 }
 
+// While the previous kernel ends. With many blocks, memory is busy enough without their states.
+__device__ void prefetch_head(const Layer& layer, int head, bool with_state) {
+  const int member = threadIdx.x % kTeamThreads;
+  const int64_t sequence = blockIdx.y;
+  if (member < 3 * kTaps) {
+    const int side = member / kTaps, tap = member % kTaps;
+    const int channel = (side * layer.key_heads + (side < 2 ? blockIdx.x : head)) * kWidth;
+    const uint16_t* history = layer.conv_state + (sequence * kHistory + tap) * layer.conv_width();
+    if (tap < kHistory) prefetch_to_l2(history + channel, 2 * kWidth);
+    if (tap == kHistory) prefetch_to_l2(layer.conv_weight + channel * kTaps, 2 * kTaps * kWidth);
+  } else if (member == kWarp) {
+    prefetch_to_l2(layer.a_log + head);
+    prefetch_to_l2(layer.dt_bias + head);
+    prefetch_to_l2(layer.norm_gain, sizeof(float) * kWidth);
+  }
+  if (with_state && lane_index() == 0) {
+    const int64_t row = (sequence * layer.value_heads + head) * kWidth + member / kWarp * kWarpRows;
+    prefetch_to_l2(layer.state + row * kWidth, sizeof(float) * kWarpRows * kWidth);
+  }
+}
+
 __global__ void __launch_bounds__(kMaxTeams* kTeamThreads) delta_decode_kernel(const Layer layer) {
   __shared__ Shared shared;
   const int teams = blockDim.x / kTeamThreads, group = layer.group();
   const int first_head = blockIdx.x * group + threadIdx.x / kTeamThreads;
+  prefetch_head(layer, first_head, /*with_state=*/teams > 1);
+  wait_for_previous_kernel();
   advance_head<true>(layer, shared, first_head);
   for (int i = teams; i < group; i += teams) advance_head<false>(layer, shared, first_head + i);
 }
@@ -157,8 +180,8 @@ void decode(const Layer& layer, const Gpu& gpu, Stream stream) {
   // one loads while the other stores.
   const bool spare = layer.batch * layer.key_heads <= gpu.multiprocessors;
   const int teams = spare && layer.group() % kMaxTeams == 0 ? kMaxTeams : 1;
-  launch_kernel(delta_decode_kernel, dim3(layer.key_heads, layer.batch), teams * kTeamThreads, 0,
-                stream, layer);
+  launch_early(delta_decode_kernel, dim3(layer.key_heads, layer.batch), teams * kTeamThreads, 0,
+               gpu, stream, layer);
 }
 
 }  // namespace thor_trt::gated_delta_net

@@ -1,6 +1,7 @@
 // The parts of the layer's formula that more than one kernel needs.
 #pragma once
 
+#include "device/early_launch.cuh"
 #include "device/fragments.cuh"
 #include "ops/gated_delta_net/kernels.h"
 
@@ -28,10 +29,6 @@ __device__ inline float quick_silu(float half) {
   float tanh;
   asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
   return fmaf(half, tanh, half);
-}
-
-__device__ inline void prefetch_to_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 struct Gate {
