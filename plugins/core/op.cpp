@@ -56,4 +56,8 @@ const char* refuses_all_but_hopper(const Gpu& gpu) {
   return gpu.capability == 90 ? nullptr : "it needs compute capability 9.0";
 }
 
+const char* refuses_all_but_thor(const Gpu& gpu) {
+  return gpu.capability == 110 ? nullptr : "it needs compute capability 11.0";
+}
+
 }  // namespace thor_trt

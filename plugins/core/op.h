@@ -58,12 +58,16 @@ struct Tactic {
   // Takes the buffers that `launch` will. Their size must not fall as any dimension grows.
   void (*reserve)(const Call&, Workspace&);
   void (*launch)(const Call&, const Gpu&, Workspace&, Stream);
+  // It has never run on real hardware, so it is offered only where it has matched `portable`.
+  bool unproven = false;
 };
 
 constexpr int32_t kPortableTactic = 1;
 constexpr int32_t kSm90Tactic = 2;
+constexpr int32_t kSm110Tactic = 10;
 const char* refuses_before_ampere(const Gpu& gpu);
 const char* refuses_all_but_hopper(const Gpu& gpu);
+const char* refuses_all_but_thor(const Gpu& gpu);
 
 struct Op {
   const char* name;

@@ -1,7 +1,7 @@
 // out = epilogue(a @ b.T), with `a` and `b` in one format.
 #pragma once
 
-#include "core/gpu.h"
+#include "core/op.h"
 #include "device/matrix.h"
 
 namespace thor_trt {
@@ -29,5 +29,23 @@ struct Gemm {
 
 void gemm_portable(const Gemm& gemm, const Gpu& gpu, Stream stream);
 void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream);  // No NVFP4.
+
+struct Sm110Variant {
+  int32_t tactic;
+  const char* name;
+  int blocks;   // Of 128 rows each, which multiply as one.
+  int columns;  // Weight rows in a tile.
+};
+
+// Each entry is a tactic of every op with a dense GEMM, compiled in *sm110_variant_<index>.cu. The
+// first needs the least from L2, and the others waste less on few rows or columns.
+inline constexpr Sm110Variant kSm110Variants[] = {
+    {kSm110Tactic, "sm110", 2, 256},
+    {11, "sm110_256x128", 2, 128},
+    {12, "sm110_128x128", 1, 128},
+};
+
+template <int kVariant>
+void gemm_sm110(const Gemm& gemm, const Gpu& gpu, Stream stream);
 
 }  // namespace thor_trt

@@ -53,7 +53,7 @@ class ColumnWriter {
   }
 
   // Rows must come in ascending order. `kQuantised` is the format of an output that is not BF16.
-  template <Format kQuantised>
+  template <Format kQuantised, Fp4Rounding kRounding = Fp4Rounding::kSoftware>
   __device__ void write(int row, Values y, const RowInputs& inputs) {
     if (row >= rows_) return;
     const float scale = inputs.scale * epilogue_.factor;
@@ -80,7 +80,7 @@ class ColumnWriter {
       const float largest = largest_magnitude<kColumns>(y.items);
       const Nvfp4Block block(max_or_nan(largest, __shfl_xor_sync(pair, largest, 1)),
                              reciprocal(inputs.out_scale));
-      store(out.data + element(row) / 2, block.pack<kColumns>(y.items));
+      store(out.data + element(row) / 2, block.pack<kColumns, kRounding>(y.items));
       if (column_ % kNvfp4Block == 0) block_scale(out, row, column_) = block.scale();
     }
   }

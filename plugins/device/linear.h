@@ -1,6 +1,9 @@
 // The host steps that every op with a weight matrix takes to set up a GEMM.
 #pragma once
 
+#include <iterator>
+#include <utility>
+
 #include "core/workspace.h"
 #include "device/gemm.h"
 #include "device/gemv.h"
@@ -11,17 +14,53 @@ namespace thor_trt {
 
 // What tells one tactic's GEMMs from another's.
 struct GemmCore {
+  int32_t tactic;
+  const char* name;
+  const char* (*refusal)(const Gpu&);
   void (*launch)(const Gemm&, const Gpu&, Stream);
-  bool widens_nvfp4;
+  void (*quantise)(const QuantiseRows&, const Gpu&, Stream) = quantise_rows;
+  bool widens_nvfp4 = false;
 
   Format operand_format(Format weight) const {
     return widens_nvfp4 && weight == Format::kNvfp4 ? Format::kE4m3 : weight;
   }
   const char* arithmetic(Format weight) const;
+  bool unproven() const { return refusal == refuses_all_but_thor; }
 };
 
-inline constexpr GemmCore kPortableGemm{gemm_portable, false};
-inline constexpr GemmCore kSm90Gemm{gemm_sm90, true};
+template <int kVariant>
+constexpr GemmCore sm110_core() {
+  return {kSm110Variants[kVariant].tactic, kSm110Variants[kVariant].name, refuses_all_but_thor,
+          gemm_sm110<kVariant>, quantise_rows_sm110};
+}
+
+inline constexpr GemmCore kGemmCores[] = {
+    {kSm90Tactic, "sm90", refuses_all_but_hopper, gemm_sm90, quantise_rows, /*widens_nvfp4=*/true},
+    sm110_core<0>(),
+    sm110_core<1>(),
+    sm110_core<2>(),
+    {kPortableTactic, "portable", refuses_before_ampere, gemm_portable},
+};
+
+// A tactic for each core. `Op` has `arithmetic`, `reserve` and `launch`, which take the core first.
+template <class Op, size_t... kIndex>
+std::vector<Tactic> gemm_tactics(std::index_sequence<kIndex...>) {
+  return {
+      {kGemmCores[kIndex].tactic, kGemmCores[kIndex].name, kGemmCores[kIndex].refusal,
+       [](const Attributes& attributes) { return Op::arithmetic(kGemmCores[kIndex], attributes); },
+       [](const Call& call, Workspace& workspace) {
+         Op::reserve(kGemmCores[kIndex], call, workspace);
+       },
+       [](const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
+         Op::launch(kGemmCores[kIndex], call, gpu, workspace, stream);
+       },
+       kGemmCores[kIndex].unproven()}...};
+}
+
+template <class Op>
+std::vector<Tactic> gemm_tactics() {
+  return gemm_tactics<Op>(std::make_index_sequence<std::size(kGemmCores)>{});
+}
 
 Matrix take_matrix(Workspace& workspace, Format format, int64_t rows, int64_t columns);
 Matrix bf16_matrix(const Tensor& tensor);

@@ -101,22 +101,28 @@ __device__ inline float e4m3_to_float(uint32_t byte) {
   return __low2float(bit_cast<__half2>(e4m3_pair_to_half(byte)));
 }
 
-// Eight E2M1 codes, the first in the lowest nibble. Magnitudes must be under 7.
-__device__ inline uint32_t pack_e2m1(const float* values) {
+// Both give the same bytes. Only Thor's tuned tactics use its instruction, so that `portable` can
+// judge it.
+enum class Fp4Rounding { kSoftware, kHardware };
+
+// Eight E2M1 codes, the first in the lowest nibble.
+__device__ inline uint32_t convert_to_e2m1(const float* values) {
   uint32_t codes = 0;
-#if __CUDA_ARCH__ >= 1000
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 pair{values[2 * i], values[2 * i + 1]};
     codes |= uint32_t{__nv_cvt_float2_to_fp4x2(pair, __NV_E2M1, cudaRoundNearest)} << 8 * i;
   }
   return codes;
-#else
+}
+
+// The same in software. Magnitudes must be under 7.
+__device__ inline uint32_t pack_e2m1(const float* values) {
   // The code is min(2x, x + 2, x/2 + 4), rounded; adding 2^23 does that and leaves it in the low
   // bits.
   constexpr float kRounder = 0x1p23f;
   constexpr uint32_t kRounderBits = 0x4b000000u;
-  uint32_t signs = 0;
+  uint32_t codes = 0, signs = 0;
 #pragma unroll
   for (int i = 7; i >= 0; --i) {
     const float size = fabsf(values[i]);
@@ -126,7 +132,6 @@ __device__ inline uint32_t pack_e2m1(const float* values) {
     signs = __funnelshift_l(__float_as_uint(values[i]), signs, 4);
   }
   return (codes - kRounderBits * 0x11111111u) | (signs & 0x88888888u);
-#endif
 }
 
 // The scale of an NVFP4 block of `values * factor`, and the rounding of those values.
@@ -141,7 +146,7 @@ class Nvfp4Block {
 
   __device__ uint8_t scale() const { return scale_; }
 
-  template <int kCount>
+  template <int kCount, Fp4Rounding kRounding>
   __device__ Words<kCount / 8> pack(const float* values) const {
     float scaled[kCount];
 #pragma unroll
@@ -152,7 +157,10 @@ class Nvfp4Block {
     }
     Words<kCount / 8> words;
 #pragma unroll
-    for (int i = 0; i < kCount / 8; ++i) words[i] = pack_e2m1(scaled + 8 * i);
+    for (int i = 0; i < kCount / 8; ++i) {
+      words[i] = kRounding == Fp4Rounding::kHardware ? convert_to_e2m1(scaled + 8 * i)
+                                                     : pack_e2m1(scaled + 8 * i);
+    }
     return words;
   }
 

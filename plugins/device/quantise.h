@@ -31,6 +31,8 @@ struct QuantiseRows {
 };
 
 void quantise_rows(const QuantiseRows& args, const Gpu& gpu, Stream stream);
+// The same bytes, with Thor's FP4 conversion.
+void quantise_rows_sm110(const QuantiseRows& args, const Gpu& gpu, Stream stream);
 
 // e4m3 = round(nvfp4 / kWidenedUnit), for tensor cores that have no FP4.
 constexpr float kWidenedUnit = 6;

@@ -9,7 +9,7 @@ using namespace thor_trt;
 extern "C" int thor_trt_internal_quantise_nvfp4(const uint8_t* x, int64_t rows, int32_t columns,
                                                 const float* modulation, float epsilon,
                                                 uint8_t* codes, uint8_t* block_scales,
-                                                float* row_scales, void* stream) {
+                                                float* row_scales, int in_hardware, void* stream) {
   return guarded([&] {
     QuantiseRows args;
     args.x = x;
@@ -21,6 +21,6 @@ extern "C" int thor_trt_internal_quantise_nvfp4(const uint8_t* x, int64_t rows, 
       args.norm.shift = {modulation, modulation + 2 * columns, 0, rows};
       args.norm.scale = {modulation + columns, modulation + 3 * columns, 0, rows};
     }
-    quantise_rows(args, current_gpu(), stream);
+    (in_hardware ? quantise_rows_sm110 : quantise_rows)(args, current_gpu(), stream);
   });
 }

@@ -5,6 +5,9 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+// This one needs that.
+#include <cute/arch/copy_sm100_tma.hpp>
+
 #include "device/pipeline.cuh"
 
 namespace thor_trt {
@@ -19,6 +22,13 @@ __device__ void load_box(void* shared, const CUtensorMap& map, int row, int byte
     cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, done.word(), (1 << kBlocks) - 1, kHint, shared,
                                            byte, row);
   }
+}
+
+// On Thor: into this block, but counted by the barrier of the first block of its pair.
+__device__ inline void load_box_for_leader(void* shared, const CUtensorMap& map, int row, int unit,
+                                           Barrier& done) {
+  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm100::EVICT_NORMAL);
+  cute::SM100_TMA_2SM_LOAD_2D::copy(&map, done.word(), kHint, shared, unit, row);
 }
 
 }  // namespace thor_trt

@@ -10,8 +10,11 @@ namespace thor_trt {
 
 constexpr int kSwizzledRowBytes = 128;
 
-// Boxes of `box_rows` by 128 bytes, swizzled, with zeros past the matrix's edges.
-inline CUtensorMap make_tensor_map(const Matrix& matrix, uint32_t box_rows) {
+constexpr int kScaleMapUnitBytes = 8;  // A box has at most 256 units across.
+
+// Sizes are in units of 1 or 8 bytes across, and rows down. There are zeros past the edges.
+inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_t (&sizes)[2],
+                                     const cuuint32_t (&box)[2], CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {
     void* function = nullptr;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -20,16 +23,31 @@ inline CUtensorMap make_tensor_map(const Matrix& matrix, uint32_t box_rows) {
     require(function, "the driver has no cuTensorMapEncodeTiled; upgrade it");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.row_bytes()),
-                              static_cast<cuuint64_t>(matrix.rows)};
-  const cuuint32_t box[] = {kSwizzledRowBytes, box_rows}, steps[] = {1, 1};
+  const cuuint64_t pitch = sizes[0] * unit_bytes;
+  const cuuint32_t steps[] = {1, 1};
+  const auto type =
+      unit_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix.data, sizes, /*strides=*/sizes, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, type, 2, data, sizes, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the driver refused a tensor map with error ", status);
   return map;
+}
+
+// Boxes of `box_rows` by 128 bytes, swizzled.
+inline CUtensorMap make_tensor_map(const Matrix& matrix, uint32_t box_rows) {
+  return encode_tensor_map(matrix.data, 1,
+                           {cuuint64_t(matrix.row_bytes()), cuuint64_t(matrix.rows)},
+                           {kSwizzledRowBytes, box_rows}, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+// NVFP4's scales as they are stored. A row of the map has those of 128 rows of the matrix.
+inline CUtensorMap make_scale_map(const Matrix& matrix, uint32_t box_bytes) {
+  const cuuint64_t rows = ceil_div(matrix.rows, kScaleTileRows);
+  return encode_tensor_map(matrix.block_scales, kScaleMapUnitBytes,
+                           {matrix.block_scale_bytes() / rows / kScaleMapUnitBytes, rows},
+                           {box_bytes / kScaleMapUnitBytes, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace thor_trt

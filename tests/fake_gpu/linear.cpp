@@ -70,4 +70,19 @@ void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream) {
   gemm_portable(gemm, gpu, stream);
 }
 
+void quantise_rows_sm110(const QuantiseRows& args, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 110, "Thor's quantiser cannot run here");
+  quantise_rows(args, gpu, stream);
+}
+
+template <int kVariant>
+void gemm_sm110(const Gemm& gemm, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 110, "Thor's GEMM cannot run here");
+  gemm_portable(gemm, gpu, stream);
+}
+
+template void gemm_sm110<0>(const Gemm&, const Gpu&, Stream);
+template void gemm_sm110<1>(const Gemm&, const Gpu&, Stream);
+template void gemm_sm110<2>(const Gemm&, const Gpu&, Stream);
+
 }  // namespace thor_trt

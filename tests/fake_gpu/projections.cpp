@@ -68,6 +68,16 @@ template void dual_gemm_sm90<0>(const DualGemm&, const Gpu&, Stream);
 template void dual_gemm_sm90<1>(const DualGemm&, const Gpu&, Stream);
 template void dual_gemm_sm90<2>(const DualGemm&, const Gpu&, Stream);
 
+template <int kVariant>
+void dual_gemm_sm110(const DualGemm& args, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 110, "Thor's dual GEMM cannot run here");
+  dual_gemm_portable(args, gpu, stream);
+}
+
+template void dual_gemm_sm110<0>(const DualGemm&, const Gpu&, Stream);
+template void dual_gemm_sm110<1>(const DualGemm&, const Gpu&, Stream);
+template void dual_gemm_sm110<2>(const DualGemm&, const Gpu&, Stream);
+
 }  // namespace fp8_dual_gemm
 
 namespace fused_moe {

@@ -10,7 +10,7 @@ from thor_trt.definitions.matmul import SMALLEST_BOUND, layer_norm
 EPSILON = 1e-6
 
 
-def prepare(x, modulation=None):
+def prepare(x, modulation=None, in_hardware=False):
     """A launch, and the codes, block scales and row scales that it fills.
 
     `modulation` [2, 2, K] is a table and its addend, each a shift and a scale; None is no norm.
@@ -28,6 +28,7 @@ def prepare(x, modulation=None):
             *(c_void_p(x.data_ptr()), c_int64(rows), columns),
             *(c_void_p(None if modulation is None else modulation.data_ptr()), c_float(EPSILON)),
             *(c_void_p(output.data_ptr()) for output in outputs),
+            int(in_hardware),
             c_void_p(torch.cuda.current_stream().cuda_stream),
         )
         abi.check(dll, status)

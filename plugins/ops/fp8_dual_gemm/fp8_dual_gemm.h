@@ -1,6 +1,7 @@
 // y = activation(h @ gate.T + gate_bias) * (h @ up.T + up_bias), where h = quantise(norm(x))
 #pragma once
 
+#include "device/gemm.h"
 #include "device/gemv.h"
 #include "device/linear_contract.h"
 
@@ -41,5 +42,8 @@ inline constexpr Sm90Variant kSm90Variants[] = {
 
 template <int kVariant>
 void dual_gemm_sm90(const DualGemm& args, const Gpu& gpu, Stream stream);
+
+template <int kVariant>  // Of kSm110Variants.
+void dual_gemm_sm110(const DualGemm& args, const Gpu& gpu, Stream stream);
 
 }  // namespace thor_trt::fp8_dual_gemm

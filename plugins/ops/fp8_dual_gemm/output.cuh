@@ -11,7 +11,7 @@ inline TileOrder tile_order(const DualGemm& args, int rows, int columns) {
   return {Gemm{args.x, args.gate.weight, {}, args.shards}, rows, columns};
 }
 
-// Turns the BF16 sums of eight adjacent columns into one product's outputs.
+// Turns the sums of eight adjacent columns into one product's outputs.
 class ChunkScales {
  public:
   using Values = Floats<kChunkValues>;
@@ -25,8 +25,7 @@ class ChunkScales {
     if (projection.bias) bias_ = unpack_bf16(load<Words<4>>(projection.bias + 2 * column));
   }
 
-  __device__ Values operator()(const Words<4> sums, float row_scale) const {
-    Values y = unpack_bf16(sums);
+  __device__ Values operator()(Values y, float row_scale) const {
 #pragma unroll
     for (int i = 0; i < kChunkValues; ++i) y[i] = fmaf(y[i] * row_scale, factors_[i], bias_[i]);
     return y;
@@ -35,6 +34,18 @@ class ChunkScales {
  private:
   Values factors_{}, bias_{};
 };
+
+__device__ inline ChunkScales::Values gated(const DualGemm& args, ChunkScales::Values gate,
+                                            const ChunkScales::Values& up) {
+  if (args.activation == Activation::kGelu) {
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) gate[i] = gelu(gate[i]) * up[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) gate[i] *= sigmoid(gate[i]) * up[i];
+  }
+  return gate;
+}
 
 // The factor that `store_output` takes.
 __device__ inline float output_factor(const DualGemm& args) {

@@ -50,15 +50,8 @@ struct DualProblem {
     for (int row = first_row; row < kRows; row += kRowStep) {
       const float scale = next_scale;
       next_scale = args.row_scales[min(tile_row + row + kRowStep, last_row)];
-      auto y = gate(sums(row, chunk), scale);
-      const auto ups = up(sums(row, kAcross + chunk), scale);
-      if (args.activation == Activation::kGelu) {
-#pragma unroll
-        for (int i = 0; i < kChunkValues; ++i) y[i] = gelu(y[i]) * ups[i];
-      } else {
-#pragma unroll
-        for (int i = 0; i < kChunkValues; ++i) y[i] *= sigmoid(y[i]) * ups[i];
-      }
+      const auto y = gated(args, gate(unpack_bf16(sums(row, chunk)), scale),
+                           up(unpack_bf16(sums(row, kAcross + chunk)), scale));
       store_output(args, tile_row + row, column, y, factor);
     }
   }

@@ -56,20 +56,24 @@ Tactic tactic(int32_t number, const char* name, const char* (*refusal)(const Gpu
           refusal,
           [](const Attributes&) { return "w8a8"; },
           [](const Call& call, Workspace& workspace) { take_rows(call, workspace); },
-          launch<kKernel>};
+          launch<kKernel>,
+          /*unproven=*/refusal == refuses_all_but_thor};
 }
 
-template <int... kIndex>
-std::vector<Tactic> all_tactics(std::integer_sequence<int, kIndex...>) {
-  return {tactic<dual_gemm_sm90<kIndex>>(kSm90Variants[kIndex].tactic, kSm90Variants[kIndex].name,
-                                         refuses_all_but_hopper)...,
+template <size_t... kHopper, size_t... kThor>
+std::vector<Tactic> all_tactics(std::index_sequence<kHopper...>, std::index_sequence<kThor...>) {
+  return {tactic<dual_gemm_sm90<kHopper>>(kSm90Variants[kHopper].tactic,
+                                          kSm90Variants[kHopper].name, refuses_all_but_hopper)...,
+          tactic<dual_gemm_sm110<kThor>>(kSm110Variants[kThor].tactic, kSm110Variants[kThor].name,
+                                         refuses_all_but_thor)...,
           tactic<dual_gemm_portable>(kPortableTactic, "portable", refuses_before_ampere)};
 }
 
 }  // namespace
 
 std::vector<Tactic> tactics() {
-  return all_tactics(std::make_integer_sequence<int, std::size(kSm90Variants)>{});
+  return all_tactics(std::make_index_sequence<std::size(kSm90Variants)>{},
+                     std::make_index_sequence<std::size(kSm110Variants)>{});
 }
 
 }  // namespace thor_trt::fp8_dual_gemm

@@ -64,49 +64,41 @@ void launch_gemv(const Call& call, const Matrix& normalised, const Gpu& gpu, Str
   gemv(args, gpu, stream);
 }
 
-template <const GemmCore& kCore>
-void reserve(const Call& call, Workspace& workspace) {
-  take_normalised_rows(call, workspace);
-  if (!suits_gemv(bf16_matrix(call["x"]))) Steps(kCore, call, workspace);
-}
+struct Linear {
+  static const char* arithmetic(const GemmCore& core, const Attributes& attributes) {
+    return core.arithmetic(weight_format(attributes));
+  }
 
-template <const GemmCore& kCore>
-void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  const Matrix normalised = take_normalised_rows(call, workspace);
-  if (suits_gemv(bf16_matrix(call["x"]))) return launch_gemv(call, normalised, gpu, stream);
+  static void reserve(const GemmCore& core, const Call& call, Workspace& workspace) {
+    take_normalised_rows(call, workspace);
+    if (!suits_gemv(bf16_matrix(call["x"]))) Steps(core, call, workspace);
+  }
 
-  Steps steps(kCore, call, workspace);
-  steps.rows.x = call.data<uint8_t>("x");
-  steps.rows.bound = call.data<float>("input_bound");
-  steps.rows.norm = layer_norm(call);
-  if (!steps.reads_x_directly) quantise_rows(steps.rows, gpu, stream);
+  static void launch(const GemmCore& core, const Call& call, const Gpu& gpu, Workspace& workspace,
+                     Stream stream) {
+    const Matrix normalised = take_normalised_rows(call, workspace);
+    if (suits_gemv(bf16_matrix(call["x"]))) return launch_gemv(call, normalised, gpu, stream);
 
-  steps.layer.gemm.a = steps.rows.out;
-  Epilogue& epilogue = steps.layer.gemm.epilogue;
-  const std::string& kind = call.attributes.choice("epilogue");
-  epilogue.row_scales = steps.rows.row_scales;
-  epilogue.gelu = kind == "gelu";
-  if (kind == "gated_residual") epilogue.gate = modulation_row(call, "gate_row");
-  epilogue.residual = call.data<uint8_t>("residual");
-  epilogue.out = bf16_matrix(call["y"]);
-  steps.layer.launch(gpu, stream);
-}
+    Steps steps(core, call, workspace);
+    steps.rows.x = call.data<uint8_t>("x");
+    steps.rows.bound = call.data<float>("input_bound");
+    steps.rows.norm = layer_norm(call);
+    if (!steps.reads_x_directly) core.quantise(steps.rows, gpu, stream);
 
-template <const GemmCore& kCore>
-Tactic tactic(int32_t number, const char* name, const char* (*refusal)(const Gpu&)) {
-  return {number,
-          name,
-          refusal,
-          [](const Attributes& attributes) { return kCore.arithmetic(weight_format(attributes)); },
-          reserve<kCore>,
-          launch<kCore>};
-}
+    steps.layer.gemm.a = steps.rows.out;
+    Epilogue& epilogue = steps.layer.gemm.epilogue;
+    const std::string& kind = call.attributes.choice("epilogue");
+    epilogue.row_scales = steps.rows.row_scales;
+    epilogue.gelu = kind == "gelu";
+    if (kind == "gated_residual") epilogue.gate = modulation_row(call, "gate_row");
+    epilogue.residual = call.data<uint8_t>("residual");
+    epilogue.out = bf16_matrix(call["y"]);
+    steps.layer.launch(gpu, stream);
+  }
+};
 
 }  // namespace
 
-std::vector<Tactic> tactics() {
-  return {tactic<kSm90Gemm>(kSm90Tactic, "sm90", refuses_all_but_hopper),
-          tactic<kPortableGemm>(kPortableTactic, "portable", refuses_before_ampere)};
-}
+std::vector<Tactic> tactics() { return gemm_tactics<Linear>(); }
 
 }  // namespace thor_trt::fused_linear

@@ -23,40 +23,37 @@ struct Steps {
   QuantiseRows rows;
 };
 
-template <const GemmCore& kCore>
-void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  Steps steps(kCore, call, workspace);
-  steps.rows.x = call.data<uint8_t>("x");
-  steps.rows.bound = call.data<float>("input_bound");
-  steps.rows.norm = modulated_norm(call);
-  steps.rows.hidden_bound = call.data<float>("hidden_bound");
-  quantise_rows(steps.rows, gpu, stream);
+struct Ffn {
+  static const char* arithmetic(const GemmCore& core, const Attributes&) {
+    return core.arithmetic(Format::kNvfp4);
+  }
 
-  steps.up.gemm.epilogue.gelu = true;
-  steps.up.launch(gpu, stream);
+  static void reserve(const GemmCore& core, const Call& call, Workspace& workspace) {
+    Steps(core, call, workspace);
+  }
 
-  Epilogue& last = steps.down.gemm.epilogue;
-  last.gate = modulation_row(call, "gate_row");
-  last.residual = steps.rows.x;
-  last.out = bf16_matrix(call["y"]);
-  steps.down.launch(gpu, stream);
-}
+  static void launch(const GemmCore& core, const Call& call, const Gpu& gpu, Workspace& workspace,
+                     Stream stream) {
+    Steps steps(core, call, workspace);
+    steps.rows.x = call.data<uint8_t>("x");
+    steps.rows.bound = call.data<float>("input_bound");
+    steps.rows.norm = modulated_norm(call);
+    steps.rows.hidden_bound = call.data<float>("hidden_bound");
+    core.quantise(steps.rows, gpu, stream);
 
-template <const GemmCore& kCore>
-Tactic tactic(int32_t number, const char* name, const char* (*refusal)(const Gpu&)) {
-  return {number,
-          name,
-          refusal,
-          [](const Attributes&) { return kCore.arithmetic(Format::kNvfp4); },
-          [](const Call& call, Workspace& workspace) { Steps(kCore, call, workspace); },
-          launch<kCore>};
-}
+    steps.up.gemm.epilogue.gelu = true;
+    steps.up.launch(gpu, stream);
+
+    Epilogue& last = steps.down.gemm.epilogue;
+    last.gate = modulation_row(call, "gate_row");
+    last.residual = steps.rows.x;
+    last.out = bf16_matrix(call["y"]);
+    steps.down.launch(gpu, stream);
+  }
+};
 
 }  // namespace
 
-std::vector<Tactic> tactics() {
-  return {tactic<kSm90Gemm>(kSm90Tactic, "sm90", refuses_all_but_hopper),
-          tactic<kPortableGemm>(kPortableTactic, "portable", refuses_before_ampere)};
-}
+std::vector<Tactic> tactics() { return gemm_tactics<Ffn>(); }
 
 }  // namespace thor_trt::nvfp4_split_n_ffn
