@@ -41,7 +41,7 @@ def noise(variant):
 
 def upstream(variant, image=None, scheduler=None, **arguments):
     kind = diffusers.WanImageToVideoPipeline if image else diffusers.WanPipeline
-    pipeline = kind.from_pretrained(exports.checkpoint(variant), torch_dtype=AS_RELEASED)
+    pipeline = kind.from_pretrained(exports.checkpoint(variant), dtype=AS_RELEASED)
     pipeline.scheduler = scheduler or pipeline.scheduler
     arguments |= {"image": image} if image else {}
     video = pipeline(prompt=PROMPT, num_frames=FRAMES, latents=noise(variant), **SIZE, **arguments)
