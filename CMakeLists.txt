@@ -51,6 +51,10 @@ thor_trt_shared_library(thor_trt_kernels EXPORTS
   thor_trt_abi_version thor_trt_last_error "thor_trt_node_*" "thor_trt_internal_*")
 install(FILES plugins/include/thor_trt.h DESTINATION include)
 
+if(THOR_TRT_TESTS AND "90a" IN_LIST THOR_TRT_ARCHS)
+  add_subdirectory(tests/emulator)
+endif()
+
 include(cmake/TensorRT.cmake)
 if(TARGET thor_trt_tensorrt_headers)
   add_subdirectory(plugins/tensorrt)

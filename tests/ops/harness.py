@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ops.cases import named
-from thor_trt import definitions, native
+from thor_trt import abi, definitions, library, native
 from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention, VsaAttention
 from thor_trt.definitions import sparse_attention, vsa
 
@@ -19,6 +19,9 @@ TIMES_CLOSER = 4
 BOUNDARY_ROWS = 100
 BOUNDARY_ROWS_PER_TILE, TILE_ROWS = 4, 128  # A bad tile must not pass as such rows.
 TACTICS = ("portable", "sm90")
+THOR_GEMM_TACTICS = ("sm110", "sm110_256x128", "sm110_128x128")
+GEMM_TACTICS = (*TACTICS, *THOR_GEMM_TACTICS)
+MOST_EMULATED_BYTES = 1 << 24  # Of a case's inputs.
 TOKEN_COUNTS = (1, 9, 63, 65, 129, 14040)
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in FP32, BF16 and E4M3; -1 in INT32.
@@ -91,11 +94,30 @@ def assert_matches(op, inputs, outputs, arithmetic):
         assert_close(outputs[0], expected[0], arithmetic, tensors.get("residual", 0))
 
 
+def is_emulated():
+    return hasattr(abi.load(library.find("kernels")), "thor_trt_internal_is_emulated")
+
+
+def require_gpu_for(tactic_name):
+    capability = (11, 0) if is_emulated() else torch.cuda.get_device_capability()
+    if tactic_name.startswith("sm90") and capability != (9, 0):
+        pytest.skip("needs a Hopper GPU, and the library that is not emulated")
+    if tactic_name.startswith("sm110") and capability != (11, 0):
+        pytest.skip("needs a Thor, or the emulated library on Hopper (docs/emulation.md)")
+
+
+def skip_if_too_slow(tactic, inputs):
+    if (
+        tactic.name != "portable"
+        and is_emulated()
+        and sum(x.nbytes for x in inputs) > MOST_EMULATED_BYTES
+    ):
+        pytest.skip("too large to emulate")
+
+
 def find_tactic(op, name):
-    tactic = next(tactic for tactic in native.node(op).tactics if tactic.name == name)
-    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    return tactic
+    require_gpu_for(name)
+    return next(tactic for tactic in native.node(op).tactics if tactic.name == name)
 
 
 class GuardedLaunch:
@@ -138,6 +160,7 @@ def same_bits(a, b):
 
 
 def run_guarded(op, inputs, tactic):
+    skip_if_too_slow(tactic, inputs)
     launch = GuardedLaunch(op, inputs, tactic)
     launch()
     first = [output.clone() for output in launch.outputs]
@@ -160,6 +183,7 @@ def check_last_rows(case, tactic_name, rows=300):
     """For an op that treats rows alike, at a size where the whole definition would be slow."""
     op, inputs = case
     tactic = find_tactic(op, tactic_name)
+    skip_if_too_slow(tactic, inputs)
     (y,) = native.run(op, inputs, tactic)
     assert_matches(op, [inputs[0][:, -rows:], *inputs[1:]], [y[:, -rows:]], tactic.arithmetic)
 

@@ -8,10 +8,9 @@ from thor_trt import definitions, formats, native
 from thor_trt.contracts import GEMV_ROWS
 
 
-@pytest.fixture(params=["portable", "sm90", "sm90_128x128", "sm90_128x64"])
+@pytest.fixture(params=[*harness.GEMM_TACTICS, "sm90_128x128", "sm90_128x64"])
 def tactic(request):
-    if request.param != "portable" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    harness.require_gpu_for(request.param)
     return request.param
 
 

@@ -7,7 +7,7 @@ from tests.ops.cases import linear_case, named
 
 pytestmark = [
     pytest.mark.parametrize("weight_format", ["nvfp4", "fp8", "bf16"]),
-    pytest.mark.parametrize("tactic", harness.TACTICS),
+    pytest.mark.parametrize("tactic", harness.GEMM_TACTICS),
 ]
 
 
@@ -82,6 +82,12 @@ def test_shards_do_not_change_the_bits(tactic, weight_format):
         for n in (0, 1, 3, 100)
     ]
     assert all(harness.same_bits(results[0][0], other[0]) for other in results)
+
+
+@needs_gpu
+def test_several_tiles_for_each_of_thors_blocks(tactic, weight_format):
+    options = {"weight_format": weight_format, "epilogue": "residual"}
+    harness.check(case((1, 1500), 320, 1800, **options), tactic)
 
 
 @needs_gpu

@@ -5,7 +5,7 @@ from tests.gpu import needs_gpu
 from tests.ops import harness
 from tests.ops.cases import ffn_case, named
 
-pytestmark = pytest.mark.parametrize("tactic", harness.TACTICS)
+pytestmark = pytest.mark.parametrize("tactic", harness.GEMM_TACTICS)
 
 
 def case(shape, width=1024, hidden=2816, **options):
