@@ -19,7 +19,8 @@ struct LayerNorm {
 
 // out * row_scales = norm(x), each row scaled to its own maximum or to `bound`.
 struct QuantiseRows {
-  const uint8_t* x = nullptr;  // BF16, shaped as `out`.
+  const uint8_t* x = nullptr;            // BF16, shaped as `out`.
+  const int32_t* source_rows = nullptr;  // Optional, without a norm: the row of `x` for each row.
   LayerNorm norm;
   Matrix out;
   const float* bound = nullptr;  // Optional. Larger values saturate.

@@ -90,8 +90,9 @@ __global__ __maxnreg__(kNorm ? 128 : 64) void quantise_rows_kernel(
   };
   const auto fill = [&](int i, int stage) {
     const int row = row_at(i);
-    if (row < rows)
-      ring.fill(stage, args.x + warp_offset + int64_t{row} * row_bytes, row_bytes - warp_offset);
+    if (row >= rows) return;
+    const int64_t source = !kNorm && args.source_rows ? args.source_rows[row] : row;
+    ring.fill(stage, args.x + warp_offset + source * row_bytes, row_bytes - warp_offset);
   };
   uint64_t scales = 0;
   stream_rows(kQuad * (end_quad - first_quad), fill, [&](int i, int stage) {

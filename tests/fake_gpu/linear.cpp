@@ -29,7 +29,8 @@ void read_modulation(const ModulationRow& row, const Matrix& matrix) {
 
 void quantise_rows(const QuantiseRows& args, const Gpu&, Stream) {
   count_launch();
-  read(args.x, 2 * args.out.rows * args.out.columns);
+  read(args.source_rows, 4 * args.out.rows);
+  read(args.x, 2 * (args.source_rows ? 1 : args.out.rows) * args.out.columns);
   read(args.norm.weight, 4 * args.out.columns);
   read(args.norm.bias, 4 * args.out.columns);
   read_modulation(args.norm.scale, args.out);

@@ -120,16 +120,40 @@ void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream) {
   write(sorted.experts, 4 * pairs_of(moe));
   write(sorted.weights, 4 * pairs_of(moe));
   write(sorted.pairs, 4 * pairs_of(moe));
+  write(sorted.tokens, 4 * pairs_of(moe));
+  write(sorted.routed_tiles, 4);
   write(sorted.shared_weights, 4 * moe.x.rows);
   write(sorted.tiles, sizeof(Tile) * most_tiles(moe.x.rows, moe.top_k, moe.router.rows));
 }
 
 void run_experts(const Moe& moe, const Sorted& sorted, Stream) {
   count_launch();
-  run(moe.routed, pairs_of(moe));
   run(moe.shared, moe.x.rows);
-  write(sorted.outputs, moe.top_k * bytes_of(moe.x));
   write(sorted.shared_outputs, bytes_of(moe.x));
+  if (sorted.routed_tiles) return;
+  run(moe.routed, pairs_of(moe));
+  write(sorted.outputs, moe.top_k * bytes_of(moe.x));
+}
+
+static void read_operands(const QuantisedRows& rows, const Projection& projection, const Gpu& gpu) {
+  require(gpu.capability == 110, "Thor's grouped GEMM cannot run here");
+  count_launch();
+  read(rows.matrix.data, bytes_of(rows.matrix));
+  read(rows.matrix.block_scales, rows.matrix.block_scale_bytes());
+  read(rows.scales, 4 * rows.matrix.rows);
+  read_projection(projection);
+}
+
+void gate_up_sm110(const Moe& moe, const Sorted&, const QuantisedRows& rows, const Gpu& gpu,
+                   Stream) {
+  read_operands(rows, moe.routed.gate_up, gpu);
+  write(moe.routed.hidden, 2 * pairs_of(moe) * moe.routed.width());
+}
+
+void down_sm110(const Moe& moe, const Sorted& sorted, const QuantisedRows& rows, const Gpu& gpu,
+                Stream) {
+  read_operands(rows, moe.routed.down, gpu);
+  write(sorted.outputs, moe.top_k * bytes_of(moe.x));
 }
 
 void combine_experts(const Moe& moe, const Sorted&, Stream) {

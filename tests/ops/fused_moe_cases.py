@@ -9,6 +9,7 @@ from tests.ops import harness
 from tests.ops.cases import layer, named, normal, ordered
 from thor_trt import definitions
 from thor_trt.contracts import FusedMoe
+from thor_trt.definitions.fused_moe import routed_rounding
 from thor_trt.definitions.matmul import rms_norm
 
 NEAR_TIE = 1e-3  # Logits this close may swap when one normalised value rounds the other way.
@@ -55,15 +56,15 @@ def router_logits(op, inputs):
     return h.bfloat16().float() @ tensors["router"].float().T
 
 
-def assert_moe_matches(op, inputs, y):
+def assert_moe_matches(op, inputs, y, arithmetic="bf16"):
     """Leaves out the few tokens whose last expert only just made it."""
     logits = torch.nn.functional.pad(router_logits(op, inputs), (0, 1), value=-math.inf)
     last, next_best = logits.topk(op.top_k + 1).values[:, -2:].T
     clear = last - next_best > NEAR_TIE
     assert clear.float().mean() >= 0.75 and y.isfinite().all()
-    (expected,) = definitions.run(op, inputs)
+    (expected,) = definitions.run(op, inputs, arithmetic)
     actual, expected, x = (z.flatten(0, -2)[clear] for z in (y, expected, inputs[0]))
-    harness.assert_close(actual, expected, "bf16", x)
+    harness.assert_close(actual, expected, routed_rounding(op, named(op, inputs), arithmetic), x)
 
 
 EXAMPLES = {

@@ -188,7 +188,7 @@ def check_last_rows(case, tactic_name, rows=300):
     assert_matches(op, [inputs[0][:, -rows:], *inputs[1:]], [y[:, -rows:]], tactic.arithmetic)
 
 
-def check_replay(case, new_case, tactic_name):
+def check_replay(case, new_case, tactic_name, compare=assert_matches):
     """Captures `case` in a CUDA graph, and replays it on the data of `new_case`."""
     (op, inputs), (_, new_inputs) = case, new_case
     launch = GuardedLaunch(op, inputs, find_tactic(op, tactic_name))
@@ -200,4 +200,4 @@ def check_replay(case, new_case, tactic_name):
         target.copy_(source)
     graph.replay()
     launch.assert_guards_intact()
-    assert_matches(op, new_inputs, launch.outputs, launch.tactic.arithmetic)
+    compare(op, new_inputs, launch.outputs, launch.tactic.arithmetic)

@@ -66,9 +66,19 @@ def test_tied_logits_go_to_the_earlier_expert():
     assert chosen.tolist() == [[1, 2]] and weights.tolist() == [[0.5, 0.5]]
 
 
-def test_experts_have_one_arithmetic():
-    with pytest.raises(Error, match="no arithmetic 'w4a4'"):
-        definitions.run(*moe_case(experts=4), "w4a4")
+def test_experts_have_no_arithmetic_of_another_format():
+    with pytest.raises(Error, match="no arithmetic 'w8a8'; use bf16 or w4a4"):
+        definitions.run(*moe_case(experts=4), "w8a8")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "rounded"), [(9, 128, True), (8, 128, False), (9, 64, False)]
+)
+def test_only_a_prefill_of_aligned_experts_rounds_its_activations(tokens, hidden, rounded):
+    op, inputs = moe_case((1, tokens), hidden=hidden, experts=4)
+    fine, coarse = (definitions.run(op, inputs, name)[0] - inputs[0] for name in ("bf16", "w4a4"))
+    error = (coarse - fine).norm() / fine.norm()
+    assert 0.05 < error < 0.25 if rounded else error == 0
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 // What every dual GEMM kernel shares: the order of its tiles, and how it stores.
 #pragma once
 
+#include "device/chunk_scales.cuh"
 #include "device/tile_order.h"
 #include "device/weight_strip.cuh"
 #include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
@@ -10,30 +11,6 @@ namespace thor_trt::fp8_dual_gemm {
 inline TileOrder tile_order(const DualGemm& args, int rows, int columns) {
   return {Gemm{args.x, args.gate.weight, {}, args.shards}, rows, columns};
 }
-
-// Turns the sums of eight adjacent columns into one product's outputs.
-class ChunkScales {
- public:
-  using Values = Floats<kChunkValues>;
-
-  __device__ ChunkScales(const Projection& projection, int column) {
-    if (column >= projection.weight.rows) return;
-    const float* scales = projection.global_scales + column / projection.rows_per_scale;
-#pragma unroll
-    for (int i = 0; i < kChunkValues; ++i)
-      factors_[i] = scales[projection.rows_per_scale == 1 ? i : 0];
-    if (projection.bias) bias_ = unpack_bf16(load<Words<4>>(projection.bias + 2 * column));
-  }
-
-  __device__ Values operator()(Values y, float row_scale) const {
-#pragma unroll
-    for (int i = 0; i < kChunkValues; ++i) y[i] = fmaf(y[i] * row_scale, factors_[i], bias_[i]);
-    return y;
-  }
-
- private:
-  Values factors_{}, bias_{};
-};
 
 __device__ inline ChunkScales::Values gated(const DualGemm& args, ChunkScales::Values gate,
                                             const ChunkScales::Values& up) {

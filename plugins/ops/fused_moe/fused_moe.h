@@ -67,9 +67,14 @@ struct Tile {
   int32_t expert, first_row, rows;
 };
 
+// Thor's routed tiles instead end where an expert or a block of this many rows does.
+constexpr int kAlignedTileRows = 128;
+
+constexpr int shared_tiles(int64_t tokens) { return ceil_div(tokens, kTileTokens); }  // They lead.
+
 constexpr int64_t most_tiles(int64_t tokens, int top_k, int64_t experts) {
   const int64_t pairs = tokens * top_k;
-  return ceil_div(tokens, kTileTokens) + pairs / kTileTokens + (pairs < experts ? pairs : experts);
+  return shared_tiles(tokens) + pairs / kTileTokens + (pairs < experts ? pairs : experts);
 }
 
 // The prefill path's workspace.
@@ -79,13 +84,28 @@ struct Sorted {
   float *weights, *shared_weights;  // For each pair, and each token.
   int32_t* pairs;                   // For each routed hidden row.
   Tile* tiles;
+  // Only for aligned tiles: how many are routed, and the token of each routed hidden row.
+  int32_t *routed_tiles, *tokens;
   uint8_t *outputs, *shared_outputs;  // BF16, for each pair and each token.
 };
 
 // The prefill path's steps, in order. The first needs `sorted.normalised`.
 void score_experts(const Moe& moe, const Sorted& sorted, Stream stream);
 void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream stream);
+// With aligned tiles, only the shared expert.
 void run_experts(const Moe& moe, const Sorted& sorted, Stream stream);
 void combine_experts(const Moe& moe, const Sorted& sorted, Stream stream);
+
+// One row for each routed hidden row, in the routed experts' format.
+struct QuantisedRows {
+  Matrix matrix;
+  float* scales;
+};
+
+// The routed experts on Thor's tensor cores: into the hidden rows, and from them into the outputs.
+void gate_up_sm110(const Moe& moe, const Sorted& sorted, const QuantisedRows& rows, const Gpu& gpu,
+                   Stream stream);
+void down_sm110(const Moe& moe, const Sorted& sorted, const QuantisedRows& rows, const Gpu& gpu,
+                Stream stream);
 
 }  // namespace thor_trt::fused_moe

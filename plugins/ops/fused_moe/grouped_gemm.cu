@@ -118,7 +118,8 @@ void score_experts(const Moe& moe, const Sorted& sorted, Stream stream) {
 }
 
 void run_experts(const Moe& moe, const Sorted& sorted, Stream stream) {
-  const int tiles = most_tiles(moe.x.rows, moe.top_k, moe.router.rows);
+  const int tiles = sorted.routed_tiles ? shared_tiles(moe.x.rows)
+                                        : most_tiles(moe.x.rows, moe.top_k, moe.router.rows);
   const int widest = std::max(moe.routed.width(), moe.shared.width());
   launch_kernel(moe_grouped_gemm_kernel<true>, dim3(ceil_div(widest, kGatedColumns), tiles),
                 TokenTile::kThreads, TokenTile::kSharedBytes, stream, moe, sorted);

@@ -40,9 +40,10 @@ __device__ int sum_before(int value) {
 
 // One block, with a thread for each expert.
 __global__ __launch_bounds__(kMaxExperts) void moe_sort_kernel(const Sorted sorted, int tokens,
-                                                               int pairs, int tiles) {
+                                                               int top_k, int tiles) {
   __shared__ int cursors[kMaxExperts];
-  const int expert = threadIdx.x, shared_tiles = ceil_div(tokens, kTileTokens);
+  const int expert = threadIdx.x;
+  const int pairs = tokens * top_k;
   cursors[expert] = 0;
   for (int i = threadIdx.x; i < tiles; i += kMaxExperts) {
     const int first = i * kTileTokens;
@@ -54,15 +55,23 @@ __global__ __launch_bounds__(kMaxExperts) void moe_sort_kernel(const Sorted sort
   __syncthreads();
 
   const int rows = cursors[expert], first_row = sum_before(rows);
-  Tile* tile = sorted.tiles + shared_tiles + sum_before(ceil_div(rows, kTileTokens));
-  for (int row = 0; row < rows; row += kTileTokens) {
-    *tile++ = {expert, first_row + row, min(rows - row, kTileTokens)};
+  const bool aligned = sorted.routed_tiles;
+  const int size = aligned ? kAlignedTileRows : kTileTokens, end = first_row + rows;
+  const int start = aligned && rows ? first_row / size * size : first_row;
+  const int count = ceil_div(end - start, size), before = sum_before(count);
+  Tile* tile = sorted.tiles + shared_tiles(tokens) + before;
+  for (int row = start; row < end; row += size) {
+    const int first = max(row, first_row);
+    *tile++ = {expert, first, min(row + size, end) - first};
   }
+  if (aligned && expert == kMaxExperts - 1) *sorted.routed_tiles = before + count;
   cursors[expert] = first_row;
   __syncthreads();
 #pragma unroll 4
   for (int i = threadIdx.x; i < pairs; i += kMaxExperts) {
-    sorted.pairs[atomicAdd(&cursors[sorted.experts[i]], 1)] = i;
+    const int row = atomicAdd(&cursors[sorted.experts[i]], 1);
+    sorted.pairs[row] = i;
+    if (aligned) sorted.tokens[row] = i / top_k;
   }
 }
 
@@ -92,8 +101,7 @@ void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream stream) {
   const int tokens = moe.x.rows, tiles = most_tiles(tokens, moe.top_k, moe.router.rows);
   launch_kernel(moe_route_kernel, ceil_div(tokens, kRouteWarps), kRouteWarps * kWarp, 0, stream,
                 moe, sorted);
-  launch_kernel(moe_sort_kernel, 1, kMaxExperts, 0, stream, sorted, tokens, tokens * moe.top_k,
-                tiles);
+  launch_kernel(moe_sort_kernel, 1, kMaxExperts, 0, stream, sorted, tokens, moe.top_k, tiles);
 }
 
 void combine_experts(const Moe& moe, const Sorted& sorted, Stream stream) {

@@ -19,8 +19,14 @@ Experts take_experts(const Call& call, const ExpertPorts& ports, int64_t rows,
   return experts;
 }
 
+// An expert's matrices must start on whole tiles of block scales. The definition has the same rule.
+bool suits_tensor_cores(const Moe& moe) {
+  return moe.routed.down.weight.format != Format::kBf16 && moe.x.rows > kGemvRows &&
+         moe.x.columns % kScaleTileRows == 0 && moe.routed.width() % kScaleTileRows == 0;
+}
+
 struct Steps {
-  Steps(const Call& call, Workspace& workspace) {
+  Steps(bool thor, const Call& call, Workspace& workspace) {
     moe.x = bf16_matrix(call["x"]);
     moe.norm = {call.data<float>("norm_weight"), call.attributes.real("epsilon")};
     moe.router = bf16_matrix(call["router"]);
@@ -41,15 +47,42 @@ struct Steps {
     sorted.tiles = workspace.take<Tile>(most_tiles(tokens, moe.top_k, moe.router.rows));
     sorted.outputs = workspace.take(pairs * moe.x.row_bytes());
     sorted.shared_outputs = workspace.take(tokens * moe.x.row_bytes());
+    if (!thor || !suits_tensor_cores(moe)) return;
+
+    const Format format = moe.routed.down.weight.format;
+    sorted.routed_tiles = workspace.take<int32_t>(1);
+    sorted.tokens = workspace.take<int32_t>(pairs);
+    inputs = {take_matrix(workspace, format, pairs, moe.x.columns), workspace.take<float>(pairs)};
+    hidden = {take_matrix(workspace, format, pairs, moe.routed.width()),
+              workspace.take<float>(pairs)};
   }
 
   Moe moe{};
   Routing* routing;
   Sorted sorted{};
+  QuantisedRows inputs{}, hidden{};
 };
 
+void run_routed_sm110(const Moe& moe, const Sorted& sorted, QuantisedRows inputs,
+                      QuantisedRows hidden, const Gpu& gpu, Stream stream) {
+  const auto quantise = [&](const uint8_t* x, const int32_t* source_rows, QuantisedRows& target) {
+    target.matrix.rows = moe.x.rows * moe.top_k;
+    QuantiseRows rows;
+    rows.x = x;
+    rows.source_rows = source_rows;
+    rows.out = target.matrix;
+    rows.row_scales = target.scales;
+    quantise_rows_sm110(rows, gpu, stream);
+  };
+  quantise(sorted.normalised.data, sorted.tokens, inputs);
+  gate_up_sm110(moe, sorted, inputs, gpu, stream);
+  quantise(moe.routed.hidden, nullptr, hidden);
+  down_sm110(moe, sorted, hidden, gpu, stream);
+}
+
+template <bool kThor>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  auto [moe, routing, sorted] = Steps(call, workspace);
+  auto [moe, routing, sorted, inputs, hidden] = Steps(kThor, call, workspace);
   moe.y = call.data<uint8_t>("y");
   if (suits_decode(moe)) {
     Gemv scores;
@@ -73,6 +106,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     score_experts(moe, sorted, stream);
     sort_by_expert(moe, sorted, stream);
     run_experts(moe, sorted, stream);
+    if (sorted.routed_tiles) run_routed_sm110(moe, sorted, inputs, hidden, gpu, stream);
     combine_experts(moe, sorted, stream);
     moe.x.data += moe.x.rows * moe.x.row_bytes();
     moe.y += moe.x.rows * moe.x.row_bytes();
@@ -82,9 +116,16 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
 }  // namespace
 
 std::vector<Tactic> tactics() {
-  return {{kPortableTactic, "portable", refuses_before_ampere,
-           [](const Attributes&) { return "bf16"; },
-           [](const Call& call, Workspace& workspace) { Steps(call, workspace); }, launch}};
+  return {
+      {kSm110Tactic, "sm110", refuses_all_but_thor,
+       [](const Attributes& attributes) {
+         return sm110_core<0>().arithmetic(format_named(attributes.choice(kRoutedPorts.format)));
+       },
+       [](const Call& call, Workspace& workspace) { Steps(true, call, workspace); }, launch<true>,
+       /*unproven=*/true},
+      {kPortableTactic, "portable", refuses_before_ampere, [](const Attributes&) { return "bf16"; },
+       [](const Call& call, Workspace& workspace) { Steps(false, call, workspace); },
+       launch<false>}};
 }
 
 }  // namespace thor_trt::fused_moe

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from thor_trt import formats
-from thor_trt.contracts import FusedMoe, WeightFormat
-from thor_trt.definitions.matmul import decode_weight, quantise_rows, rms_norm
+from thor_trt.contracts import GEMV_ROWS, FusedMoe, WeightFormat
+from thor_trt.definitions.matmul import ARITHMETICS, decode_weight, quantise_rows, rms_norm
 from thor_trt.errors import Error
 
 
@@ -40,16 +40,29 @@ def decode_expert(
     return decode_weight(part, weight_format, "exact")[first - start :]
 
 
+def routed_rounding(op: FusedMoe, tensors: Mapping[str, Tensor], arithmetic: str) -> str:
+    """How the routed experts round their inputs. A few tokens, and odd widths, stay in BF16."""
+    allowed = dict.fromkeys(("bf16", ARITHMETICS[op.expert_format][0]))
+    if arithmetic not in (*allowed, "exact"):
+        raise Error(f"FusedMoe has no arithmetic {arithmetic!r}; use {' or '.join(allowed)}.")
+    x, width = tensors["x"], len(tensors["gate_up_weight"]) // len(tensors["router"]) // 2
+    odd = x.shape[-1] % formats.SCALE_TILE_ROWS or width % formats.SCALE_TILE_ROWS
+    if arithmetic != "exact" and (odd or x.shape[:-1].numel() <= GEMV_ROWS):
+        return "bf16"
+    return arithmetic
+
+
 def fused_moe(op: FusedMoe, tensors: Mapping[str, Tensor], arithmetic: str | None) -> list[Tensor]:
-    rounding = arithmetic or "bf16"
-    if rounding not in ("bf16", "exact"):
-        raise Error(f"FusedMoe has no arithmetic {rounding!r}; use 'bf16'.")
+    routed = routed_rounding(op, tensors, arithmetic or "bf16")
+    rounding = "exact" if routed == "exact" else "bf16"
 
     def expert(h: Tensor, prefix: str, form: WeightFormat, index: int, count: int) -> Tensor:
+        operands = rounding if prefix else routed
         gate_up = decode_expert(tensors, form, f"{prefix}gate_up_", index, count)
-        gate, up = (h @ gate_up.T).chunk(2, -1)
+        gate, up = (quantise_rows(h, operands) @ gate_up.T).chunk(2, -1)
         hidden = quantise_rows(torch.nn.functional.silu(gate) * up, rounding)
-        return hidden @ decode_expert(tensors, form, f"{prefix}down_", index, count).T
+        down = decode_expert(tensors, form, f"{prefix}down_", index, count)
+        return quantise_rows(hidden, operands) @ down.T
 
     x, router = tensors["x"], tensors["router"].float()
     h = rms_norm(x.reshape(-1, x.shape[-1]), tensors["norm_weight"], op.epsilon)
