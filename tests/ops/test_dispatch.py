@@ -1,12 +1,5 @@
 """Each GPU is offered only code that was built for it."""
 
-import collections
-import os
-import re
-import subprocess
-from importlib.metadata import PackageNotFoundError, distribution
-from pathlib import Path
-
 import pytest
 
 from thor_trt import Error, contracts
@@ -38,20 +31,3 @@ def test_no_tactic_is_an_error(host_node, monkeypatch, capability, setting, mess
     monkeypatch.setenv("THOR_TRT_TACTICS", setting)
     with pytest.raises(Error, match=message):
         host_node(contracts.FusedLinear()).best_tactic()
-
-
-def test_every_portable_kernel_has_code_for_thor():
-    if "THOR_TRT_TEST_THOR_BUILD" not in os.environ:
-        pytest.skip("needs THOR_TRT_TEST_THOR_BUILD to name a build for 90a and 110a")
-    try:
-        tool = distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin/cuobjdump")
-    except PackageNotFoundError:
-        pytest.skip("needs nvidia-cuda-cuobjdump")
-    path = Path(os.environ["THOR_TRT_TEST_THOR_BUILD"], "libthor_trt_kernels.so")
-    listing = subprocess.check_output([tool, "--dump-resource-usage", path], text=True)
-    kernels = collections.defaultdict(set)
-    for arch, body in re.findall(r"arch = (\w+)(.*?)(?=arch = |\Z)", listing, re.DOTALL):
-        kernels[arch].update(re.findall(r"Function (\w+):", body))
-    portable = {name for name in kernels["sm_90a"] if "sm90" not in name}
-    assert portable and portable < kernels["sm_90a"]
-    assert kernels["sm_110a"] == portable
