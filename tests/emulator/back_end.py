@@ -9,6 +9,8 @@ from tests.emulator.front_end import FATBIN, HOST_ASSEMBLY, PTX, call, tool
 from tests.emulator.rewrite import Options, rewrite
 
 DEVICE = Path(__file__).parent / "device"
+RUNTIME_REGISTERS = 96  # The emulator's functions fit in a block of 640 threads.
+UNBOUNDED_REGISTERS = 128  # A kernel with no launch bounds can still have 512.
 
 
 @functools.cache
@@ -19,25 +21,30 @@ def _compile(source: str, *flags: str) -> bytes:
         return output.read_bytes()
 
 
-def runtime_ptx() -> str:
-    return _compile("runtime.cu", "-arch=sm_90", "-rdc=true", "-ptx").decode()
+def _runtime(form: str) -> bytes:
+    target = "-gencode=arch=compute_90a,code=sm_90a" if form == "-cubin" else "-arch=sm_90"
+    return _compile("runtime.cu", target, "-rdc=true", f"-maxrregcount={RUNTIME_REGISTERS}", form)
 
 
 def assemble(
     folder: Path, output: Path, options: Options, alter: Callable[[str], str] = str
 ) -> None:
     """`alter` may change Thor's PTX first, to plant a fault."""
-    hopper = rewrite(alter((folder / PTX).read_text()), runtime_ptx(), options)
     output = output.resolve()
-    kept_ptx = output.with_suffix(".hopper.ptx")
-    kept_ptx.write_text(hopper)
+    hopper = output.with_suffix(".hopper.ptx")
+    hopper.write_text(
+        rewrite(alter((folder / PTX).read_text()), _runtime("-ptx").decode(), options)
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "maps.o").write_bytes(_compile("tensor_maps.cpp", "-Xcompiler=-fPIC", "-c"))
         run = functools.partial(call, cwd=scratch)
         # Whatever else is Blackwell's alone is refused here.
-        run(tool("ptxas"), "-arch=sm_90a", kept_ptx, "-o", "cubin")
+        registers = f"-maxrregcount={UNBOUNDED_REGISTERS}"
+        run(tool("ptxas"), "-arch=sm_90a", registers, "-c", hopper, "-o", "kernels.cubin")
+        Path(scratch, "runtime.cubin").write_bytes(_runtime("-cubin"))
+        run(tool("nvlink"), "-arch=sm_90a", "kernels.cubin", "runtime.cubin", "-o", "cubin")
         run(tool("fatbinary"), f"--create={FATBIN}", "-64", "--image3=kind=elf,sm=90a,file=cubin")
         run("as", (folder / HOST_ASSEMBLY).resolve(), "-o", "host.o")
         hook = "cudaGetDriverEntryPointByVersion=emulator_driver_entry_point"
         run("objcopy", "--redefine-sym", hook, "host.o")
+        Path(scratch, "maps.o").write_bytes(_compile("tensor_maps.cpp", "-Xcompiler=-fPIC", "-c"))
         run("ld", "-r", "host.o", "maps.o", "-o", output)

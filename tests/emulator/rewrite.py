@@ -109,25 +109,19 @@ def _registers_at_entry(header: str) -> int:
     return min(256, 512 // math.ceil(warps / 4) // 8 * 8)
 
 
-def _split_header(text: str) -> tuple[str, str]:
-    header, separator, rest = text.partition(".address_size 64")
-    return header + separator, rest
-
-
 def rewrite(text: str, runtime: str, options: Options) -> str:
-    """`runtime` is the PTX of device/runtime.cu."""
+    """`runtime` is the PTX of device/runtime.cu, whose functions the result declares."""
     if not re.search(r"^\.target sm_110a$", text, re.M):
         raise EmulatorError("the PTX must be for sm_110a, and built without -G")
     rewriter = _Rewriter(ptx.without_comments(text), options)
-    header, module = _split_header(ptx.without_debugging(rewriter.run()))
-    runtime = _split_header(ptx.without_comments(runtime))[1]
-    runtime = re.sub(r"^\.(visible|weak) ", "", runtime.replace("$str", "$emulator"), flags=re.M)
-    declaration = r"\.extern \.func[^;]*?(\w+)\s*\([^()]*\)[^;()]*;"
-    declared = re.findall(declaration, runtime)
-    module = re.sub(declaration, lambda found: "" if found[1] in declared else found[0], module)
-    sites = [
+    header, address_size, module = ptx.without_debugging(rewriter.run()).partition(
+        ".address_size 64"
+    )
+    functions = re.findall(r"^\.visible (\.func[^{;]*)\{", ptx.without_comments(runtime), re.M)
+    declarations = [f".extern {function};" for function in functions]
+    declarations += [
         f".global .b8 emulator_site{i}[] = {{{', '.join(map(str, site.encode()))}, 0}};"
         for i, site in enumerate(rewriter.sites)
         if f"emulator_site{i};" in module
     ]
-    return "\n".join([header.replace("sm_110a", "sm_90a"), runtime, *sites, module])
+    return "\n".join([header.replace("sm_110a", "sm_90a"), address_size, *declarations, module])

@@ -134,11 +134,10 @@ def _mma(code, found):
     code.call("mma", *form, code.address(d), a, b, descriptor, *scales, disabled, accumulate)
 
 
-@rule(rf"tcgen05\.cp{GROUP}\.(?P<rows>32)x(?P<bits>128)b\.warpx4")
+@rule(rf"tcgen05\.cp{GROUP}\.32x128b\.warpx4")
 def _cp(code, found):
     destination, source = code.operands
-    shape = found["rows"], int(found["bits"]) // 8
-    code.call("cp", found["blocks"], *shape, code.address(destination), source)
+    code.call("cp", found["blocks"], code.address(destination), source)
 
 
 @rule(

@@ -15,6 +15,8 @@
 #include <collective/sm100_fmha_fwd_epilogue_tma_warpspecialized.hpp>
 #include <kernel/fmha_options.hpp>
 #include <kernel/fmha_tile_scheduler.hpp>
+// Unless it sees this, the kernel compiles to an error message.
+#define CUTLASS_ARCH_MMA_SM100F_ENABLED
 #include <kernel/sm100_fmha_fwd_kernel_tma_warpspecialized.hpp>
 // clang-format on
 

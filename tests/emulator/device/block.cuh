@@ -92,7 +92,7 @@ static __device__ __noinline__ void fail(Site site, const char* reason, uint64_t
            blockIdx.y, blockIdx.z, thread_index(), site);
   }
   const uint64_t end = now_ns() + kPatienceNs * (report ? 20 : 1);
-  while (now_ns() < end) __nanosleep(100'000);
+  while (now_ns() < end) continue;
   if (!report) __assert_fail(reason, "emulator", 0, site);
   __trap();
 }
@@ -101,14 +101,14 @@ __device__ inline void require(bool condition, Site site, const char* reason, ui
   if (!condition) fail(site, reason, value);
 }
 
-// One turn of a waiting loop.
-__device__ inline void pause(Site site, const char* reason, uint64_t value = 0) {
+// One turn of a waiting loop. It does not sleep: warps that slept while diverged have hung.
+__device__ inline void keep_waiting(Site site, const char* reason, uint64_t value = 0) {
   require(now_ns() < block().deadline_ns, site, reason, value);
-  __nanosleep(200);
 }
 
 __device__ inline void lock(uint32_t& word, Site site) {
-  while (atomicCAS(&word, 0, 1)) pause(site, "deadlock: another thread is stuck in this step");
+  while (atomicCAS(&word, 0, 1))
+    keep_waiting(site, "deadlock: another thread is stuck in this step");
   __threadfence();
 }
 

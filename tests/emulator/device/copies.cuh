@@ -49,7 +49,7 @@ EMULATOR_ENTRY uint32_t emulator_begin_relay(Site site, const char* map, uint32_
 EMULATOR_ENTRY void emulator_end_relay(Site site, const char* map, uint32_t destination,
                                        uint32_t barrier, uint32_t ranks) {
   for (uint32_t landed = 0; !landed;) {
-    pause(site, "deadlock: the copy never landed");
+    keep_waiting(site, "deadlock: the copy never landed");
     asm volatile(
         "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
         " selp.b32 %0, 1, 0, p;}"

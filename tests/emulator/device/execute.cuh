@@ -92,8 +92,8 @@ static __device__ __noinline__ void multiply(const Operation& shared_operation, 
 }
 
 __device__ inline void copy(const Operation& operation, uint32_t rank, uint32_t lane) {
-  for (uint32_t byte = 0; byte < operation.copy_bytes; byte += 4) {
-    const uint32_t source = operation.matrix(0).address(lane % operation.copy_rows, byte);
+  for (uint32_t byte = 0; byte < kCopyBytes; byte += 4) {
+    const uint32_t source = operation.matrix(0).address(lane % kCopyRows, byte);
     block(rank).storage->store(cell_at(operation.destination) + Cell{lane, byte / 4},
                                *shared_pointer<uint32_t>(rank, source));
   }

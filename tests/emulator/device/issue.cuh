@@ -85,15 +85,12 @@ EMULATOR_ENTRY void emulator_mma(Site site, uint32_t blocks, Kind kind, uint32_t
   issue(operation);
 }
 
-EMULATOR_ENTRY void emulator_cp(Site site, uint32_t blocks, uint32_t rows, uint32_t bytes,
-                                uint32_t destination, uint64_t source) {
+EMULATOR_ENTRY void emulator_cp(Site site, uint32_t blocks, uint32_t destination, uint64_t source) {
   require(!cell_at(destination).lane, site, "a copy must start at lane 0", destination);
   Operation operation{.type = Operation::kCopy,
                       .destination = destination,
                       .blocks = blocks,
                       .a = source,
-                      .copy_rows = rows,
-                      .copy_bytes = bytes,
                       .site = site};
   issue(operation);
 }

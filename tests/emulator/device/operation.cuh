@@ -19,6 +19,9 @@ struct Region {
   }
 };
 
+// tcgen05.cp.32x128b.warpx4, which gives each quarter of the lanes the same rows.
+constexpr uint32_t kCopyRows = 32, kCopyBytes = 16;
+
 struct alignas(16) Operation {
   enum Type : uint32_t { kMultiply, kCopy, kCommit };
 
@@ -32,7 +35,6 @@ struct alignas(16) Operation {
   uint32_t instruction;
   uint64_t a, b;  // A copy's source is `a`.
   uint32_t a_scales, b_scales;
-  uint32_t copy_rows, copy_bytes;
   bool accumulate, a_in_tensor_memory;
   uint32_t fingerprint;
   Site site;
@@ -46,14 +48,14 @@ struct alignas(16) Operation {
     return {operand ? b : a, mma().k_major(operand), mma().element_bits()};
   }
   __device__ uint32_t shared_rows(int operand) const {
-    if (type == kCopy) return operand ? 0 : copy_rows;
+    if (type == kCopy) return operand ? 0 : kCopyRows;
     return operand ? mma().n() / blocks : a_in_tensor_memory ? 0 : mma().rows();
   }
-  __device__ uint32_t depth() const { return type == kCopy ? copy_bytes : mma().depth(); }
+  __device__ uint32_t depth() const { return type == kCopy ? kCopyBytes : mma().depth(); }
 
   __device__ Region written() const {
     if (type == kCommit) return {};
-    if (type == kCopy) return Region::at(destination, copy_bytes / 4);
+    if (type == kCopy) return Region::at(destination, kCopyBytes / 4);
     return Region::at(destination, mma().columns(), mma().half_lanes());
   }
   // What an MMA reads besides its accumulator.

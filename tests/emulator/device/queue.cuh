@@ -68,9 +68,9 @@ EMULATOR_ENTRY void emulator_blocked(Site site, uint32_t barrier) {
     }
     __syncwarp(lanes);
     while (help(rank, lanes))
-      pause(site, "out of time: use smaller shapes, or raise --wait-seconds");
+      keep_waiting(site, "out of time: use smaller shapes, or raise --wait-seconds");
   }
-  pause(site, "deadlock: the mbarrier at this address never completed its phase", barrier);
+  keep_waiting(site, "deadlock: the mbarrier at this address never completed its phase", barrier);
   __syncwarp(lanes);
 }
 
@@ -80,7 +80,7 @@ __device__ inline void enqueue(Operation& operation, uint32_t items) {
   while (self.tail - self.head == kQueueLength) {
     demand(self, self.tail - kQueueLength + 1);
     help(own_rank(), 1u << lane_index());
-    pause(operation.site, "out of time: use smaller shapes, or raise --wait-seconds");
+    keep_waiting(operation.site, "out of time: use smaller shapes, or raise --wait-seconds");
   }
   operation.first_item = self.issued_items;
   operation.end_item = self.issued_items += items;

@@ -1,4 +1,4 @@
-// The sm_90 functions that stand for Blackwell's instructions. Their PTX joins each module's.
+// The sm_90 functions that stand for Blackwell's instructions. Each module links its own copy.
 // Here: a block's start and end, and the conversions.
 #include <cuda_fp16.h>
 
@@ -27,7 +27,7 @@ EMULATOR_ENTRY void emulator_enter(Site site, uint32_t uses_tensor_memory, uint3
     for (index *= 4; uses_tensor_memory && !self.storage; ++index) {
       Storage& storage = storages[index % kStorages];
       if (!atomicCAS(&storage.in_use, 0, 1)) self.storage = &storage;
-      pause(site, "too many blocks that use tensor memory are resident");
+      keep_waiting(site, "too many blocks that use tensor memory are resident");
     }
   }
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -47,7 +47,7 @@ EMULATOR_ENTRY void emulator_leave(Site site) {
   for (uint32_t rank = 0; rank < __clusterSizeInBlocks(); ++rank)
     atomicAdd(&block(rank).blocks_left, 1);
   while (*static_cast<volatile uint32_t*>(&self.blocks_left) < __clusterSizeInBlocks())
-    pause(site, "deadlock: this block has ended, but its cluster never did");
+    keep_waiting(site, "deadlock: this block has ended, but its cluster never did");
   if (self.storage) unlock(self.storage->in_use);
 }
 

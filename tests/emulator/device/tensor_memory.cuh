@@ -31,7 +31,7 @@ __device__ inline void meet_peer(Site site, uint32_t blocks) {
     const uint32_t meeting = block().pair_meetings + 1;
     block().pair_meetings = meeting;
     while (block(own_rank() ^ 1).pair_meetings < meeting)
-      pause(site, "deadlock: the pair's other block never came here");
+      keep_waiting(site, "deadlock: the pair's other block never came here");
   }
   __syncwarp();
 }
@@ -51,7 +51,7 @@ EMULATOR_ENTRY void emulator_alloc(Site site, uint32_t blocks, uint32_t result, 
   int first = kColumns - count;
   while (__any_sync(kWholeWarp, self.allocated & allocation_bits(first, count))) {
     first = (first ? first : kColumns) - count;
-    pause(site, "deadlock: tensor memory has no room for this many columns", count);
+    keep_waiting(site, "deadlock: tensor memory has no room for this many columns", count);
   }
   for (uint32_t column = first; column < first + count; ++column) {
     for (uint32_t lane = lane_index(); lane < kLanes; lane += 32)

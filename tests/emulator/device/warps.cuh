@@ -19,7 +19,7 @@ EMULATOR_ENTRY void emulator_named_barrier(Site site, uint32_t waits, uint32_t i
       next = field(seen, 0, 16) + 32 == threads ? (seen | 0xffff) + 1 : seen + 32;
     } while (atomicCAS(const_cast<uint32_t*>(&word), seen, next) != seen);
     while (waits && word >> 16 == seen >> 16)
-      pause(site, "deadlock: too few threads came to this named barrier", id);
+      keep_waiting(site, "deadlock: too few threads came to this named barrier", id);
   }
   __syncwarp(lanes);
   __threadfence_block();
@@ -37,7 +37,7 @@ EMULATOR_ENTRY void emulator_setmaxnreg(Site site, uint32_t increases, int count
       const int spare = *static_cast<volatile int*>(&self.spare_registers);
       if (spare >= growth && atomicCAS(&self.spare_registers, spare, spare - growth) == spare)
         break;
-      pause(site, "deadlock: other warps never gave up enough registers", count);
+      keep_waiting(site, "deadlock: other warps never gave up enough registers", count);
     }
     self.registers[warp_index()] = count;
   }
