@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import pickle
@@ -70,7 +71,7 @@ def _reuse(job: Job, wanted: Record) -> bool:
     if found != wanted:
         return False
     print(f"{job.paths.engine.name} is up to date")
-    if found.stamps != job.paths.stamps():  # Touched or copied. This spares each load a hash.
+    with contextlib.suppress(OSError):  # After a copy, new stamps spare each load a hash.
         records.write(job.paths, found)
     return True
 

@@ -5,12 +5,15 @@ import shutil
 from tests import exports
 from tests.building import bundles
 from tests.trt.nvidia import needs_rtx
+from thor_trt.bundle import read_manifest, write_manifest
 
 pytestmark = needs_rtx
 
 
 def test_exported_model_builds_after_a_move_and_from_another_folder(tmp_path):
     moved = shutil.copytree(exports.bundle("ti2v", "--no-plugins"), tmp_path / "a b" / "moved")
+    manifest = read_manifest(moved)  # The other parts' graphs have tests of their own.
+    write_manifest(moved, manifest | {"parts": {"transformer": manifest["parts"]["transformer"]}})
     sizes = "--size", "64x96", "--size", "96x64", "--frames", "5"
     done = bundles.build("a b/moved", *sizes, tensorrt="rtx", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -1,12 +1,12 @@
 """Whole models on the backend `tensorrt`, beside the backend whose arithmetic the stand-in uses."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from polygraphy.comparator import Comparator, DataLoader, SimpleCompareFunc
 
 import thor_trt
 from export.__main__ import main as export
@@ -16,7 +16,6 @@ from tests.qwen import models
 from tests.runtime import stand_ins
 from tests.trt import nvidia
 from thor_trt import Error
-from thor_trt.polygraphy import PartRunner
 from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
@@ -95,6 +94,12 @@ def test_parts_share_one_block_for_their_activations(built, cuda):
     assert blocks == [max(needs)] and len(needs) > 3
 
 
+def test_a_missing_engines_command_keeps_the_others(built, cuda, tmp_path):
+    lost = shutil.ignore_patterns("text_encoder.engine*")
+    with pytest.raises(Error, match=r"(?s)not been built.* --size 32x48 --size 48x32 --frames 13"):
+        thor_trt.load(shutil.copytree(built("wan"), tmp_path / "copy", ignore=lost), "tensorrt")
+
+
 def test_verify_takes_the_sizes_of_the_engines(built, cuda, capsys):
     assert export(["verify", str(built("wan")), "--model", str(exports.checkpoint("i2v"))]) == 0
     assert "ok   vae_decoder on tensorrt" in capsys.readouterr().out
@@ -129,6 +134,11 @@ def test_neither_pipeline_imports_torch(built, plugins):
 
 
 def test_polygraphy_sets_an_engine_beside_the_reference(built, cuda):
+    pytest.importorskip("polygraphy")
+    from polygraphy.comparator import Comparator, DataLoader, SimpleCompareFunc
+
+    from thor_trt.polygraphy import PartRunner
+
     sizes = {"frames": 2, "height": 4, "width": 6, "text_tokens": 512}
     pairs = (
         ("transformer", "tensorrt"),

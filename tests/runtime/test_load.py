@@ -144,11 +144,23 @@ def test_a_bad_input_is_named(t2v, given, message):
 
 def test_parts_are_listed_and_loaded_once():
     bundle = thor_trt.load(str(exports.bundle("t2v", *BF16)), "reference")
-    assert list(bundle) == ["transformer", "transformer_2"]
+    assert list(bundle)[:3] == ["transformer", "transformer_2", "text_encoder"]
     assert bundle["transformer"] is bundle["transformer"]
     assert bundle.get("vae") is None
     with pytest.raises(Error, match="no part 'vae'; it has transformer, transformer_2"):
         bundle["vae"]
+
+
+def test_the_other_parts_take_and_give_their_graphs_tensors():
+    bundle = thor_trt.load(exports.bundle("t2v", *BF16), "reference")
+    ids = np.ones((1, 512), np.int64)
+    states = bundle["text_encoder"](input_ids=ids, attention_mask=ids)["last_hidden_state"]
+    assert (states.dtype, states.shape) == (np.float32, (1, 512, 128))
+    latents = np.ones((1, 16, 1, 2, 2))
+    outputs = bundle["vae_decoder_first"](latents=latents)
+    assert outputs.pop("frames").shape == (1, 16, 16, 3)
+    caches = {name.removeprefix("next_"): x for name, x in outputs.items()}
+    assert bundle["vae_decoder_next"](latents=latents, **caches)["frames"].shape == (4, 16, 16, 3)
 
 
 def test_a_bundle_loads_after_a_move_and_a_change_of_directory(t2v, copy, monkeypatch):

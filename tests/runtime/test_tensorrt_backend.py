@@ -203,6 +203,12 @@ def test_idle_buffers_make_room_before_memory_runs_out(backend, cuda):
     assert not held.numpy().any()
 
 
+def test_a_dropped_backend_makes_room_for_the_next(folder, cuda):
+    open_backend(folder, "tensorrt", "wan22")[1].open("transformer")
+    cuda.capacity = cuda.used_bytes() + (folder / "transformer.engine").stat().st_size
+    check(open_backend(folder, "tensorrt", "wan22")[1].open("transformer"), latents())
+
+
 def test_an_engine_that_cannot_be_captured_says_so_once_and_runs(graph, cuda, monkeypatch, caplog):
     monkeypatch.setenv("STAND_IN", "uncapturable")
     for seed in range(4):

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from thor_trt import library
-from thor_trt.bundle import Manifest, read_manifest
+from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
-    from thor_trt.runtime.backend import Backend
-    from thor_trt.runtime.wan_transformer import WanTransformer
+    import numpy as np
+
+    from thor_trt.runtime.backend import Backend, Graph
+
+Part = Callable[..., dict[str, "np.ndarray"]]
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
 _ENTRIES = {"wan22": "thor_trt.load", "qwen3-next": "thor_trt.LanguageModel"}
 _LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in NVFP4.
 
 
-class Bundle(Mapping[str, "WanTransformer"]):
+class Bundle(Mapping[str, Part]):
     """A bundle's parts by name. A part's weights are read when it is first asked for."""
 
     def __init__(self, folder: Path, manifest: Manifest, backend: Backend) -> None:
@@ -31,15 +35,19 @@ class Bundle(Mapping[str, "WanTransformer"]):
         self._backend = backend
         self._folder = folder
         self._manifest = manifest
-        self._loaded: dict[str, WanTransformer] = {}
+        self._loaded: dict[str, Part] = {}
 
-    def __getitem__(self, name: str) -> WanTransformer:
+    def __getitem__(self, name: str) -> Part:
         if name not in self:
             raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
         if name not in self._loaded:
             from thor_trt.runtime.wan_transformer import WanTransformer
 
-            self._loaded[name] = WanTransformer(self._backend.open(name), self._manifest)
+            graph = self._backend.open(name)
+            if name in (TEXT_ENCODER, *VAE_DECODER, *VAE_ENCODER):
+                self._loaded[name] = functools.partial(_call_graph, graph)
+            else:
+                self._loaded[name] = WanTransformer(graph, self._manifest)
         return self._loaded[name]
 
     def __contains__(self, name: object) -> bool:
@@ -50,6 +58,10 @@ class Bundle(Mapping[str, "WanTransformer"]):
 
     def __len__(self) -> int:
         return len(self._manifest["parts"])
+
+
+def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
+    return {name: x.numpy().astype("float32") for name, x in graph.run(inputs).items()}
 
 
 class _NoSuchPart(Error, KeyError):
@@ -76,7 +88,6 @@ def open_backend(
     manifest = read_manifest(folder)
     if (found := manifest["model"]) != model:
         raise Error(f"{folder} holds a {found} model. Open it with {_ENTRIES[found]}.")
-    gc.collect()  # A backend and its graphs form a cycle, so one that was dropped may hold memory.
     root = Path(folder).resolve()
     if backend == "auto":
         return manifest, _choose_backend(root, manifest)
@@ -94,6 +105,8 @@ def _create(backend: str, folder: Path, manifest: Manifest) -> Backend:
         raise Error(f"the backend {backend!r} needs PyTorch. Install it, or use 'tensorrt'.")
     from thor_trt.runtime.torch_backends import TorchBackend
 
+    if backend == "cuda":
+        gc.collect()  # A backend and its graphs form a cycle, so a dropped one may hold memory.
     parts = manifest["parts"].items()
     return TorchBackend(backend, {name: folder / files["onnx"] for name, files in parts})
 

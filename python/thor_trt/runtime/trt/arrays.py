@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from thor_trt.runtime import host_arrays
 from thor_trt.runtime.backend import DeviceArray, OutOfMemory
 from thor_trt.runtime.trt import dlpack
 from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, Device
+
+_Result = TypeVar("_Result")
 
 
 class CudaArray(DeviceArray):
@@ -70,11 +74,10 @@ class Pool:
 
     def allocate(self, size: int, what: str) -> Allocation:
         """Memory that goes back to the system, not to the pool."""
-        try:
-            return self.device.allocate(size, what)
-        except OutOfMemory:
-            self.trim()
-        return self.device.allocate(size, what)
+        return self._with_room(lambda: self.device.allocate(size, what))
+
+    def require(self, size: int, what: str) -> None:
+        self._with_room(lambda: self.device.require(size, what))
 
     def trim(self) -> None:
         for free in self._free.values():
@@ -94,6 +97,13 @@ class Pool:
         self.device.copy(array.address, host.ctypes.data, host.nbytes)
         self.device.synchronize()
         return array
+
+    def _with_room(self, attempt: Callable[[], _Result]) -> _Result:
+        with contextlib.suppress(OutOfMemory):
+            return attempt()
+        gc.collect()  # A backend and its graphs form a cycle, so a dropped one may hold memory.
+        self.trim()
+        return attempt()
 
     def _share(self, tensor: Any, name: str) -> CudaArray | np.ndarray:
         """A view if the tensor is the host's, or dense on our GPU. Otherwise a copy on the host."""

@@ -56,12 +56,12 @@ class TensorRtBackend(Backend):
 
     def _load(self, part: str) -> Graph:
         trt, paths = self._trt, self._paths[part]
-        record = self._records[part] = records.read(paths)  # It may have been built again since.
+        # The bundle may have been exported or built again since it was opened.
+        record = self._records[part] = records.read(paths, self._records[part])
         model = read_model(paths.onnx)
         bound = {} if record.embeds_weights else baking.bindings(model)
-        self._pool.trim()
         size = paths.engine.stat().st_size + sum(weight["bytes"] for weight in bound.values())
-        self._device.require(size, f"loading {paths.engine.name}")
+        self._pool.require(size, f"loading {paths.engine.name}")
         if has_plugins(model):
             installation.load_plugins(trt)
         engine = plan_file.deserialise(trt, paths.engine)
@@ -73,8 +73,8 @@ class TensorRtBackend(Backend):
             for name, weight in bound.items()
         }
         outputs = ports(model.graph.output)
-        if reason := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
-            raise records.Stale(paths, reason, record.options, delete_first=True)
+        if flaw := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
+            raise records.Stale(paths, flaw, record.options, delete_first=True)
         weights, addresses = self._read_weights(paths.onnx, bound)
         executor = Executor(trt, self._device, engine, addresses, paths.engine.name)
         self._activation_memory(engine.device_memory_size_v2)

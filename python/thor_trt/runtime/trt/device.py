@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import importlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -61,11 +63,12 @@ class Device:
         """What replays the work of `enqueue`, which is not done now. None if it cannot be."""
         cudart = self.cudart
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        self._value(cudart.cudaStreamBeginCapture(self.stream, mode))
-        try:
-            enqueued = enqueue()
-        finally:
-            status, graph = cudart.cudaStreamEndCapture(self.stream)
+        with _no_collection():
+            self._value(cudart.cudaStreamBeginCapture(self.stream, mode))
+            try:
+                enqueued = enqueue()
+            finally:
+                status, graph = cudart.cudaStreamEndCapture(self.stream)
         if status != cudart.cudaError_t.cudaSuccess:
             cudart.cudaGetLastError()  # Clears it.
             return None
@@ -110,6 +113,18 @@ class Allocation:
 
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A finaliser that waits for the stream or frees memory would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

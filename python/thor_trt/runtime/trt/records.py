@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from thor_trt.runtime.backend import Shapes
 
 FORMAT_VERSION = 1
+_UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -98,21 +100,18 @@ def write(paths: PartPaths, record: Record) -> None:
     partial.replace(paths.record)
 
 
-def read(paths: PartPaths) -> Record:
-    """Raises Stale unless the engine is whole and holds what the bundle holds now."""
+def read(paths: PartPaths, checked: Record | None = None) -> Record:
+    """Raises Stale unless the engine is whole and holds what the bundle holds now.
+
+    `checked` is what an earlier call gave, and spares hashing the same files again.
+    """
     from thor_trt.runtime.trt import baking  # It imports onnx, which `--help` must not wait for.
 
-    if not paths.engine.exists() and not paths.record.exists():
-        raise Stale(paths, "has not been built", [])
+    record = _read_file(paths)
     try:
-        record = _parse(paths.record.read_bytes())
-    except FileNotFoundError:
-        raise Stale(paths, f"has no {paths.record.name}, so its origin is unknown", []) from None
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise Stale(paths, f"has a damaged {paths.record.name} ({error})", []) from None
-    try:
-        if paths.stamps() == record.stamps:
-            return record
+        stamps = paths.stamps()
+        if stamps in (record.stamps, checked and checked.stamps):
+            return dataclasses.replace(record, stamps=stamps)
         whole = checksum(paths.engine) == record.engine_checksum
     except OSError as error:
         raise Stale(paths, f"cannot be read ({error.strerror})", record.options) from None
@@ -120,7 +119,7 @@ def read(paths: PartPaths) -> Record:
         raise Stale(paths, "is damaged, or is not the engine that was built", record.options)
     if baking.content_hash(paths.onnx, embed_weights=record.embeds_weights) != record.content_hash:
         raise Stale(paths, "was built from another graph or other weights", record.options)
-    return record
+    return dataclasses.replace(record, stamps=stamps)
 
 
 def check_machine(paths: PartPaths, record: Record, machine: Mapping[str, str]) -> None:
@@ -144,6 +143,21 @@ def carry_over(old: Path, new: Path) -> None:
         except (OSError, Stale):  # An engine is a cache, so the next build makes up for it.
             for path in paths.engine, paths.record:
                 path.unlink(missing_ok=True)
+
+
+def _read_file(paths: PartPaths) -> Record:
+    try:
+        return _parse(paths.record.read_bytes())
+    except FileNotFoundError:
+        unknown = f"has no {paths.record.name}, so its origin is unknown"
+        reason = unknown if paths.engine.exists() else "has not been built"
+    except _UNREADABLE as error:
+        reason = f"has a damaged {paths.record.name} ({error})"
+    for other in sorted(paths.record.parent.glob("*.engine.json")):
+        with contextlib.suppress(*_UNREADABLE):  # With their options, the other engines are kept.
+            options = _parse(other.read_bytes()).options
+            raise Stale(paths, reason, options)
+    raise Stale(paths, reason, [])
 
 
 def _parse(text: bytes) -> Record:

@@ -18,30 +18,36 @@ class Computation:
         self._model, self._runners = model, {}
 
     def run_on_cpu(self, tensors, updated):
-        self._run(tensors, updated, "cpu", run_definition)
+        _run(self._runner(updated, "cpu", run_definition), tensors, updated)
 
     def run_on_gpu(self, tensors, updated, memory, stream):
+        # Its weights come first, so that they take no block that a captured graph has used.
+        runner = self._runner(updated, "cuda", native.run)
         with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
             # As on the backend `cuda`, a graph without plugins may upload as it runs.
             if torch.cuda.is_current_stream_capturing() and not has_plugins(self._model):
                 return False
             _bytes_at(*memory, "cuda").fill_(0xFF)
-            self._run(tensors, updated, "cuda", native.run)
+            _run(runner, tensors, updated)
         return True
 
-    def _run(self, tensors, updated, device, run_plugin):
-        views = {
-            name: _bytes_at(address, math.prod(shape) * dtype.itemsize, device)
-            .view(torch_type(dtype))
-            .reshape(shape)
-            for name, (address, shape, dtype) in tensors.items()
-        }
+    def _runner(self, updated, device, run_plugin):
         key = frozenset(updated)
         if key not in self._runners:
             self._runners[key] = GraphRunner(self._model, {}, run_plugin, device, updated=updated)
-        for name, result in self._runners[key](views).items():
-            if name not in updated:
-                views[name].copy_(result)
+        return self._runners[key]
+
+
+def _run(runner, tensors, updated):
+    views = {
+        name: _bytes_at(address, math.prod(shape) * dtype.itemsize, runner.device)
+        .view(torch_type(dtype))
+        .reshape(shape)
+        for name, (address, shape, dtype) in tensors.items()
+    }
+    for name, result in runner(views).items():
+        if name not in updated:
+            views[name].copy_(result)
 
 
 def _bytes_at(address, size, device):
