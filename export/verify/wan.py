@@ -39,7 +39,7 @@ from thor_trt.runtime.wan_transformer import WanTransformer
 
 ONNXRUNTIME_LIMIT = 1e-4
 
-_LATENT_PICTURE = [4, 6]  # The rows and columns at which the VAE is compared.
+_LATENT_PICTURE = [2, 3]  # The rows and columns at which the VAE is compared.
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
         ("--no-plugins --sparsity 0.5", "--sparsity 0.5 needs plugins"),
         ("--attention mxfp8 --sparsity 0.5", "mxfp8 is dense"),
         ("--size 16000x16000", "2^31 elements"),
-        ("--size 7680x8192", "in vae_decoder_next"),
+        ("--size 7680x8192 --frames 5", "in vae_decoder_next"),
         ("--base t2v-14b", "one of t2v-a14b"),
         ("--model ./a --model ./b --model ./c", "more than twice"),
         ("--model t2v-14b", "one of t2v-a14b"),
@@ -215,7 +215,7 @@ def test_engines_are_built_where_they_can_be(out, monkeypatch):
 
 def test_what_an_engine_build_leaves_goes_with_the_bundle(out):
     for job in plan_jobs(out, None, None):
-        job.engine.touch()
-        job.timing_cache.touch()
+        for path in job.paths.engine, job.paths.record, job.timing_cache:
+            path.touch()
     assert export(out) == 0
     assert {path.name for path in out.iterdir()} == {"manifest.json", *read_manifest(out)["files"]}

@@ -106,7 +106,7 @@ def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
 def test_export_reports_merges_and_verifies(tmp_path, capsys):
     tensors = pair(size=0.1) | pair("blocks.0.cross_attn.k_img") | pair("blocks.1.cross_attn.k_img")
     lora, out = save(tmp_path / "a:b_lightx2v_4step.safetensors", tensors), tmp_path / "out"
-    status, printed = run(capsys, "--lora", f"{lora}:0.5", "--out", out)
+    status, printed = run(capsys, "--lora", f"{lora}:0.5", "--base", "none", "--out", out)
     assert status == 0 and "changes 1 tensors of transformer, at strength 0.5" in printed
     assert "4 of its keys match nothing here: blocks.N.cross_attn.k_img.lora_down" in printed
     manifest = read_manifest(out)

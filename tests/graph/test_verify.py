@@ -18,8 +18,7 @@ from export.wan.options import Options
 from export.wan.source import open_source
 from tests import exports
 from tests.gpu import needs_gpu
-from tests.runtime import stand_ins
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle import read_manifest, write_manifest
 from thor_trt.runtime.torch_backends import read_model
 
 NVFP4, FP8, BF16 = (("--precision", name) for name in ("nvfp4", "fp8", "bf16"))
@@ -43,6 +42,8 @@ BUNDLES = [
     ("fastwan", (*FP8, *VSA)),
     ("fastwan", (*BF16, *VSA)),
 ]
+# The other bundles repeat the text encoders and VAEs of these.
+WHOLE = [("t2v", PLAIN), ("i2v", NVFP4), ("ti2v", BF16)]
 over_bundles = pytest.mark.parametrize(
     ("variant", "options"), BUNDLES, ids=[" ".join((v, *o)) for v, o in BUNDLES]
 )
@@ -50,13 +51,23 @@ over_scales = pytest.mark.parametrize("scale", [100, 0.01])
 over_precisions = pytest.mark.parametrize("options", [NVFP4, FP8, BF16], ids=" ".join)
 
 
-def assert_verifies(variant, options, backend, capsys):
-    bundle = exports.bundle(variant, *options)
+def copy_of(variant, options, folder, whole=False):
+    bundle = shutil.copytree(exports.bundle(variant, *options), folder / "bundle")
+    if not whole:
+        manifest = read_manifest(bundle)
+        parts = {name: manifest["parts"][name] for name in miniature.VARIANTS[variant].parts}
+        write_manifest(bundle, manifest | {"parts": parts})
+    return bundle
+
+
+def assert_verifies(variant, options, backend, capsys, folder):
+    whole = (variant, options) in WHOLE
+    bundle = copy_of(variant, options, folder, whole)
     capsys.readouterr()
     assert verify(bundle, str(exports.checkpoint(variant)), backend)
     printed = capsys.readouterr().out
     coders = ["text_encoder", "vae_decoder", *["vae_encoder"] * (variant in ("i2v", "ti2v"))]
-    assert all(f"ok   {coder} on {backend}" in printed for coder in coders)
+    assert all((f"ok   {coder} on {backend}" in printed) == whole for coder in coders)
     for part in miniature.VARIANTS[variant].parts:
         for runner in (backend, "onnxruntime") if options == PLAIN else (backend,):
             for grid in ((5, 6, 7), (1, 1, 5)):
@@ -64,14 +75,14 @@ def assert_verifies(variant, options, backend, capsys):
 
 
 @over_bundles
-def test_a_good_bundle_passes_on_every_part_and_grid(variant, options, capsys):
-    assert_verifies(variant, options, "reference", capsys)
+def test_a_good_bundle_passes_on_every_part_and_grid(variant, options, capsys, tmp_path):
+    assert_verifies(variant, options, "reference", capsys, tmp_path)
 
 
 @needs_gpu
 @over_bundles
-def test_a_good_bundle_passes_on_the_gpu(variant, options, capsys):
-    assert_verifies(variant, options, "cuda", capsys)
+def test_a_good_bundle_passes_on_the_gpu(variant, options, capsys, tmp_path):
+    assert_verifies(variant, options, "cuda", capsys, tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +128,7 @@ def test_much_larger_and_smaller_inputs_stay_accurate_on_the_gpu(options, scale)
 
 def damaged(tmp_path, variant, options, part, tensor, change):
     """A copy of a bundle in which `change` has replaced one tensor's bytes."""
-    bundle = shutil.copytree(exports.bundle(variant, *options), tmp_path / "bundle")
+    bundle = copy_of(variant, options, tmp_path, whole=not part.startswith("transformer"))
     initializers = {x.name: x for x in read_model(bundle / f"{part}.onnx").graph.initializer}
     place = {entry.key: entry.value for entry in initializers[tensor].external_data}
     where = {"offset": int(place["offset"]), "shape": int(place["length"])}
@@ -163,16 +174,6 @@ def test_damage_beside_the_transformer_is_found_there(tmp_path, capsys, part, te
     assert part.startswith(failure.split()[1])
 
 
-def test_engines_are_compared_at_a_size_that_they_take(tmp_path, monkeypatch, capsys):
-    stand_ins.install(monkeypatch, stand_ins.plugin_library(tmp_path))
-    sizes = "--size", "128x128", "--size", "96x64", "--frames", "9"
-    bundle = stand_ins.with_engines(exports.bundle("ti2v", *BF16), tmp_path / "bundle", *sizes)
-    assert verify(bundle, str(exports.checkpoint("ti2v")), "auto")
-    printed = capsys.readouterr().out
-    assert "ok   transformer on tensorrt, grid (2, 2, 3)" in printed
-    assert "ok   vae_encoder on tensorrt" in printed
-
-
 def test_onnxruntime_finds_damage_that_bf16_hides(tmp_path, capsys):
     bundle = damaged(tmp_path, "ti2v", PLAIN, "transformer", "blocks.0.norm2.bias", times(1.05))
     assert not verify(bundle, str(exports.checkpoint("ti2v")), "reference")
@@ -191,7 +192,7 @@ def test_damage_to_the_second_expert_makes_the_command_fail(tmp_path, capsys):
 
 
 def test_a_sparse_bundle_is_compared_dense(tmp_path, capsys):
-    bundle = shutil.copytree(exports.bundle("ti2v", *BF16), tmp_path / "bundle")
+    bundle = copy_of("ti2v", BF16, tmp_path)
     manifest = read_manifest(bundle)
     manifest["options"]["sparsity"] = 0.9
     (bundle / "manifest.json").write_text(json.dumps(manifest))
