@@ -17,7 +17,13 @@ def reports(output: str) -> list[str]:
 def run_isolated(command: Sequence[object], timeout: float = 60) -> str:
     """Runs a child process, as a failed kernel spoils its CUDA context. Returns its output."""
     words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=timeout)
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, timeout=timeout)
+    except subprocess.TimeoutExpired as late:
+        # A process whose kernel has failed sometimes never ends.
+        if lines := reports((late.stdout or b"").decode()):
+            raise KernelFailure("\n".join(lines)) from late
+        raise
     if lines := reports(done.stdout):
         raise KernelFailure("\n".join(lines))
     if done.returncode:

@@ -78,6 +78,8 @@ def test_a_child_process_passes_on_the_emulators_reports():
     script = "print('other'); print('emulator: one'); print('emulator: two'); exit(1)"
     with pytest.raises(KernelFailure, match=r"^one\ntwo$"):
         run_isolated([sys.executable, "-c", script])
+    with pytest.raises(KernelFailure, match=r"^stuck$"):
+        run_isolated(["sh", "-c", "echo emulator: stuck; exec sleep 60"], timeout=2)
     with pytest.raises(RuntimeError, match="ended with 3"):
         run_isolated([sys.executable, "-c", "exit(3)"])
 

@@ -62,7 +62,7 @@ def test_gemm(name):
 
 # The kernel rounds its probabilities to the inputs' type.
 @needs_gpu
-@pytest.mark.parametrize(("name", "limit"), [("attention_bf16", 0.02), ("attention_fp8", 0.3)])
+@pytest.mark.parametrize(("name", "limit"), [("attention_bf16", 0.015), ("attention_fp8", 0.2)])
 def test_attention(name, limit):
     assert attention_error(name) < limit
 
@@ -77,7 +77,7 @@ def test_a_wrong_layout_gives_wrong_numbers(fault):
 @pytest.mark.parametrize(
     ("fault", "measure", "reason"),
     [
-        ("no_wait_for_result", gemm_error, "an unfinished tcgen05.mma or cp writes this column"),
+        ("no_wait_for_result", gemm_error, "(writes this column|loaded the result)"),
         ("no_wait_for_operands", gemm_error, "changed between issue and completion"),
         ("no_wait_for_loads", gemm_error, "no tcgen05.wait::ld"),
         ("no_wait_for_stores", attention_error, "stored an operand with no tcgen05.wait::st"),

@@ -8,7 +8,7 @@ from tests.emulator.failure import KernelFailure
 from tests.emulator.programs import run
 from tests.gpu import needs_gpu
 
-CONVERT, NO_FAULT, NO_MMA = range(3)
+CONVERT, NO_FAULT, LONG_QUEUE, NO_MMA = range(4)
 # In the order of the probe's other steps.
 REASONS = [
     "matrix descriptor has bits that are reserved",
@@ -32,6 +32,11 @@ def multiply(step, blocks=1):
 @needs_gpu
 def test_more_blocks_than_fit_at_once():
     assert (multiply(NO_FAULT, blocks=2000) == 16).all()
+
+
+@needs_gpu
+def test_one_lane_overfills_the_queue_while_its_warp_waits():
+    assert (multiply(LONG_QUEUE) == 16_000).all()
 
 
 @needs_gpu

@@ -2,7 +2,6 @@
 // Loads each file into a device buffer, runs the kernel, and writes the first buffer back.
 #include <cuda_runtime_api.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -17,7 +16,8 @@ namespace {
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   std::fprintf(stderr, "CUDA: %s\n", cudaGetErrorString(status));
-  std::exit(1);
+  std::fflush(stdout);
+  std::_Exit(1);  // The driver's teardown can hang after a failed kernel.
 }
 
 }  // namespace
@@ -38,11 +38,11 @@ int main(int, char** words) {
   }
   const bool launched = launch(sizes.data(), buffers.data());
   check(cudaGetLastError());
-  const auto start = std::chrono::steady_clock::now();
   check(cudaDeviceSynchronize());
-  if (!launched) check(cudaErrorInvalidValue);
-  std::printf("%.3f s\n",
-              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  if (!launched) {
+    std::fputs("The kernel refused these sizes.\n", stderr);
+    return 2;
+  }
   std::vector<char> bytes(std::filesystem::file_size(*words));
   check(cudaMemcpy(bytes.data(), buffers[0], bytes.size(), cudaMemcpyDeviceToHost));
   std::ofstream(*words, std::ios::binary).write(bytes.data(), bytes.size());

@@ -15,6 +15,7 @@ using cutlass::arch::ClusterBarrier;
 enum Step {
   kConvert,
   kNoFault,
+  kLongQueue,
   kNoMma,
   kMatrixBit,
   kInstructionBit,
@@ -65,10 +66,13 @@ __global__ void multiply(uint32_t* result, Step step) {
     if (step == kMatrixBit) matrix |= 1ull << 55;
     if (step == kOutsideSharedMemory) matrix |= 1ull << 40;
     if (step == kInstructionBit) instruction |= 1 << 6;
-    if (step != kNoMma) {
-      asm volatile("tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %1, %2, 0;" ::"r"(address),
-                   "l"(matrix), "r"(instruction)
-                   : "memory");
+    const int repeats = step == kLongQueue ? 1000 : step != kNoMma;
+    for (int i = 0; i < repeats; ++i) {
+      asm volatile(
+          "{.reg .pred p; setp.ne.b32 p, %3, 0;"
+          " tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %1, %2, p;}" ::"r"(address),
+          "l"(matrix), "r"(instruction), "r"(i)
+          : "memory");
     }
     if (step == kOverwriteOperand) ones[0] = 1;
     if (step != kNoCommit) {
@@ -76,7 +80,7 @@ __global__ void multiply(uint32_t* result, Step step) {
                    : "memory");
     }
   }
-  __syncthreads();
+  if (step != kLongQueue) __syncthreads();
 
   if (step != kNoWait) ClusterBarrier::wait(done, 0);
   asm volatile("tcgen05.fence::after_thread_sync;");
