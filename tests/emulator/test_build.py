@@ -64,7 +64,7 @@ def test_a_source_becomes_an_object_for_hopper(tmp_path, nvcc, compile_with):
     # The rewriter has no rule for this one, so it is left for ptxas to refuse.
     header.write_text('#define EXTRA "{.reg .b32 a; st.bulk.weak.shared::cta [a], 8, 0;}"')
     status, error = compile_with(*arguments)
-    assert status == 2 and "st.bulk" in error and "sm_90a" in error
+    assert status == 2 and "'st.bulk' requires .target" in error
 
 
 def test_bad_arguments_get_one_error(tmp_path, compile_with):
