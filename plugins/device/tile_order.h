@@ -11,15 +11,16 @@ class TileOrder {
     int row, column;
   };
 
-  // Shards are whole tiles, so there may be more of them than were asked for, but none is wider.
+  // Shards are whole tiles, so there may be fewer of them than were asked for.
   TileOrder(const Gemm& gemm, int tile_rows, int tile_columns)
       : tile_rows_(tile_rows),
         tile_columns_(tile_columns),
         down_(static_cast<int>(ceil_div(gemm.a.rows, tile_rows))),
         across_(static_cast<int>(ceil_div(gemm.b.rows, tile_columns))),
-        shard_width_(across_ > gemm.shards ? across_ / gemm.shards : 1) {}
+        shard_width_(ceil_div(across_, gemm.shards)) {}
 
   constexpr int count() const { return down_ * across_; }
+  constexpr int shards() const { return ceil_div(across_, shard_width_); }
 
   constexpr Corner operator[](int tile) const {
     const int first = tile / (down_ * shard_width_) * shard_width_;

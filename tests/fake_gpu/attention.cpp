@@ -14,9 +14,10 @@ namespace {
 using namespace fake_gpu;
 
 void read_rows(const HeadLayout& layout, const HeadRows& rows) {
-  read(rows.data, (layout.batch - 1) * rows.batch_bytes + (rows.tokens - 1) * rows.row_bytes +
-                      (layout.heads - 1) * rows.head_bytes + (kHeadWidth - 1) * rows.channel_bytes +
-                      2);
+  read(rows.data,
+       (layout.batch - 1) * rows.batch_bytes + (rows.tokens - 1) * rows.row_bytes +
+           (layout.heads - 1) * rows.head_bytes + (kHeadWidth - 1) * rows.channel_bytes + 2,
+       2 * layout.elements(rows.tokens));
 }
 
 // Of four-byte values, `count` for each head.
@@ -75,6 +76,8 @@ void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles
 void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream) {
   count_launch();
   read(choice.kept, 4);
+  for (const auto& side : {packed.query, packed.key})
+    read(side.sums, 4 * packed.layout.elements(side.tiles.padded_tokens / kKeyBlock));
   write(choice.blocks, choice_bytes(packed.layout, packed.query.tiles, packed.key.tiles));
 }
 
@@ -94,6 +97,11 @@ void attend_portable(const Attention& attention, const Gpu&, Stream) {
 
 void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream) {
   require(gpu.capability == 90, "Hopper's attention cannot run here");
+  attend_portable(attention, gpu, stream);
+}
+
+void attend_sm110(const Attention& attention, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 110, "Thor's attention cannot run here");
   attend_portable(attention, gpu, stream);
 }
 
@@ -143,6 +151,7 @@ void vsa_attention::summarise(const Summary& summary, Stream) {
 void vsa_attention::select_tiles(const Summary& summary, const BlockChoice& choice, Stream) {
   count_launch();
   read(choice.kept, 4);
+  for (int i : {0, 1}) read(summary.means[i], 2 * summary.layout.elements(summary.grid.tiles()));
   write(choice.blocks, head_bytes(summary.layout, summary.grid.tiles() * summary.grid.tiles()));
 }
 

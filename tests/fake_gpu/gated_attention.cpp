@@ -1,3 +1,5 @@
+#include <initializer_list>
+
 #include "fake_gpu.h"
 #include "ops/gated_attention/kernels.h"
 
@@ -28,22 +30,23 @@ void append_to_caches(const Layer& layer, Stream) {
   read(layer.key_gain, 4 * kWidth);
   read(layer.lengths, 4 * layer.batch);
   read(layer.positions, 4 * layer.batch);
-  write(layer.keys, cache_bytes(layer));
-  write(layer.values, cache_bytes(layer));
+  for (uint16_t* cache : {layer.keys, layer.values})
+    write(cache, cache_bytes(layer), cache_bytes(layer) / layer.capacity * layer.tokens);
 }
 
 void attend_in_rows(const Layer& layer, Stream) {
   count_launch();
   read(layer.query_gain, 4 * kWidth);
+  for (const uint16_t* cache : {layer.keys, layer.values}) read(cache, cache_bytes(layer));
   write(layer.y, int64_t{2} * layer.batch * layer.tokens * layer.heads * kWidth);
 }
 
-void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream) {
+void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   append_to_caches(layer, stream);
   write(splits.partials, partial_bytes(layer, splits));
 }
 
-void merge_splits(const Layer& layer, const Splits& splits, Stream stream) {
+void merge_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   read(splits.partials, partial_bytes(layer, splits));
   attend_in_rows(layer, stream);
 }

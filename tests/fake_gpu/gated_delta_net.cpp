@@ -10,9 +10,12 @@ int64_t rows(const Layer& layer) { return int64_t{layer.batch} * layer.tokens; }
 
 int64_t chunk_count(const Layer& layer) { return int64_t{layer.batch} * layer.chunks(); }
 
+int64_t y_bytes(const Layer& layer) { return 2 * rows(layer) * layer.value_heads * kWidth; }
+
 void read_inputs(const Layer& layer) {
   read(layer.x, 2 * rows(layer) * layer.x_columns);
-  read(layer.gates, 2 * ((rows(layer) - 1) * layer.gates_columns + 2 * layer.value_heads));
+  read(layer.gates, 2 * ((rows(layer) - 1) * layer.gates_columns + 2 * layer.value_heads),
+       4 * rows(layer) * layer.value_heads);
   read(layer.conv_weight, 2 * kTaps * layer.conv_width());
   read(layer.a_log, 4 * layer.value_heads);
   read(layer.dt_bias, 4 * layer.value_heads);
@@ -40,6 +43,7 @@ void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
   read(chunks.keys, chunk_count(layer) * layer.key_heads * sizeof(KeyChunk));
   read(chunks.mixings, chunk_count(layer) * layer.value_heads * sizeof(Mixing));
   advance_state(layer);
+  write(layer.y, y_bytes(layer));
 }
 
 void finish(const Layer& layer, Stream) {
@@ -48,7 +52,8 @@ void finish(const Layer& layer, Stream) {
   read(layer.norm_gain, 4 * kWidth);
   read(layer.conv_state, conv_bytes);
   write(layer.next_conv_state, conv_bytes);
-  write(layer.y, 2 * rows(layer) * layer.value_heads * kWidth);
+  if (layer.tokens > 1) read(layer.y, y_bytes(layer));
+  write(layer.y, y_bytes(layer));
 }
 
 void decode(const Layer& layer, const Gpu&, Stream stream) {

@@ -1,6 +1,7 @@
 #include "core/error.h"
 #include "device/gemm.h"
 #include "device/quantise.h"
+#include "device/tile_order.h"
 #include "fake_gpu.h"
 
 namespace thor_trt {
@@ -22,7 +23,33 @@ void read_modulation(const ModulationRow& row, const Matrix& matrix) {
   if (!row.table) return;
   read(row.table, 4 * matrix.columns);
   const int64_t last_group = (matrix.rows - 1) / row.rows_per_group;
-  read(row.values, 4 * (last_group * row.group_stride + matrix.columns));
+  read(row.values, 4 * (last_group * row.group_stride + matrix.columns),
+       4 * (last_group + 1) * matrix.columns);
+}
+
+void finish(const Epilogue& epilogue) {
+  const Matrix& out = epilogue.out;
+  read(epilogue.global_scales, 4 * out.columns / epilogue.columns_per_scale);
+  read(epilogue.bias, 2 * out.columns);
+  read_modulation(epilogue.gate, out);
+  read(epilogue.residual, 2 * out.rows * out.columns);
+  read(epilogue.out_scales, 4 * out.rows);
+  write_matrix(out);
+}
+
+void multiply(const Gemm& gemm, int tile_columns) {
+  count_launch();
+  const Epilogue& epilogue = gemm.epilogue;
+  const Matrix& out = epilogue.out;
+  require(gemm.a.format == gemm.b.format && gemm.a.columns == gemm.b.columns &&
+              out.rows == gemm.a.rows && out.columns == gemm.b.rows && gemm.shards > 0,
+          "the GEMM's operands disagree");
+  for (int left = TileOrder(gemm, 1, tile_columns).shards(); left > 0; --left) {
+    read_matrix(gemm.a);
+    read(epilogue.row_scales, 4 * out.rows);
+  }
+  read_matrix(gemm.b);
+  finish(epilogue);
 }
 
 }  // namespace
@@ -30,7 +57,8 @@ void read_modulation(const ModulationRow& row, const Matrix& matrix) {
 void quantise_rows(const QuantiseRows& args, const Gpu&, Stream) {
   count_launch();
   read(args.source_rows, 4 * args.out.rows);
-  read(args.x, 2 * (args.source_rows ? 1 : args.out.rows) * args.out.columns);
+  const int64_t row_bytes = 2 * args.out.columns;
+  read(args.x, (args.source_rows ? 1 : args.out.rows) * row_bytes, args.out.rows * row_bytes);
   read(args.norm.weight, 4 * args.out.columns);
   read(args.norm.bias, 4 * args.out.columns);
   read_modulation(args.norm.scale, args.out);
@@ -48,27 +76,11 @@ void widen_nvfp4(const Matrix& nvfp4, const Matrix& e4m3, Stream) {
   write_matrix(e4m3);
 }
 
-void gemm_portable(const Gemm& gemm, const Gpu&, Stream) {
-  count_launch();
-  const Epilogue& epilogue = gemm.epilogue;
-  const Matrix& out = epilogue.out;
-  require(gemm.a.format == gemm.b.format && gemm.a.columns == gemm.b.columns &&
-              out.rows == gemm.a.rows && out.columns == gemm.b.rows && gemm.shards > 0,
-          "the GEMM's operands disagree");
-  read_matrix(gemm.a);
-  read_matrix(gemm.b);
-  read(epilogue.row_scales, 4 * out.rows);
-  read(epilogue.global_scales, 4 * out.columns / epilogue.columns_per_scale);
-  read(epilogue.bias, 2 * out.columns);
-  read_modulation(epilogue.gate, out);
-  read(epilogue.residual, 2 * out.rows * out.columns);
-  read(epilogue.out_scales, 4 * out.rows);
-  write_matrix(out);
-}
+void gemm_portable(const Gemm& gemm, const Gpu&, Stream) { multiply(gemm, 128); }
 
-void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream) {
+void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream) {
   require(gpu.capability == 90 && gemm.a.format != Format::kNvfp4, "Hopper's GEMM cannot run this");
-  gemm_portable(gemm, gpu, stream);
+  multiply(gemm, 256);
 }
 
 void quantise_rows_sm110(const QuantiseRows& args, const Gpu& gpu, Stream stream) {
@@ -77,9 +89,9 @@ void quantise_rows_sm110(const QuantiseRows& args, const Gpu& gpu, Stream stream
 }
 
 template <int kVariant>
-void gemm_sm110(const Gemm& gemm, const Gpu& gpu, Stream stream) {
+void gemm_sm110(const Gemm& gemm, const Gpu& gpu, Stream) {
   require(gpu.capability == 110, "Thor's GEMM cannot run here");
-  gemm_portable(gemm, gpu, stream);
+  multiply(gemm, kSm110Variants[kVariant].columns);
 }
 
 template void gemm_sm110<0>(const Gemm&, const Gpu&, Stream);

@@ -1,7 +1,9 @@
 // The GEMV, the dual GEMM and the experts.
+#include <algorithm>
 #include <cstdlib>
 
 #include "core/error.h"
+#include "device/tile_order.h"
 #include "fake_gpu.h"
 #include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
 #include "ops/fused_moe/fused_moe.h"
@@ -13,10 +15,12 @@ using namespace fake_gpu;
 
 int64_t bytes_of(const Matrix& matrix) { return matrix.rows * matrix.row_bytes(); }
 
-void read_projection(const Projection& projection) {
+// The kernel uses `used` of the matrix's `experts`.
+void read_projection(const Projection& projection, int64_t used = 1, int64_t experts = 1) {
   const Matrix& weight = projection.weight;
-  read(weight.data, bytes_of(weight));
-  read(weight.block_scales, weight.block_scale_bytes());
+  read(weight.data, bytes_of(weight), bytes_of(weight) / experts * used);
+  read(weight.block_scales, weight.block_scale_bytes(),
+       weight.block_scale_bytes() / experts * used);
   read(projection.global_scales, 4 * weight.rows / projection.rows_per_scale);
   read(projection.bias, 2 * weight.rows);
 }
@@ -47,8 +51,11 @@ namespace fp8_dual_gemm {
 void dual_gemm_portable(const DualGemm& args, const Gpu&, Stream) {
   count_launch();
   require(args.shards > 0, "the GEMM has no shards");
-  read(args.x.data, bytes_of(args.x));
-  read(args.row_scales, 4 * args.x.rows);
+  const TileOrder order({args.x, args.gate.weight, {}, args.shards}, 1, /*tile_columns=*/128);
+  for (int left = order.shards(); left > 0; --left) {
+    read(args.x.data, bytes_of(args.x));
+    read(args.row_scales, 4 * args.x.rows);
+  }
   read_projection(args.gate);
   read_projection(args.up);
   read(args.out_scale, 4);
@@ -85,10 +92,16 @@ namespace {
 
 int64_t pairs_of(const Moe& moe) { return moe.x.rows * moe.top_k; }
 
-void run(const Experts& experts, int64_t rows) {
-  read_projection(experts.gate_up);
-  read_projection(experts.down);
+// As if no two choices met the same expert until all are chosen.
+void read_experts(const Projection& projection, int64_t rows, int64_t experts) {
+  read_projection(projection, std::min(rows, experts), experts);
+}
+
+void run(const Experts& experts, int64_t rows, int64_t count = 1) {
+  read_experts(experts.gate_up, rows, count);
   write(experts.hidden, 2 * rows * experts.width());
+  read(experts.hidden, 2 * rows * experts.width());
+  read_experts(experts.down, rows, count);
 }
 
 }  // namespace
@@ -102,7 +115,7 @@ void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const G
   read(moe.logits, 4 * moe.x.rows * moe.router.rows);
   read(moe.shared_router, moe.x.row_bytes());
   write(routing, sizeof(Routing));
-  run(moe.routed, pairs_of(moe));
+  run(moe.routed, pairs_of(moe), moe.router.rows);
   run(moe.shared, moe.x.rows);
   write(moe.y, bytes_of(moe.x));
 }
@@ -116,6 +129,8 @@ void score_experts(const Moe& moe, const Sorted& sorted, Stream) {
 
 void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream) {
   count_launch();
+  read(moe.logits, 4 * moe.x.rows * moe.router.rows);
+  read(sorted.normalised.data, bytes_of(moe.x));
   read(moe.shared_router, moe.x.row_bytes());
   write(sorted.experts, 4 * pairs_of(moe));
   write(sorted.weights, 4 * pairs_of(moe));
@@ -128,36 +143,41 @@ void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream) {
 
 void run_experts(const Moe& moe, const Sorted& sorted, Stream) {
   count_launch();
+  read(sorted.normalised.data, bytes_of(moe.x));
   run(moe.shared, moe.x.rows);
   write(sorted.shared_outputs, bytes_of(moe.x));
   if (sorted.routed_tiles) return;
-  run(moe.routed, pairs_of(moe));
+  read(sorted.normalised.data, bytes_of(moe.x), moe.top_k * bytes_of(moe.x));
+  run(moe.routed, pairs_of(moe), moe.router.rows);
   write(sorted.outputs, moe.top_k * bytes_of(moe.x));
 }
 
-static void read_operands(const QuantisedRows& rows, const Projection& projection, const Gpu& gpu) {
+static void read_operands(const Moe& moe, const QuantisedRows& rows, const Projection& projection,
+                          const Gpu& gpu) {
   require(gpu.capability == 110, "Thor's grouped GEMM cannot run here");
   count_launch();
   read(rows.matrix.data, bytes_of(rows.matrix));
   read(rows.matrix.block_scales, rows.matrix.block_scale_bytes());
   read(rows.scales, 4 * rows.matrix.rows);
-  read_projection(projection);
+  read_experts(projection, rows.matrix.rows, moe.router.rows);
 }
 
 void gate_up_sm110(const Moe& moe, const Sorted&, const QuantisedRows& rows, const Gpu& gpu,
                    Stream) {
-  read_operands(rows, moe.routed.gate_up, gpu);
+  read_operands(moe, rows, moe.routed.gate_up, gpu);
   write(moe.routed.hidden, 2 * pairs_of(moe) * moe.routed.width());
 }
 
 void down_sm110(const Moe& moe, const Sorted& sorted, const QuantisedRows& rows, const Gpu& gpu,
                 Stream) {
-  read_operands(rows, moe.routed.down, gpu);
+  read_operands(moe, rows, moe.routed.down, gpu);
   write(sorted.outputs, moe.top_k * bytes_of(moe.x));
 }
 
-void combine_experts(const Moe& moe, const Sorted&, Stream) {
+void combine_experts(const Moe& moe, const Sorted& sorted, Stream) {
   count_launch();
+  read(sorted.outputs, moe.top_k * bytes_of(moe.x));
+  read(sorted.shared_outputs, bytes_of(moe.x));
   read(moe.x.data, bytes_of(moe.x));
   write(moe.y, bytes_of(moe.x));
 }
