@@ -1,10 +1,15 @@
 #include "device/linear.h"
 
+#include <algorithm>
+
 namespace thor_trt {
 namespace {
 
-// Activations and outputs stream through the rest of the cache.
-constexpr int64_t kShardsInL2 = 3;
+constexpr int64_t kWidestTile = 256;
+
+// Between two uses of a weight, the activations and outputs of one wave of tiles pass through the
+// rest of the cache. Thor's wave is ten tiles; a larger GPU's is several times that.
+int64_t shard_bytes(const Gpu& gpu) { return gpu.l2_bytes / (gpu.capability == 110 ? 2 : 3); }
 
 }  // namespace
 
@@ -64,8 +69,9 @@ Projection projection(const Call& call, const WeightPorts& ports, Format format)
   return result;
 }
 
-int32_t shards_for(int64_t weight_bytes, const Gpu& gpu) {
-  return static_cast<int32_t>(ceil_div(weight_bytes * kShardsInL2, gpu.l2_bytes));
+int32_t shards_for(int64_t outputs, int64_t bytes_per_output, const Gpu& gpu) {
+  const int64_t tiles = std::max<int64_t>(1, shard_bytes(gpu) / (kWidestTile * bytes_per_output));
+  return static_cast<int32_t>(ceil_div(outputs, tiles * kWidestTile));
 }
 
 Layer::Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, Format format,
@@ -87,7 +93,8 @@ void Layer::launch(const Gpu& gpu, Stream stream) const {
   if (gemm.b.format != stored_weight.format) widen_nvfp4(stored_weight, gemm.b, stream);
   Gemm fitted = gemm;
   if (fitted.shards == 0) {
-    fitted.shards = shards_for(gemm.b.rows * gemm.b.row_bytes() + gemm.b.block_scale_bytes(), gpu);
+    const int64_t scale_bytes = gemm.b.format == Format::kNvfp4 ? gemm.b.columns / kNvfp4Block : 0;
+    fitted.shards = shards_for(gemm.b.rows, gemm.b.row_bytes() + scale_bytes, gpu);
   }
   core.launch(fitted, gpu, stream);
 }

@@ -69,8 +69,8 @@ LayerNorm modulated_norm(const Call& call);
 LayerNorm rms_norm(const Call& call);
 Projection projection(const Call& call, const WeightPorts& ports, Format format);
 
-// How many shards make each fit well inside the GPU's L2.
-int32_t shards_for(int64_t weight_bytes, const Gpu& gpu);
+// The fewest shards of which each fits well inside the GPU's L2. thor_trt.costs has the same rule.
+int32_t shards_for(int64_t outputs, int64_t bytes_per_output, const Gpu& gpu);
 
 // One layer's GEMM. The caller fills in `gemm.a` and the rest of the epilogue.
 struct Layer {

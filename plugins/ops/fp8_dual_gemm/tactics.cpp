@@ -44,7 +44,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     few.out = args.out;
     return gemv(few, gpu, stream);
   }
-  if (args.shards == 0) args.shards = shards_for(2 * call["up_weight"].shape.volume(), gpu);
+  if (args.shards == 0) args.shards = shards_for(args.up.weight.rows, 2 * args.x.columns, gpu);
   quantise_rows(rows, gpu, stream);
   kKernel(args, gpu, stream);
 }
