@@ -105,5 +105,6 @@ struct Attention {
 using AttentionCore = void (*)(const Attention&, const Gpu&, Stream);
 void attend_portable(const Attention& attention, const Gpu& gpu, Stream stream);
 void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream);
+void attend_sm110(const Attention& attention, const Gpu& gpu, Stream stream);
 
 }  // namespace thor_trt

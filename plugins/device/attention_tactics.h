@@ -37,10 +37,13 @@ inline Attention take_attention(Workspace& workspace, const HeadLayout& layout, 
 
 inline std::vector<Tactic> attention_tactics(decltype(Tactic::arithmetic) arithmetic,
                                              decltype(Tactic::reserve) reserve,
+                                             decltype(Tactic::launch) sm110,
                                              decltype(Tactic::launch) sm90,
                                              decltype(Tactic::launch) portable) {
-  return {{kSm90Tactic, "sm90", refuses_all_but_hopper, arithmetic, reserve, sm90},
-          {kPortableTactic, "portable", refuses_before_ampere, arithmetic, reserve, portable}};
+  return {
+      {kSm110Tactic, "sm110", refuses_all_but_thor, arithmetic, reserve, sm110, /*unproven=*/true},
+      {kSm90Tactic, "sm90", refuses_all_but_hopper, arithmetic, reserve, sm90},
+      {kPortableTactic, "portable", refuses_before_ampere, arithmetic, reserve, portable}};
 }
 
 // The one tactic of an op that only moves or re-encodes bytes.

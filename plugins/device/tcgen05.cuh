@@ -28,6 +28,13 @@ __device__ inline void fence_after_sync() {
   asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
+__device__ inline void sync_block() {
+  __syncwarp();
+  fence_before_sync();
+  __syncthreads();
+  fence_after_sync();
+}
+
 template <int kBlocks>
 using Allocator =
     std::conditional_t<kBlocks == 2, cute::TMEM::Allocator2Sm, cute::TMEM::Allocator1Sm>;
@@ -55,10 +62,10 @@ __device__ inline uint64_t advance(uint64_t descriptor, uint32_t bytes) {
   return (descriptor & ~uint64_t{0xffffffff}) | low;
 }
 
-// sums = (add ? sums : 0) + a @ b.T, for 128 rows of `a` in each block and `kWidth` rows of `b`.
-template <Format kFormat, int kBlocks, int kWidth>
+// sums = (add ? sums : 0) + a @ b.T, for `kHeight` rows of `a` in each block and `kWidth` of `b`.
+template <Format kFormat, int kBlocks, int kWidth, int kHeight = kLanes>
 class Mma {
-  static constexpr int kRows = kBlocks * kLanes;
+  static constexpr int kRows = kBlocks * kHeight;
   static constexpr auto kK = umma::Major::K;
   using Bf16 = cute::bfloat16_t;
   using Scale = cute::float_ue4m3_t;

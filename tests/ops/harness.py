@@ -19,6 +19,7 @@ TIMES_CLOSER = 4
 BOUNDARY_ROWS = 100
 BOUNDARY_ROWS_PER_TILE, TILE_ROWS = 4, 128  # A bad tile must not pass as such rows.
 TACTICS = ("portable", "sm90")
+ATTENTION_TACTICS = (*TACTICS, "sm110")
 THOR_GEMM_TACTICS = ("sm110", "sm110_256x128", "sm110_128x128")
 GEMM_TACTICS = (*TACTICS, *THOR_GEMM_TACTICS)
 MOST_EMULATED_BYTES = 1 << 24  # Of a case's inputs.

@@ -98,7 +98,7 @@ def test_pack_in_a_graph():
 
 
 @needs_gpu
-@pytest.mark.parametrize("tactic", harness.TACTICS)
+@pytest.mark.parametrize("tactic", harness.ATTENTION_TACTICS)
 class TestAttention:
     @pytest.mark.parametrize("tokens", [1, 31, 33, 127, 129, 14040])
     def test_token_counts(self, tactic, tokens):

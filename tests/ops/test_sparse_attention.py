@@ -9,7 +9,7 @@ from thor_trt.definitions.sparse_attention import sparse_attention
 
 pytestmark = [
     pytest.mark.parametrize("precision", ["fp8", "bf16"]),
-    pytest.mark.parametrize("tactic", harness.TACTICS),
+    pytest.mark.parametrize("tactic", harness.ATTENTION_TACTICS),
 ]
 
 GRIDS = [(1, 1, 1), (1, 3, 3), (3, 3, 7), (1, 5, 13), (3, 1, 43), (9, 30, 52)]
@@ -35,7 +35,9 @@ def test_heads_at_batch_2(tactic, precision, heads):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (129, 9), (9, 129), (14040, 512)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 1), (129, 9), (9, 129), (2900, 100), (14040, 512)]
+)
 def test_cross_attention(tactic, precision, queries, keys):
     harness.check(case((2, queries), context_tokens=keys, precision=precision), tactic)
 
@@ -79,8 +81,9 @@ def test_long_sums_do_not_drift(tactic, precision):
 
 
 @needs_gpu
-def test_a_nan_stays_in_its_sample(tactic, precision):
-    op, inputs = case((2, 9, 30, 52), kept=2, precision=precision)
+@pytest.mark.parametrize("grid", [(5, 20, 13), (9, 30, 52)], ids=str)
+def test_a_nan_stays_in_its_sample(tactic, precision, grid):
+    op, inputs = case((2, *grid), kept=2, precision=precision)
     inputs[0][0] = torch.nan
     y, _ = harness.run_guarded(op, inputs, harness.find_tactic(op, tactic))
     assert y[0].isnan().all() and y[1].isfinite().all()
@@ -90,7 +93,9 @@ def test_a_nan_stays_in_its_sample(tactic, precision):
 def test_last_rows_past_2_to_the_31_elements(tactic, precision):
     op, inputs = case((2, 1, 1, 1), 40, kept=2, precision=precision)
     inputs[0] = torch.randn(2, 21, 45, 80, 15360, dtype=torch.bfloat16, device="cuda")
-    y, blocks = native.run(op, inputs, harness.find_tactic(op, tactic))
+    found = harness.find_tactic(op, tactic)
+    harness.skip_if_too_slow(found, inputs)
+    y, blocks = native.run(op, inputs, found)
     inputs[0] = inputs[0][1:]
     expected, _ = sparse_attention(op, named(op, inputs), precision, blocks[1:])
     harness.assert_close(y[1, -1], expected[0, -1], precision)

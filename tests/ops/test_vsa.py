@@ -109,7 +109,7 @@ def case(shape, heads=3, **options):
 
 @needs_gpu
 @pytest.mark.parametrize("precision", ["fp8", "bf16"])
-@pytest.mark.parametrize("tactic", harness.TACTICS)
+@pytest.mark.parametrize("tactic", harness.ATTENTION_TACTICS)
 class TestAttention:
     @pytest.mark.parametrize(("sparsity", "has_gate"), [(0, 0), (0.9, 0), (0.6, 1)])
     @pytest.mark.parametrize("grid", GRIDS, ids=str)

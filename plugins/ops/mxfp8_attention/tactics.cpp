@@ -24,7 +24,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
 std::vector<Tactic> tactics() {
   return attention_tactics([](const Attributes&) { return "bf16"; },
                            [](const Call& call, Workspace& workspace) { take(call, workspace); },
-                           launch<attend_sm90>, launch<attend_portable>);
+                           launch<attend_sm110>, launch<attend_sm90>, launch<attend_portable>);
 }
 
 }  // namespace thor_trt::mxfp8_attention

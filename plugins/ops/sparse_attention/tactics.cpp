@@ -65,7 +65,8 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
 }  // namespace
 
 std::vector<Tactic> tactics() {
-  return attention_tactics(precision_name, reserve, launch<attend_sm90>, launch<attend_portable>);
+  return attention_tactics(precision_name, reserve, launch<attend_sm110>, launch<attend_sm90>,
+                           launch<attend_portable>);
 }
 
 }  // namespace thor_trt::sparse_attention

@@ -74,7 +74,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
 std::vector<Tactic> tactics() {
   return attention_tactics(
       precision_name, [](const Call& call, Workspace& workspace) { Steps(call, workspace); },
-      launch<attend_sm90>, launch<attend_portable>);
+      launch<attend_sm110>, launch<attend_sm90>, launch<attend_portable>);
 }
 
 }  // namespace thor_trt::vsa_attention
