@@ -7,7 +7,7 @@ import secrets
 import time
 from pathlib import Path
 
-from thor_trt.cli._options import add_backend, add_bundle
+from thor_trt.cli._options import add_backend, add_bundle, video_size
 from thor_trt.presets import PRESETS
 
 
@@ -25,7 +25,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--image", type=Path, metavar="FILE", help="the first frame: JPEG, PNG or WebP")
     add(
         "--size",
-        type=_size,
+        type=video_size,
         default=(None, None),
         metavar="WxH",
         help="in pixels (default: the model's, in the image's proportions)",
@@ -97,13 +97,6 @@ def _numbered(path: Path, count: int) -> list[Path]:
         return [path]
     digits = len(str(count))
     return [path.with_stem(f"{path.stem}-{n:0{digits}}") for n in range(1, count + 1)]
-
-
-def _size(text: str) -> tuple[int, int]:
-    width, _, height = text.lower().partition("x")
-    if not (width.isdecimal() and height.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it like 832x480")
-    return int(width), int(height)
 
 
 def _guidance(text: str) -> list[float]:

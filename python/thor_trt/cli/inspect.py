@@ -1,4 +1,4 @@
-"""Show what a bundle holds, how it was made, and which engines it has."""
+"""Show what a bundle holds, how it was made, which engines it has, and what it costs on Thor."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from thor_trt.bundle import Manifest, read_manifest
-from thor_trt.cli._options import add_bundle
+from thor_trt.cli._options import add_bundle, video_size
 
 _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
 
@@ -19,6 +19,11 @@ _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_bundle(parser)
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    add = parser.add_argument_group("the size at which FLOPs and bytes are counted").add_argument
+    add("--size", type=video_size, metavar="WxH", help="Wan: in pixels (default: the bundle's)")
+    add("--frames", type=int, metavar="N", help="Wan: 4n+1 (default: the bundle's)")
+    add("--sparsity", type=float, metavar="F", help="Wan: below 1 (default: the bundle's)")
+    add("--context", type=int, metavar="N", help="Qwen: tokens so far (default: 2048)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         name: {
             **files,
             "bytes": sum(manifest["files"][file] for file in (files["onnx"], files["data"])),
-            **_graph(args.bundle / files["onnx"]),
+            **_graph(manifest, name, args),
             "engine": _engine(args.bundle, manifest, name),
         }
         for name, files in manifest["parts"].items()
@@ -37,11 +42,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _graph(path: Path) -> dict[str, Any]:
+def _graph(manifest: Manifest, part: str, args: argparse.Namespace) -> dict[str, Any]:
     from thor_trt.contracts import DOMAIN
+    from thor_trt.costs.report import summarise
+    from thor_trt.costs.steps import Sizes, steps
     from thor_trt.runtime.onnx_files import ports, read_model
 
-    graph = read_model(path).graph
+    model = read_model(args.bundle / manifest["parts"][part]["onnx"])
+    counted = steps(
+        manifest, part, model, Sizes(args.size, args.frames, args.sparsity, args.context)
+    )
+    graph = model.graph
     plugins = collections.Counter(node.op_type for node in graph.node if node.domain == DOMAIN)
     sides = {"inputs": ports(graph.input), "outputs": ports(graph.output)}
     return {
@@ -51,6 +62,7 @@ def _graph(path: Path) -> dict[str, Any]:
             side: {name: {"type": x.dtype.name, "shape": x.shape} for name, x in found.items()}
             for side, found in sides.items()
         },
+        "costs": [summarise(model, step) for step in counted if plugins],
     }
 
 
@@ -73,6 +85,8 @@ def _engine(folder: Path, manifest: Manifest, part: str) -> dict[str, Any] | Non
 
 
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    from thor_trt.costs.report import table
+
     yield f"{report['model']}, {_size(report['bytes'])}, format version {report['format_version']}"
     for section in ("source", "options", "config"):
         yield f"\n{section}"
@@ -84,6 +98,9 @@ def _lines(report: Mapping[str, Any]) -> Iterator[str]:
         for side in ("input", "output"):
             yield from (_row(side, port) for port in _ports(part[f"{side}s"]))
         yield from (_row("engine", line) for line in _engine_lines(part["engine"]))
+        for costs in part["costs"]:
+            yield _row("counted for Thor", costs["label"])
+            yield from (f"    {line}" for line in table(costs))
 
 
 def _engine_lines(engine: Mapping[str, Any] | None) -> list[str]:
