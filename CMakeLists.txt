@@ -36,6 +36,10 @@ file(CONFIGURE OUTPUT generated/op_list.inc CONTENT "${op_list}\n")
 file(GLOB host_sources CONFIGURE_DEPENDS
   plugins/core/*.cpp plugins/device/*.cpp plugins/ops/*/*.cpp)
 add_library(thor_trt_host OBJECT ${host_sources})
+# These loop over whole tensors, which is too slow in a debug build.
+set_property(SOURCE plugins/core/comparison.cpp plugins/core/sample.cpp PROPERTY COMPILE_OPTIONS -O2)
+find_package(Threads REQUIRED)
+target_link_libraries(thor_trt_host PUBLIC Threads::Threads)
 target_include_directories(thor_trt_host PUBLIC plugins PRIVATE "${PROJECT_BINARY_DIR}/generated")
 
 if(THOR_TRT_FAKE_GPU)
@@ -45,6 +49,14 @@ else()
   include(cmake/Kernels.cmake)
 endif()
 target_include_directories(thor_trt_device PUBLIC plugins)
+
+# Verdicts on tactics are stored under a hash of the object code.
+set(objects $<TARGET_OBJECTS:thor_trt_host> $<TARGET_OBJECTS:thor_trt_device>)
+add_custom_command(OUTPUT generated/build_id.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DOBJECTS=${objects}" -DOUTPUT=generated/build_id.cpp
+    -P "${PROJECT_SOURCE_DIR}/cmake/BuildId.cmake"
+  DEPENDS ${objects} thor_trt_host thor_trt_device cmake/BuildId.cmake VERBATIM)
+add_library(thor_trt_build_id OBJECT generated/build_id.cpp)
 
 include(cmake/SharedLibrary.cmake)
 thor_trt_shared_library(thor_trt_kernels EXPORTS
@@ -61,4 +73,8 @@ if(TARGET thor_trt_tensorrt_headers)
   if(THOR_TRT_TESTS)
     add_subdirectory(tests/trt/host)
   endif()
+endif()
+
+if(THOR_TRT_TESTS)
+  add_subdirectory(tests/gate/faulty)
 endif()

@@ -1,18 +1,14 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/gate.h"
 #include "core/guarded.h"
-#include "core/node.h"
+#include "core/handle.h"
 #include "core/text.h"
 #include "core/tuning.h"
 #include "include/thor_trt.h"
 
 using namespace thor_trt;
-
-struct thor_trt_node {
-  Node node;
-  std::string description;
-};
 
 namespace {
 
@@ -91,7 +87,7 @@ const char* thor_trt_node_describe(const thor_trt_node* node) {
 
 int thor_trt_node_tactic(const thor_trt_node* node, int32_t* tactic) {
   return guarded([&] {
-    given(tactic, "tactic") = given(node, "node").node.offered_tactics(current_gpu())[0]->number;
+    given(tactic, "tactic") = offered_tactics(given(node, "node").node, current_gpu())[0]->number;
   });
 }
 

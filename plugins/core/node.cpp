@@ -1,7 +1,6 @@
 #include "core/node.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -66,21 +65,6 @@ void check_pointers(const std::vector<Port>& ports, const std::vector<Tensor>& t
   }
 }
 
-void require_code(const Gpu& gpu) {
-  require(gpu.has_code, "this library holds no kernels for compute capability ",
-          gpu.capability / 10, ".", gpu.capability % 10,
-          "; reinstall with THOR_TRT_ARCHS=", gpu.capability, gpu.capability >= 90 ? "a" : "");
-}
-
-bool is_known_tactic(std::string_view name) {
-  for (const Op* op : all_ops()) {
-    for (const Tactic& tactic : op->tactics) {
-      if (name == tactic.name) return true;
-    }
-  }
-  return false;
-}
-
 int64_t reserved_bytes(const Tactic& tactic, const Call& call) {
   Workspace counter;
   tactic.reserve(call, counter);
@@ -124,40 +108,6 @@ std::vector<Tensor> Node::describe_outputs(const std::vector<Tensor>& inputs) co
     outputs.push_back(output);
   }
   return outputs;
-}
-
-std::vector<const Tactic*> Node::offered_tactics(const Gpu& gpu) const {
-  return naming(*op_, [&] {
-    require_code(gpu);
-    const char* setting = std::getenv("THOR_TRT_TACTICS");
-    std::vector<std::string_view> forced, banned;
-    for (std::string_view name : split(setting ? setting : "", ',')) {
-      const bool ban = name[0] == '-';
-      name.remove_prefix(ban);
-      require(is_known_tactic(name), "THOR_TRT_TACTICS names '", name, "'; the tactics are ",
-              join(op_->tactics, [](const Tactic& tactic) { return tactic.name; }));
-      (ban ? banned : forced).push_back(name);
-    }
-
-    std::vector<const Tactic*> offered;
-    std::string reasons;
-    for (const Tactic& tactic : op_->tactics) {
-      const auto in = [&](auto& names) {
-        return std::count(names.begin(), names.end(), tactic.name);
-      };
-      // An op with one tactic has nothing to choose from.
-      const bool left_out =
-          op_->tactics.size() > 1 && (in(banned) || (!forced.empty() && !in(forced)));
-      const char* reason = left_out ? "THOR_TRT_TACTICS leaves it out" : tactic.refusal(gpu);
-      if (reason) {
-        reasons += concat("; ", tactic.name, ": ", reason);
-      } else if (tactic.number != kPortableTactic || offered.empty() || in(forced)) {
-        offered.push_back(&tactic);
-      }
-    }
-    require(!offered.empty(), "no tactic runs on this GPU", reasons);
-    return offered;
-  });
 }
 
 const Tactic& Node::tactic(int32_t number) const {

@@ -20,10 +20,6 @@ class Node {
   // Checks the inputs' types and shapes, and describes the outputs. Reads no data pointer.
   std::vector<Tensor> describe_outputs(const std::vector<Tensor>& inputs) const;
 
-  // The tuned tactics that run on `gpu`, best first, or else `portable`. Never empty.
-  // THOR_TRT_TACTICS overrides this: "portable,sm90" offers just those, and "-sm90" bans one.
-  std::vector<const Tactic*> offered_tactics(const Gpu& gpu) const;
-
   const Tactic& tactic(int32_t number) const;
 
   // Enough for these inputs and all smaller ones, at any alignment of the workspace.

@@ -48,6 +48,12 @@ void Call::require_shape(std::string_view name, const Shape& expected) const {
   require(shape == expected, name, " is ", shape, "; it must be ", expected);
 }
 
+void require_code(const Gpu& gpu) {
+  require(gpu.has_code, "this library holds no kernels for compute capability ",
+          gpu.capability / 10, ".", gpu.capability % 10,
+          "; reinstall with THOR_TRT_ARCHS=", gpu.capability, gpu.capability >= 90 ? "a" : "");
+}
+
 const char* refuses_before_ampere(const Gpu& gpu) {
   return gpu.capability >= 80 ? nullptr : "it needs compute capability 8.0 or later";
 }

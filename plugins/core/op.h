@@ -65,6 +65,8 @@ struct Tactic {
 constexpr int32_t kPortableTactic = 1;
 constexpr int32_t kSm90Tactic = 2;
 constexpr int32_t kSm110Tactic = 10;
+// Throws Error unless this build holds kernels for `gpu`.
+void require_code(const Gpu& gpu);
 const char* refuses_before_ampere(const Gpu& gpu);
 const char* refuses_all_but_hopper(const Gpu& gpu);
 const char* refuses_all_but_thor(const Gpu& gpu);

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "core/gate.h"
 #include "core/stopwatch.h"
 
 namespace thor_trt {
@@ -52,7 +53,7 @@ const Tactic& fastest_tactic(const Node& node, const std::vector<Tensor>& inputs
                              const std::vector<Tensor>& outputs, void* workspace,
                              int64_t workspace_bytes, Stream stream) {
   const Gpu gpu = current_gpu();
-  const Tactics offered = node.offered_tactics(gpu);
+  const Tactics offered = offered_tactics(node, gpu);
   const std::string_view arithmetic = offered[0]->arithmetic(node.attributes());
   Tactics rivals;
   for (const Tactic* tactic : offered) {

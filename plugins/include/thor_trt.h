@@ -39,7 +39,8 @@ void thor_trt_node_destroy(thor_trt_node* node);
 /* JSON with the node's attributes, inputs, outputs and tactics. It lives as long as the node. */
 const char* thor_trt_node_describe(const thor_trt_node* node);
 
-/* The number of the best tactic for the current GPU. */
+/* The number of the best tactic for the current GPU. It fails while one of the tactics still awaits
+ * its check on this GPU, which `thor-trt selftest` runs. */
 int thor_trt_node_tactic(const thor_trt_node* node, int32_t* tactic);
 
 /* Checks the inputs, and fills in all but the data pointer of each output. */

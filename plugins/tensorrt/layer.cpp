@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/gate.h"
+#include "tensorrt/log.h"
 
 namespace thor_trt::tensorrt {
 namespace {
@@ -28,7 +30,12 @@ Layer::Layer(std::string name, const Op& op, const SavedState& saved)
 const std::vector<const Tactic*>& Layer::offered_tactics() {
   const std::lock_guard lock(offer_mutex_);
   if (offered_.empty()) {
-    std::vector<const Tactic*> offered = node_.offered_tactics(current_gpu());
+    const Gpu gpu = current_gpu();
+    if (saved_default_tactic_ == 0) {  // Otherwise it comes from an engine, and this is run time.
+      check_unchecked_tactics(node_, gpu,
+                              [](const std::string& text) { log_warning(text.c_str()); });
+    }
+    std::vector<const Tactic*> offered = thor_trt::offered_tactics(node_, gpu);
     // The offer is part of the key, or a timing cache could bring back a tactic since banned.
     timing_cache_id_ = concat(node_.op().name, ';', attributes_text_);
     for (const Tactic* tactic : offered) timing_cache_id_ += concat(';', tactic->name);

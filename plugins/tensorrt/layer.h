@@ -21,7 +21,7 @@ class Layer {
   const Node& node() const { return node_; }
   const std::string& attributes_text() const { return attributes_text_; }
 
-  // These three need a GPU, which parsing does not.
+  // These three need a GPU, which parsing does not. The first call may check unproven tactics.
   const std::vector<const Tactic*>& offered_tactics();
   const std::string& timing_cache_id();
   // Records and returns the workspace that serves every offered tactic up to these inputs.

@@ -12,6 +12,7 @@ namespace thor_trt::tensorrt {
 void set_logger_finder(nvinfer1::ILoggerFinder* finder) noexcept;
 
 void log_error(std::string_view subject, const char* message) noexcept;
+void log_warning(const char* message) noexcept;
 
 // The result of `body`, or `failure` if it throws.
 template <class Result, class Body>

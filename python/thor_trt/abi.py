@@ -81,6 +81,7 @@ class Node:
 
     def __init__(self, op: Op, path: Path | None = None) -> None:
         self._dll = dll = load(path or library.find("kernels"))
+        self.op = op
         self._handle = c_void_p()
         name = type(op).__name__.encode()
         pairs = dataclasses.asdict(op).items()

@@ -22,7 +22,7 @@ endforeach()
 
 add_library(thor_trt_emulated SHARED EXCLUDE_FROM_ALL thor_gpu.cu ${objects}
   "$<FILTER:$<TARGET_OBJECTS:thor_trt_device>,EXCLUDE,(sm110[^/]*|core/gpu\\.cu\\.o)$>")
-target_link_libraries(thor_trt_emulated PRIVATE thor_trt_host)
+target_link_libraries(thor_trt_emulated PRIVATE thor_trt_host thor_trt_build_id)
 target_link_options(thor_trt_emulated PRIVATE
   "LINKER:--version-script=${PROJECT_BINARY_DIR}/thor_trt_kernels.map" "LINKER:--no-undefined")
 set_target_properties(thor_trt_emulated PROPERTIES OUTPUT_NAME thor_trt_kernels

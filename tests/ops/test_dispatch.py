@@ -7,11 +7,14 @@ from thor_trt import Error, contracts
 
 @pytest.mark.parametrize("capability", [80, 89, 90, 100, 103, 110, 120, 121])
 @pytest.mark.parametrize("op_type", contracts.OPS.values(), ids=contracts.OPS)
-def test_only_hopper_gets_hoppers_tactic(host_node, monkeypatch, op_type, capability):
+def test_a_gpu_gets_only_its_own_tactics(host_node, monkeypatch, op_type, capability):
     monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", str(capability))
     node = host_node(op_type())
-    tuned = capability == 90 and len(node.tactics) > 1
-    assert node.best_tactic().name.startswith("sm90" if tuned else "portable")
+    standings = node.standings()
+    runs = {one.tactic.name.split("_")[0] for one in standings if one.state != "unavailable"}
+    assert runs - {"cublaslt"} == {"portable", f"sm{capability}"} & {
+        tactic.name for tactic in node.tactics
+    }
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_a_banned_winner_is_not_taken(tune, monkeypatch):
 
 
 def test_a_lone_tactic_is_not_timed(tune, monkeypatch):
-    monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", "110")
+    monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", "80")
     assert tune(dual_gemm_case((1, 20), 16, 32), "sm90") == ("portable", False)
 
 

@@ -20,7 +20,7 @@ def host(**environment):
     return Host(driver.built_folder(), **environment)
 
 
-def hopper_tactics(op):
+def all_tactics(op):
     """Best first. Every op has `portable`, and it comes last."""
     return abi.Node(op, host_build.build() / "libthor_trt_kernels.so").tactics
 
@@ -44,7 +44,8 @@ def test_tactic_from_the_optimum_runs_the_ends_of_each_profile(op, seed, capabil
     assert plan.facts["outputs"] == [
         [driver.tensors(op.outputs(), op.output_shapes(shapes))] for p in profiles for shapes in p
     ]
-    tuned = [tactic.number for tactic in hopper_tactics(op)[:-1] if capability == "90"]
+    names = (f"sm{capability}", *(["cublaslt"] if capability == "110" else []))
+    tuned = [tactic.number for tactic in all_tactics(op) if tactic.name.startswith(names)]
     assert len(plan.choices) == 2
     assert all(chosen in (tuned or [PORTABLE]) for chosen, _ in plan.choices)
     for index, (smallest, _, largest) in enumerate(profiles):
@@ -65,9 +66,9 @@ def test_creator_and_saved_attributes_agree_with_the_contract(op):
 
 @every_node
 def test_workspace_serves_every_offered_tactic(op):
-    names = ",".join(tactic.name for tactic in hopper_tactics(op))
+    names = ",".join(tactic.name for tactic in all_tactics(op))
     plan = host(THOR_TRT_TACTICS=names).build(op, [profile(op)])
-    tactics = [tactic.number for tactic in hopper_tactics(op)]
+    tactics = [tactic.number for tactic in all_tactics(op)]
     assert plan.facts["offered"] == [list(map(str, tactics))]
     for tactic in tactics:
         plan.choices = [(tactic, plan.choices[0][1])]

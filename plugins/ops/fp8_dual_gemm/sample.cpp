@@ -1,0 +1,28 @@
+#include "device/linear_sample.h"
+#include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
+
+namespace thor_trt {
+namespace {
+
+Sample describe(const Attributes&, Purpose purpose) {
+  const bool small = purpose == Purpose::kCheck;
+  const int64_t inputs = small ? 1104 : 2048, outputs = small ? 408 : 6144;
+  Sample sample{{"x", sample_tokens(purpose, inputs), Fill::normal(1, 0.25f)},
+                {"norm_weight", {inputs}, Fill::normal(0.25f, 1)},
+                {"input_bound", {1}, Fill::constant(4)},
+                {"output_scale", {1}, Fill::constant(0.05f)}};
+  add_layer(sample, fp8_dual_gemm::kGatePorts, Format::kE4m3, outputs, inputs, 3);
+  add_layer(sample, fp8_dual_gemm::kUpPorts, Format::kE4m3, outputs, inputs, 1);
+  return sample;
+}
+
+}  // namespace
+
+const Samples& fp8_dual_gemm_samples() {
+  static const Samples samples{describe,
+                               {"norm=rms", "activation=gelu;has_bias=1;output_format=fp8;shards=2",
+                                "activation=gelu;has_input_bound=1", "output_format=fp8"}};
+  return samples;
+}
+
+}  // namespace thor_trt

@@ -1,0 +1,41 @@
+#include "device/linear_sample.h"
+#include "ops/fused_linear/fused_linear.h"
+
+namespace thor_trt {
+namespace {
+
+Sample describe(const Attributes& attributes, Purpose purpose) {
+  const bool small = purpose == Purpose::kCheck;
+  const int64_t inputs = small ? 1344 : 5120, outputs = small ? 792 : 15360;
+  const Shape x = sample_tokens(purpose, inputs);
+  // One table cannot serve both ends of a layer unless they are equally wide.
+  const bool modulated = attributes.choice("norm") == "modulated";
+  const bool square = modulated && attributes.choice("epilogue") == "gated_residual";
+  const int64_t width = square ? inputs : outputs;
+  Sample sample{{"x", x, Fill::normal(1, 0.25f)},
+                {"norm_weight", {inputs}, Fill::normal(0.25f, 1)},
+                {"norm_bias", {inputs}, Fill::normal(0.25f)},
+                {"residual", sample_tokens(purpose, width), Fill::normal(0.5f)},
+                {"input_bound", {1}, Fill::constant(modulated ? 8 : 4)}};
+  add_layer(sample, fused_linear::kPorts, fused_linear::weight_format(attributes), width, inputs,
+            square ? 1 : 3);
+  add_modulation(sample, attributes, x, modulated ? inputs : width);
+  return sample;
+}
+
+}  // namespace
+
+const Samples& fused_linear_samples() {
+  static const Samples samples{
+      describe,
+      {"weight_format=nvfp4;norm=modulated",
+       "weight_format=nvfp4;epilogue=gated_residual;has_input_bound=1;shards=2",
+       "weight_format=nvfp4;norm=rms;has_bias=0;epilogue=residual",
+       "weight_format=fp8;norm=affine;epilogue=gelu",
+       "weight_format=fp8;norm=plain;epilogue=gated_residual",
+       "weight_format=bf16;epilogue=residual"},
+      "residual"};
+  return samples;
+}
+
+}  // namespace thor_trt
