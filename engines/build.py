@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from types import ModuleType
 
-from engines import builder, preflight, toolchain
+from engines import block, builder, preflight, toolchain
 from engines.job import Job
 from engines.planning import plan_jobs
 from engines.request import Request
@@ -39,6 +39,8 @@ def build(bundle: Path, request: Request) -> None:
             preflight.check_tactics(ops, allow_portable=request.allow_portable)
         for job, _ in needed:
             preflight.check_memory(job)
+        for job, name in block.first_blocks([job for job, _ in needed]):
+            _try_block(job, name, version)
         for job, record in needed:
             engine = job.paths.engine
             labels = "; ".join(profile.label for profile in job.profiles) or "its fixed sizes"
@@ -76,15 +78,32 @@ def _reuse(job: Job, wanted: Record) -> bool:
     return True
 
 
+def _try_block(job: Job, name: str, version: toolchain.Version) -> None:
+    print(f"Building and verifying {name} of {job.paths.onnx.name} alone", flush=True)
+    with tempfile.TemporaryDirectory(prefix=".building-", dir=job.paths.engine.parent) as folder:
+        scratch = Path(folder)
+        status = _run_builder(job, scratch, version, name)
+        _keep_timings(job, scratch)
+        if status != 0:
+            raise Error(
+                f"{name} failed as an engine of its own, so nothing else was built: "
+                f"{_explain(status, scratch)}\n`--backend cuda` runs the bundle without TensorRT."
+            )
+
+
+def _keep_timings(job: Job, scratch: Path) -> None:
+    """They are worth keeping even from a build whose engine failed its check."""
+    if (scratch / builder.CACHE).exists():
+        (scratch / builder.CACHE).replace(job.timing_cache)
+
+
 def _build_part(job: Job, version: toolchain.Version, record: Record) -> None:
     preflight.check_disk(job)
     engine = job.paths.engine
     with tempfile.TemporaryDirectory(prefix=".building-", dir=engine.parent) as name:
         scratch = Path(name)
         status = _run_builder(job, scratch, version)
-        # Timings are worth keeping even from a build whose engine failed its check.
-        if (scratch / builder.CACHE).exists():
-            (scratch / builder.CACHE).replace(job.timing_cache)
+        _keep_timings(job, scratch)
         if status != 0:
             raise Error(f"{engine.name} was not built: {_explain(status, scratch)}")
         checksum = installation.checksum(scratch / builder.ENGINE)
@@ -92,13 +111,13 @@ def _build_part(job: Job, version: toolchain.Version, record: Record) -> None:
         records.write(job.paths, dataclasses.replace(record, engine_checksum=checksum))
 
 
-def _run_builder(job: Job, scratch: Path, version: toolchain.Version) -> int:
+def _run_builder(job: Job, scratch: Path, version: toolchain.Version, block_name: str = "") -> int:
     command = [sys.executable, "-P", "-W", "ignore::DeprecationWarning", "-m", builder.__name__]
     environment = os.environ | toolchain.compiler_environment(version)
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
     try:
-        child.communicate(pickle.dumps((job, scratch)))
+        child.communicate(pickle.dumps((job, scratch, block_name)))
     finally:  # After an interrupt, it must be gone before its folder is removed.
         child.kill()
         child.wait()

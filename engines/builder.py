@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 import signal
 import sys
@@ -9,7 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from engines import callbacks, layers, toolchain
+import onnx
+
+from engines import block, block_check, callbacks, layers, toolchain
 from engines.job import WORKSPACE_MIB, Job
 from thor_trt.errors import Error
 from thor_trt.runtime.trt import baking, installation, plan_file
@@ -17,24 +20,35 @@ from thor_trt.runtime.trt import baking, installation, plan_file
 ENGINE, CACHE, MESSAGE = "engine", "cache", "message"  # In the scratch folder.
 
 
-def build_engine(trt: ModuleType, job: Job, scratch: Path) -> None:
+def build_engine(trt: ModuleType, job: Job, scratch: Path, block_name: str = "") -> None:
+    """The whole part; or only the block of this name, which is then also run."""
     logger = trt.Logger(trt.Logger.WARNING)
     if job.plugins:
         installation.load_plugins(trt)
-    _compile(trt, logger, job, scratch)
+    if block_name:
+        one = block.cut(job, block_name)
+        _compile(trt, logger, dataclasses.replace(job, profiles=one.profiles), one.model, scratch)
+        names = [node.name for node in one.model.graph.node]
+        layers.require_plugin_layers(_describe(trt, scratch / ENGINE), names)
+        error = block_check.verify(trt, scratch / ENGINE, one, job.paths.onnx)
+        print(
+            f"Its {len(names)} plugin layers match the kernels outside TensorRT (error {error:.4f})"
+        )
+        return
+    model = baking.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
+    _compile(trt, logger, job, model, scratch)
     if job.plugins:
         layers.require_plugin_layers(_describe(trt, scratch / ENGINE), job.plugins)
         print(f"All {len(job.plugins)} plugin nodes are plugin layers")
 
 
-def _compile(trt: ModuleType, logger: Any, job: Job, scratch: Path) -> None:
+def _compile(trt: ModuleType, logger: Any, job: Job, model: onnx.ModelProto, scratch: Path) -> None:
     try:
         builder = trt.Builder(logger)
     except TypeError as error:  # How the bindings report a constructor that failed.
         raise Error("TensorRT's builder did not start. It needs a GPU and its driver.") from error
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)  # It owns the weights until the build ends.
-    model = baking.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
     graph = model.SerializeToString()
     if not parser.parse(graph, str(job.paths.onnx)):  # The path leads it to the weights.
         first = parser.get_error(0) if parser.num_errors else "it gave no reason"
@@ -87,9 +101,9 @@ def _describe(trt: ModuleType, path: Path) -> str:
 
 def _main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # The parent reports it and cleans up.
-    job, scratch = pickle.load(sys.stdin.buffer)  # From engines.build, through a pipe.
+    job, scratch, block_name = pickle.load(sys.stdin.buffer)  # From engines.build, through a pipe.
     try:
-        build_engine(toolchain.import_tensorrt(), job, scratch)
+        build_engine(toolchain.import_tensorrt(), job, scratch, block_name)
     except (Error, OSError) as error:
         (scratch / ENGINE).unlink(missing_ok=True)  # The disk may be full.
         (scratch / MESSAGE).write_text(str(error))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 from pathlib import Path
 
 from engines import toolchain
@@ -45,7 +44,7 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--allow-portable",
         action="store_true",
-        help="build even where this GPU has only the slower portable kernels",
+        help="build even if only the slower portable tactic is left for a matrix op",
     )
 
 
@@ -68,9 +67,7 @@ def build_from_args(bundle: Path, args: argparse.Namespace) -> None:
 
 def build_command(bundle: Path, args: argparse.Namespace) -> str:
     """The command to run on Thor."""
-    # Thor has no tuned tactics in this release, so the build would stop without this.
-    request = dataclasses.replace(_request(args), allow_portable=True)
-    return records.build_command(bundle, request.words())
+    return records.build_command(bundle, _request(args).words())
 
 
 def _size(text: str) -> Size:

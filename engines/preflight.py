@@ -8,11 +8,11 @@ from types import ModuleType
 
 from engines import toolchain
 from engines.job import Job
-from thor_trt import abi
 from thor_trt.contracts import Op
 from thor_trt.errors import Error
 from thor_trt.runtime import host_memory
 from thor_trt.runtime.trt import installation
+from thor_trt.selftest import tactics
 
 
 def check_plugin_support(trt: ModuleType) -> None:
@@ -24,20 +24,22 @@ def check_plugin_support(trt: ModuleType) -> None:
 
 
 def check_tactics(ops: Collection[Op], *, allow_portable: bool) -> None:
-    tactics, untuned = set(), set()
-    for op in ops:
-        node = abi.Node(op)
+    """Judges the tactics that have no verdict yet, and prints those that TensorRT will be offered."""
+    lines, untuned = set(), set()
+    for node in tactics.settle(ops):
         best = node.best_tactic()
-        tactics.add(f"{type(op).__name__} runs on the {best.name} tactic ({best.arithmetic})")
+        names = [one.tactic.name for one in node.standings() if one.state == "offered"]
+        choice = f"the fastest of {', '.join(names)}" if names[1:] else f"the {best.name} tactic"
+        lines.add(f"{node.name} runs on {choice} ({best.arithmetic})")
         # A memory-bound op has the portable tactic alone, and loses nothing by it.
         if best.name == "portable" and len(node.tactics) > 1:
-            untuned.add(type(op).__name__)
-    print(*sorted(tactics), sep="\n")
+            untuned.add(node.name)
+    print(*sorted(lines), sep="\n", flush=True)
     if untuned and not allow_portable:
         raise Error(
-            f"this GPU has only the portable tactic for {', '.join(sorted(untuned))}. It is "
-            "correct, but far slower than the GPU's tensor cores allow. To build anyway, run "
-            "`python -m engines build` on the bundle with --allow-portable."
+            f"only the portable tactic is left for {', '.join(sorted(untuned))}. It is correct, but "
+            "far slower than the GPU's tensor cores allow. `thor-trt selftest` shows which tactics "
+            "work here. To build anyway, run `python -m engines build` with --allow-portable."
         )
 
 

@@ -42,6 +42,10 @@ std::vector<HostTensor> copy_in(const std::vector<Tensor>& like, const uint8_t* 
 
 extern "C" {
 
+int thor_trt_internal_open_device() {
+  return guarded([] { select_device(current_device()); });
+}
+
 // Two lines: what verdicts are stored by, and where.
 int thor_trt_internal_verdict_place(const char** text) {
   return answer(text, [] { return verdict_subject() + '\n' + verdict_folder(); });

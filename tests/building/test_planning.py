@@ -143,7 +143,7 @@ def test_command_for_thor_parses_back(name, monkeypatch):
     path = Path(name)
     assert main(shlex.split(cli.build_command(path, asked))[3:]) == 0
     bundle, args = seen
-    assert (bundle, args.size, args.frames, args.allow_portable) == (path, asked.size, 9, True)
+    assert (bundle, args.size, args.frames, args.allow_portable) == (path, asked.size, 9, False)
     assert (args.max_context, args.embed_weights) == (77, True)
 
 

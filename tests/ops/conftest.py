@@ -2,7 +2,7 @@ import pytest
 
 from tests import host_build
 from tests.ops.examples import EXAMPLES
-from thor_trt import checks
+from thor_trt.selftest.node import CheckedNode
 
 
 @pytest.fixture(params=EXAMPLES.values(), ids=EXAMPLES)
@@ -15,4 +15,4 @@ def host_node(monkeypatch):
     """Makes nodes of the real host code, on a fake GPU."""
     monkeypatch.delenv("THOR_TRT_TACTICS", raising=False)
     path = host_build.build() / "libthor_trt_kernels.so"
-    return lambda op: checks.CheckedNode(op, path)
+    return lambda op: CheckedNode(op, path)

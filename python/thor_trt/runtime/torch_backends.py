@@ -28,7 +28,9 @@ from thor_trt.runtime.onnx_files import (
     read_model,
     states,
 )
+from thor_trt.runtime.shapes import plugin_op
 from thor_trt.runtime.torch_arrays import TorchArray, to_tensor, torch_type
+from thor_trt.selftest import tactics
 
 
 class TorchBackend(Backend):
@@ -82,6 +84,9 @@ class TorchBackend(Backend):
         if self.device == "cpu" or gpu_driver.shares_host_memory():
             size = sum(weight["bytes"] for weight in external_weights(model).values())
             host_memory.require(size, f"loading {path.name}")
+        if self.device == "cuda":
+            nodes = (node for node in model.graph.node if node.domain == contracts.DOMAIN)
+            tactics.settle(set(map(plugin_op, nodes)))
         return self.add(part, model, read_weights(model, path, self.device))
 
     def _unload(self, graph: _TorchGraph) -> None:

@@ -17,9 +17,9 @@ const Op& faulty_op() asm("__wrap__ZN8thor_trt15qk_norm_rope_opEv");
 
 namespace {
 
-enum Fault { kRight, kTooLarge, kDropsTile, kOverruns, kRefuses, kStuck, kCrashes };
-constexpr const char* kNames[] = {"right",   "too_large", "drops_tile", "overruns",
-                                  "refuses", "stuck",     "crashes"};
+enum Fault { kRight, kTooLarge, kDropsTile, kOverruns, kRefuses, kStuck, kStuckIfLarge, kCrashes };
+constexpr const char* kNames[] = {"right",   "too_large", "drops_tile",     "overruns",
+                                  "refuses", "stuck",     "stuck_if_large", "crashes"};
 
 void launch_right(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   real_op().tactics.back().launch(call, gpu, workspace, stream);
@@ -30,7 +30,8 @@ void launch_right(const Call& call, const Gpu& gpu, Workspace& workspace, Stream
 template <Fault kFault>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   require(kFault != kRefuses, "too much shared memory");
-  while (kFault == kStuck) std::this_thread::sleep_for(std::chrono::hours(1));
+  const bool stuck = kFault == kStuck || (kFault == kStuckIfLarge && call["x"].shape.rows() > 2000);
+  while (stuck) std::this_thread::sleep_for(std::chrono::hours(1));
   if (kFault == kCrashes) std::raise(SIGKILL);
   launch_right(call, gpu, workspace, stream);
   if (kFault == kRight) return;
@@ -71,7 +72,7 @@ const Op& faulty_op() {
     made.tactics.insert(
         made.tactics.begin(),
         {tactic<kTooLarge>(), tactic<kDropsTile>(), tactic<kOverruns>(), tactic<kRefuses>(),
-         tactic<kStuck>(), tactic<kCrashes>(), tactic<kRight>()});
+         tactic<kStuck>(), tactic<kStuckIfLarge>(), tactic<kCrashes>(), tactic<kRight>()});
     return made;
   }();
   return op;

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import resource
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 
 import onnx
 
-from .common import MemoryPoolType, fault, get_plugin_registry, rule, typed
+from .common import MemoryPoolType, ProfilingVerbosity, fault, get_plugin_registry, rule, typed
 
 
 @typed
@@ -70,6 +71,12 @@ class Builder:
 
     def create_optimization_profile(self) -> IOptimizationProfile:
         return IOptimizationProfile()
+
+    def build_serialized_network(self, network, config: IBuilderConfig):
+        plan = io.BytesIO()
+        config.profiling_verbosity = ProfilingVerbosity.DETAILED
+        built = self.build_serialized_network_to_stream(network, config, plan)
+        return plan.getbuffer() if built else None
 
     def build_serialized_network_to_stream(self, network, config: IBuilderConfig, writer) -> bool:
         _check_profiles(network.model.graph, config._told["profiles"])

@@ -1,4 +1,4 @@
-"""The library's own checks of its tactics, through ctypes. This module does not import torch."""
+"""The library's own checks of its tactics, through ctypes."""
 
 from __future__ import annotations
 
@@ -44,6 +44,13 @@ def _pointers(tensors: Sequence[HostTensor]) -> ctypes.Array[c_void_p]:
 
 class CheckedNode(abi.Node):
     """A node with its sample inputs and its tactics' verdicts."""
+
+    @property
+    def name(self) -> str:
+        return type(self.op).__name__
+
+    def open_device(self) -> None:
+        abi.check(self._dll, self._dll.thor_trt_internal_open_device())
 
     def _call(self, name: str, *arguments: Any) -> None:
         function = getattr(self._dll, f"thor_trt_internal_{name}")
