@@ -105,8 +105,13 @@ int thor_trt_node_workspace(const thor_trt_node* handle, int32_t tactic,
                             const thor_trt_tensor* inputs, int32_t input_count, int64_t* bytes) {
   return guarded([&] {
     const Node& node = given(handle, "node").node;
-    given(bytes, "bytes") =
-        node.workspace_bytes(node.tactic(tactic), to_tensors(inputs, input_count));
+    const std::vector<Tensor> tensors = to_tensors(inputs, input_count);
+    int64_t most = 0;
+    for (const Tactic* one :
+         tactic ? std::vector{&node.tactic(tactic)} : offered_tactics(node, current_gpu())) {
+      most = std::max(most, node.workspace_bytes(*one, tensors));
+    }
+    given(bytes, "bytes") = most;
   });
 }
 

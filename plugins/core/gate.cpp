@@ -47,6 +47,9 @@ struct Overrides {
 
 Standing standing(const Node& node, const Tactic& tactic, const Gpu& gpu,
                   const Overrides& overrides) {
+  if (tactic.only_by_name && !overrides.forces(tactic)) {
+    return {&tactic, State::kUnavailable, "THOR_TRT_TACTICS does not name it"};
+  }
   if (const char* reason = tactic.refusal(gpu)) return {&tactic, State::kUnavailable, reason};
   if (overrides.leaves_out(tactic)) {
     return {&tactic, State::kUnavailable, "THOR_TRT_TACTICS leaves it out"};

@@ -121,6 +121,18 @@ int64_t Node::workspace_bytes(const Tactic& tactic, const std::vector<Tensor>& i
   return reserved_bytes(tactic, {attributes_, signature_, inputs, describe_outputs(inputs)});
 }
 
+void Node::prepare(const Tactic& tactic, std::vector<Tensor> inputs) const {
+  if (!tactic.prepare) return;
+  std::vector<Tensor> outputs = describe_outputs(inputs);
+  if (outputs[0].shape.volume() == 0 || tactic.refusal(current_gpu()))
+    return;  // `launch` says why.
+  void* const placeholder = reinterpret_cast<void*>(Workspace::kAlignment);
+  for (Tensor& tensor : inputs) tensor.data = placeholder;
+  for (Tensor& tensor : outputs) tensor.data = placeholder;
+  Workspace memory(placeholder);
+  naming(*op_, [&] { tactic.prepare({attributes_, signature_, inputs, outputs}, memory); });
+}
+
 void Node::launch(const Tactic& tactic, const std::vector<Tensor>& inputs,
                   const std::vector<Tensor>& outputs, void* workspace, int64_t workspace_bytes,
                   Stream stream) const {

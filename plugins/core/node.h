@@ -25,6 +25,9 @@ class Node {
   // Enough for these inputs and all smaller ones, at any alignment of the workspace.
   int64_t workspace_bytes(const Tactic& tactic, const std::vector<Tensor>& inputs) const;
 
+  // Lets the tactic get ready for these shapes, if it has such work. Reads no data pointer.
+  void prepare(const Tactic& tactic, std::vector<Tensor> inputs) const;
+
   // Checks everything, the workspace's size included, then enqueues on the current GPU.
   // With an empty output it launches nothing and accepts null pointers.
   void launch(const Tactic& tactic, const std::vector<Tensor>& inputs,

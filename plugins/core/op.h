@@ -60,6 +60,10 @@ struct Tactic {
   void (*launch)(const Call&, const Gpu&, Workspace&, Stream);
   // It has never run on real hardware, so it is offered only where it has matched `portable`.
   bool unproven = false;
+  // Optional: work for a shape that may allocate and wait, such as timing a library's algorithms.
+  // Its tensors and workspace have placeholders for addresses. `launch` must also work without it.
+  void (*prepare)(const Call&, Workspace&) = nullptr;
+  bool only_by_name = false;  // It is offered only if THOR_TRT_TACTICS names it.
 };
 
 constexpr int32_t kPortableTactic = 1;

@@ -36,11 +36,14 @@ class GuardedLaunch {
     workspace_ = take(workspace_bytes_);
   }
 
+  void prepare() const { node_.prepare(tactic_, inputs_); }
+
   void enqueue() const {
     node_.launch(tactic_, inputs_, outputs_, workspace_, workspace_bytes_, nullptr);
   }
 
   std::vector<HostTensor> run() const {
+    prepare();
     enqueue();
     const Bytes intact(kGuardBytes, kPoison);
     for (const auto& [memory, bytes] : buffers_) {
@@ -160,6 +163,7 @@ std::vector<HostTensor> run_once(const Node& node, const Tactic& tactic,
 
 float milliseconds_of(const Node& node, const Tactic& tactic) {
   const GuardedLaunch launch(node, tactic, draw_inputs(node, Purpose::kTime));
+  launch.prepare();
   float best = INFINITY;
   for (int i = 0; i < kTimedLaunches; ++i) {
     best = std::min(best, time_on_gpu([&] { launch.enqueue(); }, nullptr));

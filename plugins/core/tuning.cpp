@@ -62,7 +62,11 @@ const Tactic& fastest_tactic(const Node& node, const std::vector<Tensor>& inputs
       rivals.push_back(tactic);
     }
   }
-  if (rivals.size() < 2) return rivals.empty() ? *offered[0] : *rivals[0];
+  if (rivals.empty()) rivals = {offered[0]};
+  for (const Tactic* tactic : rivals) {
+    if (tactic->prepare && !is_capturing(stream)) node.prepare(*tactic, inputs);
+  }
+  if (rivals.size() == 1) return *rivals[0];
 
   static std::mutex mutex;  // Also keeps two races from disturbing each other.
   static std::map<std::string, const Tactic*> winners;

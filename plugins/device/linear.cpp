@@ -89,14 +89,14 @@ Layer::Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, F
   gemm.shards = call.attributes.integer("shards");
 }
 
-void Layer::launch(const Gpu& gpu, Stream stream) const {
+Gemm Layer::begin(const Gpu& gpu, Stream stream) const {
   if (gemm.b.format != stored_weight.format) widen_nvfp4(stored_weight, gemm.b, stream);
   Gemm fitted = gemm;
   if (fitted.shards == 0) {
     const int64_t scale_bytes = gemm.b.format == Format::kNvfp4 ? gemm.b.columns / kNvfp4Block : 0;
     fitted.shards = shards_for(gemm.b.rows, gemm.b.row_bytes() + scale_bytes, gpu);
   }
-  core.launch(fitted, gpu, stream);
+  return fitted;
 }
 
 }  // namespace thor_trt

@@ -42,21 +42,29 @@ inline constexpr GemmCore kGemmCores[] = {
     {kPortableTactic, "portable", refuses_before_ampere, gemm_portable},
 };
 
-// A tactic for each core. `Op` has `arithmetic`, `reserve` and `launch`, which take the core first.
-template <class Op, size_t... kIndex>
-std::vector<Tactic> gemm_tactics(std::index_sequence<kIndex...>) {
-  return {
-      {kGemmCores[kIndex].tactic, kGemmCores[kIndex].name, kGemmCores[kIndex].refusal,
-       [](const Attributes& attributes) { return Op::arithmetic(kGemmCores[kIndex], attributes); },
-       [](const Call& call, Workspace& workspace) {
-         Op::reserve(kGemmCores[kIndex], call, workspace);
-       },
-       [](const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-         Op::launch(kGemmCores[kIndex], call, gpu, workspace, stream);
-       },
-       kGemmCores[kIndex].unproven()}...};
+// `Op` has `arithmetic`, `reserve` and `launch`, which take the core first.
+template <class Op, const GemmCore& kCore>
+Tactic gemm_tactic() {
+  return {kCore.tactic,
+          kCore.name,
+          kCore.refusal,
+          [](const Attributes& attributes) { return Op::arithmetic(kCore, attributes); },
+          [](const Call& call, Workspace& workspace) { Op::reserve(kCore, call, workspace); },
+          [](const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
+            Op::launch(kCore, call, gpu, workspace, stream);
+          },
+          kCore.unproven()};
 }
 
+template <size_t kIndex>
+inline constexpr GemmCore kGemmCore = kGemmCores[kIndex];
+
+template <class Op, size_t... kIndex>
+std::vector<Tactic> gemm_tactics(std::index_sequence<kIndex...>) {
+  return {gemm_tactic<Op, kGemmCore<kIndex>>()...};
+}
+
+// A tactic for each core.
 template <class Op>
 std::vector<Tactic> gemm_tactics() {
   return gemm_tactics<Op>(std::make_index_sequence<std::size(kGemmCores)>{});
@@ -76,11 +84,13 @@ int32_t shards_for(int64_t outputs, int64_t bytes_per_output, const Gpu& gpu);
 struct Layer {
   Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, Format format,
         Workspace& workspace);
-  void launch(const Gpu& gpu, Stream stream) const;
+  // Widens the weight if the core needs that, and gives the GEMM that is left to launch.
+  Gemm begin(const Gpu& gpu, Stream stream) const;
+  void launch(const Gpu& gpu, Stream stream) const { core.launch(begin(gpu, stream), gpu, stream); }
 
   const GemmCore& core;
   Matrix stored_weight;
-  Gemm gemm;  // With 0 shards, `launch` fits them to the GPU.
+  Gemm gemm;  // With 0 shards, `begin` fits them to the GPU.
 };
 
 }  // namespace thor_trt

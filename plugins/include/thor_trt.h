@@ -47,6 +47,7 @@ int thor_trt_node_tactic(const thor_trt_node* node, int32_t* tactic);
 int thor_trt_node_outputs(const thor_trt_node* node, const thor_trt_tensor* inputs,
                           int32_t input_count, thor_trt_tensor* outputs, int32_t output_count);
 
+/* With tactic 0, enough for every tactic that is offered on the current GPU. */
 int thor_trt_node_workspace(const thor_trt_node* node, int32_t tactic,
                             const thor_trt_tensor* inputs, int32_t input_count, int64_t* bytes);
 

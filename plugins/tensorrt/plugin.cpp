@@ -139,10 +139,16 @@ int32_t Plugin::setTactic(int32_t tactic) noexcept {
   return status_of(layer_->name(), [&] { tactic_ = layer_->tactic(tactic).number; });
 }
 
-// Nothing is prepared here: TensorRT may call this before every enqueue, which checks the shapes.
-int32_t Plugin::onShapeChange(const Description*, int32_t input_count, const Description*,
+// TensorRT may call this before every enqueue, so it does nothing for most tactics.
+int32_t Plugin::onShapeChange(const Description* inputs, int32_t input_count, const Description*,
                               int32_t output_count) noexcept {
-  return status_of(layer_->name(), [&] { require_counts(input_count, output_count); });
+  return status_of(layer_->name(), [&] {
+    require_counts(input_count, output_count);
+    const Tactic& tactic = layer_->tactic(tactic_);
+    if (!tactic.prepare) return;
+    const std::vector<const void*> no_data(input_count);
+    layer_->node().prepare(tactic, tensors_of(signature().inputs, inputs, no_data.data()));
+  });
 }
 
 int32_t Plugin::enqueue(const Description* input_descriptions,

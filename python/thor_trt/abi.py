@@ -104,10 +104,11 @@ class Node:
         check(self._dll, status)
         return [(DTYPES[output.dtype], tuple(output.dims[: output.rank])) for output in outputs]
 
-    def workspace_bytes(self, tactic: Tactic, inputs: Sequence[View]) -> int:
-        size = c_int64()
+    def workspace_bytes(self, tactic: Tactic | None, inputs: Sequence[View]) -> int:
+        """With no tactic, enough for every one that is offered."""
+        size, number = c_int64(), tactic.number if tactic else 0
         call = self._dll.thor_trt_node_workspace
-        check(self._dll, call(self._handle, tactic.number, *_array(inputs), byref(size)))
+        check(self._dll, call(self._handle, number, *_array(inputs), byref(size)))
         return size.value
 
     def fastest_tactic(

@@ -64,7 +64,7 @@ def run(
         ]
         if into and not chosen:  # Timing the tactics would advance the state many times.
             chosen = kernel.best_tactic()
-        size = kernel.workspace_bytes(chosen or kernel.best_tactic(), views)
+        size = kernel.workspace_bytes(chosen, views)
         workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
         stream = torch.cuda.current_stream().cuda_stream
         results = [view(output) for output in outputs]

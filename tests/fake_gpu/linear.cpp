@@ -1,4 +1,5 @@
 #include "core/error.h"
+#include "device/cublaslt_steps.h"
 #include "device/gemm.h"
 #include "device/quantise.h"
 #include "device/tile_order.h"
@@ -77,6 +78,13 @@ void widen_nvfp4(const Matrix& nvfp4, const Matrix& e4m3, Stream) {
 }
 
 void gemm_portable(const Gemm& gemm, const Gpu&, Stream) { multiply(gemm, 128); }
+
+void cublaslt::finish_sums(const Epilogue& epilogue, Stream) {
+  count_launch();
+  read_matrix(epilogue.out);
+  read(epilogue.row_scales, 4 * epilogue.out.rows);
+  finish(epilogue);
+}
 
 void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream) {
   require(gpu.capability == 90 && gemm.a.format != Format::kNvfp4, "Hopper's GEMM cannot run this");

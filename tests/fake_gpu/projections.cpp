@@ -114,7 +114,7 @@ void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const G
   read(normalised, bytes_of(moe.x));
   read(moe.logits, 4 * moe.x.rows * moe.router.rows);
   read(moe.shared_router, moe.x.row_bytes());
-  write(routing, sizeof(Routing));
+  write(routing, sizeof(Routing), sizeof(Routing::Group) * (1 + pairs_of(moe)));
   run(moe.routed, pairs_of(moe), moe.router.rows);
   run(moe.shared, moe.x.rows);
   write(moe.y, bytes_of(moe.x));

@@ -6,7 +6,9 @@ namespace {
 
 Sample describe(const Attributes& attributes, Purpose purpose) {
   const bool small = purpose == Purpose::kCheck;
-  const int64_t inputs = small ? 1344 : 5120, outputs = small ? 792 : 15360;
+  // cuBLASLt applies a calibrated layer's epilogue itself, if each part is whole tiles.
+  const int64_t few_outputs = attributes.integer("has_input_bound") ? 768 : 792;
+  const int64_t inputs = small ? 1344 : 5120, outputs = small ? few_outputs : 15360;
   const Shape x = sample_tokens(purpose, inputs);
   // One table cannot serve both ends of a layer unless they are equally wide.
   const bool modulated = attributes.choice("norm") == "modulated";
@@ -31,6 +33,7 @@ const Samples& fused_linear_samples() {
       {"weight_format=nvfp4;norm=modulated",
        "weight_format=nvfp4;epilogue=gated_residual;has_input_bound=1;shards=2",
        "weight_format=nvfp4;norm=rms;has_bias=0;epilogue=residual",
+       "weight_format=nvfp4;epilogue=residual;has_input_bound=1",
        "weight_format=fp8;norm=affine;epilogue=gelu",
        "weight_format=fp8;norm=plain;epilogue=gated_residual",
        "weight_format=bf16;epilogue=residual"},

@@ -1,26 +1,12 @@
 // One pass normalises and quantises the rows; one GEMM does the rest. A few rows take a GEMV.
 #include <algorithm>
 
+#include "device/cublaslt.h"
 #include "device/linear.h"
 #include "ops/fused_linear/fused_linear.h"
 
 namespace thor_trt::fused_linear {
 namespace {
-
-struct Steps {
-  Steps(const GemmCore& core, const Call& call, Workspace& workspace)
-      : layer(core, call, kPorts, weight_format(call.attributes), workspace) {
-    const Matrix x = bf16_matrix(call["x"]);
-    const Format format = layer.gemm.b.format;
-    reads_x_directly = format == Format::kBf16 && call.attributes.choice("norm") == "none";
-    rows.out = reads_x_directly ? x : take_matrix(workspace, format, x.rows, x.columns);
-    if (format != Format::kBf16) rows.row_scales = workspace.take<float>(x.rows);
-  }
-
-  Layer layer;
-  QuantiseRows rows;
-  bool reads_x_directly;
-};
 
 LayerNorm layer_norm(const Call& call) {
   using Kind = LayerNorm::Kind;
@@ -64,6 +50,55 @@ void launch_gemv(const Call& call, const Matrix& normalised, const Gpu& gpu, Str
   gemv(args, gpu, stream);
 }
 
+struct Steps {
+  Steps(const GemmCore& core, const Call& call, Workspace& workspace)
+      : layer(core, call, kPorts, weight_format(call.attributes), workspace) {
+    const Matrix x = bf16_matrix(call["x"]);
+    const Format format = layer.gemm.b.format;
+    reads_x_directly = format == Format::kBf16 && call.attributes.choice("norm") == "none";
+    layer.gemm.a = rows.out =
+        reads_x_directly ? x : take_matrix(workspace, format, x.rows, x.columns);
+    if (format != Format::kBf16) rows.row_scales = workspace.take<float>(x.rows);
+  }
+
+  // Only for tensors that have addresses.
+  void connect(const Call& call) {
+    rows.x = call.data<uint8_t>("x");
+    rows.bound = call.data<float>("input_bound");
+    rows.norm = layer_norm(call);
+    Epilogue& epilogue = layer.gemm.epilogue;
+    const std::string& kind = call.attributes.choice("epilogue");
+    epilogue.row_scales = rows.row_scales;
+    epilogue.gelu = kind == "gelu";
+    if (kind == "gated_residual") epilogue.gate = modulation_row(call, "gate_row");
+    epilogue.residual = call.data<uint8_t>("residual");
+    epilogue.out = bf16_matrix(call["y"]);
+  }
+
+  Layer layer;
+  QuantiseRows rows;
+  bool reads_x_directly;
+};
+
+// The two ways to launch the GEMM.
+struct OwnKernel {
+  OwnKernel(const Call&, Workspace&) {}
+  void launch(const Layer& layer, const Gpu& gpu, Stream stream) const {
+    layer.launch(gpu, stream);
+  }
+};
+
+struct Cublaslt {
+  Cublaslt(const Call& call, Workspace& workspace)
+      : product(call.find("input_bound") || !call.find("global_scales"), workspace) {}
+  void launch(const Layer& layer, const Gpu& gpu, Stream stream) const {
+    product.launch(layer.begin(gpu, stream), gpu, stream);
+  }
+
+  cublaslt::Product product;
+};
+
+template <class Multiplier>
 struct Linear {
   static const char* arithmetic(const GemmCore& core, const Attributes& attributes) {
     return core.arithmetic(weight_format(attributes));
@@ -71,34 +106,57 @@ struct Linear {
 
   static void reserve(const GemmCore& core, const Call& call, Workspace& workspace) {
     take_normalised_rows(call, workspace);
-    if (!suits_gemv(bf16_matrix(call["x"]))) Steps(core, call, workspace);
+    if (suits_gemv(bf16_matrix(call["x"]))) return;
+    const Steps steps(core, call, workspace);
+    const Multiplier multiplier(call, workspace);
   }
 
   static void launch(const GemmCore& core, const Call& call, const Gpu& gpu, Workspace& workspace,
                      Stream stream) {
     const Matrix normalised = take_normalised_rows(call, workspace);
     if (suits_gemv(bf16_matrix(call["x"]))) return launch_gemv(call, normalised, gpu, stream);
-
     Steps steps(core, call, workspace);
-    steps.rows.x = call.data<uint8_t>("x");
-    steps.rows.bound = call.data<float>("input_bound");
-    steps.rows.norm = layer_norm(call);
+    steps.connect(call);
     if (!steps.reads_x_directly) core.quantise(steps.rows, gpu, stream);
-
-    steps.layer.gemm.a = steps.rows.out;
-    Epilogue& epilogue = steps.layer.gemm.epilogue;
-    const std::string& kind = call.attributes.choice("epilogue");
-    epilogue.row_scales = steps.rows.row_scales;
-    epilogue.gelu = kind == "gelu";
-    if (kind == "gated_residual") epilogue.gate = modulation_row(call, "gate_row");
-    epilogue.residual = call.data<uint8_t>("residual");
-    epilogue.out = bf16_matrix(call["y"]);
-    steps.layer.launch(gpu, stream);
+    Multiplier(call, workspace).launch(steps.layer, gpu, stream);
   }
 };
 
+template <const char* (*kRefusal)(const Gpu&), Format kFormat>
+const char* refuses_without_cublaslt(const Gpu& gpu) {
+  const char* reason = kRefusal(gpu);
+  return reason ? reason : cublaslt::refusal(kFormat);
+}
+
+// Their kernels are cuBLASLt's, so they have no `launch`.
+constexpr GemmCore kCublaslt{20, "cublaslt",
+                             refuses_without_cublaslt<refuses_all_but_thor, Format::kNvfp4>,
+                             nullptr, quantise_rows_sm110};
+constexpr GemmCore kCublasltSm90{
+    21,      "cublaslt_sm90", refuses_without_cublaslt<refuses_all_but_hopper, Format::kE4m3>,
+    nullptr, quantise_rows,   /*widens_nvfp4=*/true};
+
+template <const GemmCore& kCore>
+Tactic cublaslt_tactic() {
+  Tactic tactic = gemm_tactic<Linear<Cublaslt>, kCore>();
+  tactic.prepare = [](const Call& call, Workspace& workspace) {
+    if (suits_gemv(bf16_matrix(call["x"]))) return;
+    Steps steps(kCore, call, workspace);
+    steps.connect(call);
+    Cublaslt(call, workspace).product.tune(steps.layer.gemm);
+  };
+  return tactic;
+}
+
 }  // namespace
 
-std::vector<Tactic> tactics() { return gemm_tactics<Linear>(); }
+std::vector<Tactic> tactics() {
+  Tactic thor = cublaslt_tactic<kCublaslt>(), hopper = cublaslt_tactic<kCublasltSm90>();
+  thor.unproven = true;
+  hopper.only_by_name = true;  // It is there to run the same host code on a GPU that we have.
+  std::vector<Tactic> all = gemm_tactics<Linear<OwnKernel>>();
+  all.insert(all.end() - 1, {thor, hopper});
+  return all;
+}
 
 }  // namespace thor_trt::fused_linear
