@@ -1,6 +1,5 @@
 """`python -m engines build` on plugin graphs and with faults, against a stand-in for TensorRT."""
 
-import ctypes
 import json
 import os
 import shlex
@@ -18,7 +17,7 @@ SMALL = "--size", "64x32", "--frames", "9"
 @pytest.fixture
 def libraries():
     folder = driver.built_folder(sanitize=False)
-    major = ctypes.CDLL(str(folder / "libthor_trt_plugins.so")).thor_trt_tensorrt_major()
+    major = driver.tensorrt_major()
     return {"THOR_TRT_LIBRARY_DIR": folder, "STAND_IN_VERSION": f"{major}.16.0"}
 
 
@@ -63,11 +62,18 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
     ]
 
 
-def test_thor_needs_allow_portable(with_plugin, libraries):
-    thor = {**libraries, "THOR_TRT_FAKE_CAPABILITY": 110}
-    assert "--allow-portable" in bundles.error_of(bundles.build(with_plugin, *SMALL, **thor))
+def test_thor_checks_its_tactics_first(with_plugin, libraries, tmp_path):
+    thor = {**libraries, "THOR_TRT_FAKE_CAPABILITY": 110, "THOR_TRT_CACHE_DIR": tmp_path / "cache"}
+    done = bundles.build(with_plugin, *SMALL, **thor)
+    assert done.returncode == 0 and "against `portable`" in done.stderr
+    assert "FusedLinear runs on the fastest of sm110, " in done.stdout
+
+
+def test_portable_alone_needs_allow_portable(with_plugin, libraries):
+    ampere = {**libraries, "THOR_TRT_FAKE_CAPABILITY": 80}
+    assert "--allow-portable" in bundles.error_of(bundles.build(with_plugin, *SMALL, **ampere))
     assert not (with_plugin / "transformer.engine").exists()
-    done = bundles.build(with_plugin, *SMALL, "--allow-portable", **thor)
+    done = bundles.build(with_plugin, *SMALL, "--allow-portable", **ampere)
     assert done.returncode == 0 and "runs on the portable tactic" in done.stdout
 
 

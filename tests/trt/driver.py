@@ -1,5 +1,6 @@
 """Writes jobs for the C++ host in tests/trt/host, and reads what it prints."""
 
+import ctypes
 import dataclasses
 import functools
 import json
@@ -56,6 +57,11 @@ def built_folder(sanitize=True):
     if not (folder / "trt_host").exists():
         pytest.skip("needs TensorRT's headers: install them, or set TENSORRT_ROOT")
     return folder
+
+
+def tensorrt_major():
+    path = built_folder(sanitize=False) / "libthor_trt_plugins.so"
+    return ctypes.CDLL(str(path)).thor_trt_tensorrt_major()
 
 
 def tensors(ports, shapes):
