@@ -38,12 +38,12 @@ void attend_in_rows(const Layer& layer, Stream) {
   write(layer.y, int64_t{2} * layer.batch * layer.tokens * layer.heads * kWidth);
 }
 
-void attend_in_splits(const Layer& layer, const Splits& splits, Stream stream) {
+void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   append_to_caches(layer, stream);
   write(splits.partials, partial_bytes(layer, splits));
 }
 
-void merge_splits(const Layer& layer, const Splits& splits, Stream stream) {
+void merge_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   read(splits.partials, partial_bytes(layer, splits));
   attend_in_rows(layer, stream);
 }
