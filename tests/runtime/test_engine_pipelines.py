@@ -16,6 +16,7 @@ from tests.qwen import models
 from tests.runtime import stand_ins
 from tests.trt import nvidia
 from thor_trt import Error
+from thor_trt.runtime import gpu_driver
 from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
@@ -179,3 +180,10 @@ def test_on_a_gpu_torch_tensors_pass_both_ways_with_no_copy(built, gpu):
     assert back.data_ptr() == tensor.data_ptr() and torch.equal(back, tensor)
     for view in tensor.T, tensor.flatten()[1:], tensor.float():
         assert torch.equal(torch.from_dlpack(backend.upload(view, "bfloat16")), view.bfloat16())
+
+
+@needs_gpu
+def test_on_a_gpu_the_driver_describes_it_as_torch_does():
+    real = torch.cuda.get_device_properties(0)
+    name = f"{real.name} (sm_{real.major}{real.minor})"
+    assert gpu_driver.first_gpu() == gpu_driver.Gpu(name, bool(real.is_integrated))
