@@ -135,20 +135,24 @@ def _copy(recipe: Copied, weights: Weights, dtype: torch.dtype, part: str) -> Pi
 
 
 def _quantise(recipe: Quantised, weights: Weights, part: str, rounding: Rounding) -> Pieces:
-    global_scales, block_scales, row_norms = [], [], []
+    # Not lists of tensors: each small one would pin a matrix's freed memory in the heap.
+    global_scales, block_scales, row_norms = bytearray(), bytearray(), []
     for key in recipe.keys:
         matrix = rounding.matrix(weights, key, recipe.weight_format, part)
         yield recipe.weight, matrix.codes
         count = len(matrix.codes) if recipe.per_row else 1
         scales = torch.full((count,), matrix.global_scale, dtype=torch.float32)
-        global_scales.append(scales if matrix.row_scales is None else scales * matrix.row_scales)
+        scales = scales if matrix.row_scales is None else scales * matrix.row_scales
+        global_scales += scales.numpy().tobytes()
         if matrix.block_scales is not None:
-            block_scales.append(matrix.block_scales)
+            block_scales += matrix.block_scales.numpy().tobytes()
         if recipe.hidden_bound:
             row_norms.append(quantise.largest_row_norm(matrix))
-    yield recipe.global_scales, torch.cat(global_scales)
+    yield recipe.global_scales, torch.frombuffer(global_scales, dtype=torch.float32)
     if recipe.block_scales:
-        yield recipe.block_scales, formats.swizzle_scales(torch.cat(block_scales))
+        columns = weights.shapes[recipe.keys[0]][1] // formats.NVFP4_BLOCK
+        joined = torch.frombuffer(block_scales, dtype=torch.int8).view(-1, columns)
+        yield recipe.block_scales, formats.swizzle_scales(joined)
     if recipe.hidden_bound:
         assert recipe.bias_key is not None
         with blaming(part, recipe.bias_key):
