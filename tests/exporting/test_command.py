@@ -129,7 +129,7 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
         ("--no-plugins --sparsity 0.5", "--sparsity 0.5 needs plugins"),
         ("--attention mxfp8 --sparsity 0.5", "mxfp8 is dense"),
         ("--size 16000x16000", "2^31 elements"),
-        ("--size 7680x8192 --frames 5", "in vae_decoder_next"),
+        ("--size 7680x8192 --frames 5", "in vae_decoder_first"),
         ("--base t2v-14b", "one of t2v-a14b"),
         ("--model ./a --model ./b --model ./c", "more than twice"),
         ("--model t2v-14b", "one of t2v-a14b"),
