@@ -62,7 +62,8 @@ def rotary_module(model: Any) -> nn.Module:
 def plain_functions(model: Any, **substitutes: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Where fla or causal_conv1d is installed, transformers would call its GPU kernels."""
     source = sys.modules[type(model).__module__]
-    names = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule")
+    names = ["causal_conv1d_fn", "causal_conv1d_update"]
+    names += ["torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"]
     plain: dict[str, Any] = {name: _undecorated(getattr(source, name)) for name in names}
     return mock.patch.multiple(source, **{**plain, **substitutes})
 

@@ -124,7 +124,7 @@ def test_graph_replay_with_other_lengths(tokens):
 def test_last_state_past_2_to_the_31_elements():
     one, batch = delta_case((1,), heads=(16, 32), device="cuda"), 4100
     rows = ("x", "gates", "conv_state", "state", "lengths", "positions")
-    many = {n: x.expand(batch, *x.shape[1:]) if n in rows else x for n, x in named(*one).items()}
+    many = {n: torch.cat([x] * batch) if n in rows else x for n, x in named(*one).items()}
     outputs = stateful.run_in_place((one[0], list(many.values())))
     assert relative_error(outputs[2][-1:], definitions.run(*one)[2]) < RECURRENT_ERROR
 
