@@ -1,6 +1,7 @@
 """The command line, and the bundles that it writes."""
 
 import argparse
+import importlib
 import os
 import shlex
 import shutil
@@ -142,6 +143,7 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(out, capsys, arguments, message):
+    importlib.import_module("export.wan.tracing")  # diffusers may warn as it is imported.
     capsys.readouterr()
     assert export(out, *arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
