@@ -11,7 +11,7 @@ def check_kernel_limits(config: Config) -> None:
     limits = {
         "hidden_size": (config.width, 64, 8192),
         "vocab_size": (config.vocabulary, 8, 2**20),
-        "intermediate_size": (config.mlp_width, 64, 16384),
+        "intermediate_size": (config.mlp_width, 64, 24576),
         "moe_intermediate_size": (config.expert_width, 64, 8192),
         "shared_expert_intermediate_size": (config.shared_width, 64, 8192),
         "num_experts_per_tok": (config.chosen_experts, 1, 16),

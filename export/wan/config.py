@@ -49,7 +49,7 @@ _ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
 _MAX_LAYERS = 1024  # Only so that a damaged config fails at once.
 _TI2V_CHANNELS = 48
 _MAX_HEADS = 64
-_MAX_COLUMNS = 16384
+_MAX_COLUMNS = 24576
 SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
 
 

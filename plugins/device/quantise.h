@@ -7,7 +7,8 @@
 namespace thor_trt {
 
 constexpr int kMaxNormColumns = 8192;
-constexpr int kMaxQuantiseColumns = 16384;
+constexpr int kMaxQuantiseColumns =
+    24576;  // Above 16384 it needs a GPU with 144 KiB of shared memory.
 
 struct LayerNorm {
   enum class Kind { kNone, kPlain, kAffine, kModulated, kRms } kind = Kind::kNone;

@@ -125,7 +125,7 @@ def test_a_wrong_config(folder, changes, message):
         ({"num_attention_heads": 65}, "bf16", "65 heads"),
         ({"ffn_dim": 784}, "nvfp4", "ffn_dim 784.*multiple of 64"),
         ({"ffn_dim": 776}, "fp8", "ffn_dim 776.*multiple of 16"),
-        ({"ffn_dim": 16448}, "fp8", "up to 16384"),
+        ({"ffn_dim": 24640}, "fp8", "up to 24576"),
         ({"text_dim": 100}, "fp8", "text_dim 100"),
         ({"in_channels": 3}, "fp8", "in_channels 3"),
     ],

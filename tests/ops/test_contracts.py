@@ -80,7 +80,7 @@ def test_any_input_of_another_type_is_refused_by_name(host_node, example):
         (linear_case(), {"weight": (252, 256)}, "multiple of 8"),
         (linear_case(), {"bias": (255,)}, r"bias is \[255\]; it must be \[256\]"),
         (linear_case(norm="plain"), {"x": (1, 9, 8208)}, "at most 8192"),
-        (linear_case(weight_format="fp8"), {"x": (1, 9, 16400)}, "at most 16384"),
+        (linear_case(weight_format="fp8"), {"x": (1, 9, 24592)}, "at most 24576"),
         (linear_case(weight_format="fp8"), {"global_scales": (3,)}, "global_scales"),
         (linear_case(weight_format="nvfp4"), {"block_scales": (128, 16)}, "block_scales"),
         (linear_case(norm="modulated"), {"modulation": (1, 4, 6, 256)}, "1 or 9"),

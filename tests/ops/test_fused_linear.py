@@ -39,7 +39,7 @@ def test_one_modulation_row_for_all_and_no_bias(tactic, weight_format):
 @needs_gpu
 @pytest.mark.parametrize(
     ("inputs", "outputs", "norm"),
-    [(64, 8, "none"), (192, 264, "plain"), (8192, 72, "affine"), (16384, 136, "none")],
+    [(64, 8, "none"), (192, 264, "plain"), (8192, 72, "affine"), (24576, 136, "none")],
 )
 def test_widths(tactic, weight_format, inputs, outputs, norm):
     inputs -= 0 if weight_format == "nvfp4" else 48

@@ -41,7 +41,7 @@ def test_norms_and_epilogues(weight_format, norm, epilogue):
 @needs_gpu
 @pytest.mark.parametrize(
     ("inputs", "outputs", "norm"),
-    [(64, 8, "rms"), (192, 296, "none"), (8192, 72, "rms"), (16384, 136, "none")],
+    [(64, 8, "rms"), (192, 296, "none"), (8192, 72, "rms"), (24576, 136, "none")],
 )
 def test_widths_with_a_scale_for_each_feature(weight_format, inputs, outputs, norm):
     inputs -= 0 if weight_format == "nvfp4" else 48

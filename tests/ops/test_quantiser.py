@@ -6,7 +6,7 @@ from tests.ops import harness, quantiser
 
 
 @needs_gpu
-@pytest.mark.parametrize(("rows", "columns"), [(1, 64), (129, 1088), (5000, 5120), (70, 16384)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 64), (129, 1088), (5000, 5120), (70, 24576)])
 @pytest.mark.parametrize("tactic", ["portable", "sm110"])
 def test_bytes_equal_the_definition_padding_included(rows, columns, tactic):
     harness.require_gpu_for(tactic)

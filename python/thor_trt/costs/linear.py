@@ -15,7 +15,7 @@ from thor_trt.costs.counting import BF16, FP32, Call, Cost, ceil_div, round_up
 
 _NVFP4_BLOCK, _SCALE_TILE_ROWS = 16, 128
 _TILE_COLUMNS = 256  # Of the first tactic, on both GPUs.
-_GEMV_COLUMNS = 16384
+_GEMV_COLUMNS = 24576
 _MOE_TOKENS_PER_PASS = 8192
 _MOE_LISTS = 4  # Each choice's expert, weight, place and token.
 
