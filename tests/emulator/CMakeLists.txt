@@ -12,7 +12,7 @@ foreach(source IN LISTS sources)
   set(flags -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -Xcompiler=-fPIC
     "-I${PROJECT_SOURCE_DIR}/plugins" -isystem "${CUTLASS_INCLUDE_DIR}")
   add_custom_command(OUTPUT "${object}"
-    COMMAND "${Python_EXECUTABLE}" -m tests.emulator "${source}" "${object}" ${flags}
+    COMMAND "${Python_EXECUTABLE}" -m tests.emulator "${source}" "${object}" --wait-seconds 30 ${flags}
     COMMAND "${CMAKE_CUDA_COMPILER}" ${flags} -arch=sm_110a -MM -MT "${object}" -MF "${object}.d"
       "${source}"
     DEPENDS "${source}" ${emulator} DEPFILE "${object}.d" JOB_POOL nvcc
