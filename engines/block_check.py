@@ -22,7 +22,7 @@ ERROR_LIMIT = 0.3
 
 
 def verify(trt: ModuleType, engine: Path, block: Block, onnx_path: Path) -> float:
-    """The engine's error on the real weights and random activations. Raises Error if it is large."""
+    """Its error with the real weights and random activations. Raises Error if that is large."""
     arrays = _weights(block, onnx_path)
     activations = _activations(block, arrays)
     expected = trial.run_nodes(block.model, arrays | activations)

@@ -24,7 +24,7 @@ def check_plugin_support(trt: ModuleType) -> None:
 
 
 def check_tactics(ops: Collection[Op], *, allow_portable: bool) -> None:
-    """Judges the tactics that have no verdict yet, and prints those that TensorRT will be offered."""
+    """Judges the tactics that have no verdict, and prints those that TensorRT will be offered."""
     lines, untuned = set(), set()
     for node in tactics.settle(ops):
         best = node.best_tactic()
@@ -37,9 +37,9 @@ def check_tactics(ops: Collection[Op], *, allow_portable: bool) -> None:
     print(*sorted(lines), sep="\n", flush=True)
     if untuned and not allow_portable:
         raise Error(
-            f"only the portable tactic is left for {', '.join(sorted(untuned))}. It is correct, but "
-            "far slower than the GPU's tensor cores allow. `thor-trt selftest` shows which tactics "
-            "work here. To build anyway, run `python -m engines build` with --allow-portable."
+            f"only the portable tactic is left for {', '.join(sorted(untuned))}. It is correct, "
+            "but far slower than the GPU's tensor cores allow. `thor-trt selftest` shows which "
+            "tactics work here. To build anyway, add --allow-portable."
         )
 
 

@@ -144,7 +144,8 @@ Verdict judge(const Node& node, const Tactic& tactic) {
       return {false, concat(error.what(), ", with ", one.attributes().to_text())};
     }
   }
-  return {true, concat(cases.size(), " cases, error ", std::fixed, std::setprecision(4), worst)};
+  return {true, concat(cases.size(), cases.size() == 1 ? " case" : " cases", ", error ", std::fixed,
+                       std::setprecision(4), worst)};
 }
 
 bool device_answers() {

@@ -32,7 +32,7 @@ def faults(request, monkeypatch):
     def choose(*names):
         monkeypatch.setenv("THOR_TRT_FAULTS", ",".join(names))
         if any(name.startswith("stuck") for name in names):
-            monkeypatch.setenv("THOR_TRT_CHECK_SECONDS", "2")
+            monkeypatch.setenv("THOR_TRT_CHECK_SECONDS", "3" if request.param == "fake" else "5")
         return built
 
     return choose

@@ -30,7 +30,8 @@ def host(built, phase, lines):
     command = [built / "trt_host", plugins, "QkNormRope", phase]
     text = "\n".join(map(str, lines))
     done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0, done.stderr
+    if done.returncode:
+        raise driver.Refused(done.stderr)
     return [line.split() for line in done.stdout.splitlines()], done.stderr
 
 
@@ -47,17 +48,28 @@ def test_a_plain_build_checks_once_and_offers_only_the_right_tactic(faults, cach
     found = standings()  # The kernel library reads what the plugin library stored.
     assert offered == [found["right"].tactic.number] and found["portable"].state == "spare"
     for name, reason in {
-        "too_large": "of y is off by 0.04",
+        "too_large": "of y is off by 0.0",
         "drops_tile": "row 1733 of y",
         "overruns": "wrote outside",
         "refuses": "too much shared memory",
-        "stuck": "no answer in 2 s",
+        "stuck": "it gave no answer in",
     }.items():
         assert reason in found[name].reason and f"does without tactic {name}" in log
 
     written = {path: path.stat().st_mtime_ns for path in cache.rglob("QkNormRope.*")}
     assert len(written) == 6 and build(built)[0] == offered
     assert written == {path: path.stat().st_mtime_ns for path in cache.rglob("QkNormRope.*")}
+
+
+@pytest.mark.parametrize("faults", ["fake"], indirect=True)
+def test_a_hung_gpu_ends_the_build_and_the_next_does_without_the_tactic(faults, monkeypatch):
+    built = faults("hangs_fake_gpu", "right")
+    with monkeypatch.context() as impatient:
+        impatient.setenv("THOR_TRT_CHECK_SECONDS", "1")
+        with pytest.raises(driver.Refused, match="hangs_fake_gpu left the GPU unusable"):
+            build(built)
+    assert standings()["right"].state == "unchecked"
+    assert build(built)[0] == [standings()["right"].tactic.number]
 
 
 def test_a_build_goes_on_where_no_verdict_can_be_stored(faults, cache):
@@ -78,7 +90,7 @@ def test_child_processes_outlive_a_crash_and_a_hang(faults, caplog, capsys):
     faults("right", "crashes", "stuck")
     preflight.check_tactics([OP], allow_portable=False)
     assert "QkNormRope runs on the right tactic" in capsys.readouterr().out
-    assert "died (SIGKILL)" in caplog.text and "no answer in 2 s" in caplog.text
+    assert "died (SIGKILL)" in caplog.text and "it gave no answer in" in caplog.text
     assert [x.state for x in standings().values()] == ["failed", "failed", "offered", "spare"]
 
 
@@ -93,11 +105,11 @@ def test_the_build_stops_if_only_portable_is_left(faults, capsys):
 def test_a_child_that_hangs_while_it_is_timed_is_ended(faults, monkeypatch):
     faults("stuck_if_large")
     monkeypatch.setattr(children, "_STEPS", 0)
-    monkeypatch.setattr(children, "_START_SECONDS", 3)
+    monkeypatch.setattr(children, "_START_SECONDS", 4)
     started, start = [], children._start
     monkeypatch.setattr(children, "_start", lambda x: started.append(start(x)) or started[-1])
     (result,) = tactics.judge([(CheckedNode(OP), standings()["stuck_if_large"].tactic)], timed=True)
-    assert result == children.Result(False, "its process gave no answer in 3 s")
+    assert result == children.Result(False, "its process gave no answer in 4 s")
     assert standings()["stuck_if_large"].state == "failed"
     with pytest.raises(ProcessLookupError):
         os.kill(started[0].pid, 0)

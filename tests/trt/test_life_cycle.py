@@ -65,14 +65,16 @@ def test_creator_and_saved_attributes_agree_with_the_contract(op):
 
 
 @every_node
-def test_workspace_serves_every_offered_tactic(op):
-    names = ",".join(tactic.name for tactic in all_tactics(op))
-    plan = host(THOR_TRT_TACTICS=names).build(op, [profile(op)])
-    tactics = [tactic.number for tactic in all_tactics(op)]
-    assert plan.facts["offered"] == [list(map(str, tactics))]
+@pytest.mark.parametrize("capability", ["90", "110"])
+def test_workspace_serves_every_offered_tactic(op, capability):
+    tactics = [x for x in all_tactics(op) if x.name.startswith((f"sm{capability}", "portable"))]
+    names = ",".join(tactic.name for tactic in tactics)
+    gpu = host(THOR_TRT_FAKE_CAPABILITY=capability, THOR_TRT_TACTICS=names)
+    plan = gpu.build(op, [profile(op)])
+    assert plan.facts["offered"] == [[str(tactic.number) for tactic in tactics]]
     for tactic in tactics:
-        plan.choices = [(tactic, plan.choices[0][1])]
-        assert host().run(plan, [profile(op)[2]])["launches"] != [["0"]]
+        plan.choices = [(tactic.number, plan.choices[0][1])]
+        assert gpu.run(plan, [profile(op)[2]])["launches"] != [["0"]]
 
 
 def test_host_notices_a_workspace_overrun(plan):

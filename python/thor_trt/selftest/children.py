@@ -37,14 +37,15 @@ class Result:
 
 def run(checks: Sequence[Check]) -> Iterator[Result]:
     limit = _START_SECONDS + _STEPS * _step_seconds()
-    upcoming = collections.deque(checks)
     started: collections.deque[subprocess.Popen[str]] = collections.deque()
     try:
-        while upcoming or started:
-            while upcoming and len(started) <= _WAITING:
-                started.append(_start(upcoming.popleft()))
+        for index in range(len(checks)):
+            for check in checks[index + len(started) : index + 1 + _WAITING]:
+                started.append(_start(check))
             result = _finish(started[0], limit)
-            _end(started.popleft())
+            # The driver's recovery from a bad kernel may have spoilt the waiting ones too.
+            for _ in range(1 if result.passed else len(started)):
+                _end(started.popleft())
             yield result
     finally:
         for child in started:

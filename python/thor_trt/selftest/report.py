@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ def run() -> bool:
     subject, folder = nodes[0].verdict_place()
     rows = _check_tactics(nodes)
     facts = machine.describe() | {"GPU": subject, "Verdicts": folder}
+    if left_out := _left_out(nodes):
+        facts["Left out"] = left_out
     has_engines, facts["TensorRT"] = _find_tensorrt()
     if has_engines:
         rows += _check_engines(nodes)
@@ -66,6 +69,15 @@ def _check_tactics(nodes: Sequence[CheckedNode]) -> list[Row]:
             _WORDS[result.passed],
         )
     return rows
+
+
+def _left_out(nodes: Sequence[CheckedNode]) -> str:
+    """The tactics that were not checked, by reason."""
+    names = collections.defaultdict(set)
+    for one in (one for node in nodes for one in node.standings()):
+        if one.state == "unavailable" and one.tactic.name != "portable":
+            names[one.reason].add(one.tactic.name)
+    return "; ".join(f"{', '.join(sorted(found))} ({reason})" for reason, found in names.items())
 
 
 def _find_tensorrt() -> tuple[bool | None, str]:

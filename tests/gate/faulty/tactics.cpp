@@ -17,9 +17,20 @@ const Op& faulty_op() asm("__wrap__ZN8thor_trt15qk_norm_rope_opEv");
 
 namespace {
 
-enum Fault { kRight, kTooLarge, kDropsTile, kOverruns, kRefuses, kStuck, kStuckIfLarge, kCrashes };
-constexpr const char* kNames[] = {"right",   "too_large", "drops_tile",     "overruns",
-                                  "refuses", "stuck",     "stuck_if_large", "crashes"};
+enum Fault {
+  kRight,
+  kTooLarge,
+  kDropsTile,
+  kOverruns,
+  kRefuses,
+  kStuck,
+  kStuckIfLarge,
+  kHangsGpu,
+  kCrashes
+};
+constexpr const char* kNames[] = {"right",          "too_large",      "drops_tile",
+                                  "overruns",       "refuses",        "stuck",
+                                  "stuck_if_large", "hangs_fake_gpu", "crashes"};
 
 void launch_right(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   real_op().tactics.back().launch(call, gpu, workspace, stream);
@@ -32,6 +43,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
   require(kFault != kRefuses, "too much shared memory");
   const bool stuck = kFault == kStuck || (kFault == kStuckIfLarge && call["x"].shape.rows() > 2000);
   while (stuck) std::this_thread::sleep_for(std::chrono::hours(1));
+  if (kFault == kHangsGpu) setenv("THOR_TRT_FAKE_HANG", "1", 1);
   if (kFault == kCrashes) std::raise(SIGKILL);
   launch_right(call, gpu, workspace, stream);
   if (kFault == kRight) return;
@@ -69,10 +81,10 @@ const Op& faulty_op() {
   static const Op op = [] {
     Op made = real_op();
     made.tactics.back().launch = launch_right;
-    made.tactics.insert(
-        made.tactics.begin(),
-        {tactic<kTooLarge>(), tactic<kDropsTile>(), tactic<kOverruns>(), tactic<kRefuses>(),
-         tactic<kStuck>(), tactic<kStuckIfLarge>(), tactic<kCrashes>(), tactic<kRight>()});
+    made.tactics.insert(made.tactics.begin(),
+                        {tactic<kTooLarge>(), tactic<kDropsTile>(), tactic<kOverruns>(),
+                         tactic<kRefuses>(), tactic<kStuck>(), tactic<kStuckIfLarge>(),
+                         tactic<kHangsGpu>(), tactic<kCrashes>(), tactic<kRight>()});
     return made;
   }();
   return op;
