@@ -34,9 +34,8 @@ const Samples& fused_linear_samples() {
        "weight_format=nvfp4;epilogue=gated_residual;has_input_bound=1;shards=2",
        "weight_format=nvfp4;norm=rms;has_bias=0;epilogue=residual",
        "weight_format=nvfp4;epilogue=residual;has_input_bound=1",
-       "weight_format=fp8;norm=affine;epilogue=gelu",
-       "weight_format=fp8;norm=plain;epilogue=gated_residual",
-       "weight_format=bf16;epilogue=residual"},
+       "weight_format=fp8;norm=affine;epilogue=gelu", "weight_format=fp8;epilogue=gated_residual",
+       "weight_format=bf16;norm=plain;epilogue=residual"},
       "residual"};
   return samples;
 }

@@ -78,16 +78,15 @@ class CheckedNode(abi.Node):
     def cases(self) -> list[contracts.Op]:
         """Ops of this node's kind that between them reach every kernel. The first is timed."""
         defaults = dataclasses.asdict(self.op)
-        return [
-            dataclasses.replace(
-                self.op,
-                **{
-                    name: text if isinstance(defaults[name], str) else json.loads(text)
-                    for name, text in (pair.split("=") for pair in line.split(";"))
-                },
-            )
-            for line in self._ask("cases").split("\n")
-        ]
+
+        def parse(line: str) -> contracts.Op:
+            pairs = (pair.split("=") for pair in line.split(";"))
+            values = {
+                name: x if isinstance(defaults[name], str) else json.loads(x) for name, x in pairs
+            }
+            return contracts.make_op(self.name, values)
+
+        return list(map(parse, self._ask("cases").split("\n")))
 
     def judge(self, tactic: abi.Tactic) -> tuple[bool, str]:
         """Whether it matches `portable`, and how. A bad tactic can ruin the calling process."""
