@@ -1,5 +1,7 @@
 #include "device/cublaslt_matmul.h"
 
+#include "device/cublaslt_steps.h"
+
 namespace thor_trt::cublaslt {
 namespace {
 
@@ -92,10 +94,13 @@ bool Matmul::accepts(const Algorithm& algorithm) const {
 bool Matmul::run(const Algorithm& algorithm, void* workspace, Stream stream) const {
   const Operands& in = operands_;
   const float alpha = 1, beta = in.residual ? 1 : 0;
-  const int status = api_.Matmul(
-      api_.handle, operation_.get(), in.alpha ? in.alpha : &alpha, in.weight.data, weight_.get(),
-      in.x.data, x_.get(), in.alpha ? in.beta : &beta, in.residual ? in.residual : in.out,
-      out_.get(), in.out, out_.get(), &algorithm, workspace, kWorkspaceBytes, stream);
+  int status = CUBLAS_STATUS_SUCCESS;
+  beside_any_capture([&] {  // An algorithm's first run loads its code.
+    status = api_.Matmul(api_.handle, operation_.get(), in.alpha ? in.alpha : &alpha,
+                         in.weight.data, weight_.get(), in.x.data, x_.get(),
+                         in.alpha ? in.beta : &beta, in.residual ? in.residual : in.out, out_.get(),
+                         in.out, out_.get(), &algorithm, workspace, kWorkspaceBytes, stream);
+  });
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
   check_status(status, "cublasLtMatmul");
   return true;

@@ -1,8 +1,7 @@
 // One cuBLASLt call: out = epilogue(alpha * x @ weight.T + beta * residual).
 //
 // cuBLASLt's matrices are column-major, so it computes out.T, with the weight as its transposed A.
-// That is the one layout that its FP4 and FP8 kernels take, and our block scales are tiled as its
-// own.
+// That is the one layout that its FP4 and FP8 kernels take, and it tiles block scales as we do.
 #pragma once
 
 #include <memory>
