@@ -46,7 +46,7 @@ def build(bundle: Path, request: Request) -> None:
             labels = "; ".join(profile.label for profile in job.profiles) or "its fixed sizes"
             print(f"Building {engine.name} for {labels} ({job.describe_weights()})", flush=True)
             start = time.monotonic()
-            _build_part(job, version, record)
+            _build_part(job, version, dataclasses.replace(record, switches=_switches(job, version)))
             megabytes = engine.stat().st_size / 1e6
             print(f"Wrote {engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s")
     except OSError as error:
@@ -60,9 +60,15 @@ def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
         embeds_weights=job.embeds_weights,
         profiles=job.profiles,
         machine=installation.describe(trt, plugins=bool(job.plugins)),
-        switches=toolchain.switches(toolchain.version(trt)),
+        switches=_switches(job, toolchain.version(trt)),
         options=request.words(),
     )
+
+
+def _switches(job: Job, version: toolchain.Version) -> dict[str, str]:
+    """With the verdicts, so that an engine is built again when one of its tactics' has changed."""
+    failed = preflight.failed_tactics(job.plugins.values())
+    return toolchain.switches(version) | ({"failed tactics": ", ".join(failed)} if failed else {})
 
 
 def _reuse(job: Job, wanted: Record) -> bool:

@@ -13,6 +13,7 @@ from thor_trt.errors import Error
 from thor_trt.runtime import host_memory
 from thor_trt.runtime.trt import installation
 from thor_trt.selftest import tactics
+from thor_trt.selftest.node import CheckedNode
 
 
 def check_plugin_support(trt: ModuleType) -> None:
@@ -41,6 +42,11 @@ def check_tactics(ops: Collection[Op], *, allow_portable: bool) -> None:
             "but far slower than the GPU's tensor cores allow. `thor-trt selftest` shows which "
             "tactics work here. To build anyway, add --allow-portable."
         )
+
+
+def failed_tactics(ops: Collection[Op]) -> list[str]:
+    standings = ((node, one) for node in map(CheckedNode, set(ops)) for one in node.standings())
+    return sorted({f"{node.name} {x.tactic.name}" for node, x in standings if x.state == "failed"})
 
 
 def check_memory(job: Job) -> None:

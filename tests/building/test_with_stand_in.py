@@ -62,11 +62,16 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
     ]
 
 
-def test_thor_checks_its_tactics_first(with_plugin, libraries, tmp_path):
+def test_thor_checks_its_tactics_first_and_follows_their_verdicts(with_plugin, libraries, tmp_path):
     thor = {**libraries, "THOR_TRT_FAKE_CAPABILITY": 110, "THOR_TRT_CACHE_DIR": tmp_path / "cache"}
     done = bundles.build(with_plugin, *SMALL, **thor)
     assert done.returncode == 0 and "against `portable`" in done.stderr
     assert "FusedLinear runs on the fastest of sm110, " in done.stdout
+
+    (verdict,) = tmp_path.rglob("FusedLinear.sm110")
+    verdict.write_text(verdict.read_text().replace("passed", "failed"))
+    assert "fastest of sm110_256x128, " in bundles.build(with_plugin, *SMALL, **thor).stdout
+    assert "up to date" in bundles.build(with_plugin, *SMALL, **thor).stdout
 
 
 def test_portable_alone_needs_allow_portable(with_plugin, libraries):

@@ -29,6 +29,7 @@ def install(patch, plugins, *, fake_cuda=True):
     patch.setitem(sys.modules, "tensorrt", tensorrt)
     patch.setattr(planning, "LARGE_PART_BYTES", 1)
     patch.setattr(preflight, "check_tactics", lambda ops, allow_portable: None)
+    patch.setattr(preflight, "failed_tactics", lambda ops: [])
     patch.setattr(build, "_try_block", lambda job, name, version: None)
     patch.setattr(build, "_run_builder", _build_here)
     tensorrt.get_plugin_registry.cache_clear()

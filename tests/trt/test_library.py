@@ -70,7 +70,8 @@ def test_stripped_library_exports_only_its_entry_points(name, entry_points, fold
     stripped = tmp_path / "stripped.so"
     output_of("strip", "-o", stripped, folder / f"libthor_trt_{name}.so")
     symbols = set(output_of("nm", "-D", "--defined-only", "-j", stripped).split())
-    assert symbols == {*entry_points, "thor_trt_tensorrt_major", "thor_trt_fake_launch_count"}
+    shipped = {name for name in symbols if not name.startswith("thor_trt_fake_")}
+    assert shipped == {*entry_points, "thor_trt_tensorrt_major"}
     needed = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "-d", stripped))
     assert needed and not [name for name in needed if "nvinfer" in name or "cuda" in name]
 

@@ -70,7 +70,7 @@ class Record:
     embeds_weights: bool  # If not, the manifest's bindings are inputs of the engine.
     profiles: list[Profile]
     machine: dict[str, str]  # As `installation.describe` gives it.
-    switches: dict[str, str]  # The environment variables that steered the build.
+    switches: dict[str, str]  # The environment variables and verdicts that steered the build.
     options: list[str] = field(compare=False)  # Of `engines build`.
     engine_checksum: str = field(default="", compare=False)
     stamps: list[list[int]] = field(default_factory=list, compare=False)
