@@ -1,12 +1,14 @@
 """Checks the method behind `thor-trt inspect`'s bytes against Nsight Compute's DRAM counters.
 
-Run it on Hopper: `python -m benchmarks.traffic`. Each plugin of an NVFP4 block of A14B runs once at
-480x832x81, and its `sm90` launches are counted as Thor's are.
+Run it on Hopper with the emulated library (docs/emulation.md): `python -m benchmarks.traffic`. Each
+plugin of an NVFP4 block of A14B runs once at 480x832x81, and its `sm90` launches are counted as
+Thor's are. That library gives them Thor's 20 SMs, and shards that fill as much of L2 as on Thor.
 """
 
 from __future__ import annotations
 
 import csv
+import os
 import shutil
 import subprocess
 import sys
@@ -116,13 +118,19 @@ def _launch() -> None:
     import torch
 
     from benchmarks.timing import require_gpu
+    from tests.ops.harness import is_emulated
     from thor_trt import native
-    from thor_trt.costs.counting import Call, hopper
+    from thor_trt.costs.counting import THOR, Call, hopper
     from thor_trt.costs.graph import cost_of
 
     require_gpu()
     device = torch.cuda.get_device_properties(0)
-    gpu = hopper(device.L2_cache_size, device.multi_processor_count)
+    l2_bytes, multiprocessors = device.L2_cache_size, device.multi_processor_count
+    if is_emulated():
+        # Hopper keeps what all SMs read in both halves of its L2. A third of this is half of one.
+        l2_bytes, multiprocessors = l2_bytes * 3 // 4, THOR.multiprocessors
+        os.environ["THOR_TRT_TEST_SMALL_HOPPER_L2"] = str(l2_bytes)
+    gpu = hopper(l2_bytes, multiprocessors)
     kept = 25  # A tenth of the key blocks.
 
     def tensor(shape: Shape, dtype: str) -> torch.Tensor:
