@@ -22,7 +22,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from export.destination import check_space, gibibytes
+from export.destination import check_space
 from export.wan import miniature
 from export.wan.base import text_encoder_shapes, vae_shapes
 from export.wan.base_configs import parse_text_config, parse_vae_config
@@ -31,6 +31,7 @@ from export.wan.source import open_source
 from thor_trt import Error, formats
 from thor_trt.bundle import read_manifest
 from thor_trt.contracts import Nvfp4SplitNFfn
+from thor_trt.runtime.host_memory import amount
 
 _MEMORY_LIMIT = 4 << 30
 _ERROR_LIMIT = 0.1  # NVFP4 rounds Gaussian values with a relative error of 0.095.
@@ -75,7 +76,7 @@ def main() -> int:
         size = sum(read_manifest(bundle)["files"].values())
         error = _last_matrix_error(checkpoint, bundle, config)
     print(
-        f"{weights / 1e9:.2f} G weights, {gibibytes(2 * weights)} of BF16 to {gibibytes(size)}: "
+        f"{weights / 1e9:.2f} G weights, {amount(2 * weights)} of BF16 to {amount(size)}: "
         f"{seconds:.0f} s, peak resident memory {peak / 2**30:.2f} GiB, "
         f"relative error of the last matrix {error:.4f}"
     )

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 from thor_trt.errors import Error
 from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS, cache_capacity
 from thor_trt.runtime.trt.records import Profile
+from thor_trt.video.geometry import Geometry
 
 Shapes = dict[str, tuple[int, ...]]
 DeclaredShapes = Mapping[str, tuple[int | None, ...]]  # None stands for a dynamic dimension.
+
+_DEFAULT_SIZES = ((832, 480), (480, 832), (1280, 720), (720, 1280))
 
 
 class Size(NamedTuple):
@@ -28,16 +31,14 @@ def wan_profiles(
     frames: int | None,
 ) -> list[Profile]:
     """One profile for each size, from a single frame up to `frames`. `config` is the manifest's."""
-    frame_stride, height_stride, width_stride = config["vae_stride"]
     if frames is None:
         frames = 121 if config["per_frame_timestep"] else 81  # As the models were trained.
-    _check_frames(frames, frame_stride)
 
-    def shapes(size: Size, latent_frames: int) -> Shapes:
-        grid = (latent_frames, size.height // height_stride, size.width // width_stride)
+    def shapes(size: Size, length: int) -> Shapes:
+        grid = _geometry(config).latent_size(*size, length)
         dynamic = {
             "hidden_states": (1, None, *grid),
-            "timestep": (1, latent_frames),
+            "timestep": (1, grid[0]),
             "encoder_hidden_states": (1, config["text_tokens"], None),
         }
         return {
@@ -46,22 +47,20 @@ def wan_profiles(
             if None in declared
         }
 
-    profiles = []
-    for size in _video_sizes(config, sizes):
-        longest = shapes(size, (frames - 1) // frame_stride + 1)
-        profiles.append(Profile(f"{size}, up to {frames} frames", shapes(size, 1), longest))
-    return profiles
+    return [
+        Profile(f"{size}, up to {frames} frames", shapes(size, 1), shapes(size, frames))
+        for size in _video_sizes(config, sizes, frames)
+    ]
 
 
 def vae_profiles(
     config: Mapping[str, Any], inputs: DeclaredShapes, sizes: Sequence[Size] | None
 ) -> list[Profile]:
     """One profile for each size, without the caches. A call's frames do not depend on --frames."""
-    _, height_stride, width_stride = config["vae_stride"]
     profiles = []
-    for size in _video_sizes(config, sizes):
+    for size in _video_sizes(config, sizes, 1):
         dynamic = {
-            "latents": (1, None, 1, size.height // height_stride, size.width // width_stride),
+            "latents": (1, None, *_geometry(config).latent_size(*size, 1)),
             "frames": (None, size.height, size.width, 3),
         }
         shapes = {
@@ -106,37 +105,22 @@ def refuse_max_context(max_context: int | None) -> None:
         raise Error("--max-context is for language models. Wan takes --size and --frames.")
 
 
-def _video_sizes(config: Mapping[str, Any], sizes: Sequence[Size] | None) -> list[Size]:
-    _, height_stride, width_stride = config["vae_stride"]
-    _, patch_height, patch_width = config["patch"]
-    step = Size(width_stride * patch_width, height_stride * patch_height)
-    for size in sizes or ():
-        _check_size(size, step)
-    own = [Size(*config["default_size"])] if "default_size" in config else []  # The miniature's.
-    return list(dict.fromkeys(sizes or [*_default_sizes(step), *own]))
+def _video_sizes(
+    config: Mapping[str, Any], sizes: Sequence[Size] | None, frames: int
+) -> list[Size]:
+    """Refuses what the pipeline would."""
+    geometry = _geometry(config)
+    if not sizes:
+        across, down = geometry.size_steps()
+        sizes = [Size(w - w % across, h - h % down) for w, h in _DEFAULT_SIZES]
+        sizes += [Size(*config["default_size"])] if "default_size" in config else []
+    for size in sizes:
+        geometry.check(*size, frames)
+    return list(dict.fromkeys(sizes))
 
 
-def _default_sizes(step: Size) -> list[Size]:
-    sizes = [Size(832, 480), Size(480, 832), Size(1280, 720), Size(720, 1280)]
-    return [Size(w - w % step.width, h - h % step.height) for w, h in sizes]
-
-
-def _check_size(size: Size, step: Size) -> None:
-    nearest = Size(*(max(s, (n + (s - 1) // 2) // s * s) for n, s in zip(size, step, strict=True)))
-    if size != nearest:
-        raise Error(
-            f"--size {size} does not suit this model, whose widths are multiples of {step.width} "
-            f"and heights of {step.height}. The nearest size is {nearest}."
-        )
-
-
-def _check_frames(frames: int, stride: int) -> None:
-    below = max(1, frames - (frames - 1) % stride)
-    if frames != below:
-        raise Error(
-            f"--frames {frames} does not suit this model, whose videos have {stride}n+1 frames. "
-            f"Use {below} or {below + stride}."
-        )
+def _geometry(config: Mapping[str, Any]) -> Geometry:
+    return Geometry(config["vae_stride"], config["patch"], tiled=False)
 
 
 def _resolve(

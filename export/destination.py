@@ -13,22 +13,21 @@ from pathlib import Path
 from export.repository import abridge
 from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
+from thor_trt.runtime.host_memory import amount
 from thor_trt.runtime.trt import records
 
 # What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.
 _CACHES = ("*.engine", "*.engine.json*", "timing.cache", ".building-*/*")
 
 
-def gibibytes(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
-
-
 def check_destination(out: Path) -> None:
     """`out` may be absent, empty, or a bundle with nothing else in it."""
     out = out.resolve()
+    if not (parent := _nearest_existing(out.parent)).is_dir():
+        raise Error(f"cannot create {out}: {parent} is a file. Choose another --out.")
+    if not out.is_mount() and not os.access(parent, os.W_OK | os.X_OK):
+        raise Error(f"cannot write {out}: {parent} is not writable. Choose another --out.")
     if not out.exists():
-        if not (parent := _nearest_existing(out)).is_dir():
-            raise Error(f"cannot create {out}: {parent} is a file. Choose another --out.")
         return
     if not out.is_dir():
         raise Error(f"{out} is a file. Choose another --out.")
@@ -58,8 +57,8 @@ def check_space(needs: Mapping[Path, int]) -> None:
         free = shutil.disk_usage(_nearest_existing(paths[0])).free
         if needed > free:
             raise Error(
-                f"{gibibytes(needed)} must be written to {' and '.join(map(str, paths))}, and the "
-                f"disk has {gibibytes(free)} free. Make room, or choose another disk with --out "
+                f"{amount(needed)} must be written to {' and '.join(map(str, paths))}, and the "
+                f"disk has {amount(free)} free. Make room, or choose another disk with --out "
                 "(HF_HOME, for downloads)."
             )
 

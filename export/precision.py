@@ -107,6 +107,14 @@ def count_routes(layers: Mapping[str, Layer], weights: Weights) -> Counter[str]:
     return routes
 
 
+def check_holds_nvfp4(*models: Weights) -> None:
+    if not any(storage_of(x, key).weight_format == "nvfp4" for x in models for key in x.shapes):
+        raise Error(
+            "--nvfp4-convention says how to read NVFP4, and this checkpoint holds none. "
+            "Leave it out."
+        )
+
+
 def check_scale_search(layers: Iterable[Layer]) -> None:
     if not any(layer.weight_format == "nvfp4" and layer.rounded for layer in layers):
         raise Error(

@@ -144,7 +144,7 @@ def download_folder() -> Path:
 
 
 def read_text(repository: Repository, name: str) -> str:
-    """A JSON file's text, in whichever Unicode encoding an editor left it."""
+    """A file's text, in whichever Unicode encoding an editor left it."""
     where = repository.describe(name)
     if not repository.has(name):
         folder = name.rpartition("/")[0]
@@ -155,7 +155,7 @@ def read_text(repository: Repository, name: str) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise Error(f"{where} is not valid JSON: {error}. Download it again.") from None
+        raise Error(f"{where} is not Unicode text: {error}. Download it again.") from None
 
 
 def read_json(repository: Repository, name: str) -> dict[str, Any]:

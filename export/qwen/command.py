@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import math
 import shlex
-import sys
 from pathlib import Path
-
-from tqdm import tqdm
 
 from engines import cli as engines
 from engines.profiles import qwen_profiles
-from export.checkpoint import storage_of
-from export.destination import check_destination, check_space, gibibytes, staged
+from export.destination import check_destination, staged
 from export.error_report import write_report
-from export.precision import Layer, check_scale_search
+from export.precision import Layer, check_holds_nvfp4, check_scale_search
+from export.progress import announce_needs, write_with_bar
 from export.qwen import notices
 from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.costs import costs
@@ -24,15 +20,12 @@ from export.qwen.derived import DerivedWeights
 from export.qwen.options import Options, resolve_options
 from export.qwen.precision import calibrate, choose_layers, own_precision
 from export.qwen.source import Source, open_source
-from export.repository import download_folder
-from export.writer import Rounding, write_part
+from export.writer import Rounding
 from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
-from thor_trt.errors import Error
 from thor_trt.runtime.context import MODEL, PART
 
 _GRAPH_BYTES_PER_LAYER = 1 << 16  # Nodes, global scales and padding. It is generous.
 _BYTES_PER_MATRIX = 160  # Its global scale, and its lines in the report.
-_LIBRARY_MEMORY = 1 << 30
 
 
 def run(args: argparse.Namespace) -> None:
@@ -50,12 +43,7 @@ def run(args: argparse.Namespace) -> None:
     disk = cost.stored + _GRAPH_BYTES_PER_LAYER * len(config.layers)
     disk += _BYTES_PER_MATRIX * len(layers) + sum(map(len, source.text_files.values()))
     print(*notices.about_source(source, options, layers), *notices.about_costs(cost), sep="\n")
-    print(
-        f"Download: {gibibytes(download) if download else 'none'}. "
-        f"Disk: {gibibytes(disk)} in {out}. Memory: about {gibibytes(_memory_bytes(config))}.",
-        flush=True,
-    )
-    check_space({out: disk} | ({download_folder(): download} if download else {}))
+    announce_needs(out, download, disk, _memory_bytes(config))
     if args.dry_run and download:
         return
 
@@ -79,22 +67,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _memory_bytes(config: Config) -> int:
-    """The libraries, and the largest matrix in FP32 with its codes or a layer's block scales."""
+    """The largest matrix in FP32 with its codes or a layer's block scales."""
     rows = max(
         config.vocabulary // 16, config.mlp_width, config.experts * config.expert_width // 16
     )
-    return _LIBRARY_MEMORY + 6 * rows * config.width
+    return 6 * rows * config.width
 
 
 def _check_options(source: Source, options: Options, layers: dict[str, Layer]) -> None:
     if options.scale_search:
         check_scale_search(layers.values())
-    stored = (storage_of(source.weights, key).weight_format for key in source.weights.shapes)
-    if options.nvfp4_convention and "nvfp4" not in stored:
-        raise Error(
-            "--nvfp4-convention says how to read NVFP4, and this checkpoint holds none. "
-            "Leave it out."
-        )
+    if options.nvfp4_convention:
+        check_holds_nvfp4(source.weights)
 
 
 def _layer_errors(rounding: Rounding, weights: DerivedWeights) -> dict[str, float]:
@@ -113,12 +97,7 @@ def _write_bundle(folder: Path, source: Source, options: Options, layers: dict[s
     plan, derived = build_plan(source.config, options, layers)
     weights = DerivedWeights(source.weights, derived, plan.recipes)
     rounding = Rounding(options.scale_search)
-    total = sum(map(math.prod, weights.shapes.values()))
-    interval = 0.1 if sys.stderr.isatty() else 10  # Seconds. Keeps a log short.
-    with tqdm(
-        desc=PART, total=total, unit=" weights", unit_scale=True, mininterval=interval
-    ) as bar:
-        files = write_part(folder, PART, plan, weights, bar.update, rounding)
+    files = write_with_bar(folder, PART, plan, weights, rounding)
     formats = {name: str(layer.weight_format) for name, layer in layers.items()}
     if summary := write_report(folder, {PART: formats}, {PART: _layer_errors(rounding, weights)}):
         print(summary)

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from export.qwen.config import NEXT, Config, Layer
+from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.contracts import Shape
-from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
 
 # Bundles record it. Raise it whenever the sizes, the draws or the tokenizer change.
 REVISION = 1
@@ -90,4 +90,4 @@ def text_files() -> dict[str, bytes]:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(_MARKERS))
-    return {TOKENIZER_FILE: tokenizer.to_str().encode(), TEMPLATE_FILE: _TEMPLATE.encode()}
+    return {TOKENIZER_NAME: tokenizer.to_str().encode(), TEMPLATE_NAME: _TEMPLATE.encode()}

@@ -13,7 +13,7 @@ from export.qwen.generation import GENERATION_FILE
 from export.qwen.options import Options, is_routed
 from export.qwen.precision import own_precision
 from export.qwen.source import Source
-from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
 
 
 def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) -> Iterator[str]:
@@ -37,7 +37,7 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
             yield f"Note: leaving out {count} tensors for {purpose}."
     if ignored := source.generation.ignored:
         yield f"Note: chat does not apply {', '.join(ignored)} of {GENERATION_FILE}."
-    if missing := [x for x in (TOKENIZER_FILE, TEMPLATE_FILE) if x not in source.text_files]:
+    if missing := [x for x in (TOKENIZER_NAME, TEMPLATE_NAME) if x not in source.text_files]:
         yield f"Note: without {' and '.join(missing)}, the bundle gives logits but cannot chat."
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from tokenizers import Tokenizer
 
 from export.checkpoint import StoredWeights
@@ -17,10 +17,18 @@ from export.qwen.config import Config, parse_config, tensor_shapes
 from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, parse_generation
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
-from export.repository import Repository, contents, names_a_file, open_repository, read_json
+from export.repository import (
+    Repository,
+    contents,
+    names_a_file,
+    open_repository,
+    read_json,
+    read_text,
+)
 from export.tensor_files import refuse_other_formats
+from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.errors import Error
-from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+from thor_trt.runtime.chat_template import compile_template
 
 _MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}
 # Qwen3.5's configs list only the first, though a turn ends with the second.
@@ -56,6 +64,11 @@ def open_source(model: str | None) -> Source:
             refuse_other_formats(model, model)
         if model.lower() in RELEASES and not Path(model).is_dir():
             model = RELEASES[model.lower()]
+        elif "/" not in model and not Path(model).exists():
+            raise Error(
+                f"there is no folder {model!r}. Give --model a checkpoint's folder, a Hugging Face "
+                f"id of the form owner/name, or one of {', '.join(RELEASES)}."
+            )
         return _open_checkpoint(open_repository(model))
     files, weights = (
         miniature.text_files(),
@@ -94,7 +107,7 @@ def _open_checkpoint(repository: Repository) -> Source:
     config = parse_config(stored, where)
     check_kernel_limits(config)
     files = _text_files(repository)
-    stops = _marker_ids(files, repository.describe(TOKENIZER_FILE))
+    stops = _marker_ids(files, repository.describe(TOKENIZER_NAME))
     stops |= end_tokens(stored) | end_tokens(stored.get("text_config"))
     generation = parse_generation(
         _optional_json(repository, GENERATION_FILE), stops, repository.describe(GENERATION_FILE)
@@ -112,21 +125,30 @@ def _optional_json(repository: Repository, name: str) -> dict[str, Any]:
 
 
 def _text_files(repository: Repository) -> dict[str, bytes]:
-    names = filter(repository.has, (TOKENIZER_FILE, TEMPLATE_FILE))
-    files = {
-        name: repository.fetch(name).read_bytes().removeprefix(codecs.BOM_UTF8) for name in names
+    texts = {
+        x: read_text(repository, x) for x in (TOKENIZER_NAME, TEMPLATE_NAME) if repository.has(x)
     }
-    template = _optional_json(repository, "tokenizer_config.json").get("chat_template")
+    home, template = TEMPLATE_NAME, texts.get(TEMPLATE_NAME)
+    if template is None:
+        home = "tokenizer_config.json"
+        template = _optional_json(repository, home).get("chat_template")
     if isinstance(template, str):
-        files.setdefault(TEMPLATE_FILE, template.encode(errors="replace"))
-    return files
+        try:
+            compile_template(template)
+        except jinja2.TemplateError as error:
+            raise Error(
+                f"the chat template in {repository.describe(home)} is damaged ({error}). "
+                "Download it again."
+            ) from None
+        texts[TEMPLATE_NAME] = template
+    return {name: text.encode(errors="replace") for name, text in texts.items()}
 
 
 def _marker_ids(files: Mapping[str, bytes], where: str) -> set[int]:
-    if TOKENIZER_FILE not in files:
+    if TOKENIZER_NAME not in files:
         return set()
     try:
-        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_FILE])
+        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_NAME])
     except ValueError as error:
         raise Error(f"{where} is damaged: {error}. Download it again.") from None
     return {index for index in map(tokenizer.token_to_id, _STOP_MARKERS) if index is not None}

@@ -6,6 +6,7 @@ error that diffusers itself has when it plainly rounds what the bundle rounds.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,12 +30,11 @@ from export.wan.loras import merge_recorded
 from export.wan.names import EXPERTS
 from export.wan.options import Options
 from export.wan.source import Part, Source, reopen_source
-from thor_trt.bundle import TEXT_ENCODER, Manifest
+from thor_trt.bundle import TEXT_ENCODER
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
-from thor_trt.runtime.trt import records
 from thor_trt.runtime.wan_transformer import WanTransformer
 
 ONNXRUNTIME_LIMIT = 1e-4
@@ -72,8 +72,8 @@ def verify(
     source.fetch()
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
     cases, picture = list(CASES), _LATENT_PICTURE
-    if backend.name == "tensorrt":
-        frames, *picture = _smallest_built_size(bundle, manifest, experts[0])
+    if built := backend.built_for(experts[0], "hidden_states"):  # It takes no other sizes.
+        _, _, frames, *picture = min(built, key=math.prod)
         _, down, across = manifest["config"]["patch"]
         grid = (min(frames, 2), picture[0] // down, picture[1] // across)
         cases = [Case(grid, manifest["config"]["text_tokens"], batch=1)]
@@ -116,12 +116,6 @@ def verify(
         else "The bundle does not match diffusers. It is damaged, or from another checkpoint."
     )
     return passed
-
-
-def _smallest_built_size(bundle: Path, manifest: Manifest, part: str) -> tuple[int, ...]:
-    """The latent frames, rows and columns. An engine takes no sizes but its own."""
-    profiles = records.read(records.PartPaths.of(bundle, manifest, part)).profiles
-    return min(profiles, key=records.Profile.volume).largest["hidden_states"][2:]
 
 
 def _check_same_model(name: str, path: Path, source: Source) -> None:

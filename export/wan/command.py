@@ -7,21 +7,17 @@ import dataclasses
 import itertools
 import math
 import shlex
-import sys
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from engines import cli as engines
 from engines.graph import check_volumes, declared_inputs
 from engines.profiles import wan_profiles
-from export.checkpoint import Weights
-from export.destination import check_destination, check_space, gibibytes, staged
+from export.destination import check_destination, staged
 from export.error_report import write_report
 from export.plan import Plan
-from export.precision import BYTES_PER_WEIGHT, Layer, check_scale_search
-from export.repository import download_folder
+from export.precision import BYTES_PER_WEIGHT, Layer, check_holds_nvfp4, check_scale_search
+from export.progress import announce_needs, write_with_bar
 from export.wan import loras, notices
 from export.wan.base_configs import check_text_kernel_limits
 from export.wan.base_parts import (
@@ -37,13 +33,12 @@ from export.wan.part import Part
 from export.wan.precision import calibrate, choose_layers, own_precision
 from export.wan.source import Source, open_source
 from export.wan.text_graph import TEXT_TOKENS
-from export.writer import Rounding, write_part
-from thor_trt.bundle import FORMAT_VERSION, TEXT_ENCODER, Manifest, PartFiles, write_manifest
+from export.writer import Rounding
+from thor_trt.bundle import FORMAT_VERSION, TEXT_ENCODER, Manifest, write_manifest
 from thor_trt.presets import PRESETS
 
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
 _GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.
-_LIBRARY_MEMORY = 1 << 30
 
 Layers = dict[str, Layer]
 
@@ -63,13 +58,9 @@ def run(args: argparse.Namespace, options: Options) -> None:
     lines = list(notices.about_source(source, options, has_gate))
     for name, part in source.parts.items():
         lines += notices.about_part(name, part, layers[name], options)
-    download, disk = source.download_bytes(), bundle_bytes(source, options)
-    lines.append(
-        f"Download: {gibibytes(download) if download else 'none'}. "
-        f"Disk: {gibibytes(disk)} in {out}. Memory: about {gibibytes(_memory_bytes(source))}."
-    )
-    print(*lines, sep="\n", flush=True)
-    check_space({out: disk} | ({download_folder(): download} if download else {}))
+    print(*lines, sep="\n")
+    download = source.download_bytes()
+    announce_needs(out, download, bundle_bytes(source, options), _memory_bytes(source))
     builds = not args.no_build and engines.can_build()
     if args.size or args.frames or builds:
         _check_volumes(source, options, args)
@@ -121,14 +112,14 @@ def bundle_bytes(source: Source, options: Options) -> int:
 
 
 def _memory_bytes(source: Source) -> int:
-    """The libraries, and the largest block matrix in FP32 with its codes and a LoRA's copies."""
+    """The largest block matrix in FP32 with its codes and a LoRA's copies."""
     largest = max(
         math.prod(shape)
         for part in source.parts.values()
         for key, shape in part.weights.shapes.items()
         if key.startswith("blocks.")
     )
-    return _LIBRARY_MEMORY + largest * (22 if source.lora_files else 6)
+    return largest * (22 if source.lora_files else 6)
 
 
 def _check_options(
@@ -142,6 +133,8 @@ def _check_options(
     wan_profiles(_runtime_config(source, options), {}, args.size, args.frames)  # Refuses bad ones.
     if options.scale_search:
         check_scale_search(layer for part in layers.values() for layer in part.values())
+    if options.nvfp4_convention:
+        check_holds_nvfp4(*(part.weights for part in source.parts.values()))
 
 
 def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:
@@ -185,31 +178,20 @@ def _plan(part: Part, source: Source, options: Options, layers: Layers | None) -
     )
 
 
-def _write_part(
-    folder: Path, name: str, plan: Plan, weights: Weights, rounding: Rounding
-) -> PartFiles:
-    total = sum(map(math.prod, weights.shapes.values()))
-    interval = 0.1 if sys.stderr.isatty() else 10  # Seconds. Keeps a log short.
-    with tqdm(
-        desc=name, total=total, unit=" weights", unit_scale=True, mininterval=interval
-    ) as bar:
-        return write_part(folder, name, plan, weights, bar.update, rounding)
-
-
 def _write_bundle(
     folder: Path, source: Source, options: Options, layers: dict[str, Layers]
 ) -> None:
     # These need no tracing, so a fault in their weights shows at once.
     write_tokenizer(folder, source)
     base_parts = {
-        name: _write_part(folder, name, plan, weights, Rounding())
+        name: write_with_bar(folder, name, plan, weights, Rounding())
         for name, (plan, weights) in base_plans(source, options.plugins).items()
     }
     print("Tracing the transformer.", flush=True)
     parts, formats, errors = {}, {}, {}
     for name, part in source.parts.items():
         plan, rounding = _plan(part, source, options, layers[name]), Rounding(options.scale_search)
-        parts[name] = _write_part(folder, name, plan, part.weights, rounding)
+        parts[name] = write_with_bar(folder, name, plan, part.weights, rounding)
         formats[name] = {key: str(layer.weight_format) for key, layer in layers[name].items()}
         errors[name] = {key.removesuffix(".weight"): x for key, x in rounding.errors.items()}
     if summary := write_report(folder, formats, errors):

@@ -257,17 +257,22 @@ def _with_base(source: Source, choice: Choice | None) -> Source:
         return source
     choice.base.check_fits(_shared_config(source.parts))
     notes, boundary = [choice.note] if choice.note else [], source.boundary_ratio
-    takes_boundary = not source.is_pipeline  # A pipeline's own holds, whatever its base.
-    if takes_boundary and (len(source.parts) == 2 or source.lone_expert):
+    if source.home and source.is_pipeline:  # Its own boundary holds, whatever its base.
+        if boundary is None and len(source.parts) == 2:
+            raise Error(
+                f"{source.home.describe(INDEX)} has two experts and no boundary_ratio between "
+                "them, so the second would never run. Wan's is 0.875 for T2V and 0.9 for I2V."
+            )
+    elif len(source.parts) == 2 or source.lone_expert:
         if (boundary := choice.boundary_ratio) is None:
             raise Error(
                 "--model is of two experts, and the base has no boundary_ratio between them. "
                 "Give --base the pipeline that this model was made from."
             )
-        if source.lone_expert:
-            notes.append("Note: this is one expert of two. A video needs --model HIGH --model LOW.")
-    elif takes_boundary and choice.boundary_ratio is not None:
+    elif choice.boundary_ratio is not None:
         notes.append("Note: the base has two experts; this one transformer will run every step.")
+    if boundary and len(source.parts) == 1:
+        notes.append("Note: this is one expert of two. A video needs --model HIGH --model LOW.")
     origin = source.origin | ({"base": choice.origin} if choice.origin else {})
     return replace(
         source, base=choice.base, boundary_ratio=boundary, origin=origin, notes=tuple(notes)

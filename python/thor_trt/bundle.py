@@ -10,6 +10,8 @@ from typing import Any, NotRequired, TypedDict, cast
 from thor_trt.errors import Error
 
 MANIFEST_NAME = "manifest.json"
+TOKENIZER_NAME = "tokenizer.json"
+TEMPLATE_NAME = "chat_template.jinja"  # A language model's.
 FORMAT_VERSION = 1
 
 # Wan's parts beside its transformers. Each pair is the graph for a video's first frame, then the
@@ -17,7 +19,6 @@ FORMAT_VERSION = 1
 TEXT_ENCODER = "text_encoder"
 VAE_DECODER = ("vae_decoder_first", "vae_decoder_next")
 VAE_ENCODER = ("vae_encoder_first", "vae_encoder_next")  # Only in models that take an image.
-TOKENIZER_NAME = "tokenizer.json"
 
 
 class Binding(TypedDict):

@@ -64,11 +64,12 @@ def test_repeated_size_is_one_profile():
 @pytest.mark.parametrize(
     ("sizes", "frames", "advice"),
     [
-        ([Size(1280, 720)], None, "nearest size is 1280x704"),
-        ([Size(0, 50)], None, "nearest size is 32x64"),
-        (None, 80, "Use 77 or 81"),
-        (None, 0, "Use 1 or 5"),
-        (None, -3, "Use 1 or 5"),
+        ([Size(1280, 720)], None, "nearest is 1280x704"),
+        ([Size(0, 50)], None, "nearest is 32x64"),
+        (None, 80, "use 77 or 81"),
+        (None, 0, "use 1 or 5"),
+        ([Size(1280, 704)], 1201, "too many for attention at 1280x704. Use at most 1185,"),
+        (None, -3, "use 1 or 5"),
     ],
 )
 def test_unsuitable_size_or_length_gets_the_nearest(sizes, frames, advice):
@@ -97,7 +98,7 @@ def test_element_limit_is_exact(plugin, tmp_path):
 
 
 def test_absurd_size_is_refused_plainly(tmp_path, fails):
-    assert "smaller --size" in fails(bundles.write(tmp_path), "--size", f"{2**80}x16")
+    assert "too large" in fails(bundles.write(tmp_path), "--size", f"{2**80}x16")
 
 
 def test_truncated_weights_are_refused_before_tensorrt_is_needed(tmp_path, fails, no_tensorrt):

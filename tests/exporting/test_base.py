@@ -193,7 +193,23 @@ def test_a_vae_of_another_model(folder):
         open_source(str(folder))
 
 
-def test_a_scheduler_that_no_sampler_follows_is_pointed_out(folder, capsys):
-    edit_json(folder / SCHEDULER, _class_name="DDIMScheduler")
+@pytest.mark.parametrize(
+    ("name", "change", "note"),
+    [
+        (SCHEDULER, {"_class_name": "DDIMScheduler"}, "scheduler is DDIMScheduler"),
+        (SCHEDULER, {"flow_shift": "5"}, "flow_shift='5', not a number"),
+        (SCHEDULER, {"flow_shift": 0}, "flow_shift=0, not a number from"),
+        ("model_index.json", {"boundary_ratio": 0.9}, "one expert of two"),
+    ],
+)
+def test_what_would_stop_a_video_is_pointed_out(folder, capsys, name, change, note):
+    edit_json(folder / name, **change)
     status, printed = export(capsys, folder, "--dry-run")
-    assert status == 0 and "scheduler is DDIMScheduler" in printed
+    assert status == 0 and note in printed
+
+
+def test_two_experts_need_a_boundary(tmp_path, capsys):
+    folder = shutil.copytree(exports.checkpoint("i2v"), tmp_path / "model")
+    edit_json(folder / "model_index.json", boundary_ratio=None)
+    status, printed = export(capsys, folder, "--dry-run")
+    assert status == 2 and "two experts and no boundary_ratio" in printed

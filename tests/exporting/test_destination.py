@@ -58,6 +58,12 @@ def test_a_link_to_an_empty_folder_stays_a_link(tmp_path):
     assert (tmp_path / "link").is_symlink() and (tmp_path / "disk/t.onnx").exists()
 
 
+def test_a_place_that_cannot_be_written_is_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path)  # Root ignores modes.
+    with pytest.raises(Error, match="is not writable"):
+        check_destination(tmp_path / "a/b")
+
+
 def test_a_full_disk_keeps_the_old_bundle(out):
     with pytest.raises(Error, match="No space left"), staged(out) as folder:
         fill(folder, "new")

@@ -190,7 +190,6 @@ FRAME = np.zeros((16, 32, 3))
         (lambda vae: vae.encode([FRAME, *[FRAME[:, :16]] * 4]), "of one size"),
         (lambda vae: vae.encode([FRAME[..., 0]]), r"give \[height, width, 3\]"),
         (lambda vae: vae.encode([FRAME[:8]]), "cannot take 32x8"),
-        (lambda vae: vae.check(40, 32), "multiple of 16"),
     ],
 )
 def test_bad_input(call, message):

@@ -107,6 +107,8 @@ def weights_only_as(name, *removed):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
+        (write("chat_template.jinja", "{% if"), "chat_template.jinja is damaged"),
+        (write("chat_template.jinja", "version https://git-lfs"), "git lfs pull"),
         (write("hf_quant_config.json", "{"), "hf_quant_config.json is not valid JSON"),
         (edit_tensors({"lm_head.weight_scale_inv": torch.ones(3, 2)}), "holds lm_head.weight_sc"),
         (edit_tensors({"lm_head.qweight": torch.ones(3, 2).int()}), "GPTQ's or AWQ's"),
@@ -202,6 +204,7 @@ def test_links_accents_and_files_from_windows(tmp_path):
         (["wan22", "--max-context", "64"], "for language models"),
         (["qwen3-next", "--keep", "layers.9"], "matches none"),
         (["qwen3-next", "--scale-search"], "rounds no layer to NVFP4"),
+        (["qwen3-next", "--model", "qwen3.5-9b"], "or one of qwen3-next, qwen3.5-0.8b"),
         (["qwen3-next", "--nvfp4-convention", "modelopt"], "holds none"),
         (["qwen3-next", "--model", "qwen.GGUF"], "is GGUF"),
     ],

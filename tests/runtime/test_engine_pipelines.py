@@ -21,6 +21,7 @@ from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
 from thor_trt.runtime.trt import device
+from thor_trt.video.canvas import choose_canvas
 
 BF16 = "--precision", "bf16"
 VIDEO = {"width": 48, "height": 32, "frames": 13, "steps": 4, "guidance": 3, "seed": 0}
@@ -78,6 +79,15 @@ def test_a_video_equals_the_references(built, cuda):
     assert cuda.counts["captures"]
     with pytest.raises(Error, match="built for: 32x48"):
         ours("a fox", image=PICTURE, **VIDEO | {"width": 64})
+
+
+def test_a_video_has_by_default_a_size_and_a_length_that_the_engines_take(built, cuda):
+    manifest, backend = open_backend(built("wan"), "tensorrt", "wan22")
+    for picture, size in (PICTURE, (48, 32)), (PICTURE.rotate(90, expand=True), (32, 48)):
+        canvas = choose_canvas(manifest, backend, None, None, None, picture)
+        assert (canvas.width, canvas.height, canvas.frames) == (*size, 13)
+    with pytest.raises(Error, match="48x32, up to 13 frames"):
+        choose_canvas(manifest, backend, None, None, 17, PICTURE)
 
 
 def test_a_conversation_equals_the_references_and_its_steps_replay(built, cuda):

@@ -146,6 +146,9 @@ def test_the_size_follows_the_image_as_far_as_the_engines_allow():
             if set(next(iter(shapes.values()))[3:]) != {60, 104}:
                 raise Error("no profile")
 
+        def built_for(self, part, name):
+            return [(1, 36, 21, *size) for size in ((90, 160), (104, 60), (60, 104))]
+
     def size(width, height, backend=None):
         image = np.zeros((height, width), np.uint8)
         chosen = canvas(manifest("i2v"), image=image, backend=backend)

@@ -181,6 +181,10 @@ class Backend(ABC):
         """Raises Error if no profile of the part's engine takes `shapes`. It loads nothing."""
         return None
 
+    def built_for(self, part: str, name: str) -> list[tuple[int, ...]]:
+        """The largest shape of an input in each profile of the part's engine. It loads nothing."""
+        return []
+
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
         """Raises OutOfMemory if there is no room."""

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-from jinja2 import meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
+from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.errors import Error
-from thor_trt.runtime.context import TEMPLATE_FILE, TOKENIZER_FILE
+from thor_trt.runtime.chat_template import compile_template
 
 # Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
 _LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
@@ -31,23 +27,16 @@ class Prompt(NamedTuple):
 
 class ChatText:
     def __init__(self, folder: Path) -> None:
-        for name in (TOKENIZER_FILE, TEMPLATE_FILE):
+        for name in (TOKENIZER_NAME, TEMPLATE_NAME):
             if not (folder / name).is_file():
                 raise Error(
                     f"{folder} has no {name}, so it cannot chat. Export an instruction-tuned "
                     "checkpoint that has its tokenizer."
                 )
-        # The template is code from a checkpoint. These are the settings that it was written for.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.filters["tojson"] = _to_json
         try:
-            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
-            source = (folder / TEMPLATE_FILE).read_text("utf-8")
-            self._template = sandbox.from_string(source)
-            self._variables = meta.find_undeclared_variables(sandbox.parse(source))
+            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_NAME).read_bytes())
+            source = (folder / TEMPLATE_NAME).read_text("utf-8")
+            self._template, self._variables = compile_template(source)
         except (OSError, ValueError, jinja2.TemplateError) as error:
             raise Error(
                 f"the tokenizer or chat template in {folder} is damaged: {error}. Export it again."
@@ -94,25 +83,6 @@ class ChatText:
             yield text
 
 
-class _GenerationTag(Extension):
-    """transformers' `{% generation %}` marks the assistant's text for training, and adds none."""
-
-    tags = {"generation"}  # noqa: RUF012  Jinja declares it so.
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
 def _is_turn(message: Mapping[str, Any]) -> bool:
     has_content = isinstance(message.get("content"), str) or "tool_calls" in message
     return isinstance(message.get("role"), str) and has_content
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)

@@ -7,7 +7,6 @@ from numbers import Integral
 from thor_trt.errors import Error
 
 MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
-TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 DEFAULT_CONTEXT = 32768
 PREFILL_TOKENS = 2048  # A longer prompt goes in pieces.
 LOGIT_ROWS = 256  # The most that one call gives.

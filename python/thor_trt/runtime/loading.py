@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 Part = Callable[..., dict[str, "np.ndarray"]]
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
-_ENTRIES = {"wan22": "thor_trt.load", "qwen3-next": "thor_trt.LanguageModel"}
+_ENTRIES = {
+    "wan22": "`thor-trt generate`, thor_trt.WanPipeline or thor_trt.load",
+    "qwen3-next": "`thor-trt chat` or thor_trt.LanguageModel",
+}
 _LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in NVFP4.
 
 

@@ -36,12 +36,6 @@ class Vae:
         self._mean = np.array(config["latents_mean"], np.float32).reshape(1, -1, 1, 1, 1)
         self._std = np.array(config["latents_std"], np.float32).reshape(1, -1, 1, 1, 1)
 
-    def check(self, width: int, height: int) -> None:
-        """Refuses, before any work, a size that the VAE or its engines cannot take."""
-        rows, columns = self._latent_size(width, height)
-        shape = (1, self._mean.size, 1, rows, columns)
-        self._backend.check(VAE_DECODER[0], {"latents": shape})
-
     def decode(self, latents: np.ndarray) -> Iterator[np.ndarray]:
         """From normalised latents [1, C, F, h, w]: uint8 [1, H, W, 3], then [4, H, W, 3] each."""
         latents = np.asarray(latents, np.float32)
@@ -83,21 +77,20 @@ class Vae:
         shape = np.shape(first)
         if len(shape) != 3 or shape[2] != 3:
             raise Error(f"a frame has the shape {list(shape)}; give [height, width, 3].")
-        self._latent_size(shape[1], shape[0])
+        self._check_size(shape[1], shape[0])
         yield np.asarray(first, np.float32)[None]
         while chunk := list(itertools.islice(frames, step)):
             if len(chunk) < step or any(np.shape(frame) != shape for frame in chunk):
                 raise Error(f"the VAE encodes {step}n+1 frames, all of one size.")
             yield np.array(chunk, np.float32)
 
-    def _latent_size(self, width: int, height: int) -> tuple[int, int]:
+    def _check_size(self, width: int, height: int) -> None:
         _, down, across = self._stride
         if min(width, height) < 1 or width % across or height % down:
             raise Error(
                 f"the VAE cannot take {width}x{height}. Use a width that is a multiple of "
                 f"{across} and a height of {down}."
             )
-        return height // down, width // across
 
 
 def _to_bytes(frames: np.ndarray) -> np.ndarray:

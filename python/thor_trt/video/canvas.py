@@ -40,7 +40,11 @@ def choose_canvas(
     if image is not None and config["variant"] == "t2v":
         raise Error("this is a text-to-video model. For an image, export i2v-a14b or ti2v-5b.")
     picture = None if image is None else read_image(image)
-    frames = config["default_frames"] if frames is None else whole_number("frames", frames)
+    experts = [name for name in EXPERTS if name in manifest["parts"]]
+    built = [geometry.video_size(x[2:]) for x in backend.built_for(experts[0], "hidden_states")]
+    if frames is None:
+        frames = min([config["default_frames"], *(longest for _, _, longest in built)])
+    frames = whole_number("frames", frames)
 
     if width is not None and height is not None:
         sizes = [(whole_number("width", width), whole_number("height", height))]
@@ -48,17 +52,19 @@ def choose_canvas(
         raise Error("give both the width and the height, or neither.")
     else:
         wide, tall = config["default_size"]
-        sizes = [(wide, tall)]
-        if picture is not None:
-            turned = [(tall, wide)] if (picture.width < picture.height) != (wide < tall) else []
-            sizes = [geometry.size_like(*picture.size, wide * tall), *turned, *sizes]
+        area, upright = wide * tall, picture is not None and picture.width < picture.height
+        sizes = [(wide, tall) if picture is None else geometry.size_like(*picture.size, area)]
+        sizes += sorted(
+            (size[:2] for size in built),
+            key=lambda x: ((x[0] < x[1]) != upright, abs(x[0] * x[1] - area)),
+        )
 
     refusals = []
     for width, height in sizes:  # Engines take only the sizes that they were built for.
         shape = (1, len(config["latents_mean"]), *geometry.latent_size(width, height, frames))
         try:
             geometry.check(width, height, frames)
-            _check_engines(manifest, backend, shape)
+            _check_engines(manifest, backend, experts, shape)
         except Error as refusal:
             refusals.append(refusal)
             continue
@@ -67,10 +73,13 @@ def choose_canvas(
     raise refusals[0]
 
 
-def _check_engines(manifest: Manifest, backend: Backend, latent_shape: tuple[int, ...]) -> None:
-    _, channels, frames, *size = latent_shape
-    backend.check(VAE_DECODER[0], {"latents": (1, channels, 1, *size)})
+def _check_engines(
+    manifest: Manifest, backend: Backend, experts: list[str], latent_shape: tuple[int, ...]
+) -> None:
+    _, latent_channels, frames, *size = latent_shape
+    channels = latent_channels
     if manifest["config"]["variant"] == "i2v":
         channels = 2 * channels + manifest["config"]["vae_stride"][0]
-    for expert in manifest["parts"].keys() & EXPERTS:
+    for expert in experts:  # First, since their refusals also give the length.
         backend.check(expert, {"hidden_states": (1, channels, frames, *size)})
+    backend.check(VAE_DECODER[0], {"latents": (1, latent_channels, 1, *size)})

@@ -38,17 +38,22 @@ class Geometry:
         in_time, down, across = self.stride
         return (frames - 1) // in_time + 1, height // down, width // across
 
+    def video_size(self, latent_size: Sequence[int]) -> tuple[int, int, int]:
+        """The width, the height and the frames."""
+        (frames, rows, columns), (in_time, down, across) = latent_size, self.stride
+        return columns * across, rows * down, (frames - 1) * in_time + 1
+
     def grid(self, width: int, height: int, frames: int) -> list[int]:
         sizes = zip(self.latent_size(width, height, frames), self.patch, strict=True)
         return [size // patch for size, patch in sizes]
 
     def _nearest_size(self, width: int, height: int) -> tuple[int, int]:
-        across, down = self._size_steps()
+        across, down = self.size_steps()
         return _nearest_multiple(width, across), _nearest_multiple(height, down)
 
     def size_like(self, width: int, height: int, area: int) -> tuple[int, int]:
         """The valid size of about this aspect ratio that has at most about `area` pixels."""
-        across, down = self._size_steps()
+        across, down = self.size_steps()
         columns = max(1, math.isqrt(area * width // height) // across)
         rows = max(1, math.isqrt(area * height // width) // down)
         return columns * across, rows * down
@@ -57,7 +62,7 @@ class Geometry:
         """Raises Error with the nearest values that the model takes."""
         problems, in_time = [], self.stride[0]
         if (nearest := self._nearest_size(width, height)) != (width, height):
-            across, down = self._size_steps()
+            across, down = self.size_steps()
             problems.append(
                 f"the size {width}x{height} does not suit this model, whose widths are multiples "
                 f"of {across} and heights of {down}: the nearest is {nearest[0]}x{nearest[1]}"
@@ -87,7 +92,7 @@ class Geometry:
             return False
         return not self.tiled or count_tiles(grid) <= _MOST_TILES
 
-    def _size_steps(self) -> tuple[int, int]:
+    def size_steps(self) -> tuple[int, int]:
         return self.stride[2] * self.patch[2], self.stride[1] * self.patch[1]
 
 

@@ -17,7 +17,7 @@ from thor_trt.presets import PRESETS, Preset
 from thor_trt.video import samplers, schedules
 from thor_trt.video.geometry import whole_number
 from thor_trt.video.scheduler_config import read_scheduler
-from thor_trt.video.schedules import TRAINING_TIMESTEPS, Schedule
+from thor_trt.video.schedules import LEAST_SHIFT, MOST_SHIFT, TRAINING_TIMESTEPS, Schedule
 
 Guidance = float | Sequence[float]
 
@@ -25,7 +25,6 @@ EXPERTS = ("transformer", "transformer_2")  # For high noise, then for low.
 # Steps and each expert's guidance, as Wan's authors advise. No checkpoint records them.
 _TWO_EXPERTS = {"t2v": (40, (4.0, 3.0)), "i2v": (40, (3.5, 3.5))}
 _ONE_EXPERT = (50, (5.0, 5.0))
-_SHIFTS = (0.01, 100)
 
 
 @dataclass(frozen=True)
@@ -129,8 +128,8 @@ def _schedule(
     if shift is None:
         shift = own.shift if own else preset.shift
     shift = _number("shift", shift)
-    if not _SHIFTS[0] <= shift <= _SHIFTS[1]:
-        raise Error(f"shift must be from {_SHIFTS[0]} to {_SHIFTS[1]}, not {shift:g}.")
+    if not LEAST_SHIFT <= shift <= MOST_SHIFT:
+        raise Error(f"shift must be from {LEAST_SHIFT} to {MOST_SHIFT}, not {shift:g}.")
     if own:
         return own.sampler, own.order, shift, own.schedule(steps, shift)
     if preset.sampler not in ("euler", "dmd"):

@@ -53,7 +53,17 @@ def read_scheduler(config: Mapping[str, Any]) -> Scheduler:
         if (value := config.get(key, supported)) != supported:
             raise Error(f"the checkpoint's scheduler has {key}={value}, not {supported}. {_FIX}")
     if name == _EULER:
-        return Scheduler("euler", 1, config.get("shift", 1.0), schedules.for_flow_match_euler)
+        return Scheduler("euler", 1, _shift(config, "shift"), schedules.for_flow_match_euler)
     if (order := config.get("solver_order", 2)) not in (1, 2, 3):
         raise Error(f"the checkpoint's scheduler has solver_order={order}, not 1 to 3. {_FIX}")
-    return Scheduler("unipc", int(order), config.get("flow_shift", 1.0), schedules.for_unipc)
+    return Scheduler("unipc", int(order), _shift(config, "flow_shift"), schedules.for_unipc)
+
+
+def _shift(config: Mapping[str, Any], key: str) -> float:
+    shift, least, most = config.get(key, 1.0), schedules.LEAST_SHIFT, schedules.MOST_SHIFT
+    if type(shift) not in (int, float) or not least <= shift <= most:
+        raise Error(
+            f"the checkpoint's scheduler has {key}={shift!r}, not a number from {least} to {most}. "
+            f"{_FIX}"
+        )
+    return float(shift)

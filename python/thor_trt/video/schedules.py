@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 TRAINING_TIMESTEPS = 1000
+LEAST_SHIFT, MOST_SHIFT = 0.01, 100
 _BELOW_ONE = 1 - 1e-6  # UniPC takes the logarithm of 1 - sigma.
 
 

@@ -40,6 +40,9 @@ class TensorRtBackend(Backend):
     def check(self, part: str, shapes: Shapes) -> None:
         self._profile(part, shapes)
 
+    def built_for(self, part: str, name: str) -> list[tuple[int, ...]]:
+        return [profile.largest[name] for profile in self._records[self._known(part)].profiles]
+
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> CudaArray:
         array = self._pool.empty(shape, np.dtype(dtype), f"an array of the shape {list(shape)}")
         self._device.clear(array.address, array.size_bytes)
