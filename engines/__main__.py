@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import signal
 import sys
 from collections.abc import Sequence
@@ -13,10 +14,10 @@ from thor_trt.errors import Error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m engines")
+    parser = argparse.ArgumentParser(prog="python -m engines", allow_abbrev=False)
     summary = "build a TensorRT engine for each part of a bundle"
     commands = parser.add_subparsers(dest="command", required=True)
-    build = commands.add_parser("build", help=summary, description=summary)
+    build = commands.add_parser("build", help=summary, description=summary, allow_abbrev=False)
     build.add_argument("bundle", type=Path, metavar="DIR", help="what `python -m export` wrote")
     build.add_argument(
         "--dry-run", action="store_true", help="check the bundle and print the trtexec commands"
@@ -43,5 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("thor_trt").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it too cleans up.
     sys.exit(main())

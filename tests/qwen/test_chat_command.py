@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -61,6 +62,13 @@ def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypat
     assert "the context is full" in printed.err
     assert "after 13 reused" in printed.err.partition("Stopped.")[2]
     assert "\N{REPLACEMENT CHARACTER}[2J" in printed.out
+
+
+def test_ctrl_c_at_the_prompt_keeps_the_model(folder, capsys, monkeypatch):
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "Hi", EOFError]))
+    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
+    assert chat(folder, *SHORT) == 0
+    assert "Answer: " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,22 @@ def test_the_other_parts_take_and_give_their_graphs_tensors():
     assert bundle["vae_decoder_next"](latents=latents, **caches)["frames"].shape == (4, 16, 16, 3)
 
 
+@pytest.mark.parametrize(
+    ("part", "given", "message"),
+    [
+        ("text_encoder", {"input_ids": 10**6, "attention_mask": 1}, "input_ids holds 1000000"),
+        ("text_encoder", {"input_ids": -1, "attention_mask": 1}, "input_ids holds -1"),
+        ("text_encoder", {"input_ids": 1, "attention_mask": 2}, "from 0 to 1"),
+        ("vae_encoder_first", {"frames": 0}, r"give \[1, 16\*height, 16\*width, 3\]"),
+    ],
+)
+def test_the_other_parts_refuse_what_their_graphs_cannot_take(part, given, message):
+    shape = (1, 512) if part == "text_encoder" else (1, 32, 40, 3)
+    bundle = thor_trt.load(exports.bundle("ti2v", *BF16), "reference")
+    with pytest.raises(Error, match=message):
+        bundle[part](**{name: np.full(shape, value) for name, value in given.items()})
+
+
 def test_a_bundle_loads_after_a_move_and_a_change_of_directory(t2v, copy, monkeypatch):
     monkeypatch.chdir(copy.parent)
     bundle = thor_trt.load(copy.name, "reference")

@@ -120,7 +120,10 @@ def _typed_lines() -> Iterator[str]:
     print(f"Ctrl-C stops an answer, {_NEW} starts again and Ctrl-D quits.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            yield input("> ")
+            try:
+                yield input("> ")
+            except KeyboardInterrupt:  # It may be meant for an answer that has just ended.
+                print("\nCtrl-D quits.", file=sys.stderr)
     print()
 
 

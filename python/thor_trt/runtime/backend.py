@@ -28,7 +28,7 @@ class Port:
     """An input or an output of a graph. BF16 is `ml_dtypes.bfloat16`."""
 
     dtype: np.dtype
-    shape: tuple[int | str, ...]  # A dynamic size has a name.
+    shape: tuple[int | str, ...]  # A dynamic size has a name, such as "height" or "8*height".
 
 
 class DeviceArray(ABC):
@@ -82,8 +82,7 @@ class Graph(ABC):
         for name, shape in shapes.items():
             wanted = self.inputs[name].shape
             fits = len(shape) == len(wanted) and all(
-                size > 0 and size == (sizes.setdefault(x, size) if isinstance(x, str) else x)
-                for size, x in zip(shape, wanted, strict=True)
+                _fits(size, x, sizes) for size, x in zip(shape, wanted, strict=True)
             )
             if not fits:
                 raise Error(
@@ -155,6 +154,15 @@ class Graph(ABC):
             raise Error(
                 f"this part has no {kind} {min(unknown)!r}; it has {', '.join(known) or 'none'}."
             )
+
+
+def _fits(size: int, wanted: int | str, named: dict[str, int]) -> bool:
+    """`named` gathers the values of the dynamic sizes."""
+    if isinstance(wanted, int):
+        return size == wanted
+    zoom, _, name = wanted.rpartition("*")
+    factor = int(zoom) if zoom.isdecimal() else 1
+    return size > 0 and size == factor * named.setdefault(name, size // factor)
 
 
 class Backend(ABC):

@@ -21,13 +21,17 @@ def next_state(name: str) -> str:
 def cache_capacity(max_context: int | None, max_positions: int) -> int:
     if max_context is None:
         return min(DEFAULT_CONTEXT, max_positions)
-    if type(max_context) is not int or not 1 <= max_context <= max_positions:
+    if not _is_count(max_context) or max_context > max_positions:
         raise Error(
             f"the maximum context is {max_context!r}; this model takes 1 to {max_positions} tokens."
         )
-    return max_context
+    return int(max_context)
 
 
 def check_max_new_tokens(limit: int) -> None:
-    if not isinstance(limit, Integral) or isinstance(limit, bool) or limit < 1:
+    if not _is_count(limit):
         raise Error(f"max_new_tokens is {limit!r}; give a positive integer.")
+
+
+def _is_count(value: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and value >= 1

@@ -44,7 +44,7 @@ class LanguageModel:
         self._sampling = Sampling().updated(self._config["sampling"])
         capacity = cache_capacity(max_context, self._config["max_positions"])
         graph = opened.open(PART)
-        self.max_context = max_context or graph.largest("capacity") or capacity
+        self.max_context = capacity if max_context else graph.largest("capacity") or capacity
         self._decoder = Decoder(graph, self.max_context)
         self._conversation = Conversation(self._decoder)
         self._streaming: Answer | None = None

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from thor_trt import library
-from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
+from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from thor_trt.runtime.backend import Backend, Graph
-
-Part = Callable[..., dict[str, "np.ndarray"]]
+    from thor_trt.runtime.backend import Backend
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
 _ENTRIES = {
@@ -28,58 +22,6 @@ _ENTRIES = {
     "qwen3-next": "`thor-trt chat` or thor_trt.LanguageModel",
 }
 _LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in NVFP4.
-
-
-class Bundle(Mapping[str, Part]):
-    """A bundle's parts by name. A part's weights are read when it is first asked for."""
-
-    def __init__(self, folder: Path, manifest: Manifest, backend: Backend) -> None:
-        self.backend = backend.name
-        self._backend = backend
-        self._folder = folder
-        self._manifest = manifest
-        self._loaded: dict[str, Part] = {}
-
-    def __getitem__(self, name: str) -> Part:
-        if name not in self:
-            raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
-        if name not in self._loaded:
-            from thor_trt.runtime.wan_transformer import WanTransformer
-
-            graph = self._backend.open(name)
-            if name in (TEXT_ENCODER, *VAE_DECODER, *VAE_ENCODER):
-                self._loaded[name] = functools.partial(_call_graph, graph)
-            else:
-                self._loaded[name] = WanTransformer(graph, self._manifest)
-        return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._manifest["parts"]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._manifest["parts"])
-
-    def __len__(self) -> int:
-        return len(self._manifest["parts"])
-
-
-def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
-    return {name: x.numpy().astype("float32") for name, x in graph.run(inputs).items()}
-
-
-class _NoSuchPart(Error, KeyError):
-    """Also a KeyError, as `Mapping.get` expects."""
-
-    __str__ = Error.__str__
-
-
-def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
-    """The parts of the bundle in `folder`, each a function from named inputs to named outputs.
-
-    `backend` is "tensorrt", "cuda", "reference" (PyTorch on the CPU) or "auto", which takes the
-    first of those that can run and prints its choice.
-    """
-    return Bundle(Path(folder).resolve(), *open_backend(folder, backend, "wan22"))
 
 
 def open_backend(

@@ -14,7 +14,7 @@ from thor_trt.errors import Error
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda x: x >= 0, "0 (always the likeliest token) or more"),
-    "top_k": (lambda x: isinstance(x, Integral) and x >= 0, "a positive integer, or 0 for all"),
+    "top_k": (lambda x: x >= 0 and isinstance(x, Integral), "a positive integer, or 0 for all"),
     "top_p": (lambda x: 0 < x <= 1, "more than 0, up to 1"),
     "min_p": (lambda x: 0 <= x <= 1, "0 to 1"),
     "repetition_penalty": (lambda x: 0.01 <= x <= 100, "0.01 to 100; 1 is none"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import os
 import secrets
 from collections.abc import Iterator
@@ -71,8 +72,8 @@ def _check_frames(frames: np.ndarray, fps: float) -> None:
         raise Error(f"the frames are {frames.dtype} {list(shape)}; give uint8 [F, H, W, 3].")
     if shape[1] % 2 or shape[2] % 2:
         raise Error(f"H.264 needs an even width and height, not {shape[2]}x{shape[1]}. Crop them.")
-    if not 1 <= fps <= 1000:
-        raise Error(f"fps must be from 1 to 1000, not {fps}.")
+    if not isinstance(fps, numbers.Real) or not 1 <= fps <= 1000:
+        raise Error(f"fps must be from 1 to 1000, not {fps!r}.")
 
 
 def _encode(frames: np.ndarray, path: Path, fps: Fraction) -> None:
