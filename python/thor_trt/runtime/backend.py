@@ -28,7 +28,7 @@ class Port:
     """An input or an output of a graph. BF16 is `ml_dtypes.bfloat16`."""
 
     dtype: np.dtype
-    shape: tuple[int | str, ...]  # A dynamic size has a name.
+    shape: tuple[int | str, ...]  # A dynamic size has a name, such as "height" or "8*height".
 
 
 class DeviceArray(ABC):
@@ -82,8 +82,7 @@ class Graph(ABC):
         for name, shape in shapes.items():
             wanted = self.inputs[name].shape
             fits = len(shape) == len(wanted) and all(
-                size > 0 and size == (sizes.setdefault(x, size) if isinstance(x, str) else x)
-                for size, x in zip(shape, wanted, strict=True)
+                _fits(size, x, sizes) for size, x in zip(shape, wanted, strict=True)
             )
             if not fits:
                 raise Error(
@@ -157,6 +156,15 @@ class Graph(ABC):
             )
 
 
+def _fits(size: int, wanted: int | str, named: dict[str, int]) -> bool:
+    """`named` gathers the values of the dynamic sizes."""
+    if isinstance(wanted, int):
+        return size == wanted
+    zoom, _, name = wanted.rpartition("*")
+    factor = int(zoom) if zoom.isdecimal() else 1
+    return size > 0 and size == factor * named.setdefault(name, size // factor)
+
+
 class Backend(ABC):
     """Runs the parts of one bundle. All its work is done in the order of the calls."""
 
@@ -180,6 +188,10 @@ class Backend(ABC):
     def check(self, part: str, shapes: Shapes) -> None:
         """Raises Error if no profile of the part's engine takes `shapes`. It loads nothing."""
         return None
+
+    def built_for(self, part: str, name: str) -> list[tuple[int, ...]]:
+        """The largest shape of an input in each profile of the part's engine. It loads nothing."""
+        return []
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
