@@ -85,7 +85,8 @@ std::vector<const Tactic*> offered_tactics(const Node& node, const Gpu& gpu) {
   std::vector<const Tactic*> offered;
   const std::vector<Standing> all = standings(node, gpu);
   for (const Standing& one : all) {
-    require(one.state != State::kUnchecked, node.op().name, ": tactic ", one.tactic->name,
+    require(one.state != State::kUnchecked || !offered.empty(), node.op().name, ": tactic ",
+            one.tactic->name,
             " has not been checked with this GPU, driver and library; run `thor-trt selftest`");
     if (one.state == State::kOffered) offered.push_back(one.tactic);
   }

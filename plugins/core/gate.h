@@ -22,7 +22,8 @@ struct Standing {
 std::vector<Standing> standings(const Node& node, const Gpu& gpu);
 
 // The tuned tactics that are offered, best first, or else `portable`. Never empty. It runs nothing:
-// a tactic without a verdict is an Error, so that `portable` never stands in unnoticed.
+// a tactic without a verdict is an Error unless a better one is offered, so that `portable` never
+// stands in unnoticed.
 std::vector<const Tactic*> offered_tactics(const Node& node, const Gpu& gpu);
 
 // Judges the tactics that have no verdict, in this process: only for while an engine is built.

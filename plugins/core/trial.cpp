@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <future>
 #include <iomanip>
 #include <thread>
@@ -141,6 +142,8 @@ Verdict judge(const Node& node, const Tactic& tactic) {
         worst = std::max(worst, require_match(one, tactic, trial->inputs, actual, trial->expected));
       }
     } catch (const Error& error) {
+      // CUDA's words for a shortage, which says nothing about the tactic.
+      if (std::strstr(error.what(), "out of memory")) throw;
       return {false, concat(error.what(), ", with ", one.attributes().to_text())};
     }
   }

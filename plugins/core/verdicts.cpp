@@ -13,6 +13,7 @@
 
 #include "core/device_memory.h"
 #include "core/error.h"
+#include "device/cublaslt_api.h"
 
 namespace thor_trt {
 namespace {
@@ -39,14 +40,20 @@ std::string cache_folder() {
   return "";
 }
 
+// cuBLASLt's kernels are not in the build's hash, and JetPack and PyTorch each bring a copy.
+std::string versioned_name(const Tactic& tactic) {
+  if (std::string_view(tactic.name) != "cublaslt") return tactic.name;
+  return concat(tactic.name, '.', cublaslt::api().GetVersion());
+}
+
 std::string path_of(const Op& op, const Tactic& tactic) {
-  return concat(verdict_folder(), '/', op.name, '.', tactic.name);
+  return concat(verdict_folder(), '/', op.name, '.', versioned_name(tactic));
 }
 
 // One more line follows, which starts with kPassed or kFailed.
 std::string heading(const Op& op, const Tactic& tactic) {
-  return concat("thor-trt verdict, format 1\n", verdict_subject(), '\n', op.name, ' ', tactic.name,
-                '\n');
+  return concat("thor-trt verdict, format 1\n", verdict_subject(), '\n', op.name, ' ',
+                versioned_name(tactic), '\n');
 }
 
 bool is_unprintable(char letter) { return letter < ' ' || letter > '~'; }

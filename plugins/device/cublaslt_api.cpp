@@ -21,6 +21,7 @@ Api load(const std::string& name) {
   };
   Api loaded{};
   find(loaded.Create, "cublasLtCreate");
+  find(loaded.GetVersion, "cublasLtGetVersion");
   find(loaded.MatmulDescCreate, "cublasLtMatmulDescCreate");
   find(loaded.MatmulDescSetAttribute, "cublasLtMatmulDescSetAttribute");
   find(loaded.MatmulDescDestroy, "cublasLtMatmulDescDestroy");

@@ -56,6 +56,7 @@ struct Api {
   using SetAttribute = int(Object, int32_t attribute, const void* value, size_t bytes);
 
   int (*Create)(Object* handle);
+  size_t (*GetVersion)();
   int (*MatmulDescCreate)(Object*, int32_t compute_type, int32_t scale_type);
   SetAttribute* MatmulDescSetAttribute;
   int (*MatmulDescDestroy)(Object);

@@ -94,6 +94,13 @@ def test_child_processes_outlive_a_crash_and_a_hang(faults, caplog, capsys):
     assert [x.state for x in standings().values()] == ["failed", "failed", "offered", "spare"]
 
 
+def test_a_shortage_of_memory_bans_nothing(faults):
+    faults("lacks_memory")
+    with pytest.raises(Error, match=r"cannot check.*out of memory"):
+        preflight.check_tactics([OP], allow_portable=True)
+    assert standings()["lacks_memory"].state == "unchecked"
+
+
 def test_the_build_stops_if_only_portable_is_left(faults, capsys):
     faults("too_large")
     with pytest.raises(Error, match=r"only the portable tactic is left.*--allow-portable"):

@@ -1,5 +1,6 @@
 """`thor-trt selftest`."""
 
+import mmap
 import subprocess
 import sys
 
@@ -14,7 +15,7 @@ from tests.runtime import stand_ins
 from tests.trt import driver, nvidia
 from thor_trt import Error, contracts, definitions
 from thor_trt.cli import main
-from thor_trt.selftest import engine, machine
+from thor_trt.selftest import children, engine, machine
 from thor_trt.selftest.node import CheckedNode, HostTensor
 
 # The command, for one op.
@@ -118,6 +119,16 @@ def test_jetpack_and_the_power_mode_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_TEGRA_RELEASE", tmp_path / "release")
     facts = machine.describe()
     assert (facts["JetPack"], facts["Power mode"]) == ("7.1-b112, Jetson Linux 38.4.0", "120W")
+
+
+def test_cublaslt_is_checked_in_the_copy_that_the_parent_has_loaded(tmp_path, monkeypatch):
+    library = tmp_path / "two words/libcublasLt.so.13.1"
+    library.parent.mkdir()
+    library.write_text("mapped")
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, env, **__: env)
+    with library.open() as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+        environment = children._start(children.Check("judge", "FusedLinear", "cublaslt"))
+    assert str(library.parent) in environment["LD_LIBRARY_PATH"].split(":")
 
 
 def test_a_bad_time_limit_is_named(fake_thor, monkeypatch, capsys):

@@ -199,6 +199,18 @@ def test_thor_must_check_it_first(host_node, calls):
     assert standing(host_node, "cublaslt")[0] == "unchecked"
 
 
+def test_a_verdict_holds_for_one_version_of_cublaslt(host_node, calls, monkeypatch, tmp_path):
+    monkeypatch.setenv("THOR_TRT_CACHE_DIR", str(tmp_path))
+    node = host_node(FusedLinear("nvfp4"))
+    for one in node.standings():
+        if one.state == "unchecked":
+            node.store_verdict(one.tactic, True, "")
+    assert standing(host_node, "cublaslt")[0] == "offered"
+    monkeypatch.setenv("FAKE_LT_VERSION", "130100")
+    assert standing(host_node, "cublaslt")[0] == "unchecked"
+    assert node.best_tactic().name == "sm110"
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [

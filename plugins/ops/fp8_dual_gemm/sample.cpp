@@ -6,7 +6,8 @@ namespace {
 
 Sample describe(const Attributes&, Purpose purpose) {
   const bool small = purpose == Purpose::kCheck;
-  const int64_t inputs = small ? 1104 : 2048, outputs = small ? 408 : 6144;
+  // Some of Thor's ten pairs of SMs get three tiles, and so use tensor memory again.
+  const int64_t inputs = small ? 1104 : 2048, outputs = small ? 648 : 6144;
   Sample sample{{"x", sample_tokens(purpose, inputs), Fill::normal(1, 0.25f)},
                 {"norm_weight", {inputs}, Fill::normal(0.25f, 1)},
                 {"input_bound", {1}, Fill::constant(4)},

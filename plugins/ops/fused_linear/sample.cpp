@@ -7,7 +7,8 @@ namespace {
 Sample describe(const Attributes& attributes, Purpose purpose) {
   const bool small = purpose == Purpose::kCheck;
   // cuBLASLt applies a calibrated layer's epilogue itself, if each part is whole tiles.
-  const int64_t few_outputs = attributes.integer("has_input_bound") ? 768 : 792;
+  // Otherwise some of Thor's ten pairs of SMs get three tiles, and so use tensor memory again.
+  const int64_t few_outputs = attributes.integer("has_input_bound") ? 768 : 1320;
   const int64_t inputs = small ? 1344 : 5120, outputs = small ? few_outputs : 15360;
   const Shape x = sample_tokens(purpose, inputs);
   // One table cannot serve both ends of a layer unless they are equally wide.

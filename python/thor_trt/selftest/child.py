@@ -32,7 +32,7 @@ def _answers(node: CheckedNode, action: str, subject: str) -> Iterator[dict[str,
         try:
             yield {"milliseconds": node.milliseconds(tactic)}
         except Error as error:
-            if "could not allocate" in str(error):
+            if "out of memory" in str(error):
                 raise
             yield {"passed": False, "detail": f"at a model's size, {error}"}
 

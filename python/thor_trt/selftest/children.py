@@ -7,11 +7,13 @@ import contextlib
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from thor_trt.errors import Error
@@ -62,13 +64,23 @@ def _step_seconds() -> float:
 
 def _start(check: Check) -> subprocess.Popen[str]:
     python = [sys.executable, "-P", "-W", "ignore::DeprecationWarning"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if check.subject == "cublaslt":
+        folders = [*_cublaslt_folders(), os.environ.get("LD_LIBRARY_PATH")]
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     return subprocess.Popen(
         [*python, "-m", "thor_trt.selftest.child", check.action, check.op, check.subject],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=environment,
         text=True,
     )
+
+
+def _cublaslt_folders() -> list[str]:
+    """A verdict is for this process's cuBLASLt, which is PyTorch's own once that is imported."""
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    return sorted(set(re.findall(r" (/.*)/libcublasLt\.so[.\d]+$", maps, re.MULTILINE)))
 
 
 def _finish(child: subprocess.Popen[str], limit: float) -> Result:

@@ -129,6 +129,11 @@ extern "C" {
 
 int fake_lt_live_objects() { return live_objects; }
 
+size_t cublasLtGetVersion() {
+  const char* version = std::getenv("FAKE_LT_VERSION");
+  return version ? std::atoi(version) : 130000;
+}
+
 int cublasLtCreate(void** handle) { return *handle = &live_objects, kSuccess; }
 
 int cublasLtMatmulDescCreate(Attributes** op, int compute_type, int scale_type) {

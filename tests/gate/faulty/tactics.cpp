@@ -26,11 +26,12 @@ enum Fault {
   kStuck,
   kStuckIfLarge,
   kHangsGpu,
-  kCrashes
+  kCrashes,
+  kLacksMemory
 };
-constexpr const char* kNames[] = {"right",          "too_large",      "drops_tile",
-                                  "overruns",       "refuses",        "stuck",
-                                  "stuck_if_large", "hangs_fake_gpu", "crashes"};
+constexpr const char* kNames[] = {"right",   "too_large",   "drops_tile",     "overruns",
+                                  "refuses", "stuck",       "stuck_if_large", "hangs_fake_gpu",
+                                  "crashes", "lacks_memory"};
 
 void launch_right(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   real_op().tactics.back().launch(call, gpu, workspace, stream);
@@ -41,6 +42,7 @@ void launch_right(const Call& call, const Gpu& gpu, Workspace& workspace, Stream
 template <Fault kFault>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   require(kFault != kRefuses, "too much shared memory");
+  require(kFault != kLacksMemory, "could not make room: out of memory");
   const bool stuck = kFault == kStuck || (kFault == kStuckIfLarge && call["x"].shape.rows() > 2000);
   while (stuck) std::this_thread::sleep_for(std::chrono::hours(1));
   if (kFault == kHangsGpu) setenv("THOR_TRT_FAKE_HANG", "1", 1);
@@ -81,10 +83,11 @@ const Op& faulty_op() {
   static const Op op = [] {
     Op made = real_op();
     made.tactics.back().launch = launch_right;
-    made.tactics.insert(made.tactics.begin(),
-                        {tactic<kTooLarge>(), tactic<kDropsTile>(), tactic<kOverruns>(),
-                         tactic<kRefuses>(), tactic<kStuck>(), tactic<kStuckIfLarge>(),
-                         tactic<kHangsGpu>(), tactic<kCrashes>(), tactic<kRight>()});
+    made.tactics.insert(
+        made.tactics.begin(),
+        {tactic<kTooLarge>(), tactic<kDropsTile>(), tactic<kOverruns>(), tactic<kRefuses>(),
+         tactic<kStuck>(), tactic<kStuckIfLarge>(), tactic<kHangsGpu>(), tactic<kCrashes>(),
+         tactic<kLacksMemory>(), tactic<kRight>()});
     return made;
   }();
   return op;
