@@ -39,7 +39,7 @@ class Rates:
         return max(products, traffic) if self.overlaps else products + traffic
 
 
-FAST = Rates({"nvfp4": 595, "fp8": 270, "bf16": 160, "attention": 208}, 216, overlaps=True)
+FAST = Rates({"nvfp4": 450, "fp8": 270, "bf16": 160, "attention": 208}, 216, overlaps=True)
 SLOW = Rates({"nvfp4": 450, "fp8": 270, "bf16": 110, "attention": 104}, 130, overlaps=False)
 
 
