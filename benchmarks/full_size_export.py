@@ -31,7 +31,7 @@ from export.wan.source import open_source
 from thor_trt import Error, formats
 from thor_trt.bundle import read_manifest
 from thor_trt.contracts import Nvfp4SplitNFfn
-from thor_trt.runtime.host_memory import amount
+from thor_trt.units import amount
 
 _MEMORY_LIMIT = 4 << 30
 _ERROR_LIMIT = 0.1  # NVFP4 rounds Gaussian values with a relative error of 0.095.

@@ -8,6 +8,7 @@ from pathlib import Path
 from engines import toolchain
 from engines.profiles import Size
 from engines.request import Request
+from thor_trt.cli._options import video_size
 from thor_trt.runtime import gpu_driver
 from thor_trt.runtime.context import DEFAULT_CONTEXT
 from thor_trt.runtime.trt import records
@@ -71,7 +72,4 @@ def build_command(bundle: Path, args: argparse.Namespace) -> str:
 
 
 def _size(text: str) -> Size:
-    width, _, height = text.lower().partition("x")
-    if not (width.isdecimal() and height.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it like 832x480")
-    return Size(int(width), int(height))
+    return Size(*video_size(text))

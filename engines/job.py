@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from thor_trt.contracts import Op
-from thor_trt.runtime.host_memory import amount
 from thor_trt.runtime.trt.records import PartPaths, Profile
+from thor_trt.units import amount
 
 # TensorRT's default is all of the GPU's memory, which on Thor is all of the system's.
 WORKSPACE_MIB = 16 * 1024

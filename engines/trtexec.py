@@ -11,7 +11,7 @@ from engines.job import WORKSPACE_MIB, Job
 from engines.profiles import Shapes
 from thor_trt import library
 from thor_trt.errors import Error
-from thor_trt.runtime.host_memory import amount
+from thor_trt.units import amount
 
 
 def script(jobs: Sequence[Job]) -> str:

@@ -13,8 +13,8 @@ from pathlib import Path
 from export.repository import abridge
 from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
-from thor_trt.runtime.host_memory import amount
 from thor_trt.runtime.trt import records
+from thor_trt.units import amount
 
 # What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.
 _CACHES = ("*.engine", "*.engine.json*", "timing.cache", ".building-*/*")

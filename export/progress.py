@@ -14,7 +14,7 @@ from export.plan import Plan
 from export.repository import download_folder
 from export.writer import Rounding, write_part
 from thor_trt.bundle import PartFiles
-from thor_trt.runtime.host_memory import amount
+from thor_trt.units import amount
 
 _LIBRARY_MEMORY = 1 << 30
 

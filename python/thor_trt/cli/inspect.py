@@ -12,6 +12,7 @@ from typing import Any
 
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.cli._options import add_bundle, video_size
+from thor_trt.units import amount
 
 _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
 
@@ -87,12 +88,12 @@ def _engine(folder: Path, manifest: Manifest, part: str) -> dict[str, Any] | Non
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     from thor_trt.costs.report import table
 
-    yield f"{report['model']}, {_size(report['bytes'])}, format version {report['format_version']}"
+    yield f"{report['model']}, {amount(report['bytes'])}, format version {report['format_version']}"
     for section in ("source", "options", "config"):
         yield f"\n{section}"
         yield from (_row(key, _brief(value)) for key, value in report[section].items())
     for name, part in report["parts"].items():
-        yield f"\n{name}: {_size(part['bytes'])}, {part['nodes']} nodes"
+        yield f"\n{name}: {amount(part['bytes'])}, {part['nodes']} nodes"
         plugins = ", ".join(f"{count} {op}" for op, count in part["plugins"].items())
         yield _row("plugins", plugins or "none")
         for side in ("input", "output"):
@@ -107,7 +108,7 @@ def _engine_lines(engine: Mapping[str, Any] | None) -> list[str]:
     if engine is None or "problem" in engine:
         return [" ".join(engine["problem"].split()) if engine else "not built"]
     weights = "its weights inside" if engine["embeds_weights"] else "weights from the bundle"
-    summary = f"{_size(engine['bytes'])}, with {weights} {_brief(engine['machine'])}"
+    summary = f"{amount(engine['bytes'])}, with {weights} {_brief(engine['machine'])}"
     return [summary, *(f"for {label}" for label in engine["profiles"])]
 
 
@@ -134,7 +135,3 @@ def _brief(value: Any) -> str:
 
 def _row(key: str, value: str) -> str:
     return f"  {key:<20} {value}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

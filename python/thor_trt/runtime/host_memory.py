@@ -10,6 +10,7 @@ import logging
 from pathlib import Path
 
 from thor_trt.runtime.backend import OutOfMemory
+from thor_trt.units import amount
 
 MEMINFO = Path("/proc/meminfo")
 
@@ -30,7 +31,3 @@ def require(size: int, what: str, advice: str = "Close other programs.") -> None
         )
     if size > free:
         logger.info("%s takes %s from the file cache.", what, amount(size - free))
-
-
-def amount(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -14,6 +14,7 @@ from typing import Any
 from thor_trt.errors import Error
 from thor_trt.runtime import gpu_driver, host_memory
 from thor_trt.runtime.backend import OutOfMemory
+from thor_trt.units import amount
 
 ALIGNMENT = 256  # What TensorRT asks of every address, and what cudaMalloc gives.
 _WORTH_CHECKING = 1 << 26  # Bytes.
@@ -36,8 +37,8 @@ class Device:
             host_memory.require(size, what, advice)
         elif size > (free := self._value(self.cudart.cudaMemGetInfo())):
             raise OutOfMemory(
-                f"{what} needs at least {host_memory.amount(size)} of memory, and the GPU has "
-                f"{host_memory.amount(free)} free. {advice}"
+                f"{what} needs at least {amount(size)} of memory, and the GPU has "
+                f"{amount(free)} free. {advice}"
             )
 
     def allocate(self, size: int, what: str) -> Allocation:
