@@ -9,13 +9,14 @@ import functools
 import tempfile
 from pathlib import Path
 
+import onnx
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.device_weights import random_weights
 from benchmarks.row import Row
-from benchmarks.timing import compare, median_ms, randn, relative_error, require_gpu
+from benchmarks.timing import Work, compare, median_ms, randn, relative_error, require_gpu
 from benchmarks.wan_sizes import (
     GRID,
     HEADS,
@@ -63,9 +64,10 @@ def _latents(frames: int, rows: int, columns: int) -> Tensor:
     return randn(1, DEFAULTS["in_channels"], frames, 2 * rows, 2 * columns)
 
 
-def _one_block(checkpoint: Path, graph: Path) -> Row:
-    from diffusers import WanTransformer3DModel
-
+def checked_block(
+    model: onnx.ModelProto, weights: dict[str, Tensor]
+) -> tuple[Work, tuple[Tensor, Tensor, Tensor], float]:
+    """A call of the first block at full size; its x, text and modulation; and its error."""
     x, text, modulation = (
         randn(1, *GRID, WIDTH),
         randn(1, TEXT_TOKENS, WIDTH),
@@ -77,21 +79,26 @@ def _one_block(checkpoint: Path, graph: Path) -> Row:
         "modulation": modulation.float().unsqueeze(1),
         "kept_blocks": _kept_blocks(),
     }
-    model = read_model(graph)
-    weights = read_weights(model, graph, "cuda")
     ours, exact = (
         GraphRunner(model, weights, run_plugin, "cuda", list(inputs), ["stream.1"])
         for run_plugin in (native.run, _exact)
     )
     error = relative_error(ours(inputs)["stream.1"] - x, exact(inputs)["stream.1"] - x, _LIMIT)
+    return lambda: ours(inputs), (x, text, modulation), error
 
+
+def _one_block(checkpoint: Path, graph: Path) -> Row:
+    from diffusers import WanTransformer3DModel
+
+    model = read_model(graph)
+    ours, (x, text, modulation), error = checked_block(model, read_weights(model, graph, "cuda"))
     upstream = WanTransformer3DModel.from_pretrained(checkpoint / "transformer")
     rope = upstream.rope.cuda()(_latents(*GRID))
     peer = torch.compile(upstream.blocks[0].to("cuda", torch.bfloat16), dynamic=False)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return compare(
             "wan_block_vs_diffusers",
-            lambda: ours(inputs),
+            ours,
             "diffusers compiled, dense BF16",
             lambda: peer(x.view(1, TOKENS, WIDTH), text, modulation, rope),
             error,

@@ -17,13 +17,18 @@ TEXT_TOKENS, TEXT_WIDTH = 512, 4096
 SPARSITY = 0.9
 
 
-def flex_with_random_blocks(blocks: int, size: int, kept: int) -> Work:
-    """Compiled FlexAttention in BF16. Its mask is given, and every kept block is whole."""
-    q, k, v = (randn(1, HEADS, blocks * size, HEAD_WIDTH) for _ in range(3))
+def random_block_mask(blocks: int, size: int, kept: int) -> BlockMask:
+    """Every kept block is whole."""
     order = torch.rand(1, HEADS, blocks, blocks, device="cuda").argsort(-1).int()
     order[..., :kept] = order[..., :kept].sort(-1).values
     counts = torch.full((1, HEADS, blocks), kept, device="cuda", dtype=torch.int32)
-    mask = BlockMask.from_kv_blocks(torch.zeros_like(counts), order, counts, order, BLOCK_SIZE=size)
+    return BlockMask.from_kv_blocks(torch.zeros_like(counts), order, counts, order, BLOCK_SIZE=size)
+
+
+def flex_with_random_blocks(blocks: int, size: int, kept: int) -> Work:
+    """Compiled FlexAttention in BF16. Its mask is given."""
+    q, k, v = (randn(1, HEADS, blocks * size, HEAD_WIDTH) for _ in range(3))
+    mask = random_block_mask(blocks, size, kept)
     options = {"BLOCK_M": size, "BLOCK_N": size} if size < 128 else None
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(q, k, v, block_mask=mask, kernel_options=options)  # type: ignore[arg-type]
