@@ -64,6 +64,8 @@ struct Tactic {
   // Its tensors and workspace have placeholders for addresses. `launch` must also work without it.
   void (*prepare)(const Call&, Workspace&) = nullptr;
   bool only_by_name = false;  // It is offered only if THOR_TRT_TACTICS names it.
+  // Of a library that holds its kernels, which the build's hash cannot cover. Each needs a verdict.
+  size_t (*library_version)() = nullptr;
 };
 
 constexpr int32_t kPortableTactic = 1;

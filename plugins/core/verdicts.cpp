@@ -13,7 +13,6 @@
 
 #include "core/device_memory.h"
 #include "core/error.h"
-#include "device/cublaslt_api.h"
 
 namespace thor_trt {
 namespace {
@@ -40,10 +39,8 @@ std::string cache_folder() {
   return "";
 }
 
-// cuBLASLt's kernels are not in the build's hash, and JetPack and PyTorch each bring a copy.
 std::string versioned_name(const Tactic& tactic) {
-  if (std::string_view(tactic.name) != "cublaslt") return tactic.name;
-  return concat(tactic.name, '.', cublaslt::api().GetVersion());
+  return tactic.library_version ? concat(tactic.name, '.', tactic.library_version()) : tactic.name;
 }
 
 std::string path_of(const Op& op, const Tactic& tactic) {

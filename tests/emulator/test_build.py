@@ -54,7 +54,7 @@ def test_a_source_becomes_an_object_for_hopper(tmp_path, nvcc, compile_with):
     assert compile_with(*arguments) == (0, "")
     call(nvcc, "-shared", output, "-o", tmp_path / "a.so")
     assert ctypes.CDLL(tmp_path / "a.so").launch
-    assert re.findall(r"sm_\d+", call(tool("cuobjdump"), "--list-elf", output)) == ["sm_90"]
+    assert set(re.findall(rb"-arch (sm_\w+)", output.read_bytes())) == {b"sm_90a"}
 
     thor = tmp_path / "a.thor" / PTX
     translated = thor.stat().st_mtime_ns

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "device/cublaslt.h"
+#include "device/cublaslt_api.h"
 #include "device/linear.h"
 #include "ops/fused_linear/fused_linear.h"
 
@@ -145,6 +146,8 @@ Tactic cublaslt_tactic() {
     steps.connect(call);
     Cublaslt(call, workspace).product.tune(steps.layer.gemm);
   };
+  // JetPack and PyTorch each bring a copy. Only a tactic that needs a verdict loads it to ask.
+  if (tactic.unproven) tactic.library_version = [] { return cublaslt::api().GetVersion(); };
   return tactic;
 }
 
