@@ -81,29 +81,32 @@ def test_logits_are_those_of_from_pretrained(backend, variant):
 def test_greedy_chat_is_transformers_generate_up_to_a_near_tie(backend, variant):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(models.checkpoint(variant))
     model = thor_trt.LanguageModel(models.bundle(variant, *BF16), backend)
-    upstream, agreed = from_pretrained(variant), 0
+    upstream, gaps = from_pretrained(variant), []
     stops = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
-    settings = {"max_new_tokens": 12, "repetition_penalty": 1.2}
     for messages in (MESSAGES, MESSAGES[1:], [{"role": "user", "content": "Hello"}]):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        with plain_functions(upstream):
-            theirs = upstream.generate(
-                torch.tensor([prompt]),
-                do_sample=False,
-                eos_token_id=stops,
-                output_scores=True,
-                return_dict_in_generate=True,
-                **settings,
-            )
-        answer = model.chat(messages, temperature=0, **settings)
+        answer = model.chat(messages, temperature=0, max_new_tokens=12, repetition_penalty=1.2)
         assert "".join(answer) == tokenizer.decode(answer.tokens, skip_special_tokens=True)
         assert answer.prompt_tokens == len(prompt)
-        for token, (scores,) in zip(answer.tokens, theirs.scores, strict=False):
-            if token != scores.argmax():
-                assert scores.max() - scores[token] < 0.2  # Logits have a spread of 1.
-                break
-            agreed += 1
-    assert agreed >= 18
+        judged = 0
+        while judged < len(answer.tokens):  # After a tie, transformers goes on from our token.
+            with plain_functions(upstream):
+                theirs = upstream.generate(
+                    torch.tensor([prompt + answer.tokens[:judged]]),
+                    do_sample=False,
+                    eos_token_id=stops,
+                    max_new_tokens=len(answer.tokens) - judged,
+                    repetition_penalty=1.2,
+                    output_scores=True,
+                    return_dict_in_generate=True,
+                )
+            for (scores,) in theirs.scores:
+                gaps.append(float(scores.max() - scores[answer.tokens[judged]]))
+                judged += 1
+                if gaps[-1]:
+                    break
+    assert len(gaps) >= 24 and max(gaps) < 0.2  # Logits have a spread of 1.
+    assert gaps.count(0) >= 0.75 * len(gaps)
 
 
 def test_the_candidates_are_the_best_logits(backend):
