@@ -12,6 +12,8 @@ from enum import IntEnum
 
 import numpy as np
 
+from thor_trt.runtime.trt.device import _no_collection
+
 _STREAM = 0x5EA
 _ALIGNMENT = 256
 
@@ -94,8 +96,10 @@ class FakeCuda:
 
     def cudaStreamSynchronize(self, stream):
         assert stream == _STREAM and self._capture is None
-        while self._queue:
-            self._queue.pop(0)()
+        # A finaliser that synchronised in the middle of some work would run the next too early.
+        with _no_collection():
+            while self._queue:
+                self._queue.pop(0)()
         return (self._ok,)
 
     def cudaStreamIsCapturing(self, stream):

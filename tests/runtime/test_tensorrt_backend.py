@@ -229,3 +229,20 @@ def test_a_fault_in_tensorrt_is_one_error(backend, monkeypatch, fault, message):
     monkeypatch.setenv("STAND_IN", fault)
     with pytest.raises(Error, match=message):
         check(backend.open("transformer"), latents())
+
+
+def test_a_finaliser_cannot_reorder_the_fake_runtimes_work(cuda):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    def first():
+        weakref.finalize(Cycle(), cuda.cudaStreamSynchronize, stream)
+        _garbage = [[] for _ in range(10 * gc.get_threshold()[0])]
+        done.append("first")
+
+    done, (_, stream) = [], cuda.cudaStreamCreateWithFlags(0)
+    cuda.enqueue(stream, first)
+    cuda.enqueue(stream, lambda: done.append("second"))
+    cuda.cudaStreamSynchronize(stream)
+    assert done == ["first", "second"]

@@ -146,8 +146,6 @@ Tactic cublaslt_tactic() {
     steps.connect(call);
     Cublaslt(call, workspace).product.tune(steps.layer.gemm);
   };
-  // JetPack and PyTorch each bring a copy. Only a tactic that needs a verdict loads it to ask.
-  if (tactic.unproven) tactic.library_version = [] { return cublaslt::api().GetVersion(); };
   return tactic;
 }
 
@@ -156,6 +154,8 @@ Tactic cublaslt_tactic() {
 std::vector<Tactic> tactics() {
   Tactic thor = cublaslt_tactic<kCublaslt>(), hopper = cublaslt_tactic<kCublasltSm90>();
   thor.unproven = true;
+  // JetPack and PyTorch each bring a copy.
+  thor.library_version = [] { return cublaslt::api().GetVersion(); };
   hopper.only_by_name = true;  // It is there to run the same host code on a GPU that we have.
   std::vector<Tactic> all = gemm_tactics<Linear<OwnKernel>>();
   all.insert(all.end() - 1, {thor, hopper});
