@@ -22,6 +22,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import tqdm
 
+from benchmarks.wan_sizes import UMT5_XXL
 from export.destination import check_space
 from export.wan import miniature
 from export.wan.base import text_encoder_shapes, vae_shapes
@@ -37,13 +38,6 @@ _MEMORY_LIMIT = 4 << 30
 _ERROR_LIMIT = 0.1  # NVFP4 rounds Gaussian values with a relative error of 0.095.
 _DISK_BYTES_PER_WEIGHT = 2.65  # The checkpoint and the bundle.
 _BASE_BYTES = 11 << 30
-_UMT5_XXL = {
-    "vocab_size": 256384,
-    "d_model": 4096,
-    "d_ff": 10240,
-    "num_layers": 24,
-    "num_heads": 64,
-}
 
 # The child reads its own peak: the one that `wait` reports would include ours from before `exec`.
 _EXPORT_THEN_SAVE_STATUS = """
@@ -114,7 +108,7 @@ def _write_checkpoint(folder: Path, config: Config) -> None:
 
 def _write_base(folder: Path) -> int:
     """Gives the count of weights. Export only copies them, so they are zeros, in sparse files."""
-    text = parse_text_config(_UMT5_XXL, "UMT5-XXL")
+    text = parse_text_config(UMT5_XXL, "UMT5-XXL")
     vae = parse_vae_config({"latents_mean": [0] * 16, "latents_std": [1] * 16}, "Wan2.1's VAE")
     small = miniature.base()
     tokenizer = json.loads(small.tokenizer)

@@ -15,6 +15,7 @@ TOKENS = math.prod(GRID)
 WIDTH, HIDDEN, HEADS = 5120, 13824, 40
 TEXT_TOKENS, TEXT_WIDTH = 512, 4096
 SPARSITY = 0.9
+UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 
 
 def random_block_mask(blocks: int, size: int, kept: int) -> BlockMask:

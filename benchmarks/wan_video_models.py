@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.wan_sizes import TEXT_TOKENS
+from benchmarks.wan_sizes import TEXT_TOKENS, UMT5_XXL
 from export.plan import Copied, Plan
 from export.wan import miniature
 from export.wan.base_configs import parse_text_config, parse_vae_config
@@ -40,17 +40,10 @@ class Sizes:
 
 
 _SMALL = miniature.base()
-_UMT5_XXL = {
-    "vocab_size": 256384,
-    "d_model": 4096,
-    "d_ff": 10240,
-    "num_layers": 24,
-    "num_heads": 64,
-}
 _STATISTICS = {key: _SMALL.vae.config[key] for key in ("latents_mean", "latents_std")}
 FULL = Sizes(
     DEFAULTS,
-    parse_text_config(_UMT5_XXL, "UMT5"),
+    parse_text_config(UMT5_XXL, "UMT5"),
     parse_vae_config(_STATISTICS, "VAE"),
     832,
     480,
