@@ -28,3 +28,10 @@ def build(sanitize: bool = False) -> Path:
             )
             assert done.returncode == 0, done.stdout + done.stderr
     return folder
+
+
+def build_cublaslt(folder: Path) -> Path:
+    """The stand-in for cuBLASLt, which the fake GPU loads from THOR_TRT_FAKE_CUBLASLT."""
+    path, source = folder / "libcublasLt.so", ROOT / "tests/fake_gpu/cublaslt/library.cpp"
+    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", path], check=True)
+    return path

@@ -4,13 +4,12 @@ import ctypes
 import json
 import re
 import shutil
-import subprocess
 from importlib.metadata import PackageNotFoundError, distribution
 
 import pytest
 import torch
 
-from tests.host_build import ROOT
+from tests.host_build import ROOT, build_cublaslt
 from tests.ops.cases import linear_case, named
 from tests.trt import driver
 from tests.trt.shapes import NODES, input_shapes
@@ -26,10 +25,7 @@ QKV = {"shape": (1, 20), "inputs": 128, "outputs": 384, "parts": 3, "weight_form
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    path = tmp_path_factory.mktemp("cublaslt") / "libcublasLt.so"
-    source = ROOT / "tests/fake_gpu/cublaslt/library.cpp"
-    subprocess.run(["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", path], check=True)
-    return path
+    return build_cublaslt(tmp_path_factory.mktemp("cublaslt"))
 
 
 @pytest.fixture

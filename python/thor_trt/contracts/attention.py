@@ -17,18 +17,33 @@ KEY_BLOCK = 128
 
 @dataclass(frozen=True)
 class SparseAttention:
-    """RMS norm of Q and K across heads, then attention with heads of 128.
+    """RMS norm of Q and K across all heads, then attention with heads of 128.
 
-    mode "self": Q, K and V are columns of `x` [B, F, H, W, C]. Q and K get 3D RoPE, and each
-    block of 256 queries attends to its best `kept_blocks` [1] blocks of 128 keys (0 or less: all).
-    mode "cross": Q is in `x` [B, ..., C], K and V are in `context` [B, T, C']; dense, no RoPE.
-    `output_blocks` adds self's choice as an output: ascending key blocks, padded with -1.
+    Attributes:
+        heads: At most 64.
+        mode: `self`: Q and K get 3D RoPE, and each block of 256 queries attends to the blocks of
+            128 keys whose means have the largest product with its own. `cross`: dense, no RoPE.
+        precision: Of the products.
+        query_offset, key_offset, value_offset: The first column of each, a multiple of 8.
+        epsilon: Of the norms.
+        output_blocks: Only in mode `self`.
+
+    Inputs:
+        x [B, ..., C]: `self`: Q, K and V over the token axes F, H, W. `cross`: Q.
+        context [B, T, D]: K and V.
+        query_gain, key_gain [heads * 128]
+        kept_blocks [1]: The key blocks for each query block; 0 or less keeps all.
+
+    Outputs:
+        y [B, ..., heads * 128]
+        blocks [B, heads, M, N]: For each of M query blocks, its choice among N key blocks:
+            ascending, and padded with -1.
     """
 
     heads: int = 1
     mode: Literal["self", "cross"] = "self"
     precision: Literal["fp8", "bf16"] = "fp8"
-    query_offset: int = 0  # The first column of each.
+    query_offset: int = 0
     key_offset: int = 0
     value_offset: int = 0
     epsilon: float = 1e-6
@@ -55,7 +70,15 @@ class SparseAttention:
 
 @dataclass(frozen=True)
 class QkNormRope:
-    """`x` [B, F, H, W, C] with Q's and K's columns after RMS norm across heads and 3D RoPE."""
+    """The norm and RoPE of `SparseAttention` alone. The attributes mean the same.
+
+    Inputs:
+        x [B, F, H, W, C]: Q's and K's columns must not overlap.
+        query_gain, key_gain [heads * 128]
+
+    Outputs:
+        y [B, F, H, W, C]: x, with Q's and K's columns replaced.
+    """
 
     heads: int = 1
     query_offset: int = 0

@@ -12,19 +12,38 @@ from thor_trt.contracts.ports import Ports, Shape
 
 @dataclass(frozen=True)
 class Fp8DualGemm:
-    """y = activation(h @ gate.T + gate_bias) * (h @ up.T + up_bias), h = quantise(norm(x)).
+    """The first half of a gated MLP, SwiGLU or GeGLU, with both products in one kernel.
 
-    x is [..., K] and both matrices are [N, K] in FP8. Up to `GEMV_ROWS` rows, h stays in BF16.
-    An FP8 output holds the E4M3 bytes of y / `output_scale` [1], saturated.
+        h = quantise(norm(x))
+        y = activation(h @ gate.T + gate_bias) * (h @ up.T + up_bias)
+
+    Both matrices are in FP8. Up to 8 rows (`GEMV_ROWS`), h stays in BF16.
+
+    Attributes:
+        activation: `gelu` is the tanh form.
+        epsilon: Of the norm.
+        output_format: `fp8` gives the E4M3 bytes of y / `output_scale`, saturated.
+        shards: As in `FusedLinear`.
+
+    Inputs:
+        x [..., K]: K is at most 24576, or 8192 with a norm.
+        gate_weight, up_weight [N, K]
+        gate_bias, up_bias [N]
+        norm_weight [K]
+        input_bound [1]: As in `FusedLinear`.
+        output_scale [1]
+
+    Outputs:
+        y [..., N]
     """
 
-    activation: Literal["silu", "gelu"] = "silu"  # GELU is tanh's.
+    activation: Literal["silu", "gelu"] = "silu"
     has_bias: int = 0
-    has_input_bound: int = 0  # As in `FusedLinear`.
+    has_input_bound: int = 0
     norm: Literal["none", "rms"] = "none"
     epsilon: float = 1e-6
     output_format: Literal["bf16", "fp8"] = "bf16"
-    shards: int = 0  # Of the output columns; 0 sizes them to the GPU's L2.
+    shards: int = 0
 
     def inputs(self) -> Ports:
         ports: Ports = {

@@ -11,19 +11,36 @@ from thor_trt.contracts.ports import Ports, Shape
 
 @dataclass(frozen=True)
 class FusedMoe:
-    """y = x + sum(p * expert(h)) + sigmoid(shared_router @ h) * shared(h), h = rms_norm(x).
+    """A whole sparse MLP block, with its norm, router, shared expert and residual.
 
-    x is [..., C], `router` [E, C] and `shared_router` [1, C]. The sum runs over the `top_k`
-    highest router logits, ties going to the earlier expert, and p is their softmax.
+        h         = rms_norm(x) * norm_weight
+        expert(h) = down(silu(gate(h)) * up(h))
+        y         = x + sum(p * expert(h)) + sigmoid(shared_router @ h) * shared(h)
 
-    An expert is down(silu(gate(h)) * up(h)). `gate_up_weight` is one [E * 2I, C] matrix, each
-    expert's I gate rows before its I up rows, and `down_weight` is one [E * C, I] matrix. Their
-    global scales are usually [2E] and [E]. The shared expert is laid out alike, with E = 1 and
-    its own I. C and each I are multiples of 64. Activations stay in BF16 in every format.
+    The sum runs over the highest router logits. Ties go to the earlier expert.
+
+    Attributes:
+        top_k: Experts for each token, 1 to 16.
+        renormalise: 1: p is the softmax of the chosen logits. 0: of all logits.
+        epsilon: Of the norm.
+
+    Inputs:
+        x [..., C]: C is a multiple of 64, and at most 8192.
+        norm_weight [C]: A zero-centred weight has its 1 added already.
+        router [E, C]: E is at most 1024.
+        shared_router [1, C]
+        gate_up_weight [E * 2 * I, C]: Each expert's I gate rows, then its I up rows. 2 * E global
+            scales give each of those its own.
+        down_weight [E * C, I]: I is a multiple of 64.
+        shared_gate_up_weight [2 * J, C]
+        shared_down_weight [C, J]: J is a multiple of 64.
+
+    Outputs:
+        y [..., C]
     """
 
     top_k: int = 10
-    renormalise: int = 1  # With 0, the softmax runs over all E logits.
+    renormalise: int = 1
     expert_format: WeightFormat = "nvfp4"
     shared_format: WeightFormat = "nvfp4"
     epsilon: float = 1e-6

@@ -13,14 +13,30 @@ ROTARY_WIDTH = 64
 
 @dataclass(frozen=True)
 class GatedAttention:
-    """RMS norm of each Q and K head, RoPE on its first 64 of 256 features, causal attention over
-    a cache, and a sigmoid gate.
+    """Qwen3-Next's full attention, between its input and output projections.
 
-    `x` [B, T, C] is all queries, all gates, all keys and all values. The gains [256] include the 1
-    of a zero-centred norm. The caches are [B, key_heads, capacity, 256]. Sequence i has
-    `lengths[i]` tokens here, after `positions[i]` in the caches; those that do not fit count as
-    padding. `y` [B, T, heads * 256] is zero for padding. Past a sequence's last token, the next
-    caches are unspecified.
+    Each query and key head gets an RMS norm and its gain. RoPE turns the first 64 of its 256
+    features, pairing i with i + 32. The new keys and values join the caches. Causal attention,
+    scaled by 1/16, is multiplied by the sigmoid of the gate.
+
+    Attributes:
+        heads: At most 256.
+        key_heads: Must divide `heads`. Neighbouring heads share a key head.
+        epsilon: Of the norms.
+        rope_theta: 1 or more.
+
+    Inputs:
+        x [B, T, 2 * (heads + key_heads) * 256]: All queries, all gates, all keys, all values.
+        query_gain, key_gain [256]: The checkpoint's zero-centred weight plus 1.
+        key_cache, value_cache [B, key_heads, L, 256]: Of capacity L. Keys are stored normed and
+            rotated. Unused places may hold anything.
+        lengths [B]: The true tokens of this call, clamped to 0..T. Padding is on the right. Tokens
+            that do not fit the capacity count as padding, so a caller must stop before that.
+        positions [B]: The tokens already in the caches, clamped to 0..L.
+
+    Outputs:
+        y [B, T, heads * 256]: Zero for padding.
+        next_key_cache, next_value_cache [B, key_heads, L, 256]: Unspecified past the last token.
     """
 
     heads: int = 1

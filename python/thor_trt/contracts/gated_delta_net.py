@@ -13,21 +13,45 @@ CONV_TAPS = 4
 
 @dataclass(frozen=True)
 class GatedDeltaNet:
-    """Causal convolution, L2 norm, the gated delta rule and the gated RMS norm; heads of 128.
+    """Qwen3-Next's linear attention, between its input and output projections.
 
-    `x` [B, T, C] starts with all q, all k, all v and all z. `gates` [B, T, G], which may be `x`
-    itself, has all b and then all a from column `gates_offset`. `conv_weight` is [q + k + v, 4],
-    `a_log` and `dt_bias` are [value_heads], and `norm_gain` is [128]. `conv_state`
-    [B, 3, q + k + v] holds the last inputs, oldest first, and `state` is
-    [B, value_heads, key width, value width]. Sequence i has `lengths[i]` tokens here, after
-    `positions[i]` earlier ones; with none, its states count as zero. `y` [B, T, value_heads * 128]
-    is zero past each length.
+    A causal convolution with SiLU, the L2 norm of q and k, the gated delta rule and the gated RMS
+    norm. For each token and value head, with S the head's state:
+
+        beta = sigmoid(b)        g = -exp(a_log) * softplus(a + dt_bias)
+        S = exp(g) * S           S = S + k * beta * (v - S^T k)^T
+        y = rms_norm(S^T q / sqrt(128)) * norm_gain * silu(z)
+
+    Attributes:
+        key_heads: Must divide `value_heads`. Neighbouring value heads share a key head.
+        value_heads: At most 256.
+        gates_offset: The column of `gates` where b starts.
+        epsilon: Of the gated norm. The L2 norm's is always 1e-6.
+
+    Inputs:
+        x [B, T, C]: All q, all k, all v, all z. C is a multiple of 8; further columns are ignored.
+        gates [B, T, G]: All b, then all a. It may be `x` itself.
+        conv_weight [W, 4]: W is (2 * key_heads + value_heads) * 128. The last tap is the current
+            token's.
+        a_log, dt_bias [value_heads]
+        norm_gain [128]: A plain gain, not zero-centred.
+        conv_state [B, 3, W]: The convolution's last inputs, oldest first.
+        state [B, value_heads, 128, 128]: Key features, then value features.
+        lengths [B]: The true tokens of this call, clamped to 0..T. Padding is on the right and may
+            hold anything.
+        positions [B]: The tokens already seen. At 0 or less both states count as zero, whatever
+            they hold.
+
+    Outputs:
+        y [B, T, value_heads * 128]: Zero for padding.
+        next_conv_state [B, 3, W]
+        next_state [B, value_heads, 128, 128]
     """
 
     key_heads: int = 1
     value_heads: int = 1
     gates_offset: int = 0
-    epsilon: float = 1e-6  # Of the gated norm.
+    epsilon: float = 1e-6
 
     @property
     def conv_width(self) -> int:

@@ -14,20 +14,11 @@ WeightFormat = Literal["bf16", "fp8", "nvfp4"]
 # stream their weights. Activations are then rounded to BF16 and not quantised, in every tactic.
 GEMV_ROWS = 8
 
-# `modulation_table` [1, R, C] comes from the checkpoint and `modulation` [B, G, R or 1, C] from
-# the timestep. Their sum gives the shift, scale and gate rows. G is 1, or the size of the
-# activation's second axis (one timestep per frame).
 _MODULATION: Ports = {"modulation_table": "float32", "modulation": "float32"}
 
 
 def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
-    """The tensors of one [N, K] matrix.
-
-    bf16: `weight` [N, K]. fp8: `weight` [N, K] of E4M3. nvfp4: `weight` [N, K/2] of E2M1 pairs,
-    the even element in the low nibble, and swizzled E4M3 `block_scales`
-    [N rounded up to 128, K/16]. `global_scales` [P] multiply P equal runs of output columns,
-    each one column or a multiple of 8.
-    """
+    """The tensors of one matrix, as docs/plugins/linear.md lays them out."""
     if weight_format == "bf16":
         return {f"{prefix}weight": "bfloat16"}
     ports: Ports = {f"{prefix}weight": "int8"}
@@ -39,21 +30,47 @@ def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
 
 @dataclass(frozen=True)
 class FusedLinear:
-    """y = epilogue(quantise(norm(x)) @ weight.T + bias), for x [..., K] and y [..., N].
+    """y = epilogue(quantise(norm(x)) @ weight.T + bias)
 
-    Up to `GEMV_ROWS` rows, norm(x) stays in BF16 and `input_bound` has no effect.
+    Each row of activations is scaled to its own maximum, so no calibration is needed. Up to 8 rows
+    (`GEMV_ROWS`), norm(x) stays in BF16, and `input_bound` and `shards` have no effect.
+
+    Attributes:
+        norm: Over K. `plain`, `affine` and `modulated` are layer norms. `modulated` multiplies by
+            1 + scale and adds the shift.
+        epsilon: Of the norm.
+        epilogue: `gelu` is the tanh form. `gated_residual` is residual + gate * product.
+        shift_row, scale_row, gate_row: Of the modulation.
+        shards: Of the output columns; 0 sizes them to the GPU's L2. The result is the same.
+        has_input_bound: Needs quantised weights.
+
+    Inputs:
+        x [..., K]: K is at most 8192 with a norm, and 24576 with quantised weights.
+        weight [N, K]
+        bias [N]
+        norm_weight [K]: A zero-centred weight has its 1 added already.
+        norm_bias [K]
+        modulation_table [1, R, C]: From the checkpoint. C is K for the norm and N for the gate.
+        modulation [B, G, R or 1, C]: From the timestep, and added to the table. G is 1, or the size
+            of x's second axis for one timestep per frame.
+        residual [..., N]
+        input_bound [1]: A calibrated maximum of norm(x), which replaces each row's own. Larger
+            values saturate.
+
+    Outputs:
+        y [..., N]
     """
 
     weight_format: WeightFormat = "bf16"
     has_bias: int = 1
-    norm: Literal["none", "plain", "affine", "modulated", "rms"] = "none"  # Over K.
+    norm: Literal["none", "plain", "affine", "modulated", "rms"] = "none"
     epsilon: float = 1e-6
-    epilogue: Literal["none", "gelu", "residual", "gated_residual"] = "none"  # GELU is tanh's.
+    epilogue: Literal["none", "gelu", "residual", "gated_residual"] = "none"
     shift_row: int = 0
     scale_row: int = 1
     gate_row: int = 2
-    shards: int = 0  # Of the output columns; 0 sizes them to the GPU's L2.
-    has_input_bound: int = 0  # A calibrated maximum [1] of norm(x) replaces each row's own.
+    shards: int = 0
+    has_input_bound: int = 0
 
     def inputs(self) -> Ports:
         ports: Ports = {"x": "bfloat16", **weight_ports(self.weight_format)}
@@ -80,11 +97,25 @@ class FusedLinear:
 
 @dataclass(frozen=True)
 class Nvfp4SplitNFfn:
-    """y = x + gate * down(gelu(up(modulate(norm(x))))), with both matrices in NVFP4.
+    """y = x + gate * down(gelu(up(modulate(norm(x)))))
 
-    `hidden_bound` [2] holds the largest L2 norm of a row of the up matrix and the largest
-    magnitude in its bias. They bound a token's hidden values before the first GEMM starts.
-    A calibrated maximum m of the hidden values is given as (0, m).
+    Both matrices are in NVFP4. The attributes, the modulation and `input_bound` are as in
+    `FusedLinear`.
+
+    Inputs:
+        x [B, ..., C]: C is at most 8192.
+        up_weight [I, C]
+        up_bias [I]
+        hidden_bound [2]: The largest L2 norm of a row of the up matrix, and the largest magnitude
+            in its bias. A calibrated maximum m of the hidden values is given as (0, m).
+        down_weight [C, I]
+        down_bias [C]
+        modulation_table [1, R, C]
+        modulation [B, G, R or 1, C]
+        input_bound [1]
+
+    Outputs:
+        y [B, ..., C]
     """
 
     epsilon: float = 1e-6

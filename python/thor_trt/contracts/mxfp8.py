@@ -20,12 +20,22 @@ _PACKED: Ports = {
 
 @dataclass(frozen=True)
 class Mxfp8Pack:
-    """BF16 Q, K and V to E4M3, with a power-of-two scale for each 32 values.
+    """BF16 Q, K and V to E4M3, with a power-of-two scale for each 32 values, in cuDNN's layouts.
 
-    source "fused": they are columns of `x` [B, ..., C]. source "strided": each is
-    [B, S, heads, 128] with any strides. With P being S rounded up to 128, the outputs are `query`
-    and `key` [B, heads, P, 128], scaled along the head by swizzled [B, heads, P, 4], and `value`
-    [B, heads, S, 128], scaled along the sequence by swizzled [B, heads, P / 32, 128].
+    Attributes:
+        heads: At most 64.
+        source: Whether the operands are columns of `x`, or tensors of their own.
+        query_offset, key_offset, value_offset: The first column of each in `x`, a multiple of 8.
+
+    Inputs:
+        x [B, ..., C]: With S tokens on its middle axes.
+        q, k, v [B, S, heads, 128]
+
+    Outputs:
+        query, key [B, heads, P, 128]: P is S rounded up to 128. Padding is zero.
+        query_scales, key_scales [B, heads, P, 4]: Along the head; swizzled.
+        value [B, heads, S, 128]
+        value_scales [B, heads, P / 32, 128]: Along the sequence; swizzled.
     """
 
     heads: int = 1
@@ -54,7 +64,18 @@ class Mxfp8Pack:
 class Mxfp8Attention:
     """Dense attention on `Mxfp8Pack`'s outputs.
 
-    Only the shape of `like` [B, ..., C] is read: `y` is [B, ..., heads * 128].
+    Attributes:
+        heads: At most 64.
+
+    Inputs:
+        query, key [B, heads, P, 128]
+        query_scales, key_scales [B, heads, P, 4]
+        value [B, heads, S, 128]
+        value_scales [B, heads, P / 32, 128]
+        like [B, ..., C]: Only its shape is read, for the token axes.
+
+    Outputs:
+        y [B, ..., heads * 128]
     """
 
     heads: int = 1

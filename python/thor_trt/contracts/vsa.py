@@ -30,12 +30,23 @@ def _tiled(has_gate: int) -> Ports:
 
 @dataclass(frozen=True)
 class Vsa64Tile:
-    """Gathers Q, K, V and the gate into [B, heads, slots, 128].
+    """Gathers Q, K, V and the gate into tiles of 4x4x4 tokens.
 
-    source "fused": they are columns of `x` [B, F, H, W, C], and the slots follow from that grid:
-    64 for each tile, its tokens first and then zeros. source "strided": each is [B, S, heads, 128]
-    with any strides, and `source_index` [slots] names each slot's token; one that is out of range
-    gives zeros.
+    A tile has 64 slots: its tokens in their own order, then zeros.
+
+    Attributes:
+        heads: At most 64.
+        source: Whether the operands are columns of `x`, or tensors of their own.
+        query_offset, key_offset, value_offset, gate_offset: The first column of each in `x`, a
+            multiple of 8.
+
+    Inputs:
+        x [B, F, H, W, C]: The L slots follow from this grid, which has at most 3072 tiles.
+        q, k, v, g [B, S, heads, 128]
+        source_index [L]: Each slot's token. One that is out of range gives zeros.
+
+    Outputs:
+        query, key, value, gate [B, heads, L, 128]
     """
 
     heads: int = 1
@@ -65,12 +76,24 @@ class Vsa64Tile:
 
 @dataclass(frozen=True)
 class VsaAttention:
-    """y = untile(fine + gate * coarse), from `Vsa64Tile`'s outputs, whose pad slots are zero.
+    """y = untile(fine + gate * coarse)
 
-    Coarse is dense attention between the tiles' means. Fine is attention from each tile to the
-    `kept_blocks` [1] tiles with the best coarse scores (0 or less: all). Only the shape of `like`
-    [B, F, H, W, C] is read: `y` is [B, F, H, W, heads * 128]. `output_blocks` adds the choice as an
-    output: ascending tiles, padded with -1.
+    Coarse is dense BF16 attention between the tiles' means, which leave the pads out; without a
+    gate it is skipped. Fine is attention from each tile to those with the best coarse scores, with
+    their pads masked.
+
+    Attributes:
+        heads: At most 64.
+        precision: Of the fine branch's products.
+
+    Inputs:
+        query, key, value, gate [B, heads, L, 128]: From `Vsa64Tile`, with zeros in the pad slots.
+        like [B, F, H, W, C]: Only its shape is read, for the token grid.
+        kept_blocks [1]: The key tiles for each query tile; 0 or less keeps all.
+
+    Outputs:
+        y [B, F, H, W, heads * 128]
+        blocks [B, heads, L / 64, L / 64]: Each tile's choice: ascending, and padded with -1.
     """
 
     heads: int = 1

@@ -1,0 +1,1 @@
+"""The programs that generate pages of the manual."""
