@@ -27,8 +27,9 @@ from export.destination import check_space
 from export.wan import miniature
 from export.wan.base import text_encoder_shapes, vae_shapes
 from export.wan.base_configs import parse_text_config, parse_vae_config
-from export.wan.config import CLASS_NAME, DEFAULTS, Config, tensor_shapes
-from export.wan.source import open_source
+from export.wan.config import CLASS_NAME, DEFAULTS, Config
+from export.wan.opening import open_source
+from export.wan.shapes import tensor_shapes
 from thor_trt import Error, formats
 from thor_trt.bundle import read_manifest
 from thor_trt.contracts import Nvfp4SplitNFfn

@@ -19,10 +19,10 @@ from export.qwen.costs import costs
 from export.qwen.graph import build_plan
 from export.qwen.options import Options
 from thor_trt import definitions, native
+from thor_trt.chat.decoder import Decoder
+from thor_trt.chat.sampling import Sampler, Sampling
 from thor_trt.contracts import Op
 from thor_trt.runtime.context import PART
-from thor_trt.runtime.decoder import Decoder
-from thor_trt.runtime.sampling import Sampler, Sampling
 from thor_trt.runtime.standard_ops import TORCH_TYPES
 from thor_trt.runtime.torch_backends import TorchBackend, run_definition
 

@@ -22,10 +22,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.qwen_config import NEXT_80B
-from export.fp8_blocks import FP8_BLOCK
-from export.qwen.config import HEAD, Config, tensor_shapes
+from export.checkpoints.fp8_blocks import FP8_BLOCK
+from export.checkpoints.tensor_files import TYPES
+from export.qwen.config import HEAD, Config
 from export.qwen.options import may_be_quantised
-from export.tensor_files import TYPES
+from export.qwen.shapes import tensor_shapes
 from thor_trt.contracts import Shape
 from thor_trt.formats import NVFP4_BLOCK
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-from export.fp8_blocks import FP8_BLOCK, rescale_rows
+from export.checkpoints.fp8_blocks import FP8_BLOCK, rescale_rows
 from export.quantise import dequantise, quantise_fp8
 
 _MODEL = "openai-community/gpt2"

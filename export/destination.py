@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from export.repository import abridge
+from export.messages import abridge
 from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
 from thor_trt.runtime.trt import records

@@ -16,7 +16,7 @@ from export.plan import Plan
 from export.surgery.editing import ONNX_TYPES
 from thor_trt import contracts
 from thor_trt.errors import Error
-from thor_trt.runtime.graph_runner import node_attributes
+from thor_trt.runtime.onnx_files import node_attributes
 
 DEPLOYED_OPSET = 22
 _IR_VERSION = 10

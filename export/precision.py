@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from export.checkpoint import QuantisedWeights, Weights, storage_of
+from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from export.checkpoint import Weights
+from export.checkpoints.hub import download_folder
+from export.checkpoints.weights import Weights
 from export.destination import check_space
 from export.plan import Plan
-from export.repository import download_folder
-from export.writer import Rounding, write_part
+from export.rounding import Rounding
+from export.writer import write_part
 from thor_trt.bundle import PartFiles
 from thor_trt.units import amount
 

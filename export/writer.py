@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -13,9 +11,10 @@ import torch
 from torch import Tensor
 
 from export import quantise
-from export.checkpoint import QuantisedWeights, Weights, storage_of
+from export.checkpoints.weights import Weights
+from export.messages import abridge
 from export.plan import Copied, Plan, Quantised, Recipe
-from export.repository import abridge
+from export.rounding import Rounding, blaming
 from thor_trt import formats
 from thor_trt.bundle import PartFiles
 from thor_trt.errors import Error
@@ -24,13 +23,6 @@ from thor_trt.runtime.trt.baking import bindings
 ALIGNMENT = 256
 
 _COPY_ELEMENTS = 1 << 22
-# Values that were FP8 and moved a little, as under a LoRA, would round back to where they were.
-# With this scale they lie all along the gaps between the new codes, so more of the move counts.
-_OFF_GRID_LARGEST_CODE = 333.0
-_QUANTISERS: dict[str, Callable[[Tensor], quantise.QuantisedMatrix]] = {
-    "fp8": quantise.quantise_fp8,
-    "nvfp4": quantise.quantise_nvfp4,
-}
 _TORCH_TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.BFLOAT16: torch.bfloat16,
     onnx.TensorProto.FLOAT: torch.float32,
@@ -40,34 +32,6 @@ _TORCH_TYPES: dict[int, torch.dtype] = {
 Initializers = dict[str, onnx.TensorProto]
 # An initializer's name and its next bytes. Its pieces come together, and in order.
 Pieces = Iterator[tuple[str, Tensor]]
-
-
-@dataclass
-class Rounding:
-    """How matrices are rounded, and what that cost."""
-
-    scale_search: bool = False
-    errors: dict[str, float] = field(default_factory=dict)  # By key; none for codes carried over.
-
-    def matrix(
-        self, weights: Weights, key: str, weight_format: str, part: str
-    ) -> quantise.QuantisedMatrix:
-        storage = storage_of(weights, key)
-        same_format = storage.weight_format == weight_format
-        if same_format and storage.usable and isinstance(weights, QuantisedWeights):
-            return weights.quantised(key)
-        values = weights.tensor(key)
-        with blaming(part, key):
-            if same_format and storage.in_blocks and isinstance(weights, QuantisedWeights):
-                matrix = weights.quantised(key)
-            elif same_format and weight_format == "fp8":
-                matrix = quantise.quantise_fp8(values, _OFF_GRID_LARGEST_CODE)
-            elif self.scale_search and weight_format == "nvfp4":
-                matrix = quantise.quantise_nvfp4(values, scale_search=True)
-            else:
-                matrix = _QUANTISERS[weight_format](values)
-        self.errors[key] = quantise.rounding_error(matrix, values)
-        return matrix
 
 
 def write_part(
@@ -158,16 +122,6 @@ def _quantise(recipe: Quantised, weights: Weights, part: str, rounding: Rounding
         with blaming(part, recipe.bias_key):
             bias = quantise.largest_magnitude(weights.tensor(recipe.bias_key).bfloat16())
         yield recipe.hidden_bound, torch.tensor([max(row_norms), bias], dtype=torch.float32)
-
-
-@contextmanager
-def blaming(part: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except quantise.NotFinite:
-        raise Error(
-            f"{key} of {part} holds NaN or infinity. The checkpoint is damaged: download it again."
-        ) from None
 
 
 def _point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from export.checkpoint import StoredWeights
+from export.checkpoints.repository import Repository
+from export.checkpoints.stored_tensor import Storage
+from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
+from export.checkpoints.weights import StoredWeights
 from export.quantise import QuantisedMatrix
-from export.qwen.config import EMBEDDING, HEAD, Config, tensor_shapes
+from export.qwen.config import EMBEDDING, HEAD, Config
+from export.qwen.shapes import tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
-from export.repository import Repository
-from export.stored_tensor import Storage
-from export.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

@@ -20,7 +20,7 @@ from export.qwen.derived import DerivedWeights
 from export.qwen.options import Options, resolve_options
 from export.qwen.precision import calibrate, choose_layers, own_precision
 from export.qwen.source import Source, open_source
-from export.writer import Rounding
+from export.rounding import Rounding
 from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
 from thor_trt.runtime.context import MODEL, PART
 

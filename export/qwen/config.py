@@ -1,4 +1,4 @@
-"""A Qwen text model's config: what we accept, and the tensors that it implies."""
+"""A Qwen text model's config: what we accept, in any of its spellings."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from thor_trt.contracts import Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 from thor_trt.errors import Error
@@ -177,48 +176,3 @@ def _layers(text: Mapping[str, Any], family: str, where: str) -> tuple[Layer, ..
             raise Error(f"{where}: mlp_only_layers is {dense!r}; it must be a list.")
         experts = [index not in dense and (index + 1) % step == 0 for index in range(count)]
     return tuple(Layer(x == "full_attention", y) for x, y in zip(mixers, experts, strict=True))
-
-
-def tensor_shapes(config: Config) -> dict[str, Shape]:
-    """The text model's keys and shapes, with experts one by one and no head if it is tied."""
-    table = (config.vocabulary, config.width)
-    shapes: dict[str, Shape] = {EMBEDDING: table, "model.norm.weight": (config.width,)}
-    if not config.tied_head:
-        shapes[HEAD] = table
-    kinds = {layer: _layer_shapes(config, layer) for layer in set(config.layers)}
-    for index, layer in enumerate(config.layers):
-        shapes |= {f"model.layers.{index}.{key}": shape for key, shape in kinds[layer].items()}
-    return shapes
-
-
-def _layer_shapes(config: Config, layer: Layer) -> dict[str, Shape]:
-    width = config.width
-    weights: dict[str, Shape] = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    vectors: dict[str, Shape] = {}
-    if layer.has_attention:
-        queries, keys = config.heads * GATED_HEAD_WIDTH, config.key_heads * GATED_HEAD_WIDTH
-        for name, rows in {"q": 2 * queries, "k": keys, "v": keys}.items():
-            weights[f"self_attn.{name}_proj"] = (rows, width)
-        weights["self_attn.o_proj"] = (width, queries)
-        weights["self_attn.q_norm"] = weights["self_attn.k_norm"] = (GATED_HEAD_WIDTH,)
-    else:
-        heads = config.delta_value_heads
-        values = heads * DELTA_HEAD_WIDTH
-        qkv = 2 * config.delta_key_heads * DELTA_HEAD_WIDTH + values
-        flat = {"qkv": qkv, "z": values, "b": heads, "a": heads}
-        interleaved = {"qkvz": qkv + values, "ba": 2 * heads}
-        for name, rows in (interleaved if config.family == NEXT else flat).items():
-            weights[f"linear_attn.in_proj_{name}"] = (rows, width)
-        weights["linear_attn.conv1d"] = (qkv, 1, CONV_TAPS)
-        weights["linear_attn.norm"] = (DELTA_HEAD_WIDTH,)
-        weights["linear_attn.out_proj"] = (width, values)
-        vectors = {"linear_attn.A_log": (heads,), "linear_attn.dt_bias": (heads,)}
-    mlps = {"mlp": config.mlp_width}
-    if layer.has_experts:
-        weights |= {"mlp.gate": (config.experts, width), "mlp.shared_expert_gate": (1, width)}
-        mlps = {f"mlp.experts.{index}": config.expert_width for index in range(config.experts)}
-        mlps["mlp.shared_expert"] = config.shared_width
-    for name, hidden in mlps.items():
-        weights[f"{name}.gate_proj"] = weights[f"{name}.up_proj"] = (hidden, width)
-        weights[f"{name}.down_proj"] = (width, hidden)
-    return {f"{name}.weight": shape for name, shape in weights.items()} | vectors

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from export.precision import BYTES_PER_WEIGHT, Layer
-from export.qwen.config import EMBEDDING, HEAD, Config, tensor_shapes
+from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.options import Options
+from export.qwen.shapes import tensor_shapes
 from thor_trt.contracts import Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH

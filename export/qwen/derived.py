@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from export.checkpoint import QuantisedWeights, Weights, storage_of
+from export.checkpoints.stored_tensor import Storage
+from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
 from export.plan import Recipe
 from export.quantise import QuantisedMatrix, largest_magnitude
-from export.stored_tensor import Storage
-from export.writer import blaming
+from export.rounding import blaming
 from thor_trt.runtime.context import PART
 
 

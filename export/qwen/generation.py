@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from thor_trt.chat.sampling import Sampling
 from thor_trt.errors import Error
 from thor_trt.runtime.context import check_max_new_tokens
-from thor_trt.runtime.sampling import Sampling
 
 GENERATION_FILE = "generation_config.json"
 

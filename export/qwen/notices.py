@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from export.checkpoint import storage_of
+from export.checkpoints.weights import storage_of
 from export.precision import Layer, count_routes
 from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from export.checkpoint import Weights, storage_of
+from export.checkpoints.weights import Weights, storage_of
 from export.precision import Layer, Naming, commonest_quantised
 from export.qwen.config import HEAD
 from export.qwen.options import Options, is_routed, may_be_quantised

@@ -10,25 +10,20 @@ from typing import Any
 import jinja2
 from tokenizers import Tokenizer
 
-from export.checkpoint import StoredWeights
+from export.checkpoints.repository import Repository, contents, names_a_file, open_repository
+from export.checkpoints.tensor_files import refuse_other_formats
+from export.checkpoints.text_files import read_json, read_text
+from export.checkpoints.weights import StoredWeights
 from export.qwen import miniature
 from export.qwen.checkpoint import QwenCheckpoint
-from export.qwen.config import Config, parse_config, tensor_shapes
+from export.qwen.config import Config, parse_config
 from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, parse_generation
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
-from export.repository import (
-    Repository,
-    contents,
-    names_a_file,
-    open_repository,
-    read_json,
-    read_text,
-)
-from export.tensor_files import refuse_other_formats
+from export.qwen.shapes import tensor_shapes
 from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from thor_trt.chat.template import compile_template
 from thor_trt.errors import Error
-from thor_trt.runtime.chat_template import compile_template
 
 _MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}
 # Qwen3.5's configs list only the first, though a turn ends with the second.

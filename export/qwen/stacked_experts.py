@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from export.repository import Repository
-from export.tensor_files import TYPES, Entry, TensorFiles
+from export.checkpoints.repository import Repository
+from export.checkpoints.tensor_files import TYPES, Entry, TensorFiles
 from thor_trt.errors import Error
 
 # ModelOpt and transformers join a scale's name with "_", compressed-tensors with ".".

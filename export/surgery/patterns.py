@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import onnx
 import onnx_graphsurgeon as gs
+import torch
 
 from export.surgery.tensors import aliases, evaluate, origin, producer
 from export.surgery.weights import Weight
@@ -51,10 +52,7 @@ def reshaped(pattern: Pattern) -> Pattern:
 
 
 def ones(tensor: gs.Tensor, found: Found) -> None:
-    try:
-        require((evaluate(tensor, {}) == 1).all(), f"{tensor.name} is not 1")
-    except LookupError:
-        raise Mismatch(f"{tensor.name} is not a constant") from None
+    require((_value(tensor) == 1).all(), f"{tensor.name} is not 1")
 
 
 def node(op: str, *inputs: Pattern, name: str = "", **attributes: Any) -> Pattern:
@@ -152,3 +150,32 @@ class Rule(Generic[Context]):
         if outcome.count:
             graph.cleanup().toposort()
         return outcome
+
+
+def same(name: str) -> Pattern:
+    """Anything, but the same tensor wherever a pattern has this name."""
+
+    def match(tensor: gs.Tensor, found: Found) -> None:
+        found[f"{name}#{origin(tensor).name}"] = origin(tensor)
+
+    return match
+
+
+def the_one(found: Found, name: str) -> gs.Tensor:
+    tensors = [tensor for key, tensor in found.items() if key.startswith(f"{name}#")]
+    require(len(tensors) == 1, f"{' and '.join(x.name for x in tensors)} are not one tensor")
+    return tensors[0]
+
+
+def constant(*values: float) -> Pattern:
+    def match(tensor: gs.Tensor, found: Found) -> None:
+        require(_value(tensor).flatten().tolist() == [*values], f"{tensor.name} is not {values}")
+
+    return match
+
+
+def _value(tensor: gs.Tensor) -> torch.Tensor:
+    try:
+        return evaluate(tensor, {})
+    except LookupError:
+        raise Mismatch(f"{tensor.name} is not a constant") from None

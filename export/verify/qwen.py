@@ -18,10 +18,11 @@ from export.qwen.options import Options
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
 from export.verify.qwen_upstream import run_upstream
+from thor_trt.chat.decoder import Decoder
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import Graph, open_backend
+from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.context import MODEL, PART
-from thor_trt.runtime.decoder import Decoder
+from thor_trt.runtime.loading import open_backend
 
 PROMPT_TOKENS, NEW_TOKENS = 70, 16  # The prompt is longer than a chunk of DeltaNet's prefill.
 BF16_MULTIPLE, QUANTISED_MULTIPLE = 2.5, 1.5

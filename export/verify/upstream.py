@@ -15,8 +15,8 @@ from export.verify.streaming import stream_weights
 from export.verify.vsa_processor import VsaProcessor
 from export.wan.config import GATE
 from export.wan.options import Options, attention_arithmetic
+from export.wan.part import Part
 from export.wan.precision import calibrate, choose_layers
-from export.wan.source import Part
 from export.wan.tracing import add_gates, build_on_meta, rope_module
 from thor_trt import formats
 from thor_trt.contracts import WeightFormat

@@ -28,11 +28,13 @@ from export.verify.upstream import run_exact, run_rounded
 from export.wan.base_choice import NO_BASE
 from export.wan.loras import merge_recorded
 from export.wan.names import EXPERTS
+from export.wan.opening import reopen_source
 from export.wan.options import Options
-from export.wan.source import Part, Source, reopen_source
+from export.wan.part import Part
+from export.wan.source import Source
 from thor_trt.bundle import TEXT_ENCODER
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
 from thor_trt.runtime.wan_transformer import WanTransformer

@@ -8,10 +8,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from export.checkpoint import StoredWeights
+from export.checkpoints.repository import Repository
+from export.checkpoints.tensor_files import TensorFiles, find_files
+from export.checkpoints.text_files import read_json, read_text
+from export.checkpoints.weights import StoredWeights
 from export.graph_builder import GraphBuilder
-from export.repository import Repository, read_json, read_text
-from export.tensor_files import TensorFiles, find_files
 from export.wan.base_configs import parse_text_config, parse_vae_config
 from export.wan.config import Config
 from export.wan.part import Part

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from export.repository import Repository, abridge, contents, open_repository, read_json
+from export.checkpoints.repository import Repository, contents, open_repository
+from export.checkpoints.text_files import read_json
+from export.messages import abridge
 from export.wan.base import Base, open_base
 from export.wan.catalogue import RELEASES, release_named
 from export.wan.config import Config, variant_of

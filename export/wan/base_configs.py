@@ -78,18 +78,6 @@ def parse_vae_config(stored: Mapping[str, Any], where: str) -> Config:
     return config
 
 
-def check_text_kernel_limits(config: Config) -> None:
-    widths = {key: config[key] for key in ("d_model", "d_ff")}
-    for name, width in (
-        widths | {"num_heads * d_kv": config["num_heads"] * config["d_kv"]}
-    ).items():
-        if width % 16:
-            raise Error(
-                f"the text encoder has {name} {width}; the kernels take a multiple of 16. "
-                "Export it with --no-plugins."
-            )
-
-
 def _known(
     stored: Mapping[str, Any], defaults: Mapping[str, Any], fixed: Mapping[str, Any], where: str
 ) -> Config:

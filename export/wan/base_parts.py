@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx import ModelProto
 from torch import Tensor
 
-from export.checkpoint import Weights
+from export.checkpoints.weights import Weights
 from export.graph_builder import BF16
 from export.plan import Plan
 from export.wan.source import Source

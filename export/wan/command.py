@@ -18,8 +18,8 @@ from export.error_report import write_report
 from export.plan import Plan
 from export.precision import BYTES_PER_WEIGHT, Layer, check_holds_nvfp4, check_scale_search
 from export.progress import announce_needs, write_with_bar
+from export.rounding import Rounding
 from export.wan import loras, notices
-from export.wan.base_configs import check_text_kernel_limits
 from export.wan.base_parts import (
     base_bytes,
     base_plans,
@@ -27,13 +27,13 @@ from export.wan.base_parts import (
     vae_inputs,
     write_tokenizer,
 )
-from export.wan.config import check_kernel_limits
+from export.wan.limits import check_kernel_limits, check_text_kernel_limits
+from export.wan.opening import open_source
 from export.wan.options import Options, follow_checkpoint
 from export.wan.part import Part
 from export.wan.precision import calibrate, choose_layers, own_precision
-from export.wan.source import Source, open_source
+from export.wan.source import Source
 from export.wan.text_graph import TEXT_TOKENS
-from export.writer import Rounding
 from thor_trt.bundle import FORMAT_VERSION, TEXT_ENCODER, Manifest, write_manifest
 from thor_trt.presets import PRESETS
 

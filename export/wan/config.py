@@ -1,4 +1,4 @@
-"""A Wan transformer's config: what we accept, and the tensors that it implies."""
+"""A Wan transformer's config: what we accept, in any of its spellings."""
 
 from __future__ import annotations
 
@@ -48,8 +48,6 @@ _ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
 
 _MAX_LAYERS = 1024  # Only so that a damaged config fails at once.
 _TI2V_CHANNELS = 48
-_MAX_HEADS = 64
-_MAX_COLUMNS = 24576
 SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
 
 
@@ -124,56 +122,3 @@ def variant_of(config: Config) -> str:
     if config["out_channels"] == _TI2V_CHANNELS:
         return "ti2v"
     return "i2v" if config["in_channels"] > config["out_channels"] else "t2v"
-
-
-def check_kernel_limits(config: Config, precision: str, where: str) -> None:
-    """Refuses now what the plugins would refuse while the engine is built."""
-    fix = "Export it with --no-plugins."
-    if config["num_attention_heads"] > _MAX_HEADS:
-        raise Error(
-            f"{where} has {config['num_attention_heads']} heads; the kernels take at most "
-            f"{_MAX_HEADS}. {fix}"
-        )
-    multiples = {"ffn_dim": 64 if precision == "nvfp4" else 16, "text_dim": 16}
-    for key, multiple in multiples.items():
-        if config[key] % multiple or config[key] > _MAX_COLUMNS:
-            raise Error(
-                f"{where} has {key} {config[key]}; with --precision {precision} the kernels take "
-                f"a multiple of {multiple} up to {_MAX_COLUMNS}. {fix}"
-            )
-    for key, multiple in {"in_channels": 4, "out_channels": 2}.items():
-        if config[key] % multiple:
-            raise Error(
-                f"{where} has {key} {config[key]}; the kernels take a multiple of {multiple}. {fix}"
-            )
-
-
-def tensor_shapes(config: Config, has_gate: bool = False) -> dict[str, Shape]:
-    """The keys and shapes of the checkpoint. Far quicker than importing diffusers to ask it."""
-    width, patch = config["num_attention_heads"] * HEAD_WIDTH, config["patch_size"]
-    layers: dict[str, Shape] = {
-        "patch_embedding": (width, config["in_channels"], *patch),
-        "condition_embedder.time_embedder.linear_1": (width, config["freq_dim"]),
-        "condition_embedder.time_embedder.linear_2": (width, width),
-        "condition_embedder.time_proj": (6 * width, width),
-        "condition_embedder.text_embedder.linear_1": (width, config["text_dim"]),
-        "condition_embedder.text_embedder.linear_2": (width, width),
-        "proj_out": (config["out_channels"] * math.prod(patch), width),
-    }
-    shapes: dict[str, Shape] = {"scale_shift_table": (1, 2, width)}
-    for index in range(config["num_layers"]):
-        block = f"blocks.{index}"
-        shapes[f"{block}.scale_shift_table"] = (1, 6, width)
-        for attention in (f"{block}.attn1", f"{block}.attn2"):
-            for projection in ("to_q", "to_k", "to_v", "to_out.0"):
-                layers[f"{attention}.{projection}"] = (width, width)
-            for norm in ("norm_q", "norm_k"):
-                shapes[f"{attention}.{norm}.weight"] = (width,)
-        if has_gate:
-            layers[f"{block}.{GATE}"] = (width, width)
-        layers[f"{block}.norm2"] = (width,)
-        layers[f"{block}.ffn.net.0.proj"] = (config["ffn_dim"], width)
-        layers[f"{block}.ffn.net.2"] = (width, config["ffn_dim"])
-    for layer, shape in layers.items():
-        shapes[f"{layer}.weight"], shapes[f"{layer}.bias"] = shape, shape[:1]
-    return shapes

@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from export.checkpoint import storage_of
-from export.lora import Lora, MergedWeights
+from export.checkpoints.lora import Lora, MergedWeights
+from export.checkpoints.repository import open_file
+from export.checkpoints.tensor_files import TensorFiles, refuse_other_formats
+from export.checkpoints.weights import storage_of
 from export.precision import Layer
 from export.quantise import dequantise
-from export.repository import open_file
-from export.tensor_files import TensorFiles, refuse_other_formats
+from export.rounding import Rounding
 from export.wan.catalogue import preset_named_by
 from export.wan.names import EXPERTS, HIGH, LOW, expert_named_by, to_original
 from export.wan.part import Part
 from export.wan.source import Source
-from export.writer import Rounding
 from thor_trt.errors import Error
 
 _FLAGS = {None: "--lora", HIGH: "--lora-high", LOW: "--lora-low"}

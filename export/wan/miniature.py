@@ -16,9 +16,10 @@ from torch import Tensor
 
 from export.wan.base import TIED_EMBEDDING, Base, text_encoder_shapes, vae_shapes
 from export.wan.base_configs import VAE_CLASS, parse_text_config, parse_vae_config
-from export.wan.config import CLASS_NAME, Config, parse_config, tensor_shapes
+from export.wan.config import CLASS_NAME, Config, parse_config
 from export.wan.names import EXPERTS
 from export.wan.part import Part
+from export.wan.shapes import tensor_shapes
 from export.wan.text_graph import EMBEDDING
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error

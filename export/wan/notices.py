@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from export.lora import MergedWeights
+from export.checkpoints.lora import MergedWeights
+from export.messages import abridge
 from export.precision import Layer, count_routes
-from export.repository import abridge
 from export.wan.config import GATE
 from export.wan.options import Options
 from export.wan.part import Part

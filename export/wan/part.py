@@ -7,9 +7,11 @@ from pathlib import PurePosixPath
 
 from torch import Tensor
 
-from export.checkpoint import StoredWeights, Weights
-from export.repository import Repository, abridge, read_json
-from export.tensor_files import TensorFiles, find_files, refuse_other_formats
+from export.checkpoints.repository import Repository
+from export.checkpoints.tensor_files import TensorFiles, find_files, refuse_other_formats
+from export.checkpoints.text_files import read_json
+from export.checkpoints.weights import StoredWeights, Weights
+from export.messages import abridge
 from export.wan.config import (
     GATE,
     ORIGINAL_CLASS_NAME,
@@ -18,9 +20,9 @@ from export.wan.config import (
     from_original,
     infer_sizes,
     parse_config,
-    tensor_shapes,
 )
 from export.wan.names import to_diffusers
+from export.wan.shapes import tensor_shapes
 from thor_trt.errors import Error
 
 _STEM = "diffusion_pytorch_model"

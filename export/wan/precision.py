@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from export.checkpoint import Weights, storage_of
+from export.checkpoints.weights import Weights, storage_of
 from export.precision import Layer, Naming, commonest_quantised
 from export.wan.config import GATE
 from export.wan.names import to_original

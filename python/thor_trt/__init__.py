@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
-    from thor_trt.runtime.language_model import LanguageModel
+    from thor_trt.chat.language_model import LanguageModel
     from thor_trt.runtime.parts import load
     from thor_trt.video.mp4 import write_mp4
     from thor_trt.video.pipeline import WanPipeline
@@ -15,7 +15,7 @@ __all__ = ["Error", "LanguageModel", "WanPipeline", "load", "write_mp4"]
 
 # Imported on first use, so that `thor-trt --help` is instant.
 _HOMES = {
-    "LanguageModel": "thor_trt.runtime.language_model",
+    "LanguageModel": "thor_trt.chat.language_model",
     "WanPipeline": "thor_trt.video.pipeline",
     "load": "thor_trt.runtime.parts",
     "write_mp4": "thor_trt.video.mp4",

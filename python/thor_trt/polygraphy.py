@@ -14,8 +14,8 @@ from polygraphy.common import TensorMetadata
 
 from thor_trt.bundle import read_manifest
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import open_backend
 from thor_trt.runtime.host_arrays import BFLOAT16
+from thor_trt.runtime.loading import open_backend
 
 __all__ = ["PartRunner"]
 

@@ -9,7 +9,7 @@ import torch
 
 from export.__main__ import main
 from export.wan.base import TIED_EMBEDDING
-from export.wan.source import open_source
+from export.wan.opening import open_source
 from export.wan.text_graph import EMBEDDING
 from tests import exports
 from tests.exporting.editing import copy_checkpoint, edit_json, edit_tensors, snapshot

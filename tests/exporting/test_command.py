@@ -18,8 +18,8 @@ from engines.planning import plan_jobs
 from export import quantise, writer
 from export.__main__ import main
 from export.wan import command, miniature
+from export.wan.opening import open_source
 from export.wan.options import Options, add_options, resolve_options
-from export.wan.source import open_source
 from tests import exports
 from tests.exporting.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, edit_tensors, snapshot
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, read_manifest

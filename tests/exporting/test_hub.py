@@ -21,7 +21,7 @@ CONFIGS = [
 BASE_WEIGHTS = ["text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors"]
 OPEN_REPOSITORY = """
 import sys
-from export.repository import open_repository, read_json
+from export.checkpoints.repository import open_repository, read_json
 from thor_trt import Error
 try:
     read_json(open_repository(sys.argv[1]), sys.argv[2])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from export.__main__ import main
 from export.wan.names import HIGH, LOW, expert_named_by
-from export.wan.source import open_source
+from export.wan.opening import open_source
 from tests import exports
 from tests.exporting.editing import edit_json, snapshot
 from tests.exporting.writers import plain, save, single_file

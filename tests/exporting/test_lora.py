@@ -7,7 +7,7 @@ from diffusers import WanTransformer3DModel
 from export.__main__ import main
 from export.wan.loras import Request, merge
 from export.wan.names import HIGH, LOW
-from export.wan.source import open_source
+from export.wan.opening import open_source
 from tests import exports
 from tests.exporting import writers
 from tests.exporting.writers import plain, save

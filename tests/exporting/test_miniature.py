@@ -4,7 +4,7 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 
 from export.wan import miniature
-from export.wan.source import open_source
+from export.wan.opening import open_source
 from tests import exports
 
 KEY = "blocks.0.attn1.to_q.weight"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from export import quantise
-from export.nvfp4_conventions import CONVENTIONS
+from export.checkpoints.nvfp4_conventions import CONVENTIONS
 from export.precision_options import NVFP4_CONVENTIONS
 from tests.exporting import writers
 from tests.exporting.writers import INPUT_BOUND, MODELOPT_HEADER, one_layer

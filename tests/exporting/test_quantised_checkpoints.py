@@ -12,15 +12,15 @@ from export import quantise
 from export.__main__ import main
 from export.verify.upstream import run_exact
 from export.verify.wan import Case, random_inputs, relative_error
-from export.wan.source import open_source
+from export.wan.opening import open_source
 from tests import exports
 from tests.exporting import writers
 from tests.exporting.editing import edit_tensors
 from tests.gpu import needs_gpu
 from thor_trt import formats
 from thor_trt.bundle import read_manifest
-from thor_trt.runtime.graph_runner import node_attributes
 from thor_trt.runtime.initializers import read_inline
+from thor_trt.runtime.onnx_files import node_attributes
 from thor_trt.runtime.torch_backends import read_model, read_weights
 
 NVFP4_ERROR, FP8_ERROR = 0.25, 0.1  # Of the miniature's output. A misreading gives about 1.

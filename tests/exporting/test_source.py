@@ -10,7 +10,7 @@ from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file
 
 from export.wan import config as wan_config
-from export.wan.source import open_source, reopen_source
+from export.wan.opening import open_source, reopen_source
 from tests import exports
 from tests.exporting.editing import WEIGHTS, copy_checkpoint, edit_json, edit_tensors, shard
 from thor_trt import Error

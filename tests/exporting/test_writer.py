@@ -8,10 +8,10 @@ from onnx import TensorProto, helper
 from safetensors.torch import save_file
 
 from export import quantise, writer
-from export.checkpoint import StoredWeights
+from export.checkpoints.repository import open_repository
+from export.checkpoints.tensor_files import TensorFiles
+from export.checkpoints.weights import StoredWeights
 from export.plan import Copied, Plan, Quantised
-from export.repository import open_repository
-from export.tensor_files import TensorFiles
 from thor_trt import Error, formats
 from thor_trt.definitions.matmul import decode_weight
 

@@ -6,9 +6,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from export.checkpoint import StoredWeights
-from export.repository import open_file
-from export.tensor_files import TensorFiles
+from export.checkpoints.repository import open_file
+from export.checkpoints.tensor_files import TensorFiles
+from export.checkpoints.weights import StoredWeights
 from export.wan.names import to_original
 from tests import exports
 from tests.exporting.editing import WEIGHTS

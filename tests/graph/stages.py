@@ -9,11 +9,11 @@ import torch
 from export.surgery.weights import export_plan
 from export.verify.wan import Case, random_inputs
 from export.wan import miniature
-from export.wan.config import tensor_shapes
 from export.wan.graph import keep_time_in_fp32, weight_formats
+from export.wan.part import Part
 from export.wan.rewrites import rules
 from export.wan.rewrites.context import WanContext
-from export.wan.source import Part
+from export.wan.shapes import tensor_shapes
 from export.wan.tracing import trace
 from export.writer import write_part
 from thor_trt import definitions

@@ -11,13 +11,14 @@ from export.__main__ import main
 from export.verify.upstream import run_exact
 from export.verify.wan import Case, random_inputs, relative_error
 from export.wan import miniature
-from export.wan.config import tensor_shapes
-from export.wan.source import Part, open_source
+from export.wan.opening import open_source
+from export.wan.part import Part
+from export.wan.shapes import tensor_shapes
 from tests import exports
 from tests.gpu import needs_gpu
 from thor_trt import contracts
 from thor_trt.bundle import read_manifest
-from thor_trt.runtime.graph_runner import node_attributes
+from thor_trt.runtime.onnx_files import node_attributes
 from thor_trt.runtime.torch_backends import read_model
 
 BF16 = ("--precision", "bf16")

@@ -17,7 +17,7 @@ from tests import exports
 from tests.graph import stages
 from thor_trt import Error, contracts
 from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, SparseAttention
-from thor_trt.runtime.graph_runner import node_attributes
+from thor_trt.runtime.onnx_files import node_attributes
 
 
 def plan_of(variant="t2v", blocks=2, precision="nvfp4", plugins=True):

@@ -12,15 +12,16 @@ from transformers import UMT5Config, UMT5EncoderModel
 from engines.graph import check_volumes
 from export.verify.finding import relative_error
 from export.wan.base import TIED_EMBEDDING, text_encoder_shapes
-from export.wan.base_configs import check_text_kernel_limits, parse_text_config
-from export.wan.source import open_source
+from export.wan.base_configs import parse_text_config
+from export.wan.limits import check_text_kernel_limits
+from export.wan.opening import open_source
 from export.wan.text_graph import text_encoder_graph
 from tests import exports
 from tests.gpu import needs_gpu
 from tests.graph.base_graphs import fp32_session, rtx_builds
 from tests.trt.nvidia import needs_rtx
 from thor_trt import Error
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.wan_text import TextEncoder
 
 XXL = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}

@@ -21,7 +21,7 @@ from tests.graph.base_graphs import fp32_session, rtx_builds
 from tests.trt.nvidia import needs_rtx
 from thor_trt import Error
 from thor_trt.bundle import VAE_DECODER, VAE_ENCODER
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.standard_ops import STANDARD_OPS
 from thor_trt.runtime.wan_vae import Vae
 

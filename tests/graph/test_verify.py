@@ -14,8 +14,8 @@ from export.verify import verify
 from export.verify.upstream import plainly_rounded, run_exact, run_rounded
 from export.verify.wan import Case, compare, random_inputs, relative_error
 from export.wan import miniature
+from export.wan.opening import open_source
 from export.wan.options import Options
-from export.wan.source import open_source
 from tests import exports
 from tests.gpu import needs_gpu
 from thor_trt.bundle import read_manifest, write_manifest

@@ -14,10 +14,11 @@ from safetensors.torch import save_file
 
 from export.__main__ import main
 from export.qwen import miniature
-from export.qwen.config import DENSE_3_5, EMBEDDING, MOE_3_5, Layer, tensor_shapes
+from export.qwen.config import DENSE_3_5, EMBEDDING, MOE_3_5, Layer
+from export.qwen.shapes import tensor_shapes
 from tests.exports import _cached
-from thor_trt.runtime.backend import open_backend
-from thor_trt.runtime.decoder import Decoder
+from thor_trt.chat.decoder import Decoder
+from thor_trt.runtime.loading import open_backend
 
 CONFIGS = {
     "next": miniature.CONFIG,

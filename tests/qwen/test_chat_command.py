@@ -53,7 +53,7 @@ def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypat
             raise KeyboardInterrupt
 
     interrupts = iter([True, False])
-    monkeypatch.setattr("thor_trt.runtime.chat_text.ChatText.pieces", pieces)
+    monkeypatch.setattr("thor_trt.chat.text.ChatText.pieces", pieces)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello" * 20 + "\nHello\nMore\n"))
     for stream in (sys.stdin, sys.stdout):
         monkeypatch.setattr(stream, "isatty", lambda: True)
@@ -89,7 +89,7 @@ def test_bad_options(folder, capsys, words, message):
 
 
 def test_chat_imports_no_torch_of_its_own():
-    code = "import sys, thor_trt.cli.chat, thor_trt.runtime.language_model; print(*sys.modules)"
+    code = "import sys, thor_trt.cli.chat, thor_trt.chat.language_model; print(*sys.modules)"
     path = {"PYTHONPATH": str(ROOT / "python")}
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, env=path).split()
     assert {"torch", "transformers"} & set(modules) == set()

@@ -13,9 +13,10 @@ from benchmarks.qwen_config import NEXT_80B
 from engines.planning import plan_jobs
 from engines.profiles import Size
 from export.__main__ import main
-from export.qwen.config import parse_config, tensor_shapes
+from export.qwen.config import parse_config
 from export.qwen.costs import costs
 from export.qwen.options import Options
+from export.qwen.shapes import tensor_shapes
 from export.qwen.source import open_source
 from tests.exporting.editing import snapshot
 from tests.exporting.hub import REPOSITORY, StandInHub

@@ -6,7 +6,7 @@ import pytest
 
 import thor_trt
 from tests.qwen import models
-from thor_trt.runtime.chat_text import ChatText
+from thor_trt.chat.text import ChatText
 
 pytestmark = models.on_each_backend
 
@@ -73,7 +73,7 @@ def test_an_answer_that_is_kept_is_not_fed_again(backend, monkeypatch):
     watched = Watched(backend)
     letters = iter(watched.model._text._tokenizer.encode("Once.<|im_end|>").ids)
     with monkeypatch.context() as patch:
-        patch.setattr("thor_trt.runtime.sampling.Sampler.__call__", lambda *_: next(letters))
+        patch.setattr("thor_trt.chat.sampling.Sampler.__call__", lambda *_: next(letters))
         messages = later(FIRST, "".join(watched.model.chat(FIRST)))
     _, logits = watched.ask(messages)
     assert watched.fed == len(">\n<user\nWhy?>\n") + OPENING

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from export.fp8_blocks import rescale_rows
+from export.checkpoints.fp8_blocks import rescale_rows
 from export.quantise import dequantise, quantise_fp8
 from tests.exporting import writers
 from tests.qwen.models import row_errors

@@ -11,11 +11,11 @@ import thor_trt
 from tests import host_build
 from tests.qwen import models
 from thor_trt import Error, abi, native
+from thor_trt.chat.decoder import Decoder
+from thor_trt.chat.sampling import Sampler
+from thor_trt.chat.text import ChatText
 from thor_trt.runtime.backend import Graph
-from thor_trt.runtime.chat_text import ChatText
-from thor_trt.runtime.decoder import Decoder
 from thor_trt.runtime.onnx_files import read_model
-from thor_trt.runtime.sampling import Sampler
 from thor_trt.runtime.torch_arrays import TorchArray
 from thor_trt.runtime.torch_backends import TorchBackend, read_weights
 
@@ -120,7 +120,7 @@ def test_the_caches_take_the_size_of_an_engine(folder, monkeypatch):
 def test_a_prompt_longer_than_one_call_continues_its_state(folder, monkeypatch):
     decoder, ids = models.decoder(folder, "reference"), models.tokens(25)
     whole = decoder.predict(ids).logits()
-    monkeypatch.setattr("thor_trt.runtime.decoder.PREFILL_TOKENS", 12)
+    monkeypatch.setattr("thor_trt.chat.decoder.PREFILL_TOKENS", 12)
     assert models.row_errors(decoder.predict(ids).logits(), whole) < 0.03
 
 

@@ -11,12 +11,13 @@ import torch
 from torch.nn.functional import silu
 
 from export.qwen import miniature
-from export.qwen.config import EMBEDDING, HEAD, tensor_shapes
+from export.qwen.config import EMBEDDING, HEAD
 from export.qwen.derived import Derived, DerivedWeights, Span
 from export.qwen.graph import fuse
 from export.qwen.options import Options
 from export.qwen.rewrites import RULES, linear, mixers, mlp
 from export.qwen.rewrites.context import QwenContext
+from export.qwen.shapes import tensor_shapes
 from export.qwen.traced_ops import TRACED_OPS
 from export.qwen.tracing import BATCH, EXPERTS, TOKENS, plain_functions, trace
 from export.surgery.tensors import evaluate

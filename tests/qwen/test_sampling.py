@@ -10,8 +10,8 @@ from ml_dtypes import bfloat16
 
 from export.qwen.generation import parse_generation
 from thor_trt import Error
+from thor_trt.chat.sampling import Sampler, Sampling
 from thor_trt.runtime.context import CANDIDATES
-from thor_trt.runtime.sampling import Sampler, Sampling
 
 VOCABULARY = 1000
 LOGITS = 2 * np.random.default_rng(0).standard_normal(VOCABULARY, np.float32)

@@ -8,7 +8,7 @@ import torch
 from tests.qwen import models
 from tests.runtime import stand_ins
 from thor_trt import Error
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 
 _ON_A_GPU = [
     pytest.mark.gpu,

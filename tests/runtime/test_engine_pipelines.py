@@ -17,7 +17,7 @@ from tests.runtime import stand_ins
 from tests.trt import nvidia
 from thor_trt import Error
 from thor_trt.runtime import gpu_driver
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
 from thor_trt.runtime.trt import device

@@ -18,7 +18,7 @@ from tests.building.stand_in import tensorrt
 from tests.runtime import stand_ins
 from thor_trt import Error, library
 from thor_trt.runtime import gpu_driver, host_memory
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.trt import device
 
 SMALL = "--size", "64x32", "--frames", "9"

@@ -14,16 +14,17 @@ from export.qwen.derived import Derived, Span
 from export.qwen.rewrites.context import QwenContext
 from export.surgery.patterns import (
     Found,
-    Mismatch,
     Pattern,
     Rule,
     anything,
+    constant,
     node,
     ones,
     require,
+    same,
+    the_one,
     weight,
 )
-from export.surgery.tensors import evaluate, origin
 from thor_trt.contracts import FusedLinear
 
 _HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memory.
@@ -31,35 +32,6 @@ _HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memor
 
 def layer_of(matrix_weight: gs.Tensor) -> str:
     return str(matrix_weight.name.removesuffix(".weight"))
-
-
-def same(name: str) -> Pattern:
-    """Anything, but the same tensor wherever a pattern has this name."""
-
-    def match(tensor: gs.Tensor, found: Found) -> None:
-        found[f"{name}#{origin(tensor).name}"] = origin(tensor)
-
-    return match
-
-
-def the_one(found: Found, name: str) -> gs.Tensor:
-    tensors = [tensor for key, tensor in found.items() if key.startswith(f"{name}#")]
-    require(len(tensors) == 1, f"{' and '.join(x.name for x in tensors)} are not one tensor")
-    return tensors[0]
-
-
-def constant(*values: float) -> Pattern:
-    def match(tensor: gs.Tensor, found: Found) -> None:
-        require(_value(tensor).flatten().tolist() == [*values], f"{tensor.name} is not {values}")
-
-    return match
-
-
-def _value(tensor: gs.Tensor) -> torch.Tensor:
-    try:
-        return evaluate(tensor, {})
-    except LookupError:
-        raise Mismatch(f"{tensor.name} is not a constant") from None
 
 
 def product(x: Pattern, name: str) -> Pattern:

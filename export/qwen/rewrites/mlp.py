@@ -9,17 +9,26 @@ from export.qwen.rewrites.context import QwenContext
 from export.qwen.rewrites.linear import (
     NORMED,
     check_norm,
-    constant,
     layer_of,
     matrix_ports,
     norm_ports,
     normed_linear,
     product,
-    same,
-    the_one,
 )
 from export.qwen.tracing import EXPERTS
-from export.surgery.patterns import Found, Pattern, Rule, anything, node, require, reshaped, weight
+from export.surgery.patterns import (
+    Found,
+    Pattern,
+    Rule,
+    anything,
+    constant,
+    node,
+    require,
+    reshaped,
+    same,
+    the_one,
+    weight,
+)
 from export.surgery.tensors import evaluate, origin, producer
 from thor_trt.contracts import Fp8DualGemm, FusedMoe
 

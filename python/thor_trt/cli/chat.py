@@ -13,7 +13,7 @@ from thor_trt.cli._options import add_backend, add_bundle
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
-    from thor_trt.runtime.language_model import LanguageModel
+    from thor_trt.chat.language_model import LanguageModel
 
 _SETTINGS = {
     "max_new_tokens": (int, "the most tokens in an answer"),
@@ -59,7 +59,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from thor_trt.runtime.language_model import LanguageModel
+    from thor_trt.chat.language_model import LanguageModel
 
     settings = _checked_settings(args)
     model = LanguageModel(args.bundle, args.backend, max_context=args.max_context)
@@ -82,8 +82,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Before the model is loaded, which can take minutes."""
+    from thor_trt.chat.sampling import Sampling, check_seed
     from thor_trt.runtime.context import check_max_new_tokens
-    from thor_trt.runtime.sampling import Sampling, check_seed
 
     settings = {name: getattr(args, name) for name in (*_SETTINGS, "seed")}
     Sampling().updated(settings)

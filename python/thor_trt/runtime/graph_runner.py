@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 import torch
@@ -15,6 +14,7 @@ from thor_trt import contracts
 from thor_trt.errors import Error
 from thor_trt.runtime.chains import CHAIN_OPS, fuse_chains
 from thor_trt.runtime.initializers import read_inline
+from thor_trt.runtime.onnx_files import node_attributes
 from thor_trt.runtime.standard_ops import STANDARD_OPS
 
 RunPlugin = Callable[..., Sequence[Tensor]]  # Takes an op and its inputs.
@@ -119,8 +119,3 @@ def _bind(node: onnx.NodeProto, run_plugin: RunPlugin) -> Callable[..., Tensor |
             "Export the bundle again with this release."
         )
     return functools.partial(call, **attributes)
-
-
-def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    values = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
-    return {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}

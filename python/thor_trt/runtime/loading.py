@@ -7,14 +7,11 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from thor_trt import library
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
-
-if TYPE_CHECKING:
-    from thor_trt.runtime.backend import Backend
+from thor_trt.runtime.backend import Backend
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
 _ENTRIES = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -85,3 +86,8 @@ def states(graph: onnx.GraphProto) -> list[str]:
 
 def damaged(path: Path, cause: object) -> Error:
     return Error(f"{path} is damaged: {cause}. Copy the bundle again, or export it again.")
+
+
+def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+    return {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}

@@ -12,7 +12,8 @@ import numpy as np
 
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import Backend, Graph, open_backend
+from thor_trt.runtime.backend import Backend, Graph
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.wan_transformer import WanTransformer
 

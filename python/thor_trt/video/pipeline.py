@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
-from thor_trt.runtime.backend import open_backend
+from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.wan_text import TextEncoder
 from thor_trt.runtime.wan_transformer import kept_blocks
 from thor_trt.runtime.wan_vae import Vae

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from export.checkpoint import QuantisedWeights, Weights, storage_of
+from export.checkpoints.stored_tensor import Storage
+from export.checkpoints.tensor_files import TensorFiles
+from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
+from export.messages import abridge
 from export.quantise import QuantisedMatrix
-from export.repository import abridge
-from export.stored_tensor import Storage
-from export.tensor_files import TensorFiles
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

@@ -15,7 +15,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from export.repository import LFS_POINTER, Hub, Repository, abridge, contents, read_json
+from export.checkpoints.hub import Hub
+from export.checkpoints.repository import Repository, contents
+from export.checkpoints.text_files import LFS_POINTER, read_json
+from export.messages import abridge
 from thor_trt.bundle import stays_inside
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error

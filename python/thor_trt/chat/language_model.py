@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from thor_trt.chat.answer import Answer
+from thor_trt.chat.conversation import Conversation
+from thor_trt.chat.decoder import Decoder
+from thor_trt.chat.sampling import Sampler, Sampling
+from thor_trt.chat.text import ChatText, Prompt
 from thor_trt.errors import Error
-from thor_trt.runtime.answer import Answer
-from thor_trt.runtime.backend import open_backend
-from thor_trt.runtime.chat_text import ChatText, Prompt
 from thor_trt.runtime.context import MODEL, PART, cache_capacity, check_max_new_tokens
-from thor_trt.runtime.conversation import Conversation
-from thor_trt.runtime.decoder import Decoder
-from thor_trt.runtime.sampling import Sampler, Sampling
+from thor_trt.runtime.loading import open_backend
 
 _WARM_UP_STEPS = 4  # Until the CUDA graphs are captured, so that the first answer is as quick.
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from export.nvfp4_conventions import CONVENTIONS, detect_convention
+from export.checkpoints.nvfp4_conventions import CONVENTIONS, detect_convention
+from export.checkpoints.stored_tensor import Nvfp4Layout, Storage, StoredTensor
+from export.checkpoints.tensor_files import TensorFiles
+from export.messages import abridge
 from export.quantise import QuantisedMatrix
-from export.repository import abridge
-from export.stored_tensor import Nvfp4Layout, Storage, StoredTensor
-from export.tensor_files import TensorFiles
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from export.stored_tensor import Nvfp4Layout, StoredTensor
-from export.tensor_files import TensorFiles
+from export.checkpoints.stored_tensor import Nvfp4Layout, StoredTensor
+from export.checkpoints.tensor_files import TensorFiles
 from thor_trt import formats
 from thor_trt.errors import Error
 

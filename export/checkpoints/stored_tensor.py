@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from export.fp8_blocks import FP8_BLOCK, rescale_rows
+from export.checkpoints.fp8_blocks import FP8_BLOCK, rescale_rows
+from export.checkpoints.tensor_files import FLOAT_TYPES, FP8_TYPES, TensorFiles
 from export.quantise import QuantisedMatrix, dequantise
-from export.tensor_files import FLOAT_TYPES, FP8_TYPES, TensorFiles
 from thor_trt import formats
 from thor_trt.contracts import Shape, WeightFormat
 from thor_trt.errors import Error

@@ -6,8 +6,8 @@ taken where the next prompt may begin to differ.
 
 from __future__ import annotations
 
-from thor_trt.runtime.decoder import Decoder
-from thor_trt.runtime.sampling import Prediction
+from thor_trt.chat.decoder import Decoder
+from thor_trt.chat.sampling import Prediction
 
 
 class Conversation:

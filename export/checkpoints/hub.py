@@ -1,48 +1,19 @@
-"""The files of a checkpoint, in a folder or on the Hugging Face Hub."""
+"""A repository on the Hugging Face Hub, or its copy in the cache."""
 
 from __future__ import annotations
 
-import json
 import logging
-import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from export.checkpoints.folder import Folder
 from thor_trt.errors import Error
 
 logger = logging.getLogger(__name__)
-
-LFS_POINTER = b"version https://git-lfs"  # How one starts.
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 10
-_LISTED_NAMES = 8
-_WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth")
-
-
-@dataclass(frozen=True)
-class Folder:
-    path: Path
-    origin: dict[str, Any]  # What a manifest may say about it: never a path.
-
-    def describe(self, name: str) -> str:
-        return str(self.path / name)
-
-    def has(self, name: str) -> bool:
-        return (self.path / name).is_file()
-
-    def names(self, folder: str = "") -> list[str]:
-        return sorted(path.name for path in (self.path / folder).glob("[!.]*") if path.exists())
-
-    def download_bytes(self, names: Iterable[str]) -> int:
-        return 0
-
-    def fetch(self, name: str) -> Path:
-        return self.path / name
 
 
 @dataclass(frozen=True)
@@ -92,94 +63,13 @@ class Hub:
         return entries | {"__metadata__": found.metadata}
 
 
-Repository = Folder | Hub
-
-
-def open_repository(model: str, revision: str | None = None) -> Repository:
-    """`model` is a folder if one exists there, else a Hub id. `revision` is a Hub commit."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
-    if model and path.is_dir():
-        return Folder(path, {"kind": "folder", "name": path.resolve().name})
-    if path.is_file():
-        raise Error(f"{model} is a file. Give --model a checkpoint's folder or Hugging Face id.")
-    if not _HUB_ID.fullmatch(model):
-        raise Error(
-            f"there is no folder {model!r}. Give --model a checkpoint's folder, or a Hugging Face "
-            "id of the form owner/name."
-        )
-    return _open_hub(model, revision)
-
-
-def names_a_file(model: str) -> bool:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    return path.is_file() or (not path.is_dir() and model.lower().endswith(_WEIGHT_SUFFIXES))
-
-
-def open_file(file: str) -> tuple[Repository, str]:
-    """`file` is a path if one exists there, else owner/name/path on the Hub."""
-    path = Path(os.path.expanduser(file))  # noqa: PTH111
-    if path.is_file():
-        return Folder(path.parent, {"kind": "files"}), path.name
-    repo_id, name = "/".join(file.split("/")[:2]), "/".join(file.split("/")[2:])
-    if not name or not _HUB_ID.fullmatch(repo_id) or Path(path.parts[0]).exists():
-        raise Error(
-            f"there is no file {file!r}. Give a safetensors file's path, or its place on the "
-            "Hugging Face Hub as owner/name/path."
-        )
-    repository = _open_hub(repo_id, None)
-    require_file(repository, name)
-    return repository, name
-
-
-def require_file(repository: Repository, name: str) -> None:
-    if not repository.has(name):
-        there = contents(repository, name.rpartition("/")[0])
-        raise Error(f"{repository.describe(name)} is missing; {there}. Name one of its files.")
-
-
 def download_folder() -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE)
 
 
-def read_text(repository: Repository, name: str) -> str:
-    """A file's text, in whichever Unicode encoding an editor left it."""
-    where = repository.describe(name)
-    if not repository.has(name):
-        folder = name.rpartition("/")[0]
-        raise Error(f"{where} is missing; {contents(repository, folder)}. Download it again.")
-    data = repository.fetch(name).read_bytes()
-    if data.startswith(LFS_POINTER):
-        raise Error(f"{where} is only a Git LFS pointer. Run `git lfs pull`.")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise Error(f"{where} is not Unicode text: {error}. Download it again.") from None
-
-
-def read_json(repository: Repository, name: str) -> dict[str, Any]:
-    where = repository.describe(name)
-    try:
-        content = json.loads(read_text(repository, name))
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{where} is not valid JSON: {error}. Download it again.") from None
-    if not isinstance(content, dict):
-        raise Error(f"{where} does not hold a JSON object. Download it again.")
-    return content
-
-
-def contents(repository: Repository, folder: str = "") -> str:
-    """Says what is there, for a message about something that is not."""
-    return f"the folder holds {abridge(repository.names(folder)) or 'nothing'}"
-
-
-def abridge(names: list[str]) -> str:
-    rest = len(names) - _LISTED_NAMES
-    return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def _open_hub(repo_id: str, revision: str | None) -> Repository:
+def open_hub(repo_id: str, revision: str | None) -> Hub | Folder:
     from huggingface_hub import HfApi
 
     try:

@@ -13,8 +13,8 @@ import jinja2
 from tokenizers import Tokenizer
 
 from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from thor_trt.chat.template import compile_template
 from thor_trt.errors import Error
-from thor_trt.runtime.chat_template import compile_template
 
 # Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
 _LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})

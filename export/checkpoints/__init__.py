@@ -1,0 +1,1 @@
+"""Reads any model's checkpoint: finds its files, and decodes its tensors."""
