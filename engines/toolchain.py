@@ -9,11 +9,10 @@ from types import ModuleType
 
 from thor_trt.errors import Error
 from thor_trt.runtime.trt import installation
-from thor_trt.runtime.trt.installation import HOW_TO_GET
 
 Version = tuple[int, int]
 
-OLDEST: Version = (10, 13)
+OLDEST: Version = installation.OLDEST
 COMPILER_VARIABLE = "__LUNOWUD"
 TACTICS_VARIABLE = "THOR_TRT_TACTICS"
 
@@ -42,10 +41,7 @@ def import_tensorrt() -> ModuleType:
 
 
 def version(trt: ModuleType) -> Version:
-    major, minor = (int(part) for part in trt.__version__.split(".")[:2])
-    if (major, minor) < OLDEST and not uses_rtx():
-        raise Error(f"TensorRT {trt.__version__} is too old; 10.13 is the oldest. {HOW_TO_GET}")
-    return major, minor
+    return installation.version(trt, (0, 0) if uses_rtx() else OLDEST)
 
 
 def compiler_environment(tensorrt: Version) -> dict[str, str]:

@@ -15,7 +15,7 @@ from thor_trt import library
 from thor_trt.contracts import Op, Shape
 from thor_trt.errors import Error
 
-VERSION = 1
+VERSION = library.ABI_VERSION
 MAX_RANK = 8
 ALIGNMENT = 16
 DTYPES = ("bfloat16", "float32", "int8", "int32")

@@ -36,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return _USER_MISTAKE
+    except ModuleNotFoundError as error:
+        print(f"error: {error}. `thor-trt doctor` says what to install.", file=sys.stderr)
+        return _USER_MISTAKE
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
@@ -56,11 +59,22 @@ def _as_a_command() -> Iterator[None]:
         signal.signal(signal.SIGTERM, on_kill)
 
 
+class _PrintVersion(argparse.Action):
+    """Unlike argparse's own, it looks the version up only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from thor_trt.selftest import machine
+
+        print(f"thor-trt {machine.version() or '(not installed)'}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     # Abbreviations would become ambiguous as options are added.
     parser = argparse.ArgumentParser(
         "thor-trt", description="Run a bundle that `python -m export` wrote.", allow_abbrev=False
     )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the release")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(__path__):
         if name.startswith("_"):

@@ -10,17 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from thor_trt.errors import Error
+from thor_trt.errors import Error, OutOfMemory
 from thor_trt.runtime.context import next_state
-from thor_trt.runtime.loading import open_backend
-
-__all__ = ["Backend", "DeviceArray", "Graph", "OutOfMemory", "Port", "open_backend"]
 
 Shapes = Mapping[str, Sequence[int]]
-
-
-class OutOfMemory(Error):
-    """An Error of its own, so that a caller can name the option that needs less."""
 
 
 @dataclass(frozen=True)

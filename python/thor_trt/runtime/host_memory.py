@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
-from thor_trt.runtime.backend import OutOfMemory
+from thor_trt.errors import OutOfMemory
 from thor_trt.units import amount
 
 MEMINFO = Path("/proc/meminfo")
@@ -17,13 +18,27 @@ MEMINFO = Path("/proc/meminfo")
 logger = logging.getLogger(__name__)
 
 
-def require(size: int, what: str, advice: str = "Close other programs.") -> None:
-    """`size` is in bytes. A system with no /proc/meminfo is not checked."""
+class Memory(NamedTuple):
+    """In bytes."""
+
+    total: int
+    available: int
+    free: int
+
+
+def measure() -> Memory | None:
     if not MEMINFO.exists():
-        return
+        return None
     lines = (line.split() for line in MEMINFO.read_text().splitlines())
     kibibytes = {words[0]: int(words[1]) for words in lines}
-    available, free = kibibytes["MemAvailable:"] << 10, kibibytes["MemFree:"] << 10
+    return Memory(*(kibibytes[name] << 10 for name in ("MemTotal:", "MemAvailable:", "MemFree:")))
+
+
+def require(size: int, what: str, advice: str = "Close other programs.") -> None:
+    """`size` is in bytes. A system with no /proc/meminfo is not checked."""
+    if (memory := measure()) is None:
+        return
+    _, available, free = memory
     if size > available:
         raise OutOfMemory(
             f"{what} needs at least {amount(size)} of memory, and {amount(available)} is "

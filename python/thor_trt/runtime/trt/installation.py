@@ -12,6 +12,7 @@ from thor_trt import contracts, library
 from thor_trt.errors import Error
 from thor_trt.runtime import gpu_driver
 
+OLDEST = (10, 13)
 HOW_TO_GET = (
     "On Jetson Thor, run `sudo apt install nvidia-jetpack` and make the virtual environment with "
     "`--system-site-packages`, so that it sees JetPack's TensorRT. Elsewhere, run "
@@ -24,6 +25,14 @@ def import_tensorrt() -> ModuleType:
         return importlib.import_module("tensorrt")
     except (ImportError, OSError) as error:
         raise Error(f"TensorRT cannot be imported ({error}). {HOW_TO_GET}") from error
+
+
+def version(trt: ModuleType, oldest: tuple[int, int] = OLDEST) -> tuple[int, int]:
+    major, minor = (int(part) for part in trt.__version__.split(".")[:2])
+    if (major, minor) < oldest:
+        wanted = ".".join(map(str, oldest))
+        raise Error(f"TensorRT {trt.__version__} is too old; {wanted} is the oldest. {HOW_TO_GET}")
+    return major, minor
 
 
 def describe(trt: ModuleType, *, plugins: bool) -> dict[str, str]:

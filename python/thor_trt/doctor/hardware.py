@@ -1,0 +1,86 @@
+"""The board: its GPU, driver, JetPack, power mode and memory."""
+
+from __future__ import annotations
+
+import os
+
+from thor_trt.doctor.finding import Finding, problem_if
+from thor_trt.runtime import host_memory
+from thor_trt.runtime.gpu_driver import Driver
+from thor_trt.selftest import machine
+from thor_trt.units import amount
+
+OLDEST_CAPABILITY = 80
+OLDEST_CUDA = 13
+OLDEST_JETSON_LINUX = 38
+
+_WITHOUT_GPU = "Export and the backend 'reference' work without one."
+
+
+def check_gpu(driver: Driver | None) -> Finding:
+    if driver is None:
+        fix = f"The other backends need an NVIDIA GPU. {_WITHOUT_GPU}"
+        if machine.is_jetson():
+            fix = "See the driver."
+        return Finding("GPU", "none", problem_if(machine.is_jetson()), fix)
+    if driver.gpu is None:
+        fact = f"none: the driver says {driver.failure}"
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            return Finding("GPU", fact, "PROBLEM", f"Unset CUDA_VISIBLE_DEVICES ({visible!r}).")
+        fix = "Reboot if the driver was updated; in a container, pass `--gpus all`. "
+        if machine.is_jetson():
+            fix = "Run `sudo usermod -aG video,render $USER` and log in again, or else reboot. "
+        return Finding("GPU", fact, "PROBLEM", fix + _WITHOUT_GPU)
+    if driver.capability < OLDEST_CAPABILITY:
+        fix = f"The kernels need a GPU of sm_{OLDEST_CAPABILITY} or later. {_WITHOUT_GPU}"
+        return Finding("GPU", driver.gpu.name, "PROBLEM", fix)
+    if driver.gpu.shares_host_memory:
+        return Finding("GPU", f"{driver.gpu.name}, on the system's memory")
+    return Finding("GPU", f"{driver.gpu.name}, {amount(driver.memory_bytes)}")
+
+
+def check_driver(driver: Driver | None) -> Finding:
+    jetson = machine.is_jetson()
+    fix = "Install JetPack 7." if jetson else "With an NVIDIA GPU, install driver 580 or later."
+    if driver is None:
+        container = " In a container, pass `--runtime nvidia`." if jetson else ""
+        return Finding("Driver", "libcuda.so.1 does not load", problem_if(jetson), fix + container)
+    major, minor = driver.cuda_version
+    fact = f"{machine.driver_release() or 'of unknown release'}, for CUDA {major}.{minor}"
+    if major < OLDEST_CUDA:
+        return Finding("Driver", fact, "PROBLEM", f"The kernels need CUDA {OLDEST_CUDA}. {fix}")
+    return Finding("Driver", fact)
+
+
+def check_jetpack() -> Finding:
+    fact, linux = machine.describe_jetpack(), machine.jetson_linux()
+    if machine.is_jetson() and not (linux and int(linux.partition(".")[0]) >= OLDEST_JETSON_LINUX):
+        fix = f"Install JetPack 7, which has Jetson Linux {OLDEST_JETSON_LINUX} or later."
+        return Finding("JetPack", fact, "PROBLEM", fix)
+    return Finding("JetPack", fact)
+
+
+def check_power_mode() -> Finding:
+    mode = machine.power_mode()
+    if mode is None and not machine.is_jetson():
+        return Finding("Power mode", "none: this is not a Jetson")
+    if mode is None:
+        fix = "Run `sudo nvpmodel -q`, outside any container."
+        return Finding("Power mode", "unknown", "note", fix)
+    if not mode.startswith("MAXN"):
+        fix = "For full speed, run `sudo nvpmodel -m 0 && sudo jetson_clocks`."
+        return Finding("Power mode", mode, "note", fix)
+    return Finding("Power mode", mode)
+
+
+def check_memory() -> Finding:
+    memory = host_memory.measure()
+    if memory is None:
+        return Finding("Memory", "unknown", "note", "Mount /proc, or no shortage is foreseen.")
+    fact = f"{amount(memory.available)} of {amount(memory.total)} available"
+    if memory.available > memory.free:
+        fact += f", counting {amount(memory.available - memory.free)} of file cache"
+    if memory.available < memory.total / 2:
+        fix = "Close other programs. `python -m export ... --dry-run` says what a model needs."
+        return Finding("Memory", fact, "note", fix)
+    return Finding("Memory", fact)
