@@ -1,6 +1,6 @@
 # emulated/libthor_trt_kernels.so takes a Hopper GPU for a Thor, and runs the sm110 files emulated.
 find_package(Python COMPONENTS Interpreter REQUIRED)
-get_target_property(sources thor_trt_device SOURCES)
+set(sources ${device_sources})
 list(FILTER sources INCLUDE REGEX "sm110[^/]*\\.cu$")
 file(GLOB emulator CONFIGURE_DEPENDS device/* rewrite.py rules.py back_end.py)
 
