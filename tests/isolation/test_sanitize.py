@@ -44,7 +44,7 @@ def test_the_command_replays_cases_and_finds_the_planted_faults(tmp_path):
     summary = b"1 of 1 tactics clean; 1 of 2 kernels launched; planted fault caught"
     assert done.stdout.count(summary) == 2
     log = (tmp_path / "memcheck-GatedAttention-portable.log").read_text()
-    assert log.count("launched") == 2 * log.count("case ") > 0  # Apart, and in place.
+    assert log.count("launched ") == 2 * log.count("case ") > 0  # Apart, and in place.
 
 
 @pytest.mark.parametrize(

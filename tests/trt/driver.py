@@ -77,12 +77,13 @@ class Host:
         self._folder = Path(folder)
         self._environment = environment
 
-    def build(self, op, profiles, *, seed=0, fields=None, ports=None):
+    def build(self, op, profiles, *, seed=0, fields=None, ports=None, save_after=None):
         """A profile is the input shapes at its minimum, optimum and maximum."""
         if fields is None:
             fields = [Field.of(*item) for item in dataclasses.asdict(op).items()]
         describe = functools.partial(tensors, ports or op.inputs())
         lines = [f"profile {' '.join(map(describe, profile))}" for profile in profiles]
+        lines += [] if save_after is None else [f"save_after {save_after}"]
         facts = self._start(op, "build", [f"seed {seed}", *fields, *lines])
         saved = {
             name: Field(name, int(kind), int(length), bytes.fromhex(data.strip("-")))
@@ -90,15 +91,24 @@ class Host:
         }
         return Plan(op, saved, [tuple(map(int, words)) for words in facts["choice"]], facts)
 
-    def run(self, plan, shapes, *, profile=0, folders=None):
+    def run(self, plan, shapes, *, profile=0, folders=None, ask_workspace=False):
         """Calls the plugin once for each set of input shapes, in a new process."""
         op = plan.op
         lines = [*plan.fields.values(), *(f"choice {t} {size}" for t, size in plan.choices)]
+        lines += ["ask_workspace"] * ask_workspace
         for inputs, folder in zip(shapes, folders or ["-"] * len(shapes), strict=True):
             outputs = tensors(op.outputs(), op.output_shapes(inputs))
             place = json.dumps(str(folder), ensure_ascii=False)
             lines.append(f"call {profile} {tensors(op.inputs(), inputs)} {outputs} {place}")
         return self._start(op, "run", lines)
+
+    def run_together(self, plan, shapes, folders):
+        """Two contexts at once, each on the inputs in its folder."""
+        op = plan.op
+        sides = tensors(op.inputs(), shapes), tensors(op.outputs(), op.output_shapes(shapes))
+        places = (json.dumps(str(folder), ensure_ascii=False) for folder in folders)
+        lines = [*plan.fields.values(), *(f"choice {t} {size}" for t, size in plan.choices)]
+        return self._start(op, "run", [*lines, " ".join(("together", *sides, *places))])
 
     def _start(self, op, phase, lines):
         library = self._folder / "libthor_trt_plugins.so"

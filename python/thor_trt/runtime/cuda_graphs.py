@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+import contextlib
+import gc
+import threading
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +14,40 @@ from torch import Tensor
 from thor_trt.runtime.graph_runner import GraphRunner
 
 _REMEMBERED_CALLS = 16  # Each capture holds a copy of its inputs and outputs.
+
+
+# Replayers take turns, on the host and on the GPU. torch captures every graph on one stream, so
+# they share cuBLAS's workspace, and neither a capture nor a trim of its cache may meet a capture.
+_turn = threading.RLock()
+_last_stream: torch.cuda.Stream | None = None
+
+
+@contextlib.contextmanager
+def _take_turn() -> Iterator[None]:
+    global _last_stream
+    with _turn:
+        stream = torch.cuda.current_stream()
+        if _last_stream is not None and stream != _last_stream:
+            stream.wait_stream(_last_stream)
+        _last_stream = stream
+        yield
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """To destroy a dropped bundle's graph would break the capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def release_unused_memory() -> None:
+    with _turn:
+        torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)
@@ -25,12 +62,13 @@ class Replayer:
 
     The plain run lets cuBLAS and the kernels set themselves up, which a capture forbids. A capture
     computes nothing, so each call advances a state once. The captures share their activation
-    memory, so calls must not overlap.
+    memory.
     """
 
     def __init__(self) -> None:
         self._calls: dict[tuple[GraphRunner, Hashable], _Capture | None] = {}  # Oldest first.
 
+    @_take_turn()
     def run(self, runner: GraphRunner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         shapes = tuple(inputs[name].shape for name in runner.inputs)
         key = (runner, (shapes, tuple(inputs[name].data_ptr() for name in runner.states)))
@@ -54,6 +92,8 @@ class Replayer:
         # A pool ends with its last graph, so it is taken from one that lives.
         pool = next((call.graph.pool() for call in self._calls.values() if call), None)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool):
+        # In this mode other threads may go on allocating and copying.
+        capture = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")
+        with _no_collection(), capture:
             outputs = runner({**example, **inputs})
         return _Capture(graph, inputs, outputs)

@@ -17,7 +17,7 @@ from thor_trt import contracts, definitions, native
 from thor_trt.errors import Error
 from thor_trt.runtime import gpu_driver, host_memory
 from thor_trt.runtime.backend import Backend, Graph, OutOfMemory
-from thor_trt.runtime.cuda_graphs import Replayer
+from thor_trt.runtime.cuda_graphs import Replayer, release_unused_memory
 from thor_trt.runtime.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.initializers import read_external
 from thor_trt.runtime.onnx_files import (
@@ -76,7 +76,8 @@ class TorchBackend(Backend):
 
     def synchronize(self) -> None:
         if self.device == "cuda":
-            torch.cuda.synchronize()
+            # To wait for the whole device would break another thread's capture.
+            torch.cuda.current_stream().synchronize()
 
     def _load(self, part: str) -> Graph:
         path = self._paths[part]
@@ -92,7 +93,7 @@ class TorchBackend(Backend):
     def _unload(self, graph: _TorchGraph) -> None:
         graph.release()
         if self.device == "cuda":
-            torch.cuda.empty_cache()
+            release_unused_memory()
 
     def _copy(self, destination: TorchArray, source: TorchArray) -> None:
         destination.tensor.copy_(source.tensor)

@@ -1,5 +1,5 @@
 add_executable(trt_host build.cpp main.cpp run.cpp session.cpp text.cpp)
-target_link_libraries(trt_host PRIVATE thor_trt_tensorrt_headers ${CMAKE_DL_LIBS})
+target_link_libraries(trt_host PRIVATE thor_trt_tensorrt_headers Threads::Threads ${CMAKE_DL_LIBS})
 if(THOR_TRT_FAKE_GPU)
   target_sources(trt_host PRIVATE device_fake.cpp)
 else()
