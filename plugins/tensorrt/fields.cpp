@@ -18,6 +18,7 @@ constexpr const char* kVersionField = "format_version";
 constexpr const char* kAttributesField = "attributes";
 constexpr const char* kTacticField = "default_tactic";
 constexpr const char* kGrantsField = "workspace_grants";
+constexpr const char* kBuildField = "library_build";
 
 template <class T>
 T read_scalar(const PluginField& field) {
@@ -94,6 +95,7 @@ SavedState read_saved_state(const PluginFieldCollection& fields) {
   const PluginField& grants = saved_field(fields, kGrantsField, Type::kUNKNOWN);
   state.grants.resize(ceil_div(grants.length, sizeof(int64_t)));
   std::memcpy(state.grants.data(), grants.data, grants.length);
+  state.library_build = read_text(saved_field(fields, kBuildField, Type::kCHAR));
   return state;
 }
 
@@ -106,6 +108,8 @@ SavedFields::SavedFields(SavedState state)
           {kTacticField, &state_.default_tactic, Type::kINT32, 1},
           {kGrantsField, state_.grants.data(), Type::kUNKNOWN,
            static_cast<int32_t>(state_.grants.size() * sizeof(int64_t))},
+          {kBuildField, state_.library_build.c_str(), Type::kCHAR,
+           static_cast<int32_t>(state_.library_build.size() + 1)},
       }},
       collection_{static_cast<int32_t>(fields_.size()), fields_.data()} {}
 

@@ -20,6 +20,7 @@ struct SavedState {
   std::string attributes;      // Attributes::to_text.
   int32_t default_tactic = 0;  // What TensorRT's tactic 0 stands for.
   std::vector<int64_t> grants;
+  std::string library_build;  // The kBuildId of the library that sized the workspace.
 };
 
 // Throws Error for fields that are damaged or have another format version.
@@ -36,7 +37,7 @@ class SavedFields {
 
  private:
   SavedState state_;
-  std::array<nvinfer1::PluginField, 4> fields_;
+  std::array<nvinfer1::PluginField, 5> fields_;
   nvinfer1::PluginFieldCollection collection_;
 };
 

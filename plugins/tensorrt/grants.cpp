@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <optional>
 
 #include "core/error.h"
 
@@ -35,7 +34,7 @@ void Grants::add(const std::vector<Tensor>& largest_inputs, int64_t bytes) {
   bytes_by_dimensions_[dimensions_of(largest_inputs)] = bytes;
 }
 
-int64_t Grants::bytes_for(const std::vector<Tensor>& inputs) const {
+std::optional<int64_t> Grants::bytes_for(const std::vector<Tensor>& inputs) const {
   const std::vector<int64_t> actual = dimensions_of(inputs);
   const std::lock_guard lock(mutex_);
   std::optional<int64_t> least;
@@ -45,13 +44,12 @@ int64_t Grants::bytes_for(const std::vector<Tensor>& inputs) const {
       least = std::min(bytes, least.value_or(bytes));
     }
   }
-  require(least.has_value(),
-          "the inputs are outside every profile of this engine; build it again for their size");
-  return *least;
+  return least;
 }
 
 std::vector<int64_t> Grants::to_words() const {
   const std::lock_guard lock(mutex_);
+  if (bytes_by_dimensions_.empty()) return {0, 0};
   std::vector<int64_t> words;
   for (const auto& [largest, bytes] : bytes_by_dimensions_) {
     words.insert(words.end(), {bytes, static_cast<int64_t>(largest.size())});

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "core/tensor.h"
@@ -21,10 +22,10 @@ class Grants {
   void add(const std::vector<Tensor>& largest_inputs, int64_t bytes);
 
   // A plugin is not told its profile, so this is the least grant of those that hold `inputs`.
-  // Throws Error if none does.
-  int64_t bytes_for(const std::vector<Tensor>& inputs) const;
+  std::optional<int64_t> bytes_for(const std::vector<Tensor>& inputs) const;
 
-  // For each grant: its bytes, a count, and that many dimensions of the largest inputs.
+  // For each grant: its bytes, a count, and that many dimensions of the largest inputs. With no
+  // grant it is two zeros, since nothing says that TensorRT stores an empty field.
   std::vector<int64_t> to_words() const;
 
  private:

@@ -24,7 +24,8 @@ class Layer {
   // These three need a GPU, which parsing does not. The first call may check unproven tactics.
   const std::vector<const Tactic*>& offered_tactics();
   const std::string& timing_cache_id();
-  // Records and returns the workspace that serves every offered tactic up to these inputs.
+  // Records and returns the workspace that serves every offered tactic up to these inputs. A layer
+  // from an engine answers as it did in the build.
   int64_t grant_workspace(const std::vector<Tensor>& largest_inputs);
 
   // Tactic 0 is the first that was offered when the engine was built.
@@ -36,10 +37,14 @@ class Layer {
   SavedState save();
 
  private:
+  bool comes_from_engine() const { return saved_default_tactic_ != 0; }
+  void require_same_library() const;
+
   const std::string name_;
   const Node node_;
   const std::string attributes_text_ = node_.attributes().to_text();
   const int32_t saved_default_tactic_ = 0;
+  const std::string library_build_;
   Grants grants_;
 
   std::mutex offer_mutex_;

@@ -117,8 +117,9 @@ size_t Plugin::getWorkspaceSize(const Range* inputs, int32_t input_count, const 
   });
 }
 
+// It has no status. With 0 TensorRT goes on to setTactic(0), which fails for the same reason.
 int32_t Plugin::getNbTactics() noexcept {
-  return guarded<int32_t>(layer_->name(), -1, [&] { return layer_->offered_tactics().size(); });
+  return guarded<int32_t>(layer_->name(), 0, [&] { return layer_->offered_tactics().size(); });
 }
 
 int32_t Plugin::getValidTactics(int32_t* tactics, int32_t count) noexcept {

@@ -107,13 +107,14 @@ def test_tactic_zero_is_the_one_from_build_time(plan):
         host(THOR_TRT_FAKE_CAPABILITY="110").run(plan, [profile(FFN)[2]])
 
 
-def test_timing_cache_id_follows_attributes_and_offer_but_not_shapes(plan):
+def test_timing_cache_id_follows_attributes_offer_and_library_but_not_shapes(plan):
     def cache_id(op, largest=(3, 9, 11), **environment):
         return host(**environment).build(op, [profile(op, largest=largest)]).facts["cache_id"]
 
     assert cache_id(FFN, largest=(4, 9, 11)) == plan.facts["cache_id"]
     assert cache_id(dataclasses.replace(FFN, shards=2)) != plan.facts["cache_id"]
     assert cache_id(FFN, THOR_TRT_TACTICS="-sm90") != plan.facts["cache_id"]
+    assert plan.fields["library_build"].data[:-1].decode() in plan.facts["cache_id"][0][0]
 
 
 def test_absent_attributes_keep_their_defaults(plan):
@@ -186,9 +187,28 @@ def test_library_that_needs_more_than_one_profile_was_granted_refuses():
     assert host().run(plan, [large[2]], profile=1)["launches"] != [["0"]]
 
 
-def test_shape_beyond_every_profile_is_refused(plan):
-    with pytest.raises(Refused, match="outside every profile"):
-        host().run(plan, [input_shapes(FFN, (3, 9, 12))])
+@pytest.mark.parametrize("sized", [0, 1])
+def test_plugin_saved_before_its_profile_was_sized_runs_on_the_same_library_alone(sized):
+    small, large = profile(FFN), profile(FFN, largest=(9, 9, 11))
+    plan = host().build(FFN, [small, large], save_after=sized)
+    assert host().run(plan, [large[2]], profile=1)["launches"] != [["0"]]
+    plan.fields["library_build"] = Field.of("library_build", "another")
+    with pytest.raises(Refused, match="another build of the library"):
+        host().run(plan, [large[2]], profile=1)
+
+
+def test_another_build_of_the_library_runs_what_the_recorded_workspace_allows(plan):
+    plan.fields["library_build"] = Field.of("library_build", "another")
+    assert host().run(plan, [profile(FFN)[2]])["launches"] != [["0"]]
+
+
+def test_workspace_asked_for_at_run_time_is_the_engines_and_needs_no_verdict(tmp_path):
+    def thor(cache):
+        return host(THOR_TRT_FAKE_CAPABILITY="110", THOR_TRT_CACHE_DIR=str(tmp_path / cache))
+
+    plan = thor("builder").build(FFN, [profile(FFN)])
+    facts = thor("empty").run(plan, [profile(FFN)[0]], ask_workspace=True)
+    assert facts["workspace"] == [[str(plan.choices[0][1])]]
 
 
 def test_unknown_tactic_is_refused(plan):

@@ -1,4 +1,5 @@
-// The device memory of one enqueue. It starts as junk, as in TensorRT's timing runs.
+// The device memory of one enqueue. It starts as junk, as in TensorRT's timing runs. TensorRT
+// promises no alignment inside an engine, so it has only the least that the plugins accept.
 #pragma once
 
 #include <random>
@@ -37,7 +38,10 @@ class Bindings {
   void* junk(size_t bytes) {
     std::vector<char> noise(bytes);
     for (char& byte : noise) byte = static_cast<char>(random_() >> 8);
-    void* memory = owned_.emplace_back(allocate(bytes)).get();
+    if (bytes == 0) return nullptr;  // As TensorRT may pass an empty tensor.
+    constexpr size_t kOffset = 16;
+    void* memory =
+        static_cast<char*>(owned_.emplace_back(allocate(kOffset + bytes)).get()) + kOffset;
     upload(memory, noise);
     return memory;
   }

@@ -1,5 +1,6 @@
-// The parser's and the builder's calls. Job lines: "seed N", "field ...", "profile MIN OPT MAX".
-// NVIDIA fixes only part of their order, so the seed shuffles and repeats the rest.
+// The parser's and the builder's calls. Job lines: "seed N", "field ...", "profile MIN OPT MAX",
+// and "save_after N" to store the fields when only N profiles are built. NVIDIA fixes only part of
+// the calls' order, so the seed shuffles and repeats the rest.
 #include <chrono>
 #include <iostream>
 #include <sstream>
@@ -135,10 +136,12 @@ void build_profile(const Session& session, IPluginV3& plugin, const Tensors* inp
 
 void build(const Session& session, std::istream& job) {
   unsigned seed = 0;
+  size_t save_after = SIZE_MAX;
   std::vector<Field> attributes;
   std::vector<Tensors> inputs;
   for (std::string word; job >> word;) {
     if (word == "seed") job >> seed;
+    if (word == "save_after") job >> save_after;
     if (word == "field") attributes.push_back(read_field(job));
     for (size_t i = 0; word == "profile" && i < kPointsPerProfile; ++i) {
       inputs.push_back(read_tensors(job));
@@ -158,12 +161,16 @@ void build(const Session& session, std::istream& job) {
   expect(cache_id != nullptr, "getTimingCacheID");
   std::cout << "cache_id " << cache_id << '\n';
 
+  const auto save = [&] { return copy_fields(runtime_of(*kept).getFieldsToSerialize()); };
+  std::vector<Field> saved;
   for (size_t first = 0; first < inputs.size(); first += kPointsPerProfile) {
+    if (first / kPointsPerProfile == save_after) saved = save();
     PluginPointer worker = session.adopt(kept->clone(), "clone");
     build_profile(session, *worker, &inputs[first], &outputs[first], random);
     if (seed % 2) kept = std::move(worker);  // Or else the one that is saved was never configured.
   }
-  for (const Field& field : copy_fields(runtime_of(*kept).getFieldsToSerialize())) {
+  for (const Field& field : saved.empty() ? save() : saved) {
+    expect(field.length > 0, "storing an empty field");
     write_field(std::cout << "field ", field);
     std::cout << '\n';
   }
