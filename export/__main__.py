@@ -96,12 +96,7 @@ def _export_wan(args: argparse.Namespace) -> int:
     refuse_max_context(args.max_context)
     if not args.model:
         choice = f"--precision {options.precision}" if options.plugins else "--no-plugins"
-        print(
-            "No --model was given, so this is a built-in miniature of Wan2.2 with random weights.\n"
-            "For the real model:\n"
-            f"  python -m export wan22 --model {wan_options.EXAMPLE_MODEL} {choice}",
-            flush=True,
-        )
+        _announce_miniature("Wan2.2", f"wan22 --model {wan_options.EXAMPLE_MODEL} {choice}")
     from export.wan import command
 
     command.run(args, options)
@@ -111,19 +106,22 @@ def _export_wan(args: argparse.Namespace) -> int:
 def _export_qwen(args: argparse.Namespace) -> int:
     options = qwen_options.resolve_options(args)
     if args.model is None:
-        choice = f"--precision {options.precision}" + (
-            f" --dense {args.dense}" if args.dense else ""
-        )
-        print(
-            "No --model was given, so this is a built-in miniature of Qwen3-Next with random "
-            "weights.\nFor the real model:\n"
-            f"  python -m export qwen3-next --model {qwen_options.EXAMPLE_MODEL} {choice}",
-            flush=True,
+        choice = f"--precision {options.precision}" + f" --dense {args.dense}" * bool(args.dense)
+        _announce_miniature(
+            "Qwen3-Next", f"qwen3-next --model {qwen_options.EXAMPLE_MODEL} {choice}"
         )
     from export.qwen import command
 
     command.run(args)
     return 0
+
+
+def _announce_miniature(model: str, real_options: str) -> None:
+    print(
+        f"No --model was given, so this is a built-in miniature of {model} with random weights.\n"
+        f"For the real model:\n  python -m export {real_options}",
+        flush=True,
+    )
 
 
 def _verify(args: argparse.Namespace) -> int:

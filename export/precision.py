@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -107,17 +108,20 @@ def count_routes(layers: Mapping[str, Layer], weights: Weights) -> Counter[str]:
     return routes
 
 
-def check_holds_nvfp4(*models: Weights) -> None:
-    if not any(storage_of(x, key).weight_format == "nvfp4" for x in models for key in x.shapes):
-        raise Error(
-            "--nvfp4-convention says how to read NVFP4, and this checkpoint holds none. "
-            "Leave it out."
-        )
-
-
-def check_scale_search(layers: Iterable[Layer]) -> None:
-    if not any(layer.weight_format == "nvfp4" and layer.rounded for layer in layers):
+def check_rounding_options(
+    args: argparse.Namespace, layers: Iterable[Layer], models: Iterable[Weights]
+) -> None:
+    """Refuses those that would have no effect."""
+    if args.scale_search and not any(x.weight_format == "nvfp4" and x.rounded for x in layers):
         raise Error(
             "--scale-search improves rounding to NVFP4, and this export rounds no layer to NVFP4. "
             "Use it with --precision nvfp4 and an unquantised checkpoint, or leave it out."
+        )
+    stored = (
+        storage_of(weights, key).weight_format for weights in models for key in weights.shapes
+    )
+    if args.nvfp4_convention and "nvfp4" not in stored:
+        raise Error(
+            "--nvfp4-convention says how to read NVFP4, and this checkpoint holds none. "
+            "Leave it out."
         )

@@ -19,7 +19,12 @@ PYTHON_BANS = {
     "engines": (OUR_PACKAGES - {"engines", "thor_trt"}) | HEAVY,
 }
 # The export command takes the options of `engines build` and goes on to build.
-MAY_USE_ENGINES = {"export/__main__.py", "export/wan/command.py", "export/qwen/command.py"}
+MAY_USE_ENGINES = {
+    "export/__main__.py",
+    "export/wan/command.py",
+    "export/qwen/command.py",
+    "export/finishing.py",
+}
 
 CPP_MAY_USE = {
     "core": {"core", "include", "CUDA"},

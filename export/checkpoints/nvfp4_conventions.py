@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from export.checkpoints.stored_tensor import Nvfp4Layout, StoredTensor
+from export.checkpoints.nvfp4_matrix import Nvfp4Layout, Nvfp4Matrix
 from export.checkpoints.tensor_files import TensorFiles
 from thor_trt import formats
 from thor_trt.errors import Error
@@ -27,7 +27,7 @@ _ORDERS = {False: "row-major", True: "swizzled"}
 
 
 def detect_convention(
-    files: TensorFiles, tensors: Sequence[StoredTensor], config: Mapping[str, Any]
+    files: TensorFiles, tensors: Sequence[Nvfp4Matrix], config: Mapping[str, Any]
 ) -> tuple[str, str]:
     """The convention of the NVFP4 `tensors`, and why. `config` is any `quantization_config`."""
     ask = f"Name its writer with --nvfp4-convention: {', '.join(CONVENTIONS)}."
@@ -52,7 +52,7 @@ def detect_convention(
     return name, reason + seen
 
 
-def _claim(tensor: StoredTensor, by_modelopt: bool, marked: bool) -> tuple[str | None, str]:
+def _claim(tensor: Nvfp4Matrix, by_modelopt: bool, marked: bool) -> tuple[str | None, str]:
     if tensor.key.endswith("weight_packed"):
         return "compressed-tensors", "it has weight_packed"
     if "weight_scale_2" not in tensor.parts:
@@ -66,7 +66,7 @@ def _claim(tensor: StoredTensor, by_modelopt: bool, marked: bool) -> tuple[str |
     return None, "it has weight_scale_2 and no writer's mark"
 
 
-def _look_swizzled(files: TensorFiles, tensors: Sequence[StoredTensor]) -> bool | None:
+def _look_swizzled(files: TensorFiles, tensors: Sequence[Nvfp4Matrix]) -> bool | None:
     """A large scale means an outlier in the block, and so small codes for its other weights.
 
     That correlation vanishes when the scales are read in the wrong order. None: it is unclear.

@@ -7,9 +7,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from export.checkpoints.fp8_matrix import Fp8Matrix
 from export.checkpoints.nvfp4_conventions import CONVENTIONS, detect_convention
-from export.checkpoints.stored_tensor import Nvfp4Layout, Storage, StoredTensor
-from export.checkpoints.tensor_files import TensorFiles
+from export.checkpoints.nvfp4_matrix import Nvfp4Matrix
+from export.checkpoints.stored_tensor import ScaledMatrix, Storage, StoredTensor
+from export.checkpoints.tensor_files import FP8_TYPES, TensorFiles
 from export.messages import abridge
 from export.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
@@ -42,6 +44,17 @@ def storage_of(weights: Weights, key: str) -> Storage:
     return weights.storage(key) if isinstance(weights, QuantisedWeights) else Storage()
 
 
+def _describe(files: TensorFiles, key: str) -> StoredTensor:
+    """By its type and its scales alone. Writers' lists of what they left out are unreliable."""
+    entry = files.entries[key]
+    if len(entry.shape) == 2 and key.endswith((".weight", ".weight_packed")):
+        if entry.dtype == "U8":
+            return Nvfp4Matrix(files, key)
+        if entry.dtype in FP8_TYPES:
+            return Fp8Matrix(files, key)
+    return StoredTensor(files, key)
+
+
 class StoredWeights:
     """`rename` gives the model's name for a stored key, or None to skip it."""
 
@@ -52,7 +65,7 @@ class StoredWeights:
         self.why_convention = "--nvfp4-convention says so"
         names = {key: rename(key) for key in files.entries if not key.endswith(_MARKERS)}
         self.skipped = [key for key, name in names.items() if name is None]
-        stored = {key: StoredTensor(files, key) for key, name in names.items() if name}
+        stored = {key: _describe(files, key) for key, name in names.items() if name}
         scales = {key for tensor in stored.values() for key in tensor.parts.values()}
         self._tensors: dict[str, StoredTensor] = {}
         for key in sorted(stored.keys() - scales):
@@ -83,8 +96,8 @@ class StoredWeights:
                 "leaving them out would change the model. Use a supported model with the config "
                 "that came with it, and give any LoRA as a file of its own."
             )
-        fp8 = self._of_format("fp8")
-        if 0 < len(bare := [tensor.key for tensor in fp8 if tensor.lacks_scale]) < len(fp8):
+        fp8 = [tensor for tensor in self._tensors.values() if isinstance(tensor, Fp8Matrix)]
+        if 0 < len(bare := [tensor.key for tensor in fp8 if not tensor.scale_name]) < len(fp8):
             raise Error(
                 f"{self.files.where} lacks the scale of {abridge(bare)}, though its other FP8 "
                 "matrices have one. Download it again."
@@ -97,7 +110,8 @@ class StoredWeights:
     def open(self) -> None:
         """Fetches the files, and settles how to read them."""
         self.files.fetch()
-        if not (nvfp4 := self._of_format("nvfp4")):
+        nvfp4 = [tensor for tensor in self._tensors.values() if isinstance(tensor, Nvfp4Matrix)]
+        if not nvfp4:
             self.convention = None
         elif self.convention is None:
             found = detect_convention(self.files, nvfp4, self.quantization_config)
@@ -105,23 +119,24 @@ class StoredWeights:
 
     def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
         """BF16, FP16 and FP32 come as they are, and all else in FP32."""
-        return self._tensors[key].values(self._layout(key), rows)
+        return self._ready(key).values(rows)
 
     def storage(self, key: str) -> Storage:
         return self._tensors[key].storage
 
     def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
-        return self._tensors[key].quantised(self._layout(key), rows)
+        matrix = self._ready(key)
+        assert isinstance(matrix, ScaledMatrix)
+        return matrix.quantised(rows)
 
     def input_bound(self, key: str) -> float | None:
-        return self._tensors[key].input_bound()
+        tensor = self._tensors[key]
+        return tensor.input_bound() if isinstance(tensor, ScaledMatrix) else None
 
-    def _layout(self, key: str) -> Nvfp4Layout | None:
-        if self.storage(key).weight_format != "nvfp4":
-            return None
-        if self.convention is None:
-            self.open()
-        return CONVENTIONS[str(self.convention)]
-
-    def _of_format(self, weight_format: str) -> list[StoredTensor]:
-        return [t for t in self._tensors.values() if t.storage.weight_format == weight_format]
+    def _ready(self, key: str) -> StoredTensor:
+        tensor = self._tensors[key]
+        if isinstance(tensor, Nvfp4Matrix):
+            if self.convention is None:
+                self.open()
+            tensor.layout = CONVENTIONS[str(self.convention)]
+        return tensor

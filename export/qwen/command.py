@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import shlex
 from pathlib import Path
 
-from engines import cli as engines
 from engines.profiles import qwen_profiles
 from export.destination import check_destination, staged
 from export.error_report import write_report
-from export.precision import Layer, check_holds_nvfp4, check_scale_search
+from export.finishing import build_or_advise, seal
+from export.precision import Layer, check_rounding_options
 from export.progress import announce_needs, write_with_bar
 from export.qwen import notices
-from export.qwen.config import EMBEDDING, HEAD, Config
-from export.qwen.costs import costs
+from export.qwen.config import EMBEDDING, HEAD
+from export.qwen.costs import costs, memory_bytes
 from export.qwen.derived import DerivedWeights
 from export.qwen.options import Options, resolve_options
 from export.qwen.precision import calibrate, choose_layers, own_precision
 from export.qwen.source import Source, open_source
 from export.rounding import Rounding
-from thor_trt.bundle import FORMAT_VERSION, Manifest, write_manifest
 from thor_trt.runtime.context import MODEL, PART
 
 _GRAPH_BYTES_PER_LAYER = 1 << 16  # Nodes, global scales and padding. It is generous.
@@ -37,13 +34,13 @@ def run(args: argparse.Namespace) -> None:
     qwen_profiles(limits, {}, args.size, args.frames, args.max_context)  # Refuses bad values now.
     options = resolve_options(args, own_precision(source.weights))
     layers = choose_layers(source.weights, options)
-    _check_options(source, options, layers)
+    check_rounding_options(args, layers.values(), [source.weights])
 
     download, cost = source.download_bytes(), costs(config, options, layers)
     disk = cost.stored + _GRAPH_BYTES_PER_LAYER * len(config.layers)
     disk += _BYTES_PER_MATRIX * len(layers) + sum(map(len, source.text_files.values()))
     print(*notices.about_source(source, options, layers), *notices.about_costs(cost), sep="\n")
-    announce_needs(out, download, disk, _memory_bytes(config))
+    announce_needs(out, download, disk, memory_bytes(config))
     if args.dry_run and download:
         return
 
@@ -56,29 +53,8 @@ def run(args: argparse.Namespace) -> None:
 
     with staged(out) as folder:
         _write_bundle(folder, source, options, layers)
-    print(f"Wrote {out}.")
-    if not args.no_build and engines.can_build():
-        engines.build_from_args(out, args)
-    else:
-        model = ["--model", args.model] if source.origin["kind"] == "folder" else []
-        print("To compare it with transformers:")
-        print(f"  {shlex.join(['python', '-m', 'export', 'verify', str(out), *model])}")
-        print(f"To build its engine, on Thor:\n  {engines.build_command(out, args)}")
-
-
-def _memory_bytes(config: Config) -> int:
-    """The largest matrix in FP32 with its codes or a layer's block scales."""
-    rows = max(
-        config.vocabulary // 16, config.mlp_width, config.experts * config.expert_width // 16
-    )
-    return 6 * rows * config.width
-
-
-def _check_options(source: Source, options: Options, layers: dict[str, Layer]) -> None:
-    if options.scale_search:
-        check_scale_search(layers.values())
-    if options.nvfp4_convention:
-        check_holds_nvfp4(source.weights)
+    is_local = source.origin["kind"] == "folder"
+    build_or_advise(args, "transformers", ["--model", args.model] if is_local else [])
 
 
 def _layer_errors(rounding: Rounding, weights: DerivedWeights) -> dict[str, float]:
@@ -103,13 +79,5 @@ def _write_bundle(folder: Path, source: Source, options: Options, layers: dict[s
         print(summary)
     for name, content in source.text_files.items():
         (folder / name).write_bytes(content)
-    manifest = Manifest(
-        format_version=FORMAT_VERSION,
-        model=MODEL,
-        source=source.origin,
-        options=dataclasses.asdict(options),
-        config={"max_positions": source.config.max_positions} | source.generation.for_manifest(),
-        parts={PART: files},
-        files={path.name: path.stat().st_size for path in sorted(folder.iterdir())},
-    )
-    write_manifest(folder, manifest)
+    config = {"max_positions": source.config.max_positions} | source.generation.for_manifest()
+    seal(folder, MODEL, source.origin, options, config, {PART: files})

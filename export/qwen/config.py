@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from export.checkpoints.config_values import check_fixed, count, positive
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 from thor_trt.errors import Error
@@ -43,6 +44,7 @@ _FIXED = {
     "use_sliding_window": False,
 }
 _FIXED_ROPE = {"rope_type": "default", "partial_rotary_factor": ROTARY_WIDTH / GATED_HEAD_WIDTH}
+_DEFAULTS = {"full_attention_interval": 4, "decoder_sparse_step": 1}
 _MIXERS = ("linear_attention", "full_attention")
 _MAX_LAYERS = _MAX_EXPERTS = 1024  # So that a damaged config fails at once.
 _SUPPORTED = "Use a Qwen3-Next or Qwen3.5 checkpoint in transformers' layout."
@@ -94,13 +96,13 @@ class Config:
 def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     """From the content of a `config.json`, in the spelling of transformers 4 or 5."""
     nested = stored.get("text_config")
-    text = {**stored, **nested} if isinstance(nested, dict) else stored
+    text = {**_DEFAULTS, **stored, **(nested if isinstance(nested, dict) else {})}
     family = text.get("model_type")
     if family in ("qwen3_5", "qwen3_5_moe"):
         family += "_text"
     if family not in (NEXT, DENSE_3_5, MOE_3_5):
         raise Error(f"{where} describes a model of the type {family!r}. {_SUPPORTED}")
-    _check_fixed(text, _FIXED, where)
+    check_fixed(text, _FIXED, where, _SUPPORTED)
     rope = _rope_parameters(text, where)
     layers = _layers(text, family, where)
     keys = dict(_SIZES)
@@ -109,10 +111,10 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     config = Config(
         family,
         layers,
-        epsilon=_positive_real(text, "rms_norm_eps", where),
-        rope_theta=_positive_real(rope, "rope_theta", where),
+        epsilon=positive(text, "rms_norm_eps", where),
+        rope_theta=positive(rope, "rope_theta", where, 1e30),
         tied_head=bool(stored.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-        **{name: _count(text, key, where) for name, key in keys.items()},
+        **{name: count(text, key, where) for name, key in keys.items()},
     )
     if config.heads % config.key_heads or config.delta_value_heads % config.delta_key_heads:
         raise Error(f"{where}: the key heads do not divide the other heads. {_SUPPORTED}")
@@ -124,55 +126,31 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     return config
 
 
-def _check_fixed(stored: Mapping[str, Any], fixed: Mapping[str, Any], where: str) -> None:
-    for key, required in fixed.items():
-        if stored.get(key, required) != required:
-            raise Error(
-                f"{where}: {key} is {stored[key]!r}; only {required!r} is supported. {_SUPPORTED}"
-            )
-
-
-def _count(stored: Mapping[str, Any], key: str, where: str, default: int | None = None) -> int:
-    value = stored.get(key, default)
-    if type(value) is not int or value < 1:
-        raise Error(f"{where}: {key} is {value!r}; it must be a positive integer.")
-    return value
-
-
-def _positive_real(stored: Mapping[str, Any], key: str, where: str) -> float:
-    value = stored.get(key)
-    if not isinstance(value, int | float) or not 0 < value < 1e30:
-        raise Error(f"{where}: {key} is {value!r}; it must be a positive number.")
-    return float(value)
-
-
 def _rope_parameters(text: Mapping[str, Any], where: str) -> dict[str, Any]:
     rope = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(inner := text.get(key) or {}, dict):
             raise Error(f"{where}: {key} is {inner!r}; it must be an object or null.")
         rope |= inner
-    _check_fixed(rope, _FIXED_ROPE | {"type": "default"}, where)
+    check_fixed(rope, _FIXED_ROPE | {"type": "default"}, where, _SUPPORTED)
     return rope
 
 
 def _layers(text: Mapping[str, Any], family: str, where: str) -> tuple[Layer, ...]:
-    count = _count(text, "num_hidden_layers", where)
-    if count > _MAX_LAYERS:
-        raise Error(f"{where}: num_hidden_layers is {count}; the limit is {_MAX_LAYERS}.")
+    depth = count(text, "num_hidden_layers", where, _MAX_LAYERS)
     if (mixers := text.get("layer_types")) is None:
-        interval = _count(text, "full_attention_interval", where, 4)
-        mixers = [_MIXERS[(index + 1) % interval == 0] for index in range(count)]
+        interval = count(text, "full_attention_interval", where)
+        mixers = [_MIXERS[(index + 1) % interval == 0] for index in range(depth)]
     if (
         not isinstance(mixers, list)
-        or len(mixers) != count
+        or len(mixers) != depth
         or any(x not in _MIXERS for x in mixers)
     ):
-        raise Error(f"{where}: layer_types must give {' or '.join(_MIXERS)} for {count} layers.")
-    experts = [family == MOE_3_5] * count
+        raise Error(f"{where}: layer_types must give {' or '.join(_MIXERS)} for {depth} layers.")
+    experts = [family == MOE_3_5] * depth
     if family == NEXT and text.get("num_experts") != 0:
-        step = _count(text, "decoder_sparse_step", where, 1)
+        step = count(text, "decoder_sparse_step", where)
         if not isinstance(dense := text.get("mlp_only_layers") or [], list):
             raise Error(f"{where}: mlp_only_layers is {dense!r}; it must be a list.")
-        experts = [index not in dense and (index + 1) % step == 0 for index in range(count)]
+        experts = [index not in dense and (index + 1) % step == 0 for index in range(depth)]
     return tuple(Layer(x == "full_attention", y) for x, y in zip(mixers, experts, strict=True))

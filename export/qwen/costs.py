@@ -55,3 +55,11 @@ def _bytes(key: str, shape: Shape, options: Options, layers: Mapping[str, Layer]
     layer = layers.get(name) or Layer(options.format_of(name))
     scales = 4 * shape[0] * layer.per_row
     return math.ceil(math.prod(shape) * BYTES_PER_WEIGHT[layer.weight_format]) + scales
+
+
+def memory_bytes(config: Config) -> int:
+    """The largest matrix in FP32 with its codes or a layer's block scales."""
+    rows = max(
+        config.vocabulary // 16, config.mlp_width, config.experts * config.expert_width // 16
+    )
+    return 6 * rows * config.width

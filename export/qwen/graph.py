@@ -17,7 +17,7 @@ from export.qwen.rewrites import RULES
 from export.qwen.rewrites.context import BATCH_AXIS, QwenContext
 from export.qwen.tracing import layer_boundary, trace
 from export.surgery.editing import Shape
-from export.surgery.patterns import Outcome
+from export.surgery.leftovers import require_count
 from export.surgery.tensors import producer
 from export.surgery.weights import export_plan
 from thor_trt.contracts import DOMAIN
@@ -25,7 +25,6 @@ from thor_trt.errors import Error
 from thor_trt.runtime.context import CANDIDATES
 
 _FIX = "This transformers release builds the model in a new way; install the pinned one."
-_SHOWN_MISSES = 3
 
 
 def build_plan(
@@ -58,20 +57,11 @@ def fuse(context: QwenContext) -> None:
         "head": 1,
     }
     for rule in RULES:
-        _require_count(rule.name, rule.apply(context.graph, context), expected[rule.name])
+        require_count(rule.name, rule.apply(context.graph, context), expected[rule.name], _FIX)
     for node in context.graph.nodes:
         embeds = node.op == "Gather" and node.outputs[0].name == layer_boundary(0)
         if node.domain != DOMAIN and not embeds and node.name not in context.standard_nodes:
             raise Error(f"no plugin covers the {node.op} node {node.name}. {_FIX}")
-
-
-def _require_count(rule: str, outcome: Outcome, expected: int) -> None:
-    if outcome.count != expected:
-        misses = sorted(outcome.near_misses, key=lambda miss: -miss.depth)[:_SHOWN_MISSES]
-        raise Error(
-            f"the rule {rule} replaced {outcome.count} regions, not {expected}. The closest "
-            "misses:\n" + "".join(f"  {miss.node}: {miss.reason}\n" for miss in misses) + _FIX
-        )
 
 
 def _free_sizes(graph: gs.Graph) -> None:

@@ -7,13 +7,22 @@ from collections.abc import Iterable, Sequence
 
 import onnx_graphsurgeon as gs
 
-from export.surgery.patterns import Outcome
+from export.surgery.patterns import NearMiss, Outcome
 from export.surgery.tensors import downstream, upstream
 from thor_trt.contracts import DOMAIN
 from thor_trt.errors import Error
 
 _LAYOUT_OPS = ("Reshape", "Transpose")
 _SHOWN = 3
+
+
+def require_count(rule: str, outcome: Outcome, expected: int, fix: str) -> None:
+    if outcome.count != expected:
+        raise Error(
+            f"the rule {rule} replaced {outcome.count} regions, not {expected}. "
+            + _closest(outcome.near_misses)
+            + fix
+        )
 
 
 def require_fused(
@@ -35,11 +44,16 @@ def require_fused(
 
     names = {node.name for node in graph.nodes}
     misses = [miss for outcome in outcomes for miss in outcome.near_misses if miss.node in names]
-    misses.sort(key=lambda miss: -miss.depth)
     work = [node for node in left if node.op not in (*_LAYOUT_OPS, "Cast", "Identity")] or left
     kinds = ", ".join(f"{count} {op}" for op, count in Counter(n.op for n in work).items())
     raise Error(
-        f"the region at {work[0].name} was left unfused ({kinds}). The closest misses:\n"
-        + "".join(f"  {m.rule} at {m.node}: {m.reason}\n" for m in misses[:_SHOWN])
+        f"the region at {work[0].name} was left unfused ({kinds}). "
+        + _closest(misses)
         + "The plugins do not cover this model; --no-plugins exports it with standard ops."
     )
+
+
+def _closest(misses: Iterable[NearMiss]) -> str:
+    closest = sorted(misses, key=lambda miss: -miss.depth)[:_SHOWN]
+    lines = "".join(f"  {miss.rule} at {miss.node}: {miss.reason}\n" for miss in closest)
+    return lines and f"The closest misses:\n{lines}"

@@ -17,6 +17,7 @@ from export.qwen.config import Config
 from export.qwen.options import Options
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
+from export.verify.finding import BF16_MULTIPLE, Finding, conclude, report
 from export.verify.qwen_upstream import run_upstream
 from thor_trt.chat.decoder import Decoder
 from thor_trt.errors import Error
@@ -25,7 +26,7 @@ from thor_trt.runtime.context import MODEL, PART
 from thor_trt.runtime.loading import open_backend
 
 PROMPT_TOKENS, NEW_TOKENS = 70, 16  # The prompt is longer than a chunk of DeltaNet's prefill.
-BF16_MULTIPLE, QUANTISED_MULTIPLE = 2.5, 1.5
+QUANTISED_MULTIPLE = 1.5
 NEAR_TIE = 4  # In standard deviations of the noise that rounding gives a logit.
 
 
@@ -42,7 +43,7 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     # transformers reads our tokens, so that one near tie does not spoil the steps after it.
     exact, rounded = (run_upstream(source, tokens[:-1], rounding) for rounding in (None, layers))
 
-    yardstick = _relative_error(rounded, exact)
+    yardstick = _mean_token_error(rounded, exact)
     # Experts whose codes carry over are exact, as their activations stay in BF16.
     lossy = (x.weight_format != "bf16" for n, x in layers.items() if x.rounded or "expert" not in n)
     multiple = QUANTISED_MULTIPLE if any(lossy) else BF16_MULTIPLE
@@ -51,10 +52,9 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
         "prefill": slice(PROMPT_TOKENS),
         "decode": slice(PROMPT_TOKENS, None),
     }.items():
-        error, limit = _relative_error(ours[rows], exact[rows]), multiple * yardstick
         rule = f"{multiple} times transformers' {yardstick:.3g} when rounded alike"
-        line = f"{phase} logits on {backend}: error {error:.3g}, limit {limit:.3g} ({rule})"
-        verdicts.append(_report(error <= limit, line))
+        finding = Finding(_mean_token_error(ours[rows], exact[rows]), multiple * yardstick, rule)
+        verdicts.append(finding.report(f"{phase} logits on {backend}"))
 
     steps = slice(-NEW_TOKENS, None)
     chosen = exact[steps].gather(1, torch.tensor(tokens[steps])[:, None])[:, 0]
@@ -65,13 +65,8 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
         f"greedy tokens on {backend}: {equal} of {NEW_TOKENS} are transformers', "
         f"{NEW_TOKENS - equal - wrong} are near ties and {wrong} are wrong"
     )
-    verdicts.append(_report(not wrong, line))
-    print(
-        "The bundle matches transformers."
-        if all(verdicts)
-        else "The bundle does not match transformers. It is damaged, or from another checkpoint."
-    )
-    return all(verdicts)
+    verdicts.append(report(not wrong, line))
+    return conclude(verdicts, "transformers")
 
 
 def _generate(graph: Graph, config: Config) -> tuple[list[int], Tensor]:
@@ -94,10 +89,5 @@ def _generate(graph: Graph, config: Config) -> tuple[list[int], Tensor]:
     return tokens, torch.from_numpy(np.stack(logits))
 
 
-def _report(passed: bool, line: str) -> bool:
-    print(f"{'ok  ' if passed else 'FAIL'} {line}", flush=True)
-    return passed
-
-
-def _relative_error(actual: Tensor, exact: Tensor) -> float:
+def _mean_token_error(actual: Tensor, exact: Tensor) -> float:
     return float(((actual - exact).norm(dim=1) / exact.norm(dim=1)).mean())

@@ -18,13 +18,13 @@ from torch import Tensor
 from export.verify import wan_base
 from export.verify.finding import (
     BF16_MULTIPLE,
-    QUANTISED_MULTIPLE,
     Finding,
+    conclude,
     library_device,
     relative_error,
 )
 from export.verify.standard_graph import Fp32Session
-from export.verify.upstream import run_exact, run_rounded
+from export.verify.wan_upstream import run_exact, run_rounded
 from export.wan.base_choice import NO_BASE
 from export.wan.loras import merge_recorded
 from export.wan.names import EXPERTS
@@ -39,6 +39,7 @@ from thor_trt.runtime.onnx_files import read_model
 from thor_trt.runtime.torch_backends import read_weights
 from thor_trt.runtime.wan_transformer import WanTransformer
 
+QUANTISED_MULTIPLE = 1.25
 ONNXRUNTIME_LIMIT = 1e-4
 
 _LATENT_PICTURE = [2, 3]  # The rows and columns at which the VAE is compared.
@@ -104,20 +105,7 @@ def verify(
             for name, finding in wan_base.findings(backend, manifest, bundle, rest, picture):
                 yield f"{name} on {backend.name}", finding
 
-    passed = True
-    for subject, finding in findings():
-        print(
-            f"{'ok  ' if finding.passed else 'FAIL'} {subject}: "
-            f"error {finding.error:.3g}, limit {finding.limit:.3g} ({finding.rule})",
-            flush=True,
-        )
-        passed &= finding.passed
-    print(
-        "The bundle matches diffusers."
-        if passed
-        else "The bundle does not match diffusers. It is damaged, or from another checkpoint."
-    )
-    return passed
+    return conclude([finding.report(subject) for subject, finding in findings()], "diffusers")
 
 
 def _check_same_model(name: str, path: Path, source: Source) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from export.checkpoints.config_values import check_fixed, count, positive
 from export.wan.config import Config
 from thor_trt.errors import Error
 
@@ -33,8 +34,7 @@ _VAE_FIXED = {
     "scale_factor_temporal": 4,
 }
 _LEVELS_ZOOM = 8
-_MAX_LAYERS = 256  # Only so that a damaged config fails at once.
-_MAX_SIZE = 2**24
+_MAX_LAYERS = 256
 _FIX = "Use the config that came with Wan's weights."
 
 
@@ -42,9 +42,7 @@ def parse_text_config(stored: Mapping[str, Any], where: str) -> Config:
     """Arguments for transformers' `UMT5Config`."""
     config = _known(stored, _TEXT_SIZES | {"layer_norm_epsilon": 1e-6}, _TEXT_FIXED, where)
     _check_sizes(config, _TEXT_SIZES, where)
-    epsilon = config["layer_norm_epsilon"]
-    if type(epsilon) is not float or not 0 < epsilon < 1:
-        raise Error(f"{where}: layer_norm_epsilon is {epsilon!r}, not between 0 and 1. {_FIX}")
+    positive(config, "layer_norm_epsilon", where)
     near = config["relative_attention_num_buckets"] // 4
     if not 0 < near < config["relative_attention_max_distance"]:
         raise Error(f"{where}: relative_attention_num_buckets does not suit its distance. {_FIX}")
@@ -69,11 +67,11 @@ def parse_vae_config(stored: Mapping[str, Any], where: str) -> Config:
             raise Error(f"{where}: {key} is {given!r}, but patch_size implies {value}. {_FIX}")
         config[key] = value
     for key, least in {"latents_mean": -math.inf, "latents_std": 0}.items():
-        values, count = config[key], config["z_dim"]
+        values, channels = config[key], config["z_dim"]
         numbers = isinstance(values, list) and all(type(x) in (int, float) for x in values)
-        if not numbers or len(values) != count or not all(least < x < math.inf for x in values):
+        if not numbers or len(values) != channels or not all(least < x < math.inf for x in values):
             kind = "positive" if least == 0 else "finite"
-            raise Error(f"{where}: {key} must list {count} {kind} numbers. {_FIX}")
+            raise Error(f"{where}: {key} must list {channels} {kind} numbers. {_FIX}")
     del config["_class_name"]
     return config
 
@@ -81,14 +79,12 @@ def parse_vae_config(stored: Mapping[str, Any], where: str) -> Config:
 def _known(
     stored: Mapping[str, Any], defaults: Mapping[str, Any], fixed: Mapping[str, Any], where: str
 ) -> Config:
-    for key, required in fixed.items():
-        if (value := stored.get(key, required)) != required:
-            raise Error(f"{where}: {key} is {value!r}; only {required!r} is supported. {_FIX}")
+    check_fixed(stored, fixed, where, _FIX)
     return {key: stored.get(key, default) for key, default in defaults.items()} | dict(fixed)
 
 
 def _check_sizes(config: Config, keys: Iterable[str], where: str) -> None:
     for key in keys:
-        limit = _MAX_LAYERS if key in ("num_layers", "num_res_blocks", "num_heads") else _MAX_SIZE
-        if type(config[key]) is not int or not 0 < config[key] <= limit:
-            raise Error(f"{where}: {key} is {config[key]!r}, not from 1 to {limit}. {_FIX}")
+        count(config, key, where)
+        if key in ("num_layers", "num_res_blocks", "num_heads"):
+            count(config, key, where, _MAX_LAYERS)

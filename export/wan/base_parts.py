@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,8 @@ from onnx import ModelProto
 from torch import Tensor
 
 from export.checkpoints.weights import Weights
-from export.graph_builder import BF16
 from export.plan import Plan
 from export.wan.source import Source
-from export.writer import ALIGNMENT
 from thor_trt.bundle import TOKENIZER_NAME, WanPipelineConfig
 from thor_trt.contracts import Shape
 
@@ -25,7 +22,6 @@ _DEFAULT_VIDEOS = {
     "ti2v": ([1280, 704], 121, 24),
     "miniature": ([96, 64], 9, 16),  # A matter of seconds on a CPU.
 }
-_POINTER_BYTES = 128  # What an initializer needs to find its data. It is generous.
 
 
 @dataclass(frozen=True)
@@ -46,18 +42,6 @@ def base_plans(source: Source, plugins: bool) -> dict[str, tuple[Plan, Selection
         name: (graph.plan(), Selection(model.weights, graph.shapes))
         for name, (graph, model) in graphs.items()
     }
-
-
-def base_bytes(source: Source, plugins: bool) -> int:
-    """A close upper bound."""
-    total = len(source.base.tokenizer) if source.base else 0
-    for plan, _ in base_plans(source, plugins).values():
-        total += plan.model.ByteSize()
-        for tensor in plan.model.graph.initializer:
-            if not tensor.raw_data:
-                size = math.prod(tensor.dims) * (2 if tensor.data_type == BF16 else 4)
-                total += size + ALIGNMENT + _POINTER_BYTES
-    return total
 
 
 def vae_inputs(model: ModelProto, rows: int, columns: int) -> dict[str, Shape]:

@@ -5,28 +5,27 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import itertools
-import math
-import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from engines import cli as engines
 from engines.graph import check_volumes, declared_inputs
 from engines.profiles import wan_profiles
 from export.destination import check_destination, staged
 from export.error_report import write_report
+from export.finishing import build_or_advise, seal, will_build
 from export.plan import Plan
-from export.precision import BYTES_PER_WEIGHT, Layer, check_holds_nvfp4, check_scale_search
+from export.precision import Layer, check_rounding_options
 from export.progress import announce_needs, write_with_bar
 from export.rounding import Rounding
 from export.wan import loras, notices
 from export.wan.base_parts import (
-    base_bytes,
     base_plans,
     pipeline_config,
     vae_inputs,
     write_tokenizer,
 )
+from export.wan.costs import bundle_bytes, memory_bytes
 from export.wan.limits import check_kernel_limits, check_text_kernel_limits
 from export.wan.opening import open_source
 from export.wan.options import Options, follow_checkpoint
@@ -34,11 +33,8 @@ from export.wan.part import Part
 from export.wan.precision import calibrate, choose_layers, own_precision
 from export.wan.source import Source
 from export.wan.text_graph import TEXT_TOKENS
-from thor_trt.bundle import FORMAT_VERSION, TEXT_ENCODER, Manifest, write_manifest
+from thor_trt.bundle import TEXT_ENCODER
 from thor_trt.presets import PRESETS
-
-_GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
-_GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.
 
 Layers = dict[str, Layer]
 
@@ -60,9 +56,8 @@ def run(args: argparse.Namespace, options: Options) -> None:
         lines += notices.about_part(name, part, layers[name], options)
     print(*lines, sep="\n")
     download = source.download_bytes()
-    announce_needs(out, download, bundle_bytes(source, options), _memory_bytes(source))
-    builds = not args.no_build and engines.can_build()
-    if args.size or args.frames or builds:
+    announce_needs(out, download, bundle_bytes(source, options), memory_bytes(source))
+    if args.size or args.frames or will_build(args):
         _check_volumes(source, options, args)
     if args.dry_run and download:
         return
@@ -81,45 +76,18 @@ def run(args: argparse.Namespace, options: Options) -> None:
         source.origin["loras"] = loras.records(requests)
     with staged(out) as folder:
         _write_bundle(folder, source, options, layers)
-    print(f"Wrote {out}.")
-    if builds:
-        engines.build_from_args(out, args)
-    else:
-        words = ["python", "-m", "export", "verify", str(out)]
-        for model in args.model if source.origin["kind"] != "hub" else ():
-            words += ["--model", model]
-        if source.origin.get("base", {}).get("kind") == "folder":
-            words += ["--base", args.base or source.origin["base"]["name"]]
-        words += [word for request in requests for word in ("--lora", request.file)]
-        print(f"To compare it with diffusers:\n  {shlex.join(words)}")
-        print(f"To build its engines, on Thor:\n  {engines.build_command(out, args)}")
+    build_or_advise(args, "diffusers", _verify_options(source, requests, args))
 
 
-def bundle_bytes(source: Source, options: Options) -> int:
-    """A close upper bound that needs only the headers, so that it precedes any download."""
-    total = float(base_bytes(source, options.plugins))
-    for part in source.parts.values():
-        total += _GRAPH_BYTES + _GRAPH_BYTES_PER_BLOCK * part.config["num_layers"]
-        layers = choose_layers(part.weights, options)
-        for key, shape in part.weights.shapes.items():
-            if layer := layers.get(key.removesuffix(".weight")):
-                size = BYTES_PER_WEIGHT[layer.weight_format] + 4 * layer.per_row / shape[1]
-            else:
-                fp32 = "time_embedder" in key or ("time_proj" in key and options.plugins)
-                size = 4 if fp32 or len(shape) != 2 else 2
-            total += math.prod(shape) * size
-    return math.ceil(total)
-
-
-def _memory_bytes(source: Source) -> int:
-    """The largest block matrix in FP32 with its codes and a LoRA's copies."""
-    largest = max(
-        math.prod(shape)
-        for part in source.parts.values()
-        for key, shape in part.weights.shapes.items()
-        if key.startswith("blocks.")
-    )
-    return largest * (22 if source.lora_files else 6)
+def _verify_options(
+    source: Source, requests: Iterable[loras.Request], args: argparse.Namespace
+) -> list[str]:
+    words = []
+    for model in args.model if source.origin["kind"] != "hub" else ():
+        words += ["--model", model]
+    if source.origin.get("base", {}).get("kind") == "folder":
+        words += ["--base", args.base or source.origin["base"]["name"]]
+    return words + [word for request in requests for word in ("--lora", request.file)]
 
 
 def _check_options(
@@ -131,10 +99,8 @@ def _check_options(
         if source.base:
             check_text_kernel_limits(source.base.text_encoder.config)
     wan_profiles(_runtime_config(source, options), {}, args.size, args.frames)  # Refuses bad ones.
-    if options.scale_search:
-        check_scale_search(layer for part in layers.values() for layer in part.values())
-    if options.nvfp4_convention:
-        check_holds_nvfp4(*(part.weights for part in source.parts.values()))
+    every_layer = [layer for part in layers.values() for layer in part.values()]
+    check_rounding_options(args, every_layer, [part.weights for part in source.parts.values()])
 
 
 def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:
@@ -196,13 +162,5 @@ def _write_bundle(
         errors[name] = {key.removesuffix(".weight"): x for key, x in rounding.errors.items()}
     if summary := write_report(folder, formats, errors):
         print(summary)
-    manifest = Manifest(
-        format_version=FORMAT_VERSION,
-        model="wan22",
-        source=source.origin,
-        options=dataclasses.asdict(options),
-        config=_runtime_config(source, options),
-        parts=parts | base_parts,
-        files={path.name: path.stat().st_size for path in sorted(folder.iterdir())},
-    )
-    write_manifest(folder, manifest)
+    config = _runtime_config(source, options)
+    seal(folder, "wan22", source.origin, options, config, parts | base_parts)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from export.checkpoints.config_values import check_fixed, count, positive
 from thor_trt.contracts import HEAD_WIDTH, Shape
 from thor_trt.errors import Error
 
@@ -46,7 +47,7 @@ _ORIGINAL_NAMES = {
 }
 _ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
 
-_MAX_LAYERS = 1024  # Only so that a damaged config fails at once.
+_MAX_LAYERS = 1024
 _TI2V_CHANNELS = 48
 SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
 
@@ -62,30 +63,22 @@ def parse_config(stored: Config, where: str) -> Config:
             f"{where} sets {', '.join(unknown)}, which this release does not know and which may "
             f"change the model. {SUPPORTED}"
         )
-    for key, required in _FIXED.items():
-        if config[key] != required:
-            raise Error(
-                f"{where}: {key} is {config[key]!r}; only {required!r} is supported. {SUPPORTED}"
-            )
-        config[key] = required
+    check_fixed(config, _FIXED, where, SUPPORTED)
+    config |= _FIXED  # JSON may spell an equal value differently.
     if config["out_channels"] is None:
         config["out_channels"] = config["in_channels"]
     for key in _SIZES:
-        if type(config[key]) is not int or config[key] < 1:
-            raise Error(f"{where}: {key} is {config[key]!r}; it must be a positive integer.")
-    if config["num_layers"] > _MAX_LAYERS:
-        raise Error(f"{where}: num_layers is {config['num_layers']}; the limit is {_MAX_LAYERS}.")
-    if type(config["eps"]) is not float or not 0 < config["eps"] < 1:
-        raise Error(f"{where}: eps is {config['eps']!r}; it must lie between 0 and 1.")
+        count(config, key, where)
+    count(config, "num_layers", where, _MAX_LAYERS)
+    positive(config, "eps", where)
     return config
 
 
 def from_original(stored: Config, inferred: Config, where: str) -> Config:
     """The original repository's config in diffusers' terms. It leaves out what `inferred` has."""
-    rest = {key: value for key, value in stored.items() if key not in ("_class_name", "model_type")}
-    for key, usual in _ORIGINAL_FIXED.items():
-        if (value := rest.pop(key, usual)) != usual:
-            raise Error(f"{where}: {key} is {value!r}; only {usual!r} is supported. {SUPPORTED}")
+    check_fixed(stored, _ORIGINAL_FIXED, where, SUPPORTED)
+    checked = ("_class_name", "model_type", *_ORIGINAL_FIXED)
+    rest = {key: value for key, value in stored.items() if key not in checked}
     width = rest.pop("dim", None)
     renamed = {_ORIGINAL_NAMES.get(key, key): value for key, value in rest.items()}
     config = parse_config(inferred | renamed, where)

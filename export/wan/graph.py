@@ -10,7 +10,7 @@ from onnx import TensorProto
 from export.lowering import lower
 from export.plan import Plan
 from export.precision import Layer
-from export.surgery.leftovers import require_fused
+from export.surgery.leftovers import require_count, require_fused
 from export.surgery.tensors import downstream, onnx_type
 from export.surgery.weights import Weight, export_plan
 from export.wan.options import Attention, attention_arithmetic
@@ -18,7 +18,8 @@ from export.wan.rewrites import rules, self_attention_rule
 from export.wan.rewrites.context import WanContext
 from export.wan.tracing import CONTEXT, block_boundary, trace
 from thor_trt.contracts import WeightFormat
-from thor_trt.errors import Error
+
+_FIX = "This diffusers release builds Wan in a new way; install the pinned one."
 
 
 def build_plan(
@@ -76,11 +77,7 @@ def fuse(context: WanContext, blocks: int, attention: Attention = "fp8") -> None
         "nvfp4_ffn": nvfp4_ffns,
     }
     for rule, count in expected.items():
-        if outcomes[rule].count != count:
-            raise Error(
-                f"the rule {rule} replaced {outcomes[rule].count} regions, not {count}. "
-                "This diffusers release builds Wan in a new way; install the pinned one."
-            )
+        require_count(rule, outcomes[rule], count, _FIX)
 
 
 def keep_time_in_fp32(context: WanContext) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from engines import cli as engines
 from engines.planning import plan_jobs
-from export import quantise, writer
+from export import quantise, rounding
 from export.__main__ import main
 from export.wan import command, miniature
 from export.wan.opening import open_source
@@ -195,7 +195,7 @@ def test_ctrl_c_while_writing(out, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return quantise.quantise_fp8(matrix)
 
-    monkeypatch.setitem(writer._QUANTISERS, "fp8", interrupt)
+    monkeypatch.setitem(rounding._QUANTISERS, "fp8", interrupt)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
         assert export(out) == 130

@@ -21,7 +21,8 @@ CONFIGS = [
 BASE_WEIGHTS = ["text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors"]
 OPEN_REPOSITORY = """
 import sys
-from export.checkpoints.repository import open_repository, read_json
+from export.checkpoints.repository import open_repository
+from export.checkpoints.text_files import read_json
 from thor_trt import Error
 try:
     read_json(open_repository(sys.argv[1]), sys.argv[2])
@@ -30,7 +31,7 @@ except Error as error:
 """
 REOPEN = """
 import sys
-from export.wan.source import reopen_source
+from export.wan.opening import reopen_source
 from thor_trt.bundle import read_manifest
 origin = read_manifest(sys.argv[1])["source"]
 source = reopen_source(origin)

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 import thor_trt
 from export import quantise
 from export.__main__ import main
-from export.verify.upstream import run_exact
 from export.verify.wan import Case, random_inputs, relative_error
+from export.verify.wan_upstream import run_exact
 from export.wan.opening import open_source
 from tests import exports
 from tests.exporting import writers

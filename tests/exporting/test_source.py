@@ -10,7 +10,9 @@ from diffusers import WanTransformer3DModel
 from safetensors.torch import load_file
 
 from export.wan import config as wan_config
+from export.wan.limits import check_kernel_limits
 from export.wan.opening import open_source, reopen_source
+from export.wan.shapes import tensor_shapes
 from tests import exports
 from tests.exporting.editing import WEIGHTS, copy_checkpoint, edit_json, edit_tensors, shard
 from thor_trt import Error
@@ -88,8 +90,8 @@ def test_our_shapes_are_diffusers_and_within_the_kernel_limits(release):
     config = wan_config.parse_config(RELEASES[release] | {"num_layers": 2}, release)
     with torch.device("meta"):
         tensors = WanTransformer3DModel(**config).state_dict()
-    assert wan_config.tensor_shapes(config) == {key: tensors[key].shape for key in tensors}
-    wan_config.check_kernel_limits(config, "nvfp4", release)
+    assert tensor_shapes(config) == {key: tensors[key].shape for key in tensors}
+    check_kernel_limits(config, "nvfp4", release)
 
 
 def test_our_defaults_are_diffusers():
@@ -132,7 +134,7 @@ def test_a_wrong_config(folder, changes, message):
 )
 def test_sizes_that_the_kernels_refuse(changes, precision, message):
     with pytest.raises(Error, match=f"{message}.*--no-plugins"):
-        wan_config.check_kernel_limits(wan_config.DEFAULTS | changes, precision, "transformer")
+        check_kernel_limits(wan_config.DEFAULTS | changes, precision, "transformer")
 
 
 @pytest.mark.parametrize(

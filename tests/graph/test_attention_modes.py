@@ -8,8 +8,8 @@ import torch
 
 import thor_trt
 from export.__main__ import main
-from export.verify.upstream import run_exact
 from export.verify.wan import Case, random_inputs, relative_error
+from export.verify.wan_upstream import run_exact
 from export.wan import miniature
 from export.wan.opening import open_source
 from export.wan.part import Part

@@ -10,8 +10,8 @@ from export.lowering import violations
 from export.plan import Quantised
 from export.surgery.weights import export_plan
 from export.verify.standard_graph import Fp32Session
-from export.verify.upstream import run_exact
 from export.verify.wan import relative_error
+from export.verify.wan_upstream import run_exact
 from export.wan.graph import build_plan, fuse
 from tests import exports
 from tests.graph import stages

@@ -11,8 +11,8 @@ from diffusers import WanTransformer3DModel
 import thor_trt
 from export.__main__ import main
 from export.verify import verify
-from export.verify.upstream import plainly_rounded, run_exact, run_rounded
 from export.verify.wan import Case, compare, random_inputs, relative_error
+from export.verify.wan_upstream import plainly_rounded, run_exact, run_rounded
 from export.wan import miniature
 from export.wan.opening import open_source
 from export.wan.options import Options

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from export import writer
+from export import rounding
 from export.__main__ import main
 from tests.exporting.editing import snapshot
 from tests.exports import ROOT
@@ -18,10 +18,10 @@ from thor_trt.bundle import read_manifest
 
 KILLED_EXPORT = """
 import signal, sys
-from export import writer
+from export import rounding
 from export.__main__ import main
 
-writer._QUANTISERS["fp8"] = lambda matrix: signal.raise_signal(signal.SIGKILL)
+rounding._QUANTISERS["fp8"] = lambda matrix: signal.raise_signal(signal.SIGKILL)
 main(sys.argv[1:])
 """
 
@@ -51,7 +51,7 @@ def handling(number, handler):
 
 
 def test_ctrl_c(out, monkeypatch):
-    monkeypatch.setitem(writer._QUANTISERS, "fp8", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setitem(rounding._QUANTISERS, "fp8", lambda _: signal.raise_signal(signal.SIGINT))
     with handling(signal.SIGINT, signal.default_int_handler):  # Background jobs ignore it.
         assert main(words(out)) == 130
     assert is_untouched(out) and list(out.parent.iterdir()) == [out]

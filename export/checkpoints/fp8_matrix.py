@@ -1,0 +1,61 @@
+"""A matrix in any writer's FP8: with no scale, or one for each tensor, row or block."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from export.checkpoints.fp8_blocks import FP8_BLOCK, rescale_rows
+from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, INPUT_SCALES, ScaledMatrix, Storage
+from export.checkpoints.tensor_files import TensorFiles
+from export.quantise import QuantisedMatrix
+from thor_trt import formats
+
+_SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.
+_LARGEST_UNSCALED = 240  # Only scaling brings a weight matrix near the top of E4M3.
+
+
+class Fp8Matrix(ScaledMatrix):
+    _code_range = formats.E4M3_MAX
+
+    def __init__(self, files: TensorFiles, key: str) -> None:
+        super().__init__(files, key, (*_SCALES, *INPUT_SCALES, "comfy_quant"))
+        self.scale_name = next((name for name in _SCALES if name in self.parts), None)
+        self._blocks = [-(-size // FP8_BLOCK) for size in self.shape]
+        name, rows = self.scale_name, self.shape[0]
+        shape = self._files.entries[self.parts[name]].shape if name else ()
+        sizes = [size for size in shape if size != 1]
+        per_row = sizes == [rows] and shape[0] == rows
+        if sizes and not per_row and sizes != [size for size in self._blocks if size != 1]:
+            raise self._error(
+                f"has a {name} of shape {list(shape)}. Use FP8 with a scale for each tensor, "
+                f"output channel or {FP8_BLOCK}x{FP8_BLOCK} block."
+            )
+        is_e4m3 = self._files.entries[self.key].dtype == "F8_E4M3"
+        usable = is_e4m3 and (per_row or not sizes)
+        self.storage = Storage("fp8", usable, is_e4m3 and bool(sizes), is_e4m3 and not usable)
+
+    def values(self, rows: slice = slice(None)) -> Tensor:
+        if self.storage.usable:
+            return super().values(rows)
+        values = self._files.read(self.key, rows)
+        if not (name := self.scale_name):
+            return values.float()
+        scales = self._scales(name)
+        if scales.numel() in (1, self.shape[0]):
+            return values.float() * scales.expand(self.shape[0])[rows, None]
+        row_blocks, column_blocks = (torch.arange(size) // FP8_BLOCK for size in self.shape)
+        return values.float() * scales.view(self._blocks)[row_blocks[rows]][:, column_blocks]
+
+    def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
+        codes = self._files.read(self.key, rows).view(torch.uint8)
+        name, top = self.scale_name, (codes & E4M3_NAN).max()
+        if top == E4M3_NAN:
+            raise self._error(f"holds NaN. {DAMAGED}")
+        if not name and formats.decode_e4m3(top) >= _LARGEST_UNSCALED:
+            raise self._error(f"was scaled to fill FP8's range, and its scale is gone. {DAMAGED}")
+        if name and self.storage.in_blocks:
+            return rescale_rows(codes, self._scales(name).view(self._blocks), rows)
+        if name and self.storage.per_row:
+            return QuantisedMatrix(codes.view(torch.int8), 1.0, row_scales=self._scales(name)[rows])
+        return QuantisedMatrix(codes.view(torch.int8), self._scalar(name) if name else 1.0)

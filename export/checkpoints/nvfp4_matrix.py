@@ -1,0 +1,84 @@
+"""A matrix in any writer's NVFP4."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, ScaledMatrix, Storage
+from export.checkpoints.tensor_files import TensorFiles
+from export.quantise import QuantisedMatrix
+from thor_trt import formats
+
+_SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "alpha")
+_PARTS = (*_SCALES, "input_scale", "input_global_scale", "input_absmax", "comfy_quant")
+
+
+@dataclass(frozen=True)
+class Nvfp4Layout:
+    high_nibble_first: bool
+    swizzled: bool
+
+
+class Nvfp4Matrix(ScaledMatrix):
+    _code_range = formats.E2M1_MAX * formats.E4M3_MAX
+    layout: Nvfp4Layout  # Set before the matrix is read. It follows from the whole checkpoint.
+
+    def __init__(self, files: TensorFiles, key: str) -> None:
+        super().__init__(files, key, _PARTS)
+        self.shape = (self.shape[0], 2 * self.shape[1])
+        forms = ({"weight_scale_2"}, {"weight_global_scale"}, {"alpha", "input_global_scale"})
+        if not any(form | {"weight_scale"} <= self.parts.keys() for form in forms):
+            raise self._error(
+                "holds packed bytes, but lacks NVFP4's weight_scale or its global scale "
+                "(weight_scale_2, weight_global_scale or alpha). If it is NVFP4, download it "
+                "again; other 4-bit formats are not supported."
+            )
+        scales = self._files.entries[self.parts["weight_scale"]]
+        fits = self.shape[1] % formats.NVFP4_BLOCK == 0 and any(map(self.may_be, (False, True)))
+        if scales.dtype not in ("F8_E4M3", "U8") or not fits:
+            raise self._error(
+                f"has a weight_scale of {scales.dtype} {list(scales.shape)}, where NVFP4 has E4M3 "
+                f"{list(self._block_scales_shape(False))}. Use an NVFP4, FP8 or BF16 checkpoint."
+            )
+        self.storage = Storage("nvfp4", usable=True)
+
+    def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
+        codes = self._files.read(self.key, rows).view(torch.uint8)
+        if self.layout.high_nibble_first:
+            codes = (codes << 4) | (codes >> 4)
+        if "weight_scale_2" in self.parts:
+            scale = self._scalar("weight_scale_2")
+        elif "weight_global_scale" in self.parts:
+            scale = self._reciprocal("weight_global_scale")
+        else:  # alpha is the product of the weights' and the activations' scales.
+            scale = self._scalar("alpha") / self._reciprocal("input_global_scale")
+        block_scales = self.block_scales(self.layout.swizzled)[rows]
+        return QuantisedMatrix(codes.view(torch.int8), scale, block_scales)
+
+    def block_scales(self, swizzled: bool) -> Tensor:
+        scales = self._files.read(self.parts["weight_scale"]).view(torch.int8)
+        if scales.shape != self._block_scales_shape(swizzled):
+            order = "swizzled" if swizzled else "row-major"
+            raise self._error(
+                f"has block scales of shape {list(scales.shape)}, which cannot be {order}. "
+                "Name its writer with --nvfp4-convention."
+            )
+        if swizzled:
+            scales = formats.unswizzle_scales(scales, *self._block_scales_shape(False))
+        if scales.min() < 0 or scales.max() == E4M3_NAN:
+            raise self._error(f"has a weight_scale that is negative or NaN. {DAMAGED}")
+        return scales.contiguous()
+
+    def may_be(self, swizzled: bool) -> bool:
+        shape = self._files.entries[self.parts["weight_scale"]].shape
+        return shape == self._block_scales_shape(swizzled)
+
+    def _block_scales_shape(self, swizzled: bool) -> tuple[int, int]:
+        rows, columns = self.shape[0], self.shape[1] // formats.NVFP4_BLOCK
+        if swizzled:
+            rows += -rows % formats.SCALE_TILE_ROWS
+            columns += -columns % formats.SCALE_TILE_COLUMNS
+        return rows, columns
