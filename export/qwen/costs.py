@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from export.precision import BYTES_PER_WEIGHT, Layer
 from export.qwen.config import EMBEDDING, HEAD, Config
-from export.qwen.options import Options
+from export.qwen.options import Options, is_routed
 from export.qwen.shapes import tensor_shapes
 from thor_trt.contracts import Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
@@ -35,7 +35,7 @@ def costs(config: Config, options: Options, layers: Mapping[str, Layer] | None =
     shapes = tensor_shapes(config) | {HEAD: (config.vocabulary, config.width)}
     sizes = {key: _bytes(key, shape, options, layers or {}) for key, shape in shapes.items()}
     stored = sum(sizes.values())
-    routed = sum(size for key, size in sizes.items() if ".experts." in key)
+    routed = sum(size for key, size in sizes.items() if is_routed(key))
     attentions = sum(layer.has_attention for layer in config.layers)
     conv_width = (2 * config.delta_key_heads + config.delta_value_heads) * DELTA_HEAD_WIDTH
     state = 4 * config.delta_value_heads * DELTA_HEAD_WIDTH**2 + 2 * (CONV_TAPS - 1) * conv_width

@@ -45,6 +45,11 @@ def may_be_quantised(layer: str) -> bool:
     return layer.rpartition(".")[2] not in (*_KEPT_IN_BF16, "embed_tokens")
 
 
+def is_expert(layer: str) -> bool:
+    """Routed or shared."""
+    return "expert" in layer
+
+
 def is_routed(layer: str) -> bool:
     return ".experts." in layer
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from export.checkpoints.weights import Weights, storage_of
 from export.precision import Layer, Naming, commonest_quantised
 from export.qwen.config import HEAD
-from export.qwen.options import Options, is_routed, may_be_quantised
+from export.qwen.options import Options, is_expert, is_routed, may_be_quantised
 from thor_trt.contracts import WeightFormat
 
 _NAMING = Naming(
@@ -55,6 +55,6 @@ def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:
 
 
 def calibrate(layers: Mapping[str, Layer], weights: Weights) -> dict[str, Layer]:
-    """Adds static activation scales. Experts take none, as their activations stay in BF16."""
-    able = {name: layer for name, layer in layers.items() if "expert" not in name}
+    """Adds static activation scales. `FusedMoe` takes none."""
+    able = {name: layer for name, layer in layers.items() if not is_expert(name)}
     return {**layers, **_NAMING.calibrate(able, weights)}

@@ -7,23 +7,27 @@ itself has when it plainly rounds what the bundle rounds.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from export.precision import Layer
 from export.qwen.config import Config
-from export.qwen.options import Options
+from export.qwen.options import Options, is_expert, is_routed
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
 from export.verify.finding import BF16_MULTIPLE, Finding, conclude, report
 from export.verify.qwen_upstream import run_upstream
 from thor_trt.chat.decoder import Decoder
+from thor_trt.contracts import FusedMoe
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.context import MODEL, PART
 from thor_trt.runtime.loading import open_backend
+from thor_trt.selftest.node import CheckedNode
 
 PROMPT_TOKENS, NEW_TOKENS = 70, 16  # The prompt is longer than a chunk of DeltaNet's prefill.
 QUANTISED_MULTIPLE = 1.5
@@ -41,12 +45,13 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     opened.close(PART)  # On Thor, transformers needs the same memory.
     layers = calibrate(choose_layers(source.weights, options), source.weights)
     # transformers reads our tokens, so that one near tie does not spoil the steps after it.
-    exact, rounded = (run_upstream(source, tokens[:-1], rounding) for rounding in (None, layers))
+    exact = run_upstream(source, tokens[:-1])
+    rounded_inputs = _layers_with_rounded_inputs(layers, backend)
+    rounded = run_upstream(source, tokens[:-1], layers, rounded_inputs)
 
     yardstick = _mean_token_error(rounded, exact)
-    # Experts whose codes carry over are exact, as their activations stay in BF16.
-    lossy = (x.weight_format != "bf16" for n, x in layers.items() if x.rounded or "expert" not in n)
-    multiple = QUANTISED_MULTIPLE if any(lossy) else BF16_MULTIPLE
+    rounds_weights = any(x.rounded and x.weight_format != "bf16" for x in layers.values())
+    multiple = QUANTISED_MULTIPLE if rounded_inputs or rounds_weights else BF16_MULTIPLE
     verdicts = []
     for phase, rows in {
         "prefill": slice(PROMPT_TOKENS),
@@ -67,6 +72,21 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     )
     verdicts.append(report(not wrong, line))
     return conclude(verdicts, "transformers")
+
+
+def _layers_with_rounded_inputs(layers: Mapping[str, Layer], backend: str) -> set[str]:
+    quantised = {name for name, layer in layers.items() if layer.weight_format != "bf16"}
+    routed = set(filter(is_routed, quantised))
+    others = {name for name in quantised if not is_expert(name)}
+    return others | routed if routed and _quantises_experts_inputs(backend) else others
+
+
+def _quantises_experts_inputs(backend: str) -> bool:
+    """Thor's tactic does so in a prefill. The portable one and the definition never do."""
+    return backend != "reference" and any(
+        standing.state in ("offered", "unchecked") and standing.tactic.arithmetic != "bf16"
+        for standing in CheckedNode(FusedMoe()).standings()
+    )
 
 
 def _generate(graph: Graph, config: Config) -> tuple[list[int], Tensor]:

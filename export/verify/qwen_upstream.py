@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +23,15 @@ _ROUNDED_ROWS = 4096  # At a time, which bounds the temporaries.
 
 @torch.no_grad()
 def run_upstream(
-    source: Source, tokens: Sequence[int], rounding: Mapping[str, Layer] | None = None
+    source: Source,
+    tokens: Sequence[int],
+    rounding: Mapping[str, Layer] | None = None,
+    rounded_inputs: Collection[str] = (),
 ) -> Tensor:
-    """Logits [T, vocabulary]: in FP32, or in BF16 with plain rounding to `rounding`'s formats."""
+    """Logits [T, vocabulary]: in FP32, or in BF16 with plain rounding to `rounding`'s formats.
+
+    `rounded_inputs` names those of its layers whose activations are rounded too.
+    """
     model = build_on_meta(source.config)
     model.model.rotary_emb = rotary_module(model)
     dtype = torch.float32 if rounding is None else torch.bfloat16
@@ -63,7 +70,8 @@ def run_upstream(
             module.register_forward_hook(functools.partial(unload, name))
         elif name.endswith(".experts"):
             module.register_forward_pre_hook(functools.partial(load_chosen, name))
-    with plain_functions(model), _Rounding(rounding or {}, names):
+    rounded = {name: x for name, x in (rounding or {}).items() if name in rounded_inputs}
+    with plain_functions(model), _Rounding(rounded, names):
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float()
 
 
@@ -75,7 +83,7 @@ def _assign(model: nn.Module, key: str, value: Tensor) -> nn.Parameter:
 
 
 class _Rounding(TorchFunctionMode):
-    """Rounds the input of each linear layer. As in `FusedMoe`, experts take BF16 activations."""
+    """Rounds the inputs of `layers`."""
 
     def __init__(self, layers: Mapping[str, Layer], names: dict[int, str]) -> None:
         super().__init__()
@@ -87,8 +95,9 @@ class _Rounding(TorchFunctionMode):
         if func is functional.linear:
             x, weight, *rest = args
             key = self._names[id(weight if weight._base is None else weight._base)]
-            layer = self._layers.get(key.removesuffix(".weight"))
-            if layer and layer.weight_format != "bf16" and "expert" not in key:
+            # transformers stacks a layer's routed experts, and they all have one format.
+            name = re.sub(r"\.experts\.\w+$", ".experts.0.gate_proj", key.removesuffix(".weight"))
+            if layer := self._layers.get(name):
                 args = (_rounded(x, layer, layer.input_bound), weight, *rest)
         return func(*args, **kwargs or {})
 

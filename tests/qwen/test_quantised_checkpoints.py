@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from export.qwen.tracing import plain_functions
+from export.verify import qwen as verification
+from tests import host_build
 from tests.exporting import writers
 from tests.exporting.editing import edit_tensors
 from tests.qwen import models
@@ -22,7 +24,7 @@ from tests.qwen.quantised import (
     verify,
     written_by,
 )
-from thor_trt import formats
+from thor_trt import contracts, definitions, formats
 from thor_trt.bundle import read_manifest
 from thor_trt.definitions.matmul import decode_weight
 from thor_trt.runtime.onnx_files import read_model
@@ -207,3 +209,29 @@ def test_kept_layers_the_scale_search_and_the_report(tmp_path, capsys):
     assert layers[expert]["error"] < 0.9 * plain[expert]["error"]
     assert all(0.02 < layers[x]["error"] < 0.03 for x in ("lm_head", f"{DELTA}.in_proj_qkvz"))
     assert verify(tmp_path, model) == 0
+
+
+def test_verify_allows_for_thors_rounding_of_the_experts_inputs(tmp_path, monkeypatch):
+    def as_on_thor(op, inputs, run=definitions.run):
+        return run(op, inputs, "w4a4" if isinstance(op, contracts.FusedMoe) else None)
+
+    folder, out = tmp_path / "model", tmp_path / "out"
+    folder.mkdir()
+    written_by(folder, writers.modelopt, leave_out=("lm_head", "attn"))
+    assert export(out, folder, "--dense", "keep") == 0
+    monkeypatch.setattr(definitions, "run", as_on_thor)
+    assert verify(out, folder) == 1  # It is far from what BF16 activations give.
+    monkeypatch.setattr(verification, "_quantises_experts_inputs", lambda backend: True)
+    assert verify(out, folder) == 0
+
+
+@pytest.mark.parametrize(
+    ("capability", "tactics", "quantises"),
+    [(110, "", True), (110, "portable", False), (90, "", False)],
+)
+def test_verify_asks_the_library_how_experts_round(monkeypatch, capability, tactics, quantises):
+    monkeypatch.setenv("THOR_TRT_LIBRARY_DIR", str(host_build.build()))
+    monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", str(capability))
+    monkeypatch.setenv("THOR_TRT_TACTICS", tactics)
+    assert verification._quantises_experts_inputs("cuda") == quantises
+    assert not verification._quantises_experts_inputs("reference")
