@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,23 +11,14 @@ from engines.cli import add_build_options
 from engines.profiles import refuse_max_context
 from export.qwen import options as qwen_options
 from export.wan import options as wan_options
-from thor_trt.errors import Error
+from thor_trt.command_line import add_backend, add_bundle, exit_status
 
 PAST_TOLERANCE = 1
-USER_MISTAKE = 2
-INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    try:
-        return args.run(args)
-    except (Error, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return USER_MISTAKE
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return INTERRUPTED
+    return exit_status(lambda: args.run(args))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     verify = command(
         "verify", "Compare a bundle with diffusers or transformers; exit with 1 past the tolerance."
     )
-    verify.add_argument("bundle", type=Path, metavar="DIR")
+    add_bundle(verify)
     verify.add_argument(
         "--model", action="append", metavar="M", help="as export had it; needed if it was local"
     )
@@ -63,13 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--lora", action="append", default=[], metavar="FILE", help="each LoRA that was merged"
     )
-    verify.add_argument(
-        "--backend",
-        type=str.lower,
-        default="auto",
-        metavar="B",
-        help="tensorrt, cuda, reference (any CPU), or auto (the default)",
-    )
+    add_backend(verify)
     verify.set_defaults(run=_verify)
     return parser
 
@@ -132,8 +115,4 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
-    for package in ("export", "engines", "thor_trt"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `kill` cleans up too.
     sys.exit(main())

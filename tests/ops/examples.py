@@ -1,14 +1,10 @@
-"""Small cases that between them use every op, port and mode."""
+"""Small cases that between them use every op, port and mode. Each `*_cases.py` adds its own."""
 
+import importlib
 from functools import partial
+from pathlib import Path
 
-from tests.ops import (
-    cases,
-    fp8_dual_gemm_cases,
-    fused_moe_cases,
-    gated_attention_cases,
-    gated_delta_net_cases,
-)
+from tests.ops import cases
 from tests.ops.cases import attention_case, ffn_case, linear_case
 
 EXAMPLES = {
@@ -28,8 +24,6 @@ EXAMPLES = {
     "vsa-tile": cases.vsa_tile_case,
     "vsa-tile-strided": partial(cases.vsa_tile_case, has_gate=0, layout="heads first"),
     "vsa-attention": partial(cases.vsa_attention_case, kept=3, output_blocks=1),
-    **fp8_dual_gemm_cases.EXAMPLES,
-    **fused_moe_cases.EXAMPLES,
-    **gated_attention_cases.EXAMPLES,
-    **gated_delta_net_cases.EXAMPLES,
 }
+for _path in sorted(Path(__file__).parent.glob("*_cases.py")):
+    EXAMPLES |= importlib.import_module(f"tests.ops.{_path.stem}").EXAMPLES

@@ -25,7 +25,7 @@ def dual_gemm_case(
 
 
 EXAMPLES = {
+    "geglu": partial(dual_gemm_case, activation="gelu", has_bias=1, output_format="fp8", parts=2),
     "swiglu": partial(dual_gemm_case, (1, 2), norm="rms"),
     "calibrated-swiglu": partial(dual_gemm_case, has_input_bound=1),
-    "geglu": partial(dual_gemm_case, activation="gelu", has_bias=1, output_format="fp8", parts=2),
 }

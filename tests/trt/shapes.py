@@ -10,14 +10,7 @@ from thor_trt.contracts.vsa import TILE_SLOTS, count_tiles
 
 WIDTH, HIDDEN = 2 * HEAD_WIDTH, 192
 
-# Of a language model's ops. Only the token axis differs from these cases.
-_SEQUENCE_CASES = {
-    name: EXAMPLES[name]()
-    for name in ("geglu", "moe-nvfp4", "gated-attention-prefill", "delta-prefill")
-}
-
 NODES = {
-    **{name: op for name, (op, _) in _SEQUENCE_CASES.items()},
     "linear-bf16": FusedLinear(has_bias=0),
     "linear-fp8": FusedLinear("fp8", norm="affine", epilogue="gelu", epsilon=3e-5),
     "linear-nvfp4": FusedLinear("nvfp4", norm="modulated", epilogue="gated_residual", shards=2),
@@ -32,11 +25,28 @@ NODES = {
 }
 
 
+def _sequence_cases():
+    """Every other op takes [B, T, C]. Its first example serves, with other numbers of tokens."""
+    found, covered = {}, {type(op) for op in NODES.values()}
+    for name, make in EXAMPLES.items():
+        op, inputs = make()
+        if type(op) not in covered:
+            covered.add(type(op))
+            found[name] = op, inputs
+    return found
+
+
+_SEQUENCE_CASES = _sequence_cases()
+NODES |= {name: op for name, (op, _) in _SEQUENCE_CASES.items()}
+
+
 def input_shapes(op, grid):
     """For activations on a (frames, height, width) grid, with one timestep for each frame."""
     if inputs := dict(_SEQUENCE_CASES.values()).get(op):
         return {
-            name: (len(x), math.prod(grid), x.shape[-1]) if name in ("x", "gates") else (*x.shape,)
+            name: (len(x), math.prod(grid), x.shape[-1])
+            if x.shape[:-1] == inputs[0].shape[:-1]
+            else (*x.shape,)
             for name, x in named(op, inputs).items()
         }
     takes_qkv = hasattr(op, "key_offset") and getattr(op, "mode", "self") == "self"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from thor_trt.cli._options import add_backend, add_bundle
+from thor_trt.command_line import add_backend, add_bundle
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import secrets
 import time
 from pathlib import Path
 
-from thor_trt.cli._options import add_backend, add_bundle, video_size
+from thor_trt.command_line import add_backend, add_bundle, video_size
 from thor_trt.presets import PRESETS
 
 

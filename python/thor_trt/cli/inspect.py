@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from thor_trt.bundle import Manifest, read_manifest
-from thor_trt.cli._options import add_bundle, video_size
+from thor_trt.command_line import add_bundle, video_size
 from thor_trt.units import amount
 
 _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.

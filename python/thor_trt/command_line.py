@@ -1,0 +1,76 @@
+"""What `thor-trt`, `python -m export` and `python -m engines` share: options, and how they end."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from thor_trt.errors import Error
+
+_USER_MISTAKE = 2
+_INTERRUPTED = 128 + signal.SIGINT
+_READER_LEFT = 128 + signal.SIGPIPE
+_PACKAGES = ("thor_trt", "export", "engines")
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    """Runs `command`. A user's mistake ends in one message and no traceback."""
+    try:
+        with _as_a_command():
+            status = command()
+            sys.stdout.flush()
+            return status
+    except BrokenPipeError:  # As in `| head`. Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _READER_LEFT
+    except (Error, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _USER_MISTAKE
+    except ModuleNotFoundError as error:
+        print(f"error: {error}. `thor-trt doctor` says what to install.", file=sys.stderr)
+        return _USER_MISTAKE
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+
+
+@contextlib.contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Notices go to standard error, and `kill` cleans up as Ctrl-C does."""
+    handler = logging.StreamHandler()
+    with contextlib.ExitStack() as undo:
+        on_kill = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        undo.callback(signal.signal, signal.SIGTERM, on_kill)
+        for logger in map(logging.getLogger, _PACKAGES):
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logging.INFO)
+            logger.addHandler(handler)
+        yield
+
+
+def add_bundle(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path, metavar="DIR", help="what `python -m export` wrote")
+
+
+def video_size(text: str) -> tuple[int, int]:
+    width, _, height = text.lower().partition("x")
+    if not (width.isdecimal() and height.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it like 832x480")
+    return int(width), int(height)
+
+
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        type=str.lower,
+        default="auto",
+        metavar="B",
+        help="tensorrt, cuda, reference (any CPU), or auto (the default)",
+    )
