@@ -56,18 +56,12 @@ std::string heading(const Op& op, const Tactic& tactic) {
 bool is_unprintable(char letter) { return letter < ' ' || letter > '~'; }
 
 std::optional<Verdict> read_file(const std::string& path, const std::string& heading) {
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(path, error)) return {};  // To open a pipe would hang.
   std::string text(kMaxFileBytes, '\0');
   std::ifstream file(path, std::ios::binary);
   text.resize(file.read(text.data(), text.size()).gcount());
-  if (text.compare(0, heading.size(), heading) != 0 || text.back() != '\n') return {};
-  text.pop_back();
-  text.erase(0, heading.size());
-  if (std::any_of(text.begin(), text.end(), is_unprintable)) return {};
-  for (std::string_view word : {kPassed, kFailed}) {
-    if (text.compare(0, word.size(), word) == 0)
-      return {{word == kPassed, text.substr(word.size())}};
-  }
-  return {};
+  return text.size() < kMaxFileBytes ? parse_verdict(text, heading) : std::nullopt;
 }
 
 // Readers see the old file or the new one. Returns why it failed, or nothing.
@@ -86,6 +80,18 @@ std::string write_file(const std::filesystem::path& path, const std::string& tex
 }
 
 }  // namespace
+
+std::optional<Verdict> parse_verdict(std::string_view text, std::string_view heading) {
+  if (text.size() <= heading.size() || text.substr(0, heading.size()) != heading) return {};
+  if (text.back() != '\n') return {};
+  text = text.substr(heading.size(), text.size() - heading.size() - 1);
+  if (std::any_of(text.begin(), text.end(), is_unprintable)) return {};
+  for (std::string_view word : {kPassed, kFailed}) {
+    if (text.substr(0, word.size()) != word) continue;
+    return {{word == kPassed, std::string(text.substr(word.size()))}};
+  }
+  return {};
+}
 
 std::string verdict_subject() {
   const int capability = current_gpu().capability;

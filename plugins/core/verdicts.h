@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "core/op.h"
 
@@ -21,6 +22,9 @@ std::string verdict_subject();
 
 // Under THOR_TRT_CACHE_DIR, or else the user's cache folder. Empty if there is no such folder.
 std::string verdict_folder();
+
+// Of a file's text, which must be `heading` and one more line.
+std::optional<Verdict> parse_verdict(std::string_view text, std::string_view heading);
 
 // A file that is damaged, or is for another format or subject, counts as none.
 // A verdict that has been found is not read again.
