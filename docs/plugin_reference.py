@@ -40,8 +40,10 @@ Choices = Mapping[str, Sequence[Any]]
 
 
 def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Leaves out empty columns."""
+    """Leaves out empty columns, and is empty without rows."""
     columns = [column for column in zip(heading, *rows, strict=True) if any(column[1:])]
+    if not columns:
+        return ""
     lines = [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
     return "\n".join([lines[0], "|---" * len(columns) + "|", *lines[1:]])
 
@@ -178,12 +180,12 @@ def _tactics(nodes: Mapping[Op, CheckedNode], choices: Choices) -> str:
 
 def _section(op_type: type[Op], library: Path) -> str:
     notes, choices = read_notes(op_type), _choices(op_type)
-    ops, nodes = variants(op_type), {}
+    ops = variants(op_type)
+    CheckedNode(op_type(), library)  # Raises if the library lacks the op.
+    nodes = {}
     for op in ops:
         with contextlib.suppress(Error):  # The notes name the combinations that are refused.
             nodes[op] = CheckedNode(op, library)
-    if not nodes:
-        CheckedNode(op_type(), library)  # Says why.
     strided = {port for node in nodes.values() for port in node.description["strided"]}
     parts = (
         f"## {op_type.__name__}",
@@ -193,7 +195,7 @@ def _section(op_type: type[Op], library: Path) -> str:
         _ports("Output", ops, choices, notes, set()),
         _tactics(nodes, choices),
     )
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def page() -> str:

@@ -11,6 +11,7 @@ from engines.cli import add_build_options
 from engines.profiles import refuse_max_context
 from export.qwen import options as qwen_options
 from export.wan import options as wan_options
+from thor_trt import command_line
 from thor_trt.command_line import add_backend, add_bundle, exit_status
 
 PAST_TOLERANCE = 1
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_output_options(parser: argparse.ArgumentParser, default_out: Path) -> None:
     parser.add_argument(
         "--out",
-        type=Path,
+        type=command_line.path,
         default=default_out,
         metavar="DIR",
         help="a new or empty folder, or a bundle to replace (default: %(default)s)",

@@ -12,6 +12,7 @@ from export.checkpoints.hub import (
     open_hub,
 )
 from export.messages import abridge
+from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -25,6 +26,8 @@ def open_repository(model: str, revision: str | None = None) -> Repository:
     """`model` is a folder if one exists there, else a Hub id. `revision` is a Hub commit."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
     if model and path.is_dir():
+        if (path / MANIFEST_NAME).is_file() and any(path.glob("*.onnx")):
+            raise Error(f"{model} is a bundle that export wrote. Give --model a checkpoint.")
         return Folder(path, {"kind": "folder", "name": path.resolve().name})
     if path.is_file():
         raise Error(f"{model} is a file. Give --model a checkpoint's folder or Hugging Face id.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,14 @@ from typing import Any
 import jinja2
 from tokenizers import Tokenizer
 
-from export.checkpoints.repository import Repository, contents, names_a_file, open_repository
-from export.checkpoints.tensor_files import refuse_other_formats
+from export.checkpoints.repository import (
+    Repository,
+    contents,
+    names_a_file,
+    open_file,
+    open_repository,
+)
+from export.checkpoints.tensor_files import find_files, refuse_other_formats
 from export.checkpoints.text_files import read_json, read_text
 from export.checkpoints.weights import StoredWeights
 from export.qwen import miniature
@@ -53,10 +60,10 @@ class Source:
 
 
 def open_source(model: str | None) -> Source:
-    """A folder, a short name, a Hub id, or None for the miniature. Downloads no weights yet."""
+    """What --model names, or the miniature for None. Downloads no weights yet."""
     if model is not None:
         if names_a_file(model):
-            refuse_other_formats(model, model)
+            return _open_checkpoint(_folder_around(model))
         if model.lower() in RELEASES and not Path(model).is_dir():
             model = RELEASES[model.lower()]
         elif "/" not in model and not Path(model).exists():
@@ -85,6 +92,20 @@ def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source
     raise Error(
         f"this bundle was exported from a folder named {origin.get('name')!r}. "
         "Say where that is with --model."
+    )
+
+
+def _folder_around(file: str) -> Repository:
+    """The config and the tokenizer lie beside the weights, so a file stands for its folder."""
+    refuse_other_formats(file, file)
+    repository, name = open_file(file)
+    with contextlib.suppress(Error):
+        if repository.has("config.json") and name in find_files(repository, "", "model"):
+            is_local = repository.origin["kind"] == "files"
+            return open_repository(repository.describe("")) if is_local else repository
+    raise Error(
+        f"{file} is not the model of a transformers checkpoint. Put it in a folder of its own, "
+        "with its config.json and tokenizer.json."
     )
 
 

@@ -55,8 +55,13 @@ def _as_a_command() -> Iterator[None]:
         yield
 
 
+def path(text: str) -> Path:
+    """A shell leaves the tilde of `--out=~/x` as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
 def add_bundle(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=Path, metavar="DIR", help="what `python -m export` wrote")
+    parser.add_argument("bundle", type=path, metavar="DIR", help="what `python -m export` wrote")
 
 
 def video_size(text: str) -> tuple[int, int]:

@@ -281,3 +281,26 @@ def test_the_benchmark_runs_at_a_small_size():
     )
     assert [row.name for row in rows] == ["qwen_decode", "qwen_decode_40", "qwen_prefill_12"]
     assert rows[0].ratio == pytest.approx(5.7 / 2, rel=0.02)
+
+
+def test_a_weights_file_stands_for_its_folder(tmp_path, capsys):
+    folder = shutil.copytree(models.checkpoint("flat"), tmp_path / "model")
+    other = shutil.copy(folder / "model.safetensors", folder / "other.safetensors")
+    alone = shutil.copy(other, tmp_path / "model.safetensors")
+    assert open_source(str(folder / "model.safetensors")).origin == open_source(str(folder)).origin
+    for file in (other, alone):
+        assert main(["qwen3-next", "--model", str(file), "--dry-run"]) == 2
+        assert "Put it in a folder of its own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["qwen3-next", "wan22"])
+def test_a_bundle_is_not_taken_for_a_checkpoint(command, capsys):
+    bundle = models.bundle("next", *models.NVFP4)
+    assert main([command, "--model", str(bundle), "--dry-run"]) == 2
+    assert "is a bundle that export wrote" in capsys.readouterr().err
+
+
+def test_a_tilde_in_out_is_the_home_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["qwen3-next", "--out=~/qwen", "--dry-run"]) == 0
+    assert f"in {tmp_path}/qwen." in capsys.readouterr().out

@@ -7,6 +7,7 @@ import secrets
 import time
 from pathlib import Path
 
+from thor_trt import command_line
 from thor_trt.command_line import add_backend, add_bundle, video_size
 from thor_trt.presets import PRESETS
 
@@ -22,7 +23,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="what to show; repeat it for several videos with one load",
     )
     add("--negative-prompt", default="", metavar="TEXT", help="what guidance steers away from")
-    add("--image", type=Path, metavar="FILE", help="the first frame: JPEG, PNG or WebP")
+    add(
+        "--image", type=command_line.path, metavar="FILE", help="the first frame: JPEG, PNG or WebP"
+    )
     add(
         "--size",
         type=video_size,
@@ -52,7 +55,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "-o",
         "--output",
-        type=Path,
+        type=command_line.path,
         required=True,
         metavar="FILE.mp4",
         help="several prompts give FILE-1.mp4, FILE-2.mp4 and so on",
