@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.building import bundles
 from tests.runtime import stand_ins
 from thor_trt import Error
-from thor_trt.runtime.backend import OutOfMemory
+from thor_trt.errors import OutOfMemory
 from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.trt import baking, dlpack, plan_file
 from thor_trt.runtime.trt.arrays import _size_class

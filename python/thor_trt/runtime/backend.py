@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from thor_trt.errors import Error, OutOfMemory
+from thor_trt.errors import Error
 from thor_trt.runtime.context import next_state
 
 Shapes = Mapping[str, Sequence[int]]

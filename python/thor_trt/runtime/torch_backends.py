@@ -14,9 +14,9 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from thor_trt import contracts, definitions, native
-from thor_trt.errors import Error
+from thor_trt.errors import Error, OutOfMemory
 from thor_trt.runtime import gpu_driver, host_memory
-from thor_trt.runtime.backend import Backend, Graph, OutOfMemory
+from thor_trt.runtime.backend import Backend, Graph
 from thor_trt.runtime.cuda_graphs import Replayer, release_unused_memory
 from thor_trt.runtime.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.initializers import read_external

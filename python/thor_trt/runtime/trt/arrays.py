@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from thor_trt.errors import Error
+from thor_trt.errors import Error, OutOfMemory
 from thor_trt.runtime import host_arrays
-from thor_trt.runtime.backend import DeviceArray, OutOfMemory
+from thor_trt.runtime.backend import DeviceArray
 from thor_trt.runtime.trt import dlpack
 from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, Device
 

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from thor_trt.errors import Error
+from thor_trt.errors import Error, OutOfMemory
 from thor_trt.runtime import gpu_driver, host_memory
-from thor_trt.runtime.backend import OutOfMemory
 from thor_trt.units import amount
 
 ALIGNMENT = 256  # What TensorRT asks of every address, and what cudaMalloc gives.
