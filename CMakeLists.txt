@@ -1,4 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
+
+# The release is stated once, for Python, and the ABI's version once, for C.
 file(STRINGS pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "\"(([0-9]+\\.[0-9]+\\.[0-9]+).*)\"" version "${version}")
 set(release "${CMAKE_MATCH_1}")  # With any suffix, such as rc1.
@@ -66,7 +68,8 @@ target_include_directories(thor_trt_device PUBLIC plugins)
 set(objects $<TARGET_OBJECTS:thor_trt_host> $<TARGET_OBJECTS:thor_trt_device>)
 add_custom_command(OUTPUT generated/build_id.cpp
   COMMAND "${CMAKE_COMMAND}" "-DOBJECTS=${objects}" -DOUTPUT=generated/build_id.cpp
-    "-DVERSION=${release}" "-DARCHS=${THOR_TRT_ARCHS}" -P "${PROJECT_SOURCE_DIR}/cmake/BuildId.cmake"
+    "-DVERSION=${release}" "-DARCHS=${THOR_TRT_ARCHS}"
+    -P "${PROJECT_SOURCE_DIR}/cmake/BuildId.cmake"
   DEPENDS ${objects} thor_trt_host thor_trt_device cmake/BuildId.cmake VERBATIM)
 add_library(thor_trt_build_id OBJECT generated/build_id.cpp)
 

@@ -1,6 +1,8 @@
 /* Asks the kernel library, through its C ABI, what a node takes, gives and needs.
  *
  *   cc samples/describe_node.c -Iplugins/include -LLIBRARY_DIR -lthor_trt_kernels
+ *
+ * With CMake, link thor_trt::kernels; see docs/install.md.
  */
 #include <inttypes.h>
 #include <stdio.h>

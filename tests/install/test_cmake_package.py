@@ -45,6 +45,8 @@ def real_build():
 def installed(request, tmp_path_factory):
     """Moved after the installation, which nothing in it may mind."""
     build = host_build.build() if request.param == "debug" else real_build()
+    if "CMAKE_INSTALL_LIBDIR:PATH=lib64" in (build / "CMakeCache.txt").read_text():
+        pytest.skip("needs a system that installs libraries in lib, not lib64")
     folder = tmp_path_factory.mktemp("installed")
     output_of("cmake", "--install", build, "--prefix", folder / "first")
     return (folder / "first").rename(folder / "a prefix"), request.param, build

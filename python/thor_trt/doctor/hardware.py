@@ -21,7 +21,7 @@ def check_gpu(driver: Driver | None) -> Finding:
     if driver is None:
         fix = f"The other backends need an NVIDIA GPU. {_WITHOUT_GPU}"
         if machine.is_jetson():
-            fix = "See the driver."
+            fix = "Fix the driver, as the next line says."
         return Finding("GPU", "none", problem_if(machine.is_jetson()), fix)
     if driver.gpu is None:
         fact = f"none: the driver says {driver.failure}"
@@ -76,7 +76,7 @@ def check_power_mode() -> Finding:
 def check_memory() -> Finding:
     memory = host_memory.measure()
     if memory is None:
-        return Finding("Memory", "unknown", "note", "Mount /proc, or no shortage is foreseen.")
+        return Finding("Memory", "unknown", "note", "Mount /proc, so that memory can be checked.")
     fact = f"{amount(memory.available)} of {amount(memory.total)} available"
     if memory.available > memory.free:
         fact += f", counting {amount(memory.available - memory.free)} of file cache"
