@@ -8,3 +8,8 @@ _skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDI
 
 def needs_gpu(test):
     return pytest.mark.gpu(_skip(test))
+
+
+def on_gpu(*values):
+    """A parameter with which a test runs kernels."""
+    return pytest.param(*values, marks=[pytest.mark.gpu, _skip])

@@ -1,6 +1,7 @@
 """What each folder may use, as docs/architecture.md states it."""
 
 import ast
+import graphlib
 import os
 import re
 import subprocess
@@ -67,6 +68,27 @@ def test_python_imports(folder):
         if folder == "export" and name not in MAY_USE_ENGINES:
             banned = banned | {"engines"}
         assert not imported_packages(path.read_text()) & banned, name
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too: a circle through them is only hidden."""
+    paths = {
+        ".".join(path.with_suffix("").relative_to((ROOT / folder).parent).parts): path
+        for folder in PYTHON_BANS
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    imports = {
+        name: {
+            submodule if (submodule := f"{node.module}.{alias.name}") in paths else node.module
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        }
+        for name, path in paths.items()
+    }
+    assert "thor_trt.runtime.backend" in imports["thor_trt.runtime.loading"]
+    graphlib.TopologicalSorter(imports).prepare()  # Raises CycleError with the circle.
 
 
 @pytest.mark.parametrize("layer", CPP_MAY_USE)

@@ -1,7 +1,7 @@
 """Every kernel as a torch custom op.
 
 An op takes its tensors in the contract's order, then its attributes by keyword. On a GPU it runs
-the kernel; on the CPU, the definition. docs/plugins.md has the contracts.
+the kernel; on the CPU, the definition. docs/plugins/reference.md has the contracts.
 """
 
 from __future__ import annotations
@@ -55,7 +55,9 @@ def _run_definition(op: contracts.Op, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [output.contiguous() for output in definitions.run(op, inputs)]
     except (RuntimeError, IndexError, ValueError) as error:
         shapes = ", ".join(f"{port} {list(x.shape)}" for port, x in tensors.items())
-        raise Error(f"{name} cannot take {shapes}: {error}. See docs/plugins.md.") from error
+        raise Error(
+            f"{name} cannot take {shapes}: {error}. See docs/plugins/reference.md."
+        ) from error
 
 
 def _register(name: str) -> Callable[..., Any]:

@@ -3,24 +3,13 @@
 import pytest
 import torch
 
+from tests.gpu import on_gpu
 from tests.ops import harness
 from tests.ops.cases import named, ordered
 from thor_trt import definitions, native
 
 # For a test that holds both the definition and the kernels to the same fact.
-on_both_devices = pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda",
-            marks=[
-                pytest.mark.gpu,
-                pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
-            ],
-        ),
-    ],
-)
+on_both_devices = pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
 
 
 def state_names(op):

@@ -17,6 +17,7 @@ from export.qwen import miniature
 from export.qwen.config import DENSE_3_5, EMBEDDING, MOE_3_5, Layer
 from export.qwen.shapes import tensor_shapes
 from tests.exports import _cached
+from tests.gpu import on_gpu
 from thor_trt.chat.decoder import Decoder
 from thor_trt.runtime.loading import open_backend
 
@@ -38,10 +39,7 @@ CONFIGS = {
 BF16 = ("--precision", "bf16")
 NVFP4 = ("--precision", "nvfp4")
 
-_no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-on_each_backend = pytest.mark.parametrize(
-    "backend", ["reference", pytest.param("cuda", marks=[pytest.mark.gpu, _no_gpu])]
-)
+on_each_backend = pytest.mark.parametrize("backend", ["reference", on_gpu("cuda")])
 
 
 def checkpoint(variant):

@@ -3,23 +3,14 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
+from tests.gpu import on_gpu
 from tests.qwen import models
 from tests.runtime import stand_ins
 from thor_trt import Error
 from thor_trt.runtime.loading import open_backend
 
-_ON_A_GPU = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
-]
-BACKENDS = [
-    "reference",
-    "tensorrt on a fake",
-    pytest.param("cuda", marks=_ON_A_GPU),
-    pytest.param("tensorrt", marks=_ON_A_GPU),
-]
+BACKENDS = ["reference", "tensorrt on a fake", on_gpu("cuda"), on_gpu("tensorrt")]
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
