@@ -9,6 +9,8 @@ namespace thor_trt::cublaslt {
 
 enum Constant : int32_t {
   CUBLAS_STATUS_SUCCESS = 0,
+  CUBLAS_STATUS_INVALID_VALUE = 7,
+  CUBLAS_STATUS_ARCH_MISMATCH = 8,
   CUBLAS_STATUS_NOT_SUPPORTED = 15,
   CUBLAS_OP_T = 1,
   CUBLAS_COMPUTE_32F = 68,

@@ -18,6 +18,14 @@ int32_t epilogue_of(const Operands& operands) {
   return steps ? steps : CUBLASLT_EPILOGUE_DEFAULT;
 }
 
+// cublasLt.h also gives INVALID_VALUE for a combination of attributes that it lacks. That is taken
+// as a refusal only where a plainer call is left to try.
+bool is_refusal(int status, const Operands& operands) {
+  const bool plain = epilogue_of(operands) == CUBLASLT_EPILOGUE_DEFAULT && !operands.alpha;
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH ||
+         (status == CUBLAS_STATUS_INVALID_VALUE && !plain);
+}
+
 }  // namespace
 
 Matmul::Matmul(const Operands& operands) : api_(api()), operands_(operands) {
@@ -75,7 +83,7 @@ std::vector<Algorithm> Matmul::algorithms() const {
   const int status = api_.MatmulAlgoGetHeuristic(api_.handle, operation_.get(), weight_.get(),
                                                  x_.get(), out_.get(), out_.get(), preference,
                                                  kMostAlgorithms, results, &count);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+  if (is_refusal(status, operands_)) return {};
   check_status(status, "cublasLtMatmulAlgoGetHeuristic");
   std::vector<Algorithm> found;
   for (int i = 0; i < count; ++i) {
@@ -101,7 +109,7 @@ bool Matmul::run(const Algorithm& algorithm, void* workspace, Stream stream) con
                          in.alpha ? in.beta : &beta, in.residual ? in.residual : in.out, out_.get(),
                          in.out, out_.get(), &algorithm, workspace, kWorkspaceBytes, stream);
   });
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+  if (is_refusal(status, operands_)) return false;
   check_status(status, "cublasLtMatmul");
   return true;
 }

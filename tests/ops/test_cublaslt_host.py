@@ -2,8 +2,10 @@
 
 import ctypes
 import json
+import os
 import re
 import shutil
+import subprocess
 from importlib.metadata import PackageNotFoundError, distribution
 
 import pytest
@@ -101,7 +103,9 @@ def test_a_calibrated_layer_leaves_its_epilogue_to_cublaslt(layer, calls, epilog
 
 
 @pytest.mark.parametrize("refused", ["epilogues", "late_epilogues"])
-def test_a_refused_epilogue_gives_a_plain_gemm(layer, calls, monkeypatch, refused):
+@pytest.mark.parametrize("status", ["7", "8", "15"], ids=["invalid", "architecture", "unsupported"])
+def test_a_refused_epilogue_gives_a_plain_gemm(layer, calls, monkeypatch, refused, status):
+    monkeypatch.setenv("FAKE_LT_STATUS", status)
     monkeypatch.setenv("FAKE_LT_REFUSES", refused)
     monkeypatch.setenv("THOR_TRT_TACTICS", "cublaslt")
     qkv = layer(has_input_bound=1)
@@ -131,6 +135,13 @@ def test_every_kind_of_layer_is_served(layer, calls, options, count, fused):
 def test_a_shape_with_no_algorithm_takes_our_own_gemm(layer, calls, monkeypatch):
     monkeypatch.setenv("FAKE_LT_REFUSES", "odd_rows")
     assert not layer(shape=(1, 21), has_input_bound=1).launch() and not calls()
+
+
+def test_a_plain_call_that_is_invalid_is_an_error(layer, monkeypatch):
+    monkeypatch.setenv("FAKE_LT_REFUSES", "odd_rows")
+    monkeypatch.setenv("FAKE_LT_STATUS", "7")
+    with pytest.raises(Error, match="failed with status 7"):
+        layer(shape=(1, 21), has_input_bound=1).launch()
 
 
 def test_tensors_need_only_the_contracts_alignment(host_node, calls):
@@ -236,15 +247,24 @@ def test_hopper_takes_it_only_by_name_and_widens_nvfp4(host_node, layer, calls, 
     assert {call["type"] for call in made} == {E4M3}
 
 
-def test_our_constants_are_those_of_nvidias_headers():
+def test_our_declarations_are_those_of_nvidias_header():
     try:
-        files = [*distribution("nvidia-cublas").files, *distribution("nvidia-cuda-runtime").files]
-    except PackageNotFoundError as error:
-        pytest.skip(f"needs {error.name}")
-    headers = ("cublasLt.h", "cublas_api.h", "library_types.h")
-    text = "".join(file.read_text() for file in files if file.name in headers)
-    pattern = r"\b(CU\w+) *= *(\w+)"
-    theirs = dict(re.findall(pattern, text))
-    ours = dict(re.findall(pattern, (ROOT / "plugins/device/cublaslt_api.h").read_text()))
-    assert len(ours) > 20
-    assert ours == {name: theirs.get(theirs[name], theirs[name]) for name in ours}
+        header = next(x for x in distribution("nvidia-cublas").files if x.name == "cublasLt.h")
+    except PackageNotFoundError:
+        pytest.skip("needs nvidia-cublas")
+    if not (nvcc := shutil.which("nvcc")):
+        pytest.skip("needs nvcc, for CUDA's own headers")
+    api = ROOT / "plugins/device/cublaslt_api"
+    constants = re.findall(r"\b(CU\w+) =", api.with_suffix(".h").read_text())
+    functions = re.findall(
+        r'find\(loaded\.(\w+), "cublasLt\1"', api.with_suffix(".cpp").read_text()
+    )
+    assert len(constants) > 20 and len(functions) > 10
+    command = [
+        *(nvcc, "-std=c++17", "-c", "-o", os.devnull, "-Iplugins", f"-I{header.locate().parent}"),
+        "-DTHOR_TRT_CONSTANTS=" + "".join(f"SAME({name})" for name in constants),
+        "-DTHOR_TRT_FUNCTIONS=" + "".join(f"CALLED_ALIKE({name})" for name in functions),
+        "tests/ops/cublaslt_against_header.cpp",
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -3,6 +3,7 @@
 //
 // FAKE_LT_LOG names a file that gets a line of JSON for each matmul. FAKE_LT_REFUSES is what has no
 // algorithm: "fp4", "epilogues", "odd_rows", or "late_epilogues", which only the matmul refuses.
+// FAKE_LT_STATUS is the status of such a refusal, if not NOT_SUPPORTED.
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -74,6 +75,11 @@ bool refuses(const char* what) {
   return setting && std::string(setting) == what;
 }
 
+int refusal() {
+  const char* status = std::getenv("FAKE_LT_STATUS");
+  return status ? std::atoi(status) : kNotSupported;
+}
+
 bool is_aligned(const void* address, uint64_t bytes) {
   return address && reinterpret_cast<uint64_t>(address) % bytes == 0;
 }
@@ -96,7 +102,7 @@ int check(const Attributes& op, const Layout& a, const Layout& b, const Layout& 
   RULE(bool(op[kEpilogue] & 4) == bool(op[kBias]));
   const bool refused = (fp4 && refuses("fp4")) || (op[kEpilogue] != 1 && refuses("epilogues")) ||
                        (d.columns % 2 && refuses("odd_rows"));
-  return refused ? kNotSupported : kSuccess;
+  return refused ? refusal() : kSuccess;
 }
 
 bool suits(uint64_t index, const Layout& d) {
@@ -203,7 +209,7 @@ int cublasLtMatmul(void* handle, Attributes* operation, const float* alpha, cons
                    size_t workspace_bytes, void* stream) {
   const Attributes& op = *operation;
   if (const int status = check(op, *a, *b, *c, *d)) return status;
-  if (op[kEpilogue] != 1 && refuses("late_epilogues")) return kNotSupported;
+  if (op[kEpilogue] != 1 && refuses("late_epilogues")) return refusal();
   RULE(handle == &live_objects && suits(algorithm->index, *d) &&
        algorithm->index != kAlgorithms - 2);
   RULE(is_aligned(workspace, 256) && workspace_bytes >= algorithm->workspace);
