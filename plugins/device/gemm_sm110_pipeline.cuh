@@ -194,7 +194,9 @@ struct Block {
                            warp / 4 * tcgen05::kAccessColumns;
         typename Problem::Writer write(problem, corner, row + lane / 4,
                                        corner.column + column + lane % 4 * kPatchColumns);
-        if (sweep == 0) handover.wait_full(at), tcgen05::fence_after_sync();
+        if (sweep == 0) handover.wait_full(at);
+        __syncwarp();  // Lanes may have parted in the wait or the writer, and the load is .aligned.
+        if (sweep == 0) tcgen05::fence_after_sync();
         const uint32_t sums = tcgen05::own_lanes(memory) + place * kSumsPitch + column;
         tcgen05::Access words[kParts];
 #pragma unroll
