@@ -10,26 +10,34 @@ import numpy as np
 from onnx import numpy_helper
 
 from engines.block import Block
+from engines.profiles import Shapes
 from thor_trt.contracts import GEMV_ROWS
 from thor_trt.errors import Error
-from thor_trt.runtime.onnx_files import external_weights, ports, read_model
+from thor_trt.runtime.context import next_state
+from thor_trt.runtime.onnx_files import external_weights, ports, read_model, states
 from thor_trt.runtime.shapes import plugin_op
 from thor_trt.runtime.trt import baking, trial
 
 # TensorRT may pick other tactics, whose last bits send later 4-bit roundings the other way. The
 # tactics have been held closely to `portable` already; what is sought here is wrong wiring.
 ERROR_LIMIT = 0.3
+_PAST_TOKENS = 4  # With none, the states would not be read.
 
 
 def verify(trt: ModuleType, engine: Path, block: Block, onnx_path: Path) -> float:
     """Its error with the real weights and random activations. Raises Error if that is large."""
-    arrays = _weights(block, onnx_path)
-    activations = _activations(block, arrays)
-    expected = trial.run_nodes(block.model, arrays | activations)
-    actual = trial.run_engine(trt, engine, block.model, arrays | activations)
-    # A node's other outputs are states, of which only a part is written.
-    names = [node.output[0] for node in block.model.graph.node if node.output[0] in expected]
-    errors = [_error(actual[x], expected[x], list(activations.values())) for x in names]
+    weights, errors = _weights(block, onnx_path), []
+    graph = block.model.graph
+    results = {node.output[0] for node in graph.node} & {value.name for value in graph.output}
+    next_states = [next_state(name) for name in states(graph)]
+    for shapes in _trial_shapes(block):
+        activations = _activations(block, shapes, weights)
+        expected = trial.run_nodes(block.model, weights | activations)
+        actual = trial.run_engine(trt, engine, block.model, weights | activations)
+        errors += [_error(actual[x], expected[x], list(activations.values())) for x in results]
+        # Their first rows, since a cache is unspecified past its last token.
+        past = np.s_[..., :_PAST_TOKENS, :]
+        errors += [_error(actual[x][past], expected[x][past], []) for x in next_states]
     if not (worst := float(np.max(errors))) <= ERROR_LIMIT:
         how = f"is off by {worst:.2f} of their result" if math.isfinite(worst) else "is not finite"
         raise Error(f"compared with the same kernels outside TensorRT, its output {how}.")
@@ -46,21 +54,27 @@ def _weights(block: Block, onnx_path: Path) -> dict[str, np.ndarray]:
     return arrays | {tensor.name: numpy_helper.to_array(tensor) for tensor in inline}
 
 
-def _activations(block: Block, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """At the profile's minimum, unless that is so few tokens that no GEMM would run."""
-    graph, profile = block.model.graph, block.profile
-    few = math.prod(profile.smallest[graph.node[0].input[0]][:-1]) <= GEMV_ROWS
-    shapes = profile.largest if few else profile.smallest
-    lengths = {
-        name
+def _trial_shapes(block: Block) -> list[Shapes]:
+    """The profile's minimum, and its maximum too if so few tokens would run no GEMM."""
+    low, high = block.profile.smallest, block.profile.largest
+    few = math.prod(low[block.model.graph.node[0].input[0]][:-1]) <= GEMV_ROWS
+    return [low, high] if few else [low]
+
+
+def _activations(
+    block: Block, shapes: Shapes, weights: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    graph = block.model.graph
+    # Any other integer is zero, which asks for dense attention.
+    by_port = {"lengths": shapes[graph.node[0].input[0]][1], "positions": _PAST_TOKENS}
+    integers = {
+        name: by_port.get(port, 0)
         for node in graph.node
         for port, name in zip(plugin_op(node).inputs(), node.input, strict=True)
-        if port == "lengths"
     }
-    tokens, random = shapes[graph.node[0].input[0]][1], np.random.default_rng(0)
+    random = np.random.default_rng(0)
     return {
-        # Zero is the first position, and asks for dense attention.
-        name: np.full(shapes[name], tokens if name in lengths else 0, port.dtype)
+        name: np.full(shapes[name], integers[name], port.dtype)
         if port.dtype.kind == "i"
         else (random.standard_normal(shapes[name], np.float32) / 4).astype(port.dtype)
         for name, port in ports(graph.input).items()

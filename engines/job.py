@@ -9,8 +9,6 @@ from thor_trt.contracts import Op
 from thor_trt.runtime.trt.records import PartPaths, Profile
 from thor_trt.units import amount
 
-# TensorRT's default is all of the GPU's memory, which on Thor is all of the system's.
-WORKSPACE_MIB = 16 * 1024
 _BUILDER_BYTES = 2**30  # TensorRT's libraries and CUDA's context.
 
 

@@ -1,4 +1,4 @@
-"""Proof, from the engine inspector's report, that the plugins are in an engine."""
+"""Which plugin nodes the engine inspector's report shows as plugin layers."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import json
 import re
 from collections.abc import Collection
 
-from thor_trt.errors import Error
+
+def unlisted(report: str, node_names: Collection[str]) -> list[str]:
+    """NVIDIA does not document the report, so one that cannot be understood lists nothing."""
+    try:
+        found = {name for layer in json.loads(report)["Layers"] for name in _plugin_nodes(layer)}
+    except (ValueError, LookupError, TypeError):
+        found = set()
+    return [name for name in node_names if name not in found]
 
 
-def require_plugin_layers(report: str, node_names: Collection[str]) -> None:
+def _plugin_nodes(layer: dict[str, str]) -> list[str]:
     """A plugin is a "PluginV3" layer, or a "custom_layer" if the graph compiler took it in."""
-    found = set()
-    for layer in json.loads(report).get("Layers", ()):
-        if isinstance(layer, dict) and re.search("plugin|custom", layer["LayerType"], re.I):
-            # TensorRT adds suffixes such as " [profile 1]" and "_myl0_3" to the node's name.
-            found.add(re.sub(r"( \[profile \d+\]|_myl\d+(_\d+)?)+$", "", layer["Name"]))
-            found.update(re.findall(r"\[ONNX Layer: (.*?)\]", layer.get("Metadata", "")))
-    missing = [name for name in node_names if name not in found]
-    if missing:
-        raise Error(
-            f"{len(missing)} of {len(node_names)} plugin nodes did not become plugin layers, "
-            f"such as {missing[0]!r}. To see what they became, add --dumpLayerInfo to the "
-            "trtexec command that --dry-run prints."
-        )
+    if "LayerType" not in layer or not re.search("plugin|custom", layer["LayerType"], re.I):
+        return []
+    # TensorRT adds suffixes such as " [profile 1]" and "_myl0_3" to the node's name.
+    name = re.sub(r"( \[profile \d+\]|_myl\d+(_\d+)?)+$", "", layer["Name"])
+    return [name, *re.findall(r"\[ONNX Layer: (.*?)\]", layer.get("Metadata", ""))]

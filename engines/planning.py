@@ -12,6 +12,7 @@ from engines.job import Job
 from engines.profiles import Size
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
 from thor_trt.runtime.onnx_files import external_weights, read_model
+from thor_trt.runtime.shapes import static_shape, tensor_types
 from thor_trt.runtime.trt import baking
 from thor_trt.runtime.trt.records import PartPaths, Profile
 
@@ -71,8 +72,8 @@ def _with_caches(profile: Profile, start: Profile, first: onnx.ModelProto) -> Pr
     """A VAE's later graph also takes the caches that its first graph gives."""
     outputs = {value.name for value in first.graph.output}
     shapes = profile.largest | {
-        name.removeprefix("next_"): graph.static_shape(name, kind)
-        for name, kind in graph.tensor_types(first, start.largest)
+        name.removeprefix("next_"): static_shape(name, kind)
+        for name, kind in tensor_types(first, start.largest)
         if name in outputs and name.startswith("next_")
     }
     return Profile(profile.label, shapes, shapes)

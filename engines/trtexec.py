@@ -7,10 +7,11 @@ import shutil
 from collections.abc import Sequence
 
 from engines import toolchain
-from engines.job import WORKSPACE_MIB, Job
+from engines.job import Job
 from engines.profiles import Shapes
 from thor_trt import library
 from thor_trt.errors import Error
+from thor_trt.runtime.trt.network import WORKSPACE_MIB
 from thor_trt.units import amount
 
 
@@ -48,7 +49,7 @@ def _command(job: Job, version: toolchain.Version, plugins: str) -> str:
         "--stronglyTyped",
     ]
     if job.plugins:
-        words.append(f"--dynamicPlugins={plugins}")
+        words += [f"--dynamicPlugins={plugins}", "--maxAuxStreams=0"]
     for index, profile in enumerate(job.profiles):
         words += [
             f"--profile={index}",

@@ -182,8 +182,7 @@ def test_users_own_compiler_switches_win(monkeypatch):
 )
 def test_plugin_layer_is_recognised(layer):
     report = json.dumps({"Layers": [layer]})
-    with pytest.raises(Error, match=r"1 of 2 plugin nodes .* such as 'other'"):
-        layers.require_plugin_layers(report, ["blocks.1.attn1", "other"])
+    assert layers.unlisted(report, ["blocks.1.attn1", "other"]) == ["other"]
 
 
 @pytest.mark.parametrize(
@@ -196,5 +195,9 @@ def test_plugin_layer_is_recognised(layer):
     ],
 )
 def test_near_miss_is_not_taken_for_the_plugin_layer(layer):
-    with pytest.raises(Error, match="1 of 1 plugin nodes"):
-        layers.require_plugin_layers(json.dumps({"Layers": [layer]}), ["blocks.1.attn1"])
+    assert layers.unlisted(json.dumps({"Layers": [layer]}), ["blocks.1.attn1"])
+
+
+@pytest.mark.parametrize("report", ["", "[]", "{}", '{"Layers": [3]}', '{"Layers": [{}]}'])
+def test_a_report_in_another_form_lists_nothing(report):
+    assert layers.unlisted(report, ["layer"]) == ["layer"]

@@ -54,6 +54,7 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
         f"--saveEngine={with_plugin}/transformer.engine",
         "--stronglyTyped",
         *(f"--dynamicPlugins={path}" for path in told["libraries"]),
+        f"--maxAuxStreams={told['aux_streams']}",
         *profiles,
         f"--memPoolSize=workspace:{told['workspace'] >> 20}",
         f"--timingCacheFile={with_plugin}/timing.cache",
@@ -83,9 +84,15 @@ def test_portable_alone_needs_allow_portable(with_plugin, libraries):
 
 
 def test_engine_without_its_plugin_layer_is_not_kept(with_plugin, libraries):
-    done = bundles.build(with_plugin, *SMALL, STAND_IN="no-plugin-layer", **libraries)
-    assert "did not become plugin layers, such as 'layer'" in bundles.error_of(done)
+    done = bundles.build(with_plugin, *SMALL, STAND_IN="own-op", **libraries)
+    assert "plugin layers of only 0 of the 1 plugin nodes" in bundles.error_of(done)
     assert not (with_plugin / "transformer.engine").exists()
+
+
+def test_an_inspectors_report_in_another_form_costs_no_engine(with_plugin, libraries):
+    done = bundles.build(with_plugin, *SMALL, STAND_IN="other-report", **libraries)
+    assert done.returncode == 0 and "does not list 1 of the 1 plugin layers" in done.stderr
+    assert "All 1" not in done.stdout and (with_plugin / "transformer.engine").exists()
 
 
 def test_library_for_another_major_version_is_refused(with_plugin, libraries):
@@ -112,6 +119,7 @@ def test_timing_cache_is_carried_on_unless_tensorrt_rejects_it(tmp_path):
         ("SIGSEGV", "crashed (SIGSEGV)"),
         ("SIGKILL", "memory ran out"),
         ("refuse", "refused the graph"),
+        ("bad-profile", "refused the shapes of 64x32"),
         ("no-gpu", "needs a GPU"),
         ("file-too-large", "File too large"),
     ],

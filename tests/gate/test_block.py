@@ -65,7 +65,10 @@ def test_one_block_is_verified_before_any_part_is_built(board, tmp_path, capsys,
     assert out.index("Its 8 plugin layers match") < out.index(".engine for")
 
 
-@pytest.mark.parametrize(("fault", "message"), [("zeros", "is off by"), ("refuse", "refused")])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("zeros", "is off by"), ("idle-graph", "is off by"), ("refuse", "refused")],
+)
 def test_a_bad_block_stops_the_build(board, tmp_path, capsys, monkeypatch, fault, message):
     folder = shutil.copytree(wan(), tmp_path / "wan")
     monkeypatch.setenv("STAND_IN", fault)
@@ -80,6 +83,17 @@ def test_each_kind_of_qwen_layer_is_verified(board, tmp_path, capsys):
     assert main(["build", str(folder), "--max-context", "64"]) == 0
     out = capsys.readouterr().out
     assert "model.layers.0 of" in out and "model.layers.3 of" in out and out.count(" match ") == 2
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["delta-net", "attention"])
+def test_an_engine_that_spoils_a_state_through_its_output_is_found(
+    board, tmp_path, monkeypatch, kind
+):
+    jobs = planning.plan_jobs(models.bundle("next", *models.NVFP4), None, None, 64)
+    job, name = block.first_blocks(jobs)[kind]
+    monkeypatch.setenv("STAND_IN", "outputs-as-scratch")
+    with pytest.raises(Error, match="is off by"):
+        builder.build_engine(tensorrt, job, tmp_path, name)
 
 
 def test_a_block_keeps_the_range_of_its_part():

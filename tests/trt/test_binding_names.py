@@ -38,7 +38,7 @@ CLASSES = {
 SUBCLASSES = {"Monitor": "IProgressMonitor", "Reader": "IStreamReaderV2", "Writer": "IStreamWriter"}
 OF_OUR_OWN = {"IOptimizationProfile.largest", "IOptimizationProfile.smallest"}  # A `Profile`'s.
 # What pybind11 converts each of the stand-in's Python types to or from.
-CONVERSIONS = {"int": "Supports(Int|Index)", "bytes": "Buffer", "tuple": "Dims"}
+CONVERSIONS = {"int": "Supports(Int|Index)", "bytes": "[Bb]uffer", "list": "List", "tuple": "Dims"}
 CALLED_ON_IMPORT = b"""
     int getNvOnnxParserVersion() { return 0; }
     void* getBuilderPluginRegistry() { return 0; }

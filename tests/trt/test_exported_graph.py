@@ -6,13 +6,14 @@ import shutil
 
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from engines import build, builder, graph
 from engines.job import Job
 from engines.planning import plan_jobs
 from engines.profiles import Profile, Size
 from tests import exports
+from tests.qwen import models
 from tests.trt import driver, nvidia
 from thor_trt.runtime.onnx_files import read_model
 
@@ -40,13 +41,16 @@ class Exported:
 
 @functools.cache
 def load(name):
-    first = plan_jobs(exports.bundle(*BUNDLES[name]), [Size(96, 64)], 9)[0]
-    model, (profile,) = read_model(first.paths.onnx), first.profiles
+    if name == "qwen":
+        (first,) = plan_jobs(models.bundle("next", *models.NVFP4), None, None, 64)
+    else:
+        first = plan_jobs(exports.bundle(*BUNDLES[name]), [Size(96, 64)], 9)[0]
+    model, profile = read_model(first.paths.onnx), first.profiles[0]
     ends = (dict(graph.tensor_types(model, end)) for end in (profile.smallest, profile.largest))
     return Exported(first, model, *ends)
 
 
-@pytest.fixture(params=BUNDLES)
+@pytest.fixture(params=[*BUNDLES, "qwen"])
 def exported(request):
     return load(request.param)
 
@@ -100,6 +104,22 @@ def test_graph_avoids_what_tensorrt_is_known_to_mishandle(exported):
             assert 0 not in shape(exported.smallest, name)
     products = [node for node in exported.model.graph.node if node.op_type in ("MatMul", "Gemm")]
     assert len({node.input[0] for node in products}) == len(products), "sibling MatMuls"
+
+
+def test_no_plugin_gets_a_size_that_is_inferred_from_varying_ones(exported):
+    """TensorRT gives a plugin bounds on its sizes, and those of a quotient may be loose."""
+    whole = exported.model.graph
+    free = {
+        tensor.name
+        for tensor in whole.initializer
+        if tensor.data_type == TensorProto.INT64 and -1 in numpy_helper.to_array(tensor)
+    }
+    loose = set()
+    for node in whole.node:
+        if loose & {*node.input} or (node.op_type == "Concat" and free & {*node.input}):
+            assert node.name not in exported.job.plugins
+            loose.update(node.output)
+    assert loose or "logits" in exported.largest  # Wan's last reshape is one.
 
 
 def test_host_builds_and_runs_every_plugin_node(exported):
@@ -164,5 +184,5 @@ def test_builder_accepts_everything_between_the_plugin_nodes(exported, folder, m
     )
     monkeypatch.setenv("THOR_TRT_BUILDER", "rtx")
     assert build._run_builder(piece, folder, (1, 0)) == 0
-    assert len(model.graph.output) >= 4  # The patches, two modulations and the sample.
+    assert len(model.graph.output) >= 3  # The first stream, what the head reads, and a result.
     assert (folder / builder.ENGINE).stat().st_size > 10_000

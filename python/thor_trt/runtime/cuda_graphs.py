@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thor_trt.runtime import collector
 from thor_trt.runtime.graph_runner import GraphRunner
 
 _REMEMBERED_CALLS = 16  # Each capture holds a copy of its inputs and outputs.
@@ -31,18 +31,6 @@ def _take_turn() -> Iterator[None]:
             stream.wait_stream(_last_stream)
         _last_stream = stream
         yield
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """To destroy a dropped bundle's graph would break the capture that is under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def release_unused_memory() -> None:
@@ -94,6 +82,6 @@ class Replayer:
         graph = torch.cuda.CUDAGraph()
         # In this mode other threads may go on allocating and copying.
         capture = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")
-        with _no_collection(), capture:
+        with collector.paused(), capture:
             outputs = runner({**example, **inputs})
         return _Capture(graph, inputs, outputs)

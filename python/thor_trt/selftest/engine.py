@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from thor_trt import contracts
 from thor_trt.errors import Error
-from thor_trt.runtime.trt import installation, trial
+from thor_trt.runtime.trt import installation, network, trial
 from thor_trt.selftest.node import CheckedNode, HostTensor
 
 
@@ -55,17 +55,10 @@ def _model(node: CheckedNode, sample: dict[str, np.ndarray]) -> onnx.ModelProto:
 
 
 def build(node: CheckedNode, path: Path) -> str:
-    trt = installation.import_tensorrt()
-    installation.load_plugins(trt)
-    logger = trt.Logger(trt.Logger.WARNING)
-    builder = trt.Builder(logger)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, logger)
-    graph = _model(node, _sample(node)).SerializeToString()
-    if not parser.parse(graph, str(path.with_suffix(".onnx"))):
-        reason = parser.get_error(0) if parser.num_errors else "it gave no reason"
-        raise Error(f"TensorRT cannot parse the node: {reason}")
-    plan = builder.build_serialized_network(network, builder.create_builder_config())
+    model = _model(node, _sample(node))
+    parsed = network.parse(installation.import_tensorrt(), model, path.with_suffix(".onnx"))
+    builder = parsed.builder
+    plan = builder.build_serialized_network(parsed.network, parsed.config)
     if plan is None:
         raise Error("TensorRT's builder refused the node; its messages are above")
     path.write_bytes(plan)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import importlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from thor_trt.errors import Error, OutOfMemory
-from thor_trt.runtime import gpu_driver, host_memory
+from thor_trt.runtime import collector, gpu_driver, host_memory
 from thor_trt.units import amount
 
 ALIGNMENT = 256  # What TensorRT asks of every address, and what cudaMalloc gives.
@@ -63,7 +61,7 @@ class Device:
         """What replays the work of `enqueue`, which is not done now. None if it cannot be."""
         cudart = self.cudart
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        with _no_collection():
+        with collector.paused():
             self._value(cudart.cudaStreamBeginCapture(self.stream, mode))
             try:
                 enqueued = enqueue()
@@ -113,18 +111,6 @@ class Allocation:
 
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A finaliser that waits for the stream or frees memory would break a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from thor_trt.runtime.backend import Shapes
 from thor_trt.runtime.trt.arrays import CudaArray
 from thor_trt.runtime.trt.device import Allocation, Device
 
+CALLS_UNTIL_REPLAY = 3  # The second of a kind is captured, and the third replayed.
 _REMEMBERED_CALLS = 8
 
 logger = logging.getLogger(__name__)

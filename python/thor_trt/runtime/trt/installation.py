@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import importlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from thor_trt import contracts, library
 from thor_trt.errors import Error
@@ -33,6 +35,12 @@ def version(trt: ModuleType, oldest: tuple[int, int] = OLDEST) -> tuple[int, int
         wanted = ".".join(map(str, oldest))
         raise Error(f"TensorRT {trt.__version__} is too old; {wanted} is the oldest. {HOW_TO_GET}")
     return major, minor
+
+
+@functools.cache
+def logger(trt: ModuleType) -> Any:
+    """TensorRT keeps one for the process, which must outlive all of its objects."""
+    return trt.Logger(trt.Logger.WARNING)
 
 
 def describe(trt: ModuleType, *, plugins: bool) -> dict[str, str]:

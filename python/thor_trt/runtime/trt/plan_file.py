@@ -9,7 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from thor_trt.errors import Error
 from thor_trt.runtime.backend import Port
+from thor_trt.runtime.trt import installation
 from thor_trt.runtime.trt.records import Profile
 
 _CHUNK_BYTES = 1 << 26  # The bindings copy each read, so a whole engine would be held twice.
@@ -25,10 +27,17 @@ _TYPES = {
 
 
 @functools.cache
-def _runtime(trt: ModuleType) -> tuple[Any, Any]:
-    """The logger must outlive the runtime, and the runtime its engines."""
-    logger = trt.Logger(trt.Logger.WARNING)
-    return trt.Runtime(logger), logger
+def _runtime(trt: ModuleType) -> Any:
+    """It must outlive its engines."""
+    return trt.Runtime(installation.logger(trt))
+
+
+def deserialise_new(trt: ModuleType, path: Path) -> Any:
+    """An engine that this machine has only just built."""
+    engine = deserialise(trt, path)
+    if engine is None:
+        raise Error("TensorRT cannot load the engine that it built; its messages are above.")
+    return engine
 
 
 def deserialise(trt: ModuleType, path: Path) -> Any:
@@ -48,7 +57,7 @@ def deserialise(trt: ModuleType, path: Path) -> Any:
             file.seek(offset, origins[where])
             return True
 
-    runtime, _ = _runtime(trt)
+    runtime = _runtime(trt)
     with path.open("rb") as file:
         return runtime.deserialize_cuda_engine(Reader())
 

@@ -1,4 +1,4 @@
-"""Run a trial graph of plugin nodes once: as an engine, or node by node without TensorRT."""
+"""Run a trial graph of plugin nodes: as an engine, or node by node without TensorRT."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 
 from thor_trt import abi
-from thor_trt.errors import Error
-from thor_trt.runtime.onnx_files import ports
+from thor_trt.runtime.context import next_state
+from thor_trt.runtime.onnx_files import ports, states
 from thor_trt.runtime.shapes import plugin_op
 from thor_trt.runtime.trt import plan_file
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
 from thor_trt.runtime.trt.device import open_device
-from thor_trt.runtime.trt.executor import Executor
+from thor_trt.runtime.trt.executor import CALLS_UNTIL_REPLAY, Executor
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -25,19 +25,29 @@ Arrays = Mapping[str, np.ndarray]
 def run_engine(
     trt: ModuleType, path: Path, model: onnx.ModelProto, arrays: Arrays
 ) -> dict[str, np.ndarray]:
-    """The engine at `path` was built from `model`, whose inputs are among `arrays`."""
-    engine = plan_file.deserialise(trt, path)
-    if engine is None:
-        raise Error("TensorRT cannot load the engine that it built; its messages are above.")
+    """The engine at `path` was built from `model`, whose inputs are among `arrays`.
+
+    It runs as the backend would run it, because TensorRT's documentation does not cover that:
+    each state shares one buffer with its output, and the results are those of a CUDA graph.
+    """
+    engine = plan_file.deserialise_new(trt, path)
     pool, outputs = Pool(open_device()), ports(model.graph.output)
-    tensors = {x: pool.upload(arrays[x], arrays[x].dtype, x) for x in ports(model.graph.input)}
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    inputs = {x: pool.upload(arrays[x], arrays[x].dtype, x) for x in ports(model.graph.input)}
+    shapes = {name: tensor.shape for name, tensor in inputs.items()}
     executor = Executor(trt, pool.device, engine, {}, "the trial engine")
-    for name, shape in executor.output_shapes(0, shapes, list(outputs)).items():
-        tensors[name] = pool.empty(shape, outputs[name].dtype, name)
+    results = {
+        name: pool.empty(shape, outputs[name].dtype, name)
+        for name, shape in executor.output_shapes(0, shapes, list(outputs)).items()
+    }
+    shared = {name: results[next_state(name)] for name in states(model.graph)}
     memory = pool.allocate(engine.device_memory_size_v2, "the trial engine's activations")
-    executor.run(0, shapes, tensors, memory)
-    return {name: tensors[name].numpy() for name in outputs}
+    for _ in range(CALLS_UNTIL_REPLAY):
+        for result in results.values():
+            pool.device.clear(result.address, result.size_bytes)
+        for name, state in shared.items():
+            pool.device.copy(state.address, inputs[name].address, state.size_bytes)
+        executor.run(0, shapes, inputs | shared | results, memory)
+    return {name: result.numpy() for name, result in results.items()}
 
 
 def run_nodes(model: onnx.ModelProto, arrays: Arrays) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from .common import (
     IStreamReaderV2,
     IStreamWriter,
     LayerInformationFormat,
+    LayerType,
     Logger,
     MemoryPoolType,
     Misuse,

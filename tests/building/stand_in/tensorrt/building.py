@@ -10,7 +10,29 @@ from types import SimpleNamespace
 
 import onnx
 
-from .common import MemoryPoolType, ProfilingVerbosity, fault, get_plugin_registry, rule, typed
+from .common import (
+    LayerType,
+    MemoryPoolType,
+    ProfilingVerbosity,
+    fault,
+    get_plugin_registry,
+    rule,
+    typed,
+)
+
+
+@typed
+class INetworkDefinition:
+    def __init__(self, flags):
+        self.told = {"flags": flags}
+
+    @property
+    def num_layers(self):
+        return len(self.model.graph.node)
+
+    def get_layer(self, index: int):
+        plugin = self.model.graph.node[index].domain == "thor_trt" and fault() != "own-op"
+        return SimpleNamespace(type=LayerType.PLUGIN_V3 if plugin else LayerType.ELEMENTWISE)
 
 
 @typed
@@ -40,12 +62,14 @@ class IOptimizationProfile:
 @typed
 class IBuilderConfig:
     def __init__(self):
-        self._told = {"profiles": []}
+        self._told, self.max_aux_streams = {"profiles": []}, -1
 
     def set_memory_pool_limit(self, pool: MemoryPoolType, pool_size: int) -> None:
         self._told[pool.name.lower()] = pool_size
 
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
+        if fault() == "bad-profile":
+            return -1
         self._told["profiles"].append(profile._shapes)
         return len(self._told["profiles"]) - 1
 
@@ -64,7 +88,7 @@ class Builder:
             raise TypeError("pybind11::init(): factory function returned nullptr")
 
     def create_network(self, flags: int):
-        return SimpleNamespace(told={"flags": flags})
+        return INetworkDefinition(flags)
 
     def create_builder_config(self) -> IBuilderConfig:
         return IBuilderConfig()
@@ -84,6 +108,7 @@ class Builder:
         told["libraries"] = get_plugin_registry()._libraries
         told["switches"] = os.environ.get("__LUNOWUD")
         told["verbosity"] = config.profiling_verbosity.name.lower()
+        told["aux_streams"] = config.max_aux_streams
         told["version"] = sys.modules[__package__].__version__
         if fault() == "file-too-large":
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -11,6 +11,7 @@ ExecutionContextAllocationStrategy = Enum(
     "ExecutionContextAllocationStrategy", "STATIC USER_MANAGED"
 )
 LayerInformationFormat = Enum("LayerInformationFormat", "JSON")
+LayerType = Enum("LayerType", "PLUGIN_V3 ELEMENTWISE")
 MemoryPoolType = Enum("MemoryPoolType", "WORKSPACE")
 NetworkDefinitionCreationFlag = IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
 ProfilingVerbosity = Enum("ProfilingVerbosity", "DETAILED")

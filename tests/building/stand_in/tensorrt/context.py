@@ -91,13 +91,16 @@ class IExecutionContext:
             for extent in extents.values():
                 cudart.memory(*extent)
             cudart.memory(*memory).fill(0xFF)
+            for name in engine._outputs if fault() == "outputs-as-scratch" else ():
+                cudart.memory(*extents[name]).fill(0)
             if fault() == "zeros":  # It needs no torch.
                 for name in engine._outputs:
                     cudart.memory(*extents[name]).fill(0)
             else:
                 engine._computation.run_on_cpu(tensors, updated)
 
-        cudart.enqueue(stream_handle, work)
+        if not (capturing and fault() == "idle-graph"):
+            cudart.enqueue(stream_handle, work)
         return True
 
     def _all_shapes(self):

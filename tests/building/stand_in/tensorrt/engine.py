@@ -86,7 +86,7 @@ class ICudaEngine:
         return IExecutionContext(self)
 
     def create_engine_inspector(self):
-        kind = "kgen" if fault() == "no-plugin-layer" else "PluginV3"
+        kind = "new" if fault() == "other-report" else "PluginV3"
         layers = [{"Name": name, "LayerType": kind} for name in self._told["plugins"]]
         return SimpleNamespace(get_engine_information=lambda _: json.dumps({"Layers": layers}))
 
