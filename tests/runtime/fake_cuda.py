@@ -12,7 +12,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from thor_trt.runtime.trt.device import _no_collection
+from thor_trt.runtime import collector
 
 _STREAM = 0x5EA
 _ALIGNMENT = 256
@@ -97,7 +97,7 @@ class FakeCuda:
     def cudaStreamSynchronize(self, stream):
         assert stream == _STREAM and self._capture is None
         # A finaliser that synchronised in the middle of some work would run the next too early.
-        with _no_collection():
+        with collector.paused():
             while self._queue:
                 self._queue.pop(0)()
         return (self._ok,)
