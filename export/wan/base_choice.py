@@ -73,7 +73,7 @@ def read_index(repository: Repository) -> dict[str, Any]:
         raise Error(f"{where} is missing; {contents(repository)}. Give a diffusers pipeline.")
     index = read_json(repository, INDEX)
     if index.get("_class_name") not in _PIPELINES:
-        raise Error(f"{where} describes a {index.get('_class_name')}, not Wan2.2. {TOP_FOLDER}")
+        raise Error(f"{where} describes a {index.get('_class_name')!r}, not Wan2.2. {TOP_FOLDER}")
     if not isinstance(expand := index.get("expand_timesteps") or False, bool):
         raise Error(f"{where}: expand_timesteps is {expand!r}; use true or false.")
     ratio = index.get("boundary_ratio")

@@ -55,7 +55,7 @@ SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan
 def parse_config(stored: Config, where: str) -> Config:
     """Every constructor argument of diffusers' class, from the content of a `config.json`."""
     if stored.get("_class_name", CLASS_NAME) != CLASS_NAME:
-        raise Error(f"{where} describes a {stored['_class_name']}, not {CLASS_NAME}. {SUPPORTED}")
+        raise Error(f"{where} describes a {stored['_class_name']!r}, not {CLASS_NAME}. {SUPPORTED}")
     config = DEFAULTS | {key: value for key, value in stored.items() if not key.startswith("_")}
     config.pop("quantization_config", None)  # The tensors themselves say how they are stored.
     if unknown := sorted(config.keys() - DEFAULTS.keys()):

@@ -53,7 +53,7 @@ def part_in_folder(repository: Repository, folder: str) -> Part:
     stored = read_json(repository, name) if repository.has(name) else None
     is_original = stored is not None and stored.get("_class_name") == ORIGINAL_CLASS_NAME
     if stored is not None and "model_type" in stored and "_class_name" not in stored:
-        raise Error(f"{where} describes a {stored['model_type']} model, not Wan. {SUPPORTED}")
+        raise Error(f"{where} describes a {stored['model_type']!r} model, not Wan. {SUPPORTED}")
     config = None if stored is None or is_original else parse_config(stored, where)
     weights = _open_weights(TensorFiles(repository, find_files(repository, folder, _STEM)))
     if stored is not None:

@@ -196,7 +196,7 @@ def test_a_vae_of_another_model(folder):
 @pytest.mark.parametrize(
     ("name", "change", "note"),
     [
-        (SCHEDULER, {"_class_name": "DDIMScheduler"}, "scheduler is DDIMScheduler"),
+        (SCHEDULER, {"_class_name": "DDIMScheduler"}, "scheduler is 'DDIMScheduler'"),
         (SCHEDULER, {"flow_shift": "5"}, "flow_shift='5', not a number"),
         (SCHEDULER, {"flow_shift": 0}, "flow_shift=0, not a number from"),
         ("model_index.json", {"boundary_ratio": 0.9}, "one expert of two"),

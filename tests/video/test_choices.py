@@ -100,7 +100,7 @@ def test_a_four_step_preset_changes_experts_half_way(steps, high):
         (manifest(), {"preset": "fast"}, "no preset 'fast'; use one of 4step"),
         (manifest(preset="fastwan"), {"steps": 4}, "exactly 3 steps"),
         (manifest(parts=[HIGH]), {}, "lacks transformer_2"),
-        (manifest(scheduler={"_class_name": "DDIMScheduler"}), {}, "is DDIMScheduler"),
+        (manifest(scheduler={"_class_name": "DDIMScheduler"}), {}, "is 'DDIMScheduler'"),
         (manifest(scheduler=UNIPC | {"use_karras_sigmas": True}), {}, "use_karras_sigmas=True"),
     ],
 )

@@ -48,14 +48,16 @@ class Scheduler:
 def read_scheduler(config: Mapping[str, Any]) -> Scheduler:
     name = config.get("_class_name")
     if name not in (_UNIPC, _EULER):
-        raise Error(f"the checkpoint's scheduler is {name}, not {_UNIPC} or {_EULER}. {_FIX}")
+        raise Error(f"the checkpoint's scheduler is {name!r}, not {_UNIPC} or {_EULER}. {_FIX}")
     for key, supported in _SUPPORTED[name].items():
         if (value := config.get(key, supported)) != supported:
-            raise Error(f"the checkpoint's scheduler has {key}={value}, not {supported}. {_FIX}")
+            raise Error(
+                f"the checkpoint's scheduler has {key}={value!r}, not {supported!r}. {_FIX}"
+            )
     if name == _EULER:
         return Scheduler("euler", 1, _shift(config, "shift"), schedules.for_flow_match_euler)
     if (order := config.get("solver_order", 2)) not in (1, 2, 3):
-        raise Error(f"the checkpoint's scheduler has solver_order={order}, not 1 to 3. {_FIX}")
+        raise Error(f"the checkpoint's scheduler has solver_order={order!r}, not 1 to 3. {_FIX}")
     return Scheduler("unipc", int(order), _shift(config, "flow_shift"), schedules.for_unipc)
 
 
