@@ -7,8 +7,11 @@ from typing import Any
 
 from export.checkpoints.repository import Repository, contents
 from thor_trt.errors import Error
+from thor_trt.limits import MAX_TEXT_FILE_BYTES, read_limited
+from thor_trt.units import amount
 
 LFS_POINTER = b"version https://git-lfs"  # How one starts.
+_ANOTHER = "Check the file, or use another checkpoint."
 
 
 def read_text(repository: Repository, name: str) -> str:
@@ -17,7 +20,12 @@ def read_text(repository: Repository, name: str) -> str:
     if not repository.has(name):
         folder = name.rpartition("/")[0]
         raise Error(f"{where} is missing; {contents(repository, folder)}. Download it again.")
-    data = repository.fetch(name).read_bytes()
+    if repository.download_bytes([name]) > MAX_TEXT_FILE_BYTES:
+        raise Error(f"{where} is past the limit of {amount(MAX_TEXT_FILE_BYTES)}. {_ANOTHER}")
+    try:
+        data = read_limited(repository.fetch(name), MAX_TEXT_FILE_BYTES)
+    except OSError as error:
+        raise Error(f"cannot read {where}: {error.strerror}. {_ANOTHER}") from None
     if data.startswith(LFS_POINTER):
         raise Error(f"{where} is only a Git LFS pointer. Run `git lfs pull`.")
     try:

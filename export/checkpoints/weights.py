@@ -44,6 +44,13 @@ def storage_of(weights: Weights, key: str) -> Storage:
     return weights.storage(key) if isinstance(weights, QuantisedWeights) else Storage()
 
 
+def wrong_shape(files: TensorFiles, key: str, found: Shape, expected: Shape) -> Error:
+    return Error(
+        f"{files.file_of(key)}: {key} has shape {list(found)}, but the config implies "
+        f"{list(expected)}. Use the config that came with these weights, or download them again."
+    )
+
+
 def _describe(files: TensorFiles, key: str) -> StoredTensor:
     """By its type and its scales alone. Writers' lists of what they left out are unreliable."""
     entry = files.entries[key]
@@ -80,11 +87,7 @@ class StoredWeights:
             tensor = self._tensors[name]
             tensor.check_type()
             if tensor.shape != shapes[name]:
-                raise Error(
-                    f"{self.files.file_of(tensor.key)}: {tensor.key} has shape "
-                    f"{list(tensor.shape)}, but the config implies {list(shapes[name])}. "
-                    "Use the config that came with these weights, or download them again."
-                )
+                raise wrong_shape(self.files, tensor.key, tensor.shape, shapes[name])
         if missing := sorted(shapes.keys() - self.shapes.keys()):
             raise Error(
                 f"{self.files.where} lacks {abridge(missing)}. Download it again, with the config "

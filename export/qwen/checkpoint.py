@@ -13,13 +13,13 @@ from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from export.checkpoints.weights import StoredWeights
 from export.quantise import QuantisedMatrix
 from export.qwen.config import EMBEDDING, HEAD, Config
+from export.qwen.glance import TEXT_PREFIX, check_at_a_glance
 from export.qwen.shapes import tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
 _STEM = "model"
-_TEXT_PREFIX = "model.language_model."  # In a checkpoint that also has a vision tower.
 _SKIPPED = {
     "multi-token prediction": re.compile(r"mtp\."),
     "vision": re.compile(r"model\.visual\."),
@@ -31,7 +31,10 @@ class QwenCheckpoint:
     """Making one reads and checks the files' headers, and downloads no weights."""
 
     def __init__(self, repository: Repository, config: Config) -> None:
-        files = UnstackedFiles(repository, find_files(repository, "", _STEM), config.experts)
+        names = find_files(repository, "", _STEM)
+        if len(names) > 1:
+            check_at_a_glance(repository, names[0], _STEM, tensor_shapes(config))
+        files = UnstackedFiles(repository, names, config.experts)
         # A head that is stored may have been tuned or quantised apart from the embedding.
         has_head = any(key.startswith(HEAD) for key in files.entries)
         self.config = replace(config, tied_head=config.tied_head and not has_head)
@@ -39,7 +42,7 @@ class QwenCheckpoint:
         unused = {key: why for why, x in _SKIPPED.items() for key in filter(x.match, files.entries)}
         self.skipped = list(unused.values())  # The purpose of each tensor that is left out.
         keys = [key for key in files.entries if key not in unused]
-        self._prefix = _TEXT_PREFIX if any(k.startswith(_TEXT_PREFIX) for k in keys) else "model."
+        self._prefix = TEXT_PREFIX if any(k.startswith(TEXT_PREFIX) for k in keys) else "model."
         expected = {self._stored_name(key): shape for key, shape in self.shapes.items()}
         _check_types(files, keys, expected)
         self.stored = StoredWeights(files, lambda key: None if key in unused else key)

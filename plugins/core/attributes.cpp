@@ -10,6 +10,7 @@
 namespace thor_trt {
 namespace {
 
+constexpr size_t kMaxTextBytes = 4096;
 constexpr const char* kKindNames[] = {"an integer", "a float", "a string"};
 
 template <class Number>
@@ -62,6 +63,8 @@ void Attributes::set(std::string_view name, AttributeValue value) {
 }
 
 void Attributes::set_from_text(std::string_view text) {
+  require(text.size() <= kMaxTextBytes, "the attributes take ", text.size(), " bytes; the most is ",
+          kMaxTextBytes);
   for (std::string_view pair : split(text, ';')) {
     const size_t equals = pair.find('=');
     require(equals != pair.npos, "'", pair, "' is not of the form name=value");

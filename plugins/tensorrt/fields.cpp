@@ -93,7 +93,10 @@ SavedState read_saved_state(const PluginFieldCollection& fields) {
   state.attributes = read_text(saved_field(fields, kAttributesField, Type::kCHAR));
   state.default_tactic = read_scalar<int32_t>(saved_field(fields, kTacticField, Type::kINT32));
   const PluginField& grants = saved_field(fields, kGrantsField, Type::kUNKNOWN);
-  state.grants.resize(ceil_div(grants.length, sizeof(int64_t)));
+  // With tactic 0 the layer would take itself for one that is being built.
+  require(state.default_tactic > 0 && grants.length % sizeof(int64_t) == 0,
+          "the saved tactic or workspace sizes are damaged; build the engine again");
+  state.grants.resize(grants.length / sizeof(int64_t));
   std::memcpy(state.grants.data(), grants.data, grants.length);
   state.library_build = read_text(saved_field(fields, kBuildField, Type::kCHAR));
   return state;

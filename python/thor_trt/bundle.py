@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any, NotRequired, TypedDict, cast
 
 from thor_trt.errors import Error
+from thor_trt.limits import MAX_RECORD_BYTES, read_limited
+from thor_trt.schema import Between, Each, Maybe, check, parse
 
 MANIFEST_NAME = "manifest.json"
 TOKENIZER_NAME = "tokenizer.json"
@@ -15,7 +18,7 @@ TEMPLATE_NAME = "chat_template.jinja"  # A language model's.
 FORMAT_VERSION = 1
 
 # Wan's parts beside its transformers. Each pair is the graph for a video's first frame, then the
-# graph for every later latent frame. docs/export.md gives their inputs and outputs.
+# graph for every later latent frame. docs/bundle.md gives their inputs and outputs.
 TEXT_ENCODER = "text_encoder"
 VAE_DECODER = ("vae_decoder_first", "vae_decoder_next")
 VAE_ENCODER = ("vae_encoder_first", "vae_encoder_next")  # Only in models that take an image.
@@ -62,44 +65,56 @@ class WanPipelineConfig(TypedDict):
     fps: int
 
 
-# A schema is a type, a tuple of types, a dict of schemas for required keys, or a list of schemas,
-# one per element.
-_COMMON_SCHEMA = {"model": str, "source": dict, "parts": dict, "files": dict}
+_BYTES, _SIZE, _SHARE = range(2**63), range(1, 2**16 + 1), Between(0, 1)
+_COMMON_SCHEMA = {
+    "model": str,
+    "source": dict,
+    "parts": Each(dict, {"onnx": str, "data": str}),
+    "files": Each(dict, _BYTES),
+}
+_PRESET_SCHEMA = {
+    **dict.fromkeys(("steps", "high_noise_steps"), Maybe(range(1001))),
+    **dict.fromkeys(("shift", "guidance"), Maybe(Between(0, 1000))),
+    "sampler": Maybe(str),
+    "timesteps": Maybe(Each(list, Between(0, 1000))),
+    "sparsity": Maybe(_SHARE),
+}
 _MODEL_SCHEMAS: dict[str, Any] = {
     "wan22": {
-        "options": {"precision": str, "attention": str, "sparsity": float, "plugins": bool},
+        "options": {"precision": str, "attention": str, "sparsity": _SHARE, "plugins": bool},
         "config": {
-            "vae_stride": [int] * 3,
-            "patch": [int] * 3,
+            "vae_stride": [_SIZE] * 3,
+            "patch": [_SIZE] * 3,
             "per_frame_timestep": bool,
-            "text_tokens": int,
+            "text_tokens": _SIZE,
+            "preset": Maybe(_PRESET_SCHEMA),
         },
     },
     "qwen3-next": {
         "options": {"precision": str, "dense": str},
         "config": {
-            "max_positions": int,
-            "stop_tokens": list,
+            "max_positions": range(1, 2**31),
+            "stop_tokens": Each(list, int),
             "sampling": dict,
             "max_new_tokens": int,
         },
         "parts": {"decoder": dict},
     },
 }
+_VIDEO_DEFAULTS_SCHEMA = {"default_size": [_SIZE] * 2, "default_frames": _SIZE, "fps": _SIZE}
 _WAN_PIPELINE_SCHEMA = {
     "config": {
-        "variant": str,
-        "boundary_ratio": (float, type(None)),
+        "variant": {"t2v", "i2v", "ti2v"},
         "scheduler": dict,
-        "latents_mean": list,
-        "latents_std": list,
-        "default_size": [int] * 2,
-        "default_frames": int,
-        "fps": int,
+        "latents_mean": Each(list, Between(-1e30, 1e30)),
+        "latents_std": Each(list, Between(1e-30, 1e30)),
+        "boundary_ratio": Maybe(_SHARE),
+        **_VIDEO_DEFAULTS_SCHEMA,
     },
     "parts": dict.fromkeys(VAE_DECODER, dict),
     "files": {TOKENIZER_NAME: int},
 }
+_PART_NAME = re.compile(r"\w{1,100}", re.ASCII)  # An engine's files are named after it.
 _COPY_AGAIN = "Copy the bundle again, or export it again."
 
 
@@ -107,7 +122,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     """The manifest, after checking it and that each file it lists is there at its full size."""
     path = Path(folder) / MANIFEST_NAME
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = parse(read_limited(path, MAX_RECORD_BYTES))
         _check_manifest(manifest, path)
     except (FileNotFoundError, NotADirectoryError):
         raise Error(
@@ -115,8 +130,8 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
             "Give the folder that `python -m export` wrote."
         ) from None
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
+        raise Error(f"cannot read {path}: {error.strerror}. {_COPY_AGAIN}") from None
+    except ValueError as error:
         raise Error(f"{path} is damaged: {error}. {_COPY_AGAIN}") from None
     for name, size in manifest["files"].items():
         _check_size(path.parent / name, size)
@@ -144,7 +159,7 @@ def stays_inside(name: str) -> bool:
 
 
 def _check_manifest(manifest: Any, path: Path) -> None:
-    _check(manifest, {"format_version": int}, "manifest")
+    check(manifest, {"format_version": int}, "manifest")
     version = manifest["format_version"]
     if version > FORMAT_VERSION:
         raise Error(
@@ -153,54 +168,48 @@ def _check_manifest(manifest: Any, path: Path) -> None:
         )
     if version < 1:
         raise ValueError(f"there is no format version {version}")
-    _check(manifest, _COMMON_SCHEMA, "manifest")
+    check(manifest, _COMMON_SCHEMA, "manifest")
     if manifest["model"] not in _MODEL_SCHEMAS:
         raise Error(
             f"{path} describes a {manifest['model']!r} model; this release knows "
             f"{', '.join(_MODEL_SCHEMAS)}. Upgrade thor-trt."
         )
-    _check(manifest, _MODEL_SCHEMAS[manifest["model"]], "manifest")
-    if manifest["model"] == "wan22" and TEXT_ENCODER in manifest["parts"]:
-        _check(manifest, _WAN_PIPELINE_SCHEMA, "manifest")
-        channels = [float] * len(manifest["config"]["latents_std"])
-        statistics = dict.fromkeys(("latents_mean", "latents_std"), channels)
-        _check(manifest["config"], statistics, "manifest.config")
-    for name, size in manifest["files"].items():
-        _check(size, int, f"the size of {name}")
-        if not stays_inside(name):
-            raise ValueError(f"{name!r} points outside the bundle")
+    check(manifest, _MODEL_SCHEMAS[manifest["model"]], "manifest")
+    if manifest["model"] == "wan22":
+        _check_wan(manifest)
+    if outside := [name for name in manifest["files"] if not stays_inside(name)]:
+        raise ValueError(f"{outside[0]!r} points outside the bundle")
     if not manifest["parts"]:
         raise ValueError("it lists no parts")
     for name, part in manifest["parts"].items():
-        _check(part, {"onnx": str, "data": str}, f"manifest.parts.{name}")
-        if not stays_inside(name) or not {part["onnx"], part["data"]} <= manifest["files"].keys():
+        if not _PART_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} cannot be the name of a part")
+        if not {part["onnx"], part["data"]} <= manifest["files"].keys():
             raise ValueError(f"part {name!r} is not among the bundle's files")
 
 
-def _check(value: Any, schema: Any, where: str) -> None:
-    if isinstance(schema, dict):
-        _check(value, dict, where)
-        for key, inner in schema.items():
-            if key not in value:
-                raise ValueError(f"{where} has no {key!r}")
-            _check(value[key], inner, f"{where}.{key}")
-    elif isinstance(schema, list):
-        _check(value, list, where)
-        if len(value) != len(schema):
-            raise ValueError(f"{where} must have {len(schema)} elements")
-        for element, inner in zip(value, schema, strict=True):
-            _check(element, inner, f"an element of {where}")
-    else:
-        types = schema if isinstance(schema, tuple) else (schema,)
-        if type(value) not in types and not (type(value) is int and float in types):
-            raise ValueError(f"{where} must be of type {types[0].__name__}")
+def _check_wan(manifest: Any) -> None:
+    config = manifest["config"]
+    given = {key: x for key, x in _VIDEO_DEFAULTS_SCHEMA.items() if key in config}
+    check(config, given, "manifest.config")
+    if TEXT_ENCODER not in manifest["parts"]:
+        return
+    check(manifest, _WAN_PIPELINE_SCHEMA, "manifest")
+    if "boundary_ratio" not in config:
+        raise ValueError("manifest.config has no 'boundary_ratio'")
+    if not len(config["latents_mean"]) == len(config["latents_std"]) > 0:
+        raise ValueError("latents_mean and latents_std must have a number for each channel")
+    if not manifest["parts"].keys() & {"transformer", "transformer_2"}:
+        raise ValueError("it lists no transformer")
 
 
 def _check_size(path: Path, expected: int) -> None:
     try:
-        size = path.stat().st_size
-    except (OSError, ValueError):
-        raise Error(f"{path} is missing from the bundle. {_COPY_AGAIN}") from None
+        size = path.stat().st_size if path.is_file() else None  # To read a pipe would hang.
+    except OSError:
+        size = None
+    if size is None:
+        raise Error(f"{path} is missing from the bundle. {_COPY_AGAIN}")
     if size != expected:
         raise Error(
             f"{path} is truncated or damaged: it has {size} bytes, and the manifest says "

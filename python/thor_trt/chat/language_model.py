@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ class LanguageModel:
 
     @functools.cached_property
     def _text(self) -> ChatText:
-        return ChatText(self._folder)
+        return ChatText(self._folder, self.max_context)
 
     def _generate(
         self, answer: Answer, prompt: Prompt, sampler: Sampler, limit: int
@@ -117,6 +117,8 @@ class LanguageModel:
         answer.complete = True
 
     def _checked(self, token_ids: Any) -> list[int]:
+        if isinstance(token_ids, Sized) and getattr(token_ids, "ndim", 1):
+            self._check_room(len(token_ids))  # First, since the rest looks at every token.
         tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         integers = isinstance(tokens, Sequence) and all(isinstance(x, Integral) for x in tokens)
         if not integers or not tokens:
@@ -124,7 +126,6 @@ class LanguageModel:
         vocabulary = self._decoder.vocabulary
         if outside := [token for token in tokens if not 0 <= token < vocabulary]:
             raise Error(f"there is no token {outside[0]}; ids run from 0 to {vocabulary - 1}.")
-        self._check_room(len(tokens))
         return list(map(int, tokens))
 
     def _check_room(self, tokens: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -39,7 +40,7 @@ class Sampling:
         for name, (allowed, advice) in _RANGES.items():
             value: Any = getattr(self, name)
             is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if not (is_number and allowed(value) and value < math.inf):
+            if not (is_number and allowed(value) and value <= sys.float_info.max):
                 raise Error(f"{name} is {value!r}; give {advice}.")
 
     def updated(self, values: Mapping[str, Any]) -> Sampling:

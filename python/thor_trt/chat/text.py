@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.chat.template import compile_template
 from thor_trt.errors import Error
+from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_TEXT_FILE_BYTES, read_limited
 
 # Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
 _LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
@@ -26,7 +27,8 @@ class Prompt(NamedTuple):
 
 
 class ChatText:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_context: int = MAX_CONTEXT) -> None:
+        self._max_context = max_context
         for name in (TOKENIZER_NAME, TEMPLATE_NAME):
             if not (folder / name).is_file():
                 raise Error(
@@ -34,8 +36,9 @@ class ChatText:
                     "checkpoint that has its tokenizer."
                 )
         try:
-            self._tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_NAME).read_bytes())
-            source = (folder / TEMPLATE_NAME).read_text("utf-8")
+            tokenizer = read_limited(folder / TOKENIZER_NAME, MAX_TEXT_FILE_BYTES)
+            self._tokenizer = Tokenizer.from_buffer(tokenizer)
+            source = read_limited(folder / TEMPLATE_NAME, MAX_TEXT_FILE_BYTES).decode()
             self._template, self._variables = compile_template(source)
         except (OSError, ValueError, jinja2.TemplateError) as error:
             raise Error(
@@ -60,6 +63,12 @@ class ChatText:
             text.encode()  # Names a lone surrogate, which the tokenizer would only refuse.
         except Exception as error:  # It is the checkpoint's code, so it may raise anything.
             raise Error(f"the chat template does not accept these messages: {error}") from None
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:  # Tokenising would take long.
+            raise Error(
+                f"the context is full: it holds {self._max_context} tokens, and this has "
+                f"{len(text)} characters. Shorten the conversation, or give a larger maximum "
+                "context."
+            )
         versions = [text]
         for added in ((), _LATER_TURNS):
             with contextlib.suppress(Exception):  # Then the snapshot is only less well placed.

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
         for name, files in manifest["parts"].items()
     }
     report = {**manifest, "parts": parts, "bytes": sum(manifest["files"].values())}
-    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    text = json.dumps(report, indent=2) if args.json else "\n".join(_lines(report))
+    print(text.encode(errors="backslashreplace").decode())  # A file's name need not be Unicode.
     return 0
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from numbers import Integral
 
 from thor_trt.errors import Error
+from thor_trt.limits import MAX_CONTEXT
 
 MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
 DEFAULT_CONTEXT = 32768
@@ -19,6 +20,7 @@ def next_state(name: str) -> str:
 
 
 def cache_capacity(max_context: int | None, max_positions: int) -> int:
+    max_positions = min(max_positions, MAX_CONTEXT)
     if max_context is None:
         return min(DEFAULT_CONTEXT, max_positions)
     if not _is_count(max_context) or max_context > max_positions:

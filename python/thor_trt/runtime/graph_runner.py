@@ -80,7 +80,15 @@ class GraphRunner:
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         values = self._constants | {name: inputs[name] for name in self.inputs}
         for step in self._steps:
-            _run_step(step, values)
+            try:
+                _run_step(step, values)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+                raise Error(
+                    f"the {step.node.op_type} node {step.node.name!r} failed: {error}. If the "
+                    "bundle was changed or damaged, export it again."
+                ) from error
         return {name: values[name] for name in self.outputs}
 
 

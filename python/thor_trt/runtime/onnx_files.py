@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from thor_trt import contracts
 from thor_trt.bundle import Binding
@@ -26,11 +26,24 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise damaged(path, error) from None
     if not model.graph.output:
         raise damaged(path, "it holds no graph")
+    if not _is_text(model.graph):
+        raise damaged(path, "a name in it is not text")
     try:
         external_weights(model), ports(model.graph.input), ports(model.graph.output)
     except (KeyError, ValueError) as error:
         raise damaged(path, f"a tensor's type or place is unreadable ({error})") from None
     return model
+
+
+def _is_text(message: Any) -> bool:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    for field, value in message.ListFields():
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        for x in [value] if isinstance(value, str | bytes | Message) else value:
+            if isinstance(x, bytes) or (isinstance(x, Message) and not _is_text(x)):
+                return False
+    return True
 
 
 def numpy_type(element_type: int) -> np.dtype:
@@ -90,4 +103,6 @@ def damaged(path: Path, cause: object) -> Error:
 
 def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     values = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
-    return {key: x.decode() if isinstance(x, bytes) else x for key, x in values.items()}
+    return {
+        key: x.decode(errors="replace") if isinstance(x, bytes) else x for key, x in values.items()
+    }

@@ -114,7 +114,8 @@ def dimensions(kind: onnx.TypeProto) -> tuple[int | None, ...]:
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     raw = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
     return {
-        key: value.decode() if isinstance(value, bytes) else value for key, value in raw.items()
+        key: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for key, value in raw.items()
     }
 
 

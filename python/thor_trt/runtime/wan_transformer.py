@@ -11,6 +11,7 @@ import numpy as np
 from thor_trt import contracts
 from thor_trt.bundle import Manifest
 from thor_trt.errors import Error
+from thor_trt.limits import fits_attention
 from thor_trt.runtime.backend import DeviceArray, Graph
 
 _REQUIRED = ("hidden_states", "timestep", "encoder_hidden_states")
@@ -81,7 +82,13 @@ class WanTransformer:
                 f"hidden_states has the frames, height and width {list(shape[2:])}; "
                 f"they must be multiples of the patch, {self._patch}."
             )
-        return [size // patch for size, patch in sizes]
+        grid = [size // patch for size, patch in sizes]
+        if not fits_attention(grid, tiled=self._manifest["options"]["attention"] == "vsa"):
+            raise Error(
+                f"hidden_states has the frames, height and width {list(shape[2:])}, which is too "
+                "large for attention. docs/limits.md gives the largest."
+            )
+        return grid
 
     def _timesteps(self, timestep: np.ndarray, batch: int, grid: list[int]) -> np.ndarray:
         """[batch], or [batch, frames] for a model with a timestep per frame."""

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thor_trt.bundle import Manifest
-from thor_trt.contracts.vsa import count_tiles
 from thor_trt.errors import Error
-
-_MOST_TOKENS, _MOST_TILES = 2**18, 3072  # The attention kernels' limits.
-_MOST_POSITIONS = 1024  # Along one axis: the length of Wan's RoPE tables.
+from thor_trt.limits import MAX_POSITIONS, fits_attention
 
 
 def whole_number(name: str, value: object) -> int:
@@ -78,7 +75,8 @@ class Geometry:
 
     def _check_not_too_large(self, width: int, height: int, frames: int) -> None:
         wanted, rows, columns = self.grid(width, height, frames)
-        fitting = (n for n in range(_MOST_POSITIONS, 0, -1) if self._fits((n, rows, columns)))
+        lengths = range(MAX_POSITIONS, 0, -1)
+        fitting = (n for n in lengths if fits_attention((n, rows, columns), self.tiled))
         if not (longest := next(fitting, 0)):
             raise Error(f"the size {width}x{height} is too large for even one frame. Use less.")
         if wanted > longest:
@@ -86,11 +84,6 @@ class Geometry:
                 f"{frames} frames are too many for attention at {width}x{height}. "
                 f"Use at most {(longest - 1) * self.stride[0] + 1}, or a smaller size."
             )
-
-    def _fits(self, grid: Sequence[int]) -> bool:
-        if max(grid) > _MOST_POSITIONS or math.prod(grid) > _MOST_TOKENS:
-            return False
-        return not self.tiled or count_tiles(grid) <= _MOST_TILES
 
     def size_steps(self) -> tuple[int, int]:
         return self.stride[2] * self.patch[2], self.stride[1] * self.patch[1]

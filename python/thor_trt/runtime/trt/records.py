@@ -12,15 +12,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from thor_trt import schema
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
+from thor_trt.limits import MAX_RECORD_BYTES, read_limited
 from thor_trt.runtime.trt.installation import checksum
+from thor_trt.schema import Each
 
 if TYPE_CHECKING:
     from thor_trt.runtime.backend import Shapes
 
 FORMAT_VERSION = 1
-_UNREADABLE = (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
+_UNREADABLE = (OSError, ValueError, TypeError, KeyError)
+_SHAPES = Each(dict, Each(list, range(2**31)))
+_SCHEMA = {
+    "content_hash": str,
+    "embeds_weights": bool,
+    "profiles": Each(list, {"label": str, "smallest": _SHAPES, "largest": _SHAPES}),
+    "machine": Each(dict, str),
+    "switches": Each(dict, str),
+    "options": Each(list, str),
+    "engine_checksum": str,
+    "stamps": Each(list, Each(list, int)),
+}
 
 
 @dataclass(frozen=True)
@@ -147,7 +161,7 @@ def carry_over(old: Path, new: Path) -> None:
 
 def _read_file(paths: PartPaths) -> Record:
     try:
-        return _parse(paths.record.read_bytes())
+        return _parse(paths.record)
     except FileNotFoundError:
         unknown = f"has no {paths.record.name}, so its origin is unknown"
         reason = unknown if paths.engine.exists() else "has not been built"
@@ -155,25 +169,25 @@ def _read_file(paths: PartPaths) -> Record:
         reason = f"has a damaged {paths.record.name} ({error})"
     for other in sorted(paths.record.parent.glob("*.engine.json")):
         with contextlib.suppress(*_UNREADABLE):  # With their options, the other engines are kept.
-            options = _parse(other.read_bytes()).options
+            options = _parse(other).options
             raise Stale(paths, reason, options)
     raise Stale(paths, reason, [])
 
 
-def _parse(text: bytes) -> Record:
-    fields = json.loads(text)
+def _parse(path: Path) -> Record:
+    fields = schema.parse(read_limited(path, MAX_RECORD_BYTES))
+    schema.check(fields, {"format_version": int}, "it")
     if (version := fields.pop("format_version")) != FORMAT_VERSION:
         raise ValueError(f"it has format version {version}; this release reads {FORMAT_VERSION}")
+    schema.check(fields, _SCHEMA, "record")
     fields["profiles"] = [
         Profile(
-            str(profile["label"]),
-            {name: tuple(map(int, profile["smallest"][name])) for name in profile["largest"]},
-            {name: tuple(map(int, shape)) for name, shape in profile["largest"].items()},
+            profile["label"],
+            {name: tuple(profile["smallest"][name]) for name in profile["largest"]},
+            {name: tuple(shape) for name, shape in profile["largest"].items()},
         )
         for profile in fields["profiles"]
     ]
-    fields["options"] = list(map(str, fields["options"]))
-    fields["machine"] = dict(fields["machine"].items())
     return Record(**fields)
 
 

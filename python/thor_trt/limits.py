@@ -1,0 +1,39 @@
+"""The largest inputs that are taken, and reading a file within its limit. See docs/limits.md."""
+
+from __future__ import annotations
+
+import errno
+import math
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from thor_trt.units import amount
+
+MAX_VIDEO_TOKENS, MAX_VSA_TILES = 2**18, 3072  # The attention kernels' limits.
+MAX_POSITIONS = 1024  # Along one axis of a video: the length of Wan's RoPE tables.
+MAX_CONTEXT = 2**22  # The caches' limit in the kernels.
+MAX_PROMPT_CHARACTERS = 100_000  # Of a video's prompt.
+MAX_CHARACTERS_PER_TOKEN = 32  # Of a chat, on average over the whole context.
+MAX_RECORD_BYTES = 16 << 20  # A manifest, or an engine's record.
+MAX_TEXT_FILE_BYTES = 128 << 20  # A config, an index of shards, a tokenizer or a chat template.
+
+
+def fits_attention(grid: Sequence[int], tiled: bool) -> bool:
+    """For a video's frames, height and width in tokens."""
+    from thor_trt.contracts.vsa import count_tiles  # `--help` must not wait for the contracts.
+
+    if max(grid) > MAX_POSITIONS or math.prod(grid) > MAX_VIDEO_TOKENS:
+        return False
+    return not tiled or count_tiles(grid) <= MAX_VSA_TILES
+
+
+def read_limited(path: Path, limit: int) -> bytes:
+    """Raises OSError, unread, for what is too large or might never end, such as a pipe."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    if status.st_size > limit:
+        size = amount(status.st_size)
+        raise OSError(errno.EFBIG, f"it has {size}, and the limit is {amount(limit)}")
+    return path.read_bytes()
