@@ -11,27 +11,27 @@ import pytest
 import torch
 
 import thor_trt
-from tests import exports
 from tests.gpu import needs_gpu
 from tests.isolation.test_c_abi import heap_bytes
-from tests.qwen import models
+from tests.qwen.models import on_each_backend
+from tests.release import archive
 
 CALLS = 3  # Plain, captured and replayed.
 MIB = 1 << 20
 
 
 def open_wan(backend):
-    pipeline = thor_trt.WanPipeline(exports.bundle("t2v", *models.NVFP4), backend)
+    pipeline = thor_trt.WanPipeline(archive.bundle("wan"), backend)
     return lambda seed: pipeline("a fox", width=32, height=32, frames=5, steps=2, seed=seed)
 
 
 def open_qwen(backend):
-    model = thor_trt.LanguageModel(models.bundle("next", *models.NVFP4), backend, max_context=256)
+    model = thor_trt.LanguageModel(archive.bundle("qwen"), backend, max_context=256)
 
     def run(seed):
         answer = model.chat([{"role": "user", "content": "Hi"}], max_new_tokens=3, seed=seed)
         "".join(answer)
-        return np.append(model.logits(models.tokens(9, seed)), answer.tokens)
+        return np.append(model.logits(range(seed, seed + 9)), answer.tokens)
 
     return run
 
@@ -78,7 +78,7 @@ def holdings(backend):
     return found
 
 
-@models.on_each_backend
+@on_each_backend
 @each_model
 def test_cycles_of_load_run_and_free_keep_nothing(open_model, backend):
     readings, results = [], []

@@ -1,0 +1,42 @@
+"""What an engine for Thor keeps of each plugin, taken from our TensorRT host on the fake GPU."""
+
+import dataclasses
+import tempfile
+
+from tests import host_build
+from tests.trt import driver
+from tests.trt.shapes import NODES, profile
+from thor_trt import Error, contracts
+
+
+def thor(cache):
+    folder = host_build.build()
+    if not (folder / "trt_host").exists():
+        raise Error("this needs TensorRT's headers. Install them, or set TENSORRT_ROOT.")
+    return driver.Host(folder, THOR_TRT_FAKE_CAPABILITY="110", THOR_TRT_CACHE_DIR=str(cache))
+
+
+def _describe(op, host):
+    shapes = profile(op)
+    plan = host.build(op, [shapes])
+    return {
+        "op": type(op).__name__,
+        "attributes": dataclasses.asdict(op),
+        "inputs": op.inputs(),
+        "outputs": op.outputs(),
+        "input_shapes": shapes[-1],
+        "output_shapes": op.output_shapes(shapes[-1]),
+        "fields": [[x.name, x.type, x.length, x.data.hex()] for x in plan.fields.values()],
+        "choices": plan.choices,
+    }
+
+
+def describe_all():
+    with tempfile.TemporaryDirectory() as cache:
+        return {name: _describe(op, thor(cache)) for name, op in NODES.items()}
+
+
+def plan_of(saved):
+    fields = {x[0]: driver.Field(*x[:3], bytes.fromhex(x[3])) for x in saved["fields"]}
+    op = contracts.make_op(saved["op"], saved["attributes"])
+    return driver.Plan(op, fields, saved["choices"], facts={})

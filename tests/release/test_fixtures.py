@@ -1,0 +1,112 @@
+"""What each release stored must open, and mean the same, in this one."""
+
+import json
+
+import numpy as np
+import pytest
+
+from engines.planning import plan_jobs
+from tests import host_build
+from tests.qwen.models import on_each_backend
+from tests.release import __main__ as command
+from tests.release import archive, outputs, saved_plugins
+from tests.trt import driver
+from thor_trt import Error, abi, cli, contracts
+from thor_trt.bundle import read_manifest
+from thor_trt.runtime.onnx_files import read_model
+
+each_release = pytest.mark.parametrize("version", archive.RELEASES)
+# Relative. Another CPU may round a few activations the other way, and a GPU has another arithmetic.
+# To misread a weight's layout gives an error of about 1.
+TOLERANCES = {"reference": 0.1, "cuda": 0.3}
+
+
+def bundles(version):
+    return [path.with_suffix("") for path in sorted(archive.unpacked(version).glob("*.npz"))]
+
+
+def errors(folder, backend):
+    found = outputs.compute(folder, backend)
+    with np.load(folder.with_suffix(".npz")) as expected:
+        assert all(found[name].shape == x.shape for name, x in expected.items())
+        return {
+            name: np.linalg.norm(found[name] - x) / np.linalg.norm(x)
+            for name, x in expected.items()
+        }
+
+
+@each_release
+@on_each_backend
+def test_its_bundles_compute_what_they_did(version, backend):
+    found = {folder.name: errors(folder, backend) for folder in bundles(version)}
+    assert max(error for x in found.values() for error in x.values()) < TOLERANCES[backend], found
+
+
+@pytest.mark.parametrize("name", ["wan-mxfp8", "qwen"])
+def test_another_order_of_nibbles_would_show(name, monkeypatch):
+    from thor_trt import formats
+
+    unpack = formats.unpack_nibbles
+    monkeypatch.setattr(formats, "unpack_nibbles", lambda x: unpack(x).roll(1, -1))
+    assert max(errors(archive.bundle(name), "reference").values()) > TOLERANCES["reference"]
+
+
+@each_release
+def test_its_bundles_can_be_inspected_and_planned_as_engines(version, capsys):
+    for folder in bundles(version):
+        manifest = read_manifest(folder)
+        assert cli.main(["inspect", str(folder), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out).keys() >= {*manifest, "bytes"}
+        assert len(plan_jobs(folder, None, None, None, False)) == len(manifest["parts"])
+
+
+@each_release
+def test_its_nodes_keep_their_ports_shapes_and_tactics(version):
+    path = host_build.build() / "libthor_trt_kernels.so"
+    for saved in archive.read_json(version, archive.PLUGINS).values():
+        op = contracts.make_op(saved["op"], saved["attributes"])
+        node = abi.Node(op, path)
+        for side in ("inputs", "outputs"):
+            assert list(node.description[side].items()) == list(saved[side].items())
+        shapes = op.output_shapes({name: tuple(x) for name, x in saved["input_shapes"].items()})
+        assert list(map(list, shapes)) == saved["output_shapes"]
+        assert {number for number, _ in saved["choices"]} <= {x.number for x in node.tactics}
+
+
+@each_release
+def test_the_fields_in_its_engines_load(version, tmp_path):
+    driver.built_folder(sanitize=False)  # Skips without TensorRT's headers.
+    for saved in archive.read_json(version, archive.PLUGINS).values():
+        shapes = {name: tuple(shape) for name, shape in saved["input_shapes"].items()}
+        try:
+            facts = saved_plugins.thor(tmp_path).run(saved_plugins.plan_of(saved), [shapes])
+        except driver.Refused as refusal:  # A later kernel may need more, and must then say so.
+            assert version != archive.VERSION and "bytes of workspace" in str(refusal)
+        else:
+            assert facts["launches"] != [["0"]]
+
+
+def test_every_op_has_its_fields_and_a_bundle_in_this_version():
+    assert archive.VERSION in archive.RELEASES, "run `python -m tests.release`"
+    saved = archive.read_json(archive.VERSION, archive.PLUGINS).values()
+    graphs = map(read_model, archive.unpacked(archive.VERSION).glob("*/*.onnx"))
+    advice = (
+        f"see docs/compatibility.md, then run `python -m tests.release --replace {archive.VERSION}`"
+    )
+    assert not contracts.OPS.keys() - {x["op"] for x in saved}, advice
+    assert not contracts.OPS.keys() - {x.op_type for y in graphs for x in y.graph.node}, advice
+
+
+@pytest.mark.parametrize(
+    ("tagged", "replace", "message"),
+    [
+        (False, None, "add --replace"),
+        (False, "0.0.0", "cannot write the fixtures of 0.0.0"),
+        (True, None, "is released"),
+        (True, archive.VERSION, "is released"),
+    ],
+)
+def test_fixtures_are_not_overwritten_by_accident(monkeypatch, tagged, replace, message):
+    monkeypatch.setattr(command, "is_tagged", lambda _: tagged)
+    with pytest.raises(Error, match=message):
+        command.check_may_write(archive.VERSION, replace)
