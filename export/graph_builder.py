@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from export.lowering import DEPLOYED_OPSET, lower
 from export.plan import Copied, Plan
-from export.surgery.editing import ONNX_TYPES
+from export.surgery.editing import ONNX_TYPES, PLUGIN_IDENTITY
 from thor_trt import contracts
 from thor_trt.contracts import Shape
 
@@ -69,12 +69,9 @@ class GraphBuilder:
         return name
 
     def plugin(self, op: contracts.Op, ports: Mapping[str, str]) -> str:
-        identity = {
-            "plugin_version": contracts.PLUGIN_VERSION,
-            "plugin_namespace": contracts.DOMAIN,
-        }
+        attributes = asdict(op) | PLUGIN_IDENTITY
         inputs = [ports[port] for port in op.inputs()]
-        y = self.add(type(op).__name__, *inputs, domain=contracts.DOMAIN, **asdict(op), **identity)
+        y = self.add(type(op).__name__, *inputs, domain=contracts.DOMAIN, **attributes)
         described = {value.name for value in self._graph.value_info} | self._recipes.keys()
         types = [*op.inputs().values(), *op.outputs().values()]
         for name, dtype in dict(zip([*inputs, y], types, strict=True)).items():

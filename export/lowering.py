@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto
 
 from export.plan import Plan
-from export.surgery.editing import ONNX_TYPES
+from export.surgery.editing import ONNX_TYPES, PLUGIN_IDENTITY
 from thor_trt import contracts
 from thor_trt.errors import Error
 from thor_trt.runtime.onnx_files import node_attributes
@@ -80,8 +80,7 @@ def violations(plan: Plan) -> Iterator[str]:
 
 def _plugin_violations(node: onnx.NodeProto, types: dict[str, int]) -> Iterator[str]:
     attributes = node_attributes(node)
-    identity = {"plugin_version": contracts.PLUGIN_VERSION, "plugin_namespace": contracts.DOMAIN}
-    for key, value in identity.items():
+    for key, value in PLUGIN_IDENTITY.items():
         if attributes.get(key) != value:
             yield f"{node.name} lacks {key}={value}"
     op = contracts.make_op(node.op_type, attributes)

@@ -20,6 +20,8 @@ ONNX_TYPES: dict[contracts.DType, int] = {
     "int8": TensorProto.INT8,
     "int32": TensorProto.INT32,
 }
+# The attributes by which TensorRT's parser finds a node's plugin.
+PLUGIN_IDENTITY = {"plugin_version": contracts.PLUGIN_VERSION, "plugin_namespace": contracts.DOMAIN}
 
 
 class Editor:
@@ -51,10 +53,7 @@ class Editor:
     ) -> gs.Variable:
         """The output of a new node, which takes from `ports` what its contract lists."""
         output = gs.Variable(self._new_name(f"{name}.y"), TensorProto.BFLOAT16, list(shape))
-        attributes = asdict(op) | {
-            "plugin_version": contracts.PLUGIN_VERSION,
-            "plugin_namespace": contracts.DOMAIN,
-        }
+        attributes = asdict(op) | PLUGIN_IDENTITY
         inputs = [ports[port] for port in op.inputs()]
         self.graph.nodes.append(
             gs.Node(type(op).__name__, name, attributes, inputs, [output], contracts.DOMAIN)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from typing import get_args, get_type_hints
 
 import pytest
@@ -25,7 +26,7 @@ def test_every_op_has_an_example():
 def test_defaults_agree(host_node, op_type):
     unset = dataclasses.make_dataclass(op_type.__name__, [])()
     assert host_node(unset).description == host_node(op_type()).description
-    names = [pair.split("=")[0] for pair in host_node(unset).description["attributes"].split(";")]
+    names = re.findall(r"(\w+)=", host_node(unset).description["attributes"])
     assert names == [field.name for field in dataclasses.fields(op_type)]
 
 

@@ -60,7 +60,7 @@ def test_creator_and_saved_attributes_agree_with_the_contract(op):
     attributes = dataclasses.asdict(op)
     assert plan.facts["creator"] == [[contracts.PLUGIN_VERSION, contracts.DOMAIN, *attributes]]
     text = plan.fields["attributes"].data.rstrip(b"\0").decode()
-    saved = dict(item.split("=") for item in text.split(";"))
+    saved = dict(item.split("=") for item in text.split(";") if item)
     assert {k: type(v)(saved[k]) for k, v in attributes.items()} == pytest.approx(attributes)
 
 

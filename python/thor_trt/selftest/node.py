@@ -80,7 +80,7 @@ class CheckedNode(abi.Node):
         defaults = dataclasses.asdict(self.op)
 
         def parse(line: str) -> contracts.Op:
-            pairs = (pair.split("=") for pair in line.split(";"))
+            pairs = (pair.split("=") for pair in line.split(";") if pair)
             values = {
                 name: x if isinstance(defaults[name], str) else json.loads(x) for name, x in pairs
             }
