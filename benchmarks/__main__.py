@@ -1,53 +1,120 @@
-"""Runs benchmarks by name. docs/performance.md describes each."""
+"""Runs benchmarks by name, or all of them. docs/performance.md describes each."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import importlib
-import json
+import os
+import signal
 import sys
+import time
 from pathlib import Path
 
-from benchmarks.row import Row
-from thor_trt import Error
+from benchmarks.row import Row, write_entries
+from benchmarks.runner.child import Outcome
+from benchmarks.runner.scheduler import Scheduler
 
 # Each is a module here whose `run()` gives rows.
 NAMES = sorted(
-    path.stem
-    for path in Path(__file__).parent.glob("*.py")
-    if "\ndef run() -> list[Row]:" in path.read_text()
+    path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef run(" in path.read_text()
 )
+_SLOWEST_TO_PREPARE = (
+    "wan_block_vs_diffusers",
+    "deltanet_prefill",
+    "wan_block_vs_tuned",
+    "wan_video",
+    "qwen_decode",
+    "scaling",
+)
+_INTERRUPTED = 130
 
 
-def main() -> int:
+class Report:
+    """Prints and stores results as they arrive."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._start = path, time.monotonic()
+        self._rows: dict[str, Row] = {}
+        self._failures: list[Outcome] = []
+
+    def add_row(self, row: Row) -> None:
+        self._rows[row.name] = row
+        if self._path:
+            write_entries(self._path, map(Row.to_json, self._rows.values()))
+        print(describe(row), flush=True)
+
+    def add_outcome(self, outcome: Outcome) -> None:
+        verdict = "failed after" if outcome.failure else "took"
+        print(
+            f"[{outcome.name} {verdict} {outcome.seconds:.0f} s: {outcome.seconds_alone:.0f} "
+            f"alone, {outcome.seconds_waiting:.0f} waiting for memory]",
+            flush=True,
+        )
+        if outcome.runs_again:
+            print(f"[{outcome.name} ran out of GPU memory, and will run again alone]", flush=True)
+        elif outcome.failure:
+            self._failures.append(outcome)
+
+    def finish(self) -> int:
+        """The exit status: 1 after a fault, and 2 if the machine only lacks something."""
+        cards = ", ".join(sorted({row.card for row in self._rows.values()})) or "no card"
+        seconds = time.monotonic() - self._start
+        print(f"{len(self._rows)} rows in {seconds:.0f} s, on {cards}.", flush=True)
+        by_failure: dict[str | None, list[str]] = {}
+        for outcome in self._failures:
+            by_failure.setdefault(outcome.failure, []).append(outcome.name)
+            if outcome.is_fault and outcome.output:
+                print(f"The last output of {outcome.name}:\n{outcome.output}", file=sys.stderr)
+        for failure, names in by_failure.items():
+            print(f"error: {', '.join(sorted(names))}: {failure}", file=sys.stderr)
+        return 1 if any(x.is_fault for x in self._failures) else 2 * bool(self._failures)
+
+
+def describe(row: Row) -> str:
+    parts = [f"{row.name}: {row.ours_ms:.4g} ms"]
+    if row.peer_ms != row.floor_ms:
+        parts.append(f"{row.ratio:.2f}x of {row.peer} ({row.peer_ms:.4g} ms)")
+    if row.floor_ms:
+        parts.append(f"floor {row.floor_ms / row.ours_ms:.0%}")
+    if "peak_bytes_per_token" in row.details:
+        parts.append(f"{row.details['peak_bytes_per_token'] / 1024:.3g} KiB a token")
+    flags = (f"FLAG: {flag}" for flag in row.details.get("flags", ()))
+    return ", ".join([*parts, f"error {row.error:.2g}", *flags])
+
+
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
+    add("--json", type=Path, metavar="FILE", help="also write the rows here, as they arrive")
+    cores = len(os.sched_getaffinity(0))
+    add("--jobs", type=int, default=cores, metavar="N", help=f"at a time (default: {cores})")
+    add("--time-limit", type=float, default=3600, metavar="S", help="for all (default: 3600)")
     args = parser.parse_args()
     if unknown := sorted(set(args.names) - set(NAMES)):
         parser.error(f"there is no benchmark {unknown[0]}; use {', '.join(NAMES)}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}; make it first")
+    if args.json and (args.json.is_dir() or not os.access(f"{args.json.parent}/", os.W_OK)):
+        parser.error(f"--json: {args.json} cannot be written; name a file in a writable folder")
+    if args.json and args.json.exists() and not args.json.is_file():
+        parser.error(f"--json: {args.json} is not a plain file; name one")
+    if args.jobs < 1 or not args.time_limit > 0:
+        parser.error("--jobs and --time-limit must be above zero")
+    return args
 
-    rows: list[Row] = []
+
+def main() -> int:
+    args = _parse_arguments()
+    names = dict.fromkeys(args.names or [*_SLOWEST_TO_PREPARE, *NAMES])
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
+    report = Report(args.json)
+    scheduler = Scheduler(report.add_row, report.add_outcome, args.jobs, args.time_limit)
     try:
-        for name in args.names or NAMES:
-            for row in importlib.import_module(f"benchmarks.{name}").run():
-                print(
-                    f"{row.name}: {row.ours_ms:.4g} ms, {row.ratio:.2f}x of {row.peer} "
-                    f"({row.peer_ms:.4g} ms), error {row.error:.2g}, on {row.card}",
-                    flush=True,
-                )
-                rows.append(row)
-    except Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    finally:
-        if args.json and rows:
-            entries = [dataclasses.asdict(row) | {"ratio": row.ratio} for row in rows]
-            args.json.write_text(json.dumps(entries, indent=2) + "\n")
-    return 0
+        scheduler.run([f"benchmarks.{name}" for name in names])
+    except KeyboardInterrupt:
+        report.finish()
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    return report.finish()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.gpu import reserve_memory
+from benchmarks.runner.link import reported
 from benchmarks.stateful_layers import DELTA_HEADS, DELTA_LAYERS, compare_layers
 from benchmarks.timing import copy_moving, relative_error, require_gpu
 from tests.ops import stateful
@@ -11,14 +16,18 @@ from thor_trt import definitions
 
 
 def measure(name: str, batch: int) -> Row:
+    reserve_memory(8)
     case = delta_case([1] * batch, heads=DELTA_HEADS, device="cuda")
     (y, _, state), expected = stateful.run_in_place(case), definitions.run(*case)
     error = max(relative_error(y, expected[0], 1e-3), relative_error(state, expected[2], 1e-5))
     ours = [stateful.in_place_launch(*case) for _ in range(DELTA_LAYERS)]
     copies = [copy_moving(2 * state.nbytes) for _ in range(DELTA_LAYERS)]
-    return compare_layers(name, ours, "a copy of the state", copies, error)
+    row = compare_layers(name, ours, "a copy of the state", copies, error)
+    return with_floor(row, plugin_demand(*case) + moving(*case[1][:2], y))
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    return [measure("deltanet_decode", 32), measure("deltanet_decode_batch_1", 1)]
+    yield measure("deltanet_decode", 32)
+    yield measure("deltanet_decode_batch_1", 1)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.gpu import reserve_memory
+from benchmarks.runner.link import reported
 from benchmarks.stateful_layers import DELTA_HEADS, compare_layers
 from benchmarks.timing import relative_error, require_gpu
 from tests.ops import cases, stateful
@@ -45,6 +48,7 @@ def after_rule(o: Tensor, x: Tensor, gain: Tensor) -> Tensor:
 def measure(name: str, tokens: int) -> Row:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    reserve_memory(2 + tokens / 4096)
     case = delta_case([tokens], [0], heads=DELTA_HEADS, device="cuda")
     tensors = cases.named(*case)
     taps, empty = tensors["conv_weight"].T.contiguous(), torch.zeros_like(tensors["state"])
@@ -61,12 +65,15 @@ def measure(name: str, tokens: int) -> Row:
     (y, _, state), expected = stateful.run_in_place(case), peer()
     error = max(relative_error(y, expected[0], 1e-2), relative_error(state, expected[1], 1e-2))
     ours = stateful.in_place_launch(*case)
-    return compare_layers(name, [ours], "FLA with compiled conv and norm", [peer], error)
+    row = compare_layers(name, [ours], "FLA with compiled conv and norm", [peer], error)
+    return with_floor(row, plugin_demand(*case) + moving(tensors["x"], tensors["gates"], y))
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
     if not importlib.util.find_spec("fla"):
         raise Error("deltanet_prefill compares with FLA; run `pip install fla-core`.")
-    others = [measure(f"deltanet_prefill_{tokens}", tokens) for tokens in (2048, 32768)]
-    return [measure("deltanet_prefill", 8192), *others]
+    yield measure("deltanet_prefill", 8192)
+    for tokens in 2048, 32768:
+        yield measure(f"deltanet_prefill_{tokens}", tokens)

@@ -2,30 +2,55 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
+from benchmarks.sampled_attention import defined_rows, sampled_attention
 from benchmarks.timing import compare, randn, relative_error, require_gpu
-from benchmarks.wan_sizes import GRID, HEADS, TOKENS
+from benchmarks.wan_sizes import HEADS, TOKENS, reserve_rows, sizes
 from tests.ops import cases, harness
 from thor_trt import definitions, native
-from thor_trt.contracts import HEAD_WIDTH
+from thor_trt.contracts import HEAD_WIDTH, SparseAttention
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    op, inputs = cases.attention_case((1, *GRID), HEADS, kept=0, device="cuda")
-    outputs = native.run(op, inputs)
-    harness.assert_matches(op, inputs, outputs, op.precision)
-    error = relative_error(outputs[0], definitions.run(op, inputs, "exact")[0])
-    q, k, v = (randn(1, TOKENS, HEADS, HEAD_WIDTH).transpose(1, 2) for _ in range(3))
+    for size in sizes("dense_attention"):
+        yield _measure(*size)
+
+
+def _measure(name: str, grid: tuple[int, ...]) -> Row:
+    reserve_rows(grid, 12)
+    tokens = math.prod(grid)
+    op, inputs = cases.attention_case((1, *grid), HEADS, kept=0, device="cuda")
+    (y,) = native.run(op, inputs)
+    error = (_error if tokens <= TOKENS else _sampled_error)(op, inputs, y)
+    q, k, v = (randn(1, tokens, HEADS, HEAD_WIDTH).transpose(1, 2) for _ in range(3))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         row = compare(
-            "dense_attention",
+            name,
             lambda: native.run(op, inputs),
             "cuDNN, BF16",
             lambda: scaled_dot_product_attention(q, k, v),
             error,
         )
-    return [row]
+    return with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], y))
+
+
+def _error(op: SparseAttention, inputs: list[Tensor], y: Tensor) -> float:
+    harness.assert_matches(op, inputs, [y], op.precision)
+    return relative_error(y, definitions.run(op, inputs, "exact")[0])
+
+
+def _sampled_error(op: SparseAttention, inputs: list[Tensor], y: Tensor) -> float:
+    with sampled_attention():
+        harness.assert_close(*defined_rows(y, definitions.run(op, inputs)[0]), op.precision)
+        return relative_error(*defined_rows(y, definitions.run(op, inputs, "exact")[0]))

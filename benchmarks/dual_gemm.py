@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
-from benchmarks.timing import Work, compare, relative_error, require_gpu
+from benchmarks.runner.gpu import reserve_memory
+from benchmarks.runner.link import reported
+from benchmarks.timing import captured, compare, relative_error, require_gpu
 from tests.ops import harness
 from tests.ops.cases import named
 from tests.ops.fp8_dual_gemm_cases import dual_gemm_case
@@ -15,16 +20,10 @@ from thor_trt import definitions, formats, native
 TOKENS, HIDDEN, WIDTH = 4096, 14336, 4096
 
 
-def captured(work: Work) -> Work:
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
-
-
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
+    reserve_memory(3)
     op, inputs = dual_gemm_case((TOKENS,), WIDTH, HIDDEN, device="cuda")
     outputs = native.run(op, inputs)
     harness.assert_matches(op, inputs, outputs, "w8a8")
@@ -51,4 +50,5 @@ def run() -> list[Row]:
     relative_error(peer(inputs[0]), exact, limit=0.1)
     ours, theirs = captured(lambda: native.run(op, inputs)), captured(lambda: peer(inputs[0]))
     error = relative_error(outputs[0], exact)
-    return [compare("dual_gemm", ours, "compiled FP8 GEMMs and SwiGLU", theirs, error)]
+    row = compare("dual_gemm", ours, "compiled FP8 GEMMs and SwiGLU", theirs, error)
+    yield with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], *outputs))

@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import torch
 
 from benchmarks import tuned_peers
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
-from benchmarks.timing import compare, relative_error, require_gpu
-from benchmarks.wan_sizes import GRID, HIDDEN, TOKENS, WIDTH
+from benchmarks.runner.link import reported
+from benchmarks.timing import compare, randn, relative_error, require_gpu
+from benchmarks.wan_sizes import GRID, HIDDEN, TOKENS, WIDTH, reserve_rows
 from tests.ops import cases, harness
 from thor_trt import definitions, native
 
-
-def run() -> list[Row]:
-    return [measure("ffn_vs_bf16", fp8=False)]
+_SAMPLED_FRAME_STEP = 4  # Of 21 frames, it takes the first and the last.
 
 
-def measure(name: str, fp8: bool) -> Row:
+@reported
+def run() -> Iterator[Row]:
+    yield measure("ffn_vs_bf16", fp8=False)
+
+
+def measure(name: str, fp8: bool, grid: tuple[int, ...] = GRID) -> Row:
     require_gpu()
-    op, inputs = cases.ffn_case((1, *GRID), WIDTH, HIDDEN, device="cuda")
-    outputs = native.run(op, inputs)
-    harness.assert_matches(op, inputs, outputs, native.tactic(op).arithmetic)
-    (exact,) = definitions.run(op, inputs, "exact")
-    error = relative_error(outputs[0] - inputs[0], exact - inputs[0])
+    reserve_rows(grid, 4)
+    peer, rows = torch.compile(tuned_peers.ffn(fp8), dynamic=False), randn(math.prod(grid), WIDTH)
+    peer(rows)
 
-    peer, x = torch.compile(tuned_peers.ffn(fp8), dynamic=False), inputs[0].view(TOKENS, WIDTH)
+    reserve_rows(GRID, 18)
+    op, inputs = cases.ffn_case((1, *grid), WIDTH, HIDDEN, device="cuda")
+    (y,) = native.run(op, inputs)
+    frames = slice(None, None, 1 if len(rows) <= TOKENS else _SAMPLED_FRAME_STEP)
+    x = inputs[0][:, frames]
+    sample = [x, *inputs[1:]]
+    harness.assert_matches(op, sample, [y[:, frames]], native.tactic(op).arithmetic)
+    error = relative_error(y[:, frames] - x, definitions.run(op, sample, "exact")[0] - x)
+
     peer_name = "compiled FP8" if fp8 else "compiled BF16"
-    return compare(name, lambda: native.run(op, inputs), peer_name, lambda: peer(x), error)
+    row = compare(name, lambda: native.run(op, inputs), peer_name, lambda: peer(rows), error)
+    return with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], y))

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from benchmarks.ffn_vs_bf16 import measure
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
+from benchmarks.wan_sizes import sizes
 
 
-def run() -> list[Row]:
-    return [measure("ffn_vs_fp8", fp8=True)]
+@reported
+def run() -> Iterator[Row]:
+    for name, grid in sizes("ffn_vs_fp8"):
+        yield measure(name, fp8=True, grid=grid)

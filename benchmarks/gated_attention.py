@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.gpu import reserve_memory
+from benchmarks.runner.link import reported
 from benchmarks.stateful_layers import ATTENTION_HEADS, ATTENTION_LAYERS, compare_layers
 from benchmarks.timing import Work, randn, relative_error, require_gpu
 from tests.ops import stateful
@@ -27,19 +31,21 @@ def torch_attention(tokens: int, context: int) -> Work:
 
 
 def measure(name: str, tokens: int, context: int) -> Row:
+    reserve_memory(5)
     case = gated_attention_case(
         [tokens], [context - tokens], capacity=CAPACITY, heads=ATTENTION_HEADS, device="cuda"
     )
-    error = relative_error(stateful.run_in_place(case)[0], definitions.run(*case)[0], 5e-3)
+    y = stateful.run_in_place(case)[0]
+    error = relative_error(y, definitions.run(*case)[0], 5e-3)
     ours = [stateful.in_place_launch(*case) for _ in range(ATTENTION_LAYERS)]
     peer = [torch_attention(tokens, context) for _ in range(ATTENTION_LAYERS)]
-    return compare_layers(f"gated_attention_{name}", ours, "torch's attention", peer, error)
+    row = compare_layers(f"gated_attention_{name}", ours, "torch's attention", peer, error)
+    return with_floor(row, plugin_demand(*case) + moving(case[1][0], y))
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    return [
-        measure("decode_1k", 1, 1024),
-        measure("decode_32k", 1, 32768),
-        measure("prefill_2048", 2048, 2048),
-    ]
+    yield measure("decode_1k", 1, 1024)
+    yield measure("decode_32k", 1, 32768)
+    yield measure("prefill_2048", 2048, 2048)

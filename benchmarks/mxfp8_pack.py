@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from benchmarks.floors import moving, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from benchmarks.timing import compare, copy_moving, require_gpu
-from benchmarks.wan_sizes import GRID, HEADS, sizes
+from benchmarks.wan_sizes import GRID, HEADS, reserve_rows, sizes
 from tests.ops import cases, harness
 from thor_trt import formats, native
 from thor_trt.definitions.block_attention import in_blocks
 from thor_trt.definitions.qk_norm_rope import split_heads
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    return [row for size in sizes("mxfp8_pack") for row in _measure(*size)]
+    for size in sizes("mxfp8_pack"):
+        yield _against_copy(*size)
+    yield _against_torch("mxfp8_pack_vs_torch")
 
 
 def _pack_in_torch(x: Tensor) -> list[Tensor]:
@@ -36,26 +43,22 @@ def _pack_in_torch(x: Tensor) -> list[Tensor]:
     return outputs
 
 
-def _measure(name: str, grid: tuple[int, ...]) -> list[Row]:
+def _against_copy(name: str, grid: tuple[int, ...]) -> Row:
+    reserve_rows(grid, 9)
     op, (x,) = cases.mxfp8_pack_case((1, *grid), HEADS, device="cuda")
     outputs = native.run(op, [x])
     harness.assert_matches(op, [x], outputs, "exact")
-    copy = copy_moving(x.nbytes + sum(output.nbytes for output in outputs))
-    rows = [compare(name, lambda: native.run(op, [x]), "a copy", copy, 0)]
-    if grid == GRID:
-        peer = torch.compile(_pack_in_torch, dynamic=False)
-        if not all(
-            harness.same_bits(a.flatten(), b.flatten())
-            for a, b in zip(peer(x), outputs, strict=True)
-        ):
-            raise AssertionError("the peer writes other bytes")
-        rows.append(
-            compare(
-                f"{name}_vs_torch",
-                lambda: native.run(op, [x]),
-                "compiled PyTorch",
-                lambda: peer(x),
-                0,
-            )
-        )
-    return rows
+    demand = moving(x, *outputs)
+    row = compare(name, lambda: native.run(op, [x]), "a copy", copy_moving(demand.bytes), 0)
+    return with_floor(row, demand)
+
+
+def _against_torch(name: str) -> Row:
+    reserve_rows(GRID, 6)
+    op, (x,) = cases.mxfp8_pack_case((1, *GRID), HEADS, device="cuda")
+    outputs, peer = native.run(op, [x]), torch.compile(_pack_in_torch, dynamic=False)
+    pairs = zip(peer(x), outputs, strict=True)
+    if not all(harness.same_bits(a.flatten(), b.flatten()) for a, b in pairs):
+        raise AssertionError("the peer writes other bytes")
+    row = compare(name, lambda: native.run(op, [x]), "compiled PyTorch", lambda: peer(x), 0)
+    return with_floor(row, moving(x, *outputs))

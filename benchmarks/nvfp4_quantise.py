@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from benchmarks.floors import moving, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from benchmarks.timing import compare, copy_moving, randn, relative_error, require_gpu
-from benchmarks.wan_sizes import TOKENS, WIDTH
+from benchmarks.wan_sizes import GRID, TOKENS, WIDTH, reserve_rows
 from tests.ops import quantiser
 
 _LIMIT = 0.002  # Only values on a rounding boundary may differ.
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
+    reserve_rows(GRID, 11)
     x, modulation = randn(TOKENS, WIDTH), randn(2, 2, WIDTH).float() / 4
     launch, outputs = quantiser.prepare(x, modulation)
     launch()
     expected = quantiser.decode(*quantiser.define(x, modulation))
     error = relative_error(quantiser.decode(*outputs), expected, _LIMIT)
-    moved = x.nbytes + sum(output.nbytes for output in outputs)
-    return [compare("nvfp4_quantise", launch, "a copy", copy_moving(moved), error)]
+    demand = moving(x, *outputs)
+    row = compare("nvfp4_quantise", launch, "a copy", copy_moving(demand.bytes), error)
+    yield with_floor(row, demand)

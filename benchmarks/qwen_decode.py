@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from benchmarks.floors import Meter, with_floor
+from benchmarks.qwen_check import LIMIT, Checker
 from benchmarks.qwen_config import NEXT_80B
 from benchmarks.row import Row
+from benchmarks.runner.gpu import reserve_memory
+from benchmarks.runner.link import reported
 from benchmarks.timing import Work, copy_moving, median_ms, relative_error, require_gpu
 from export.plan import Copied, Plan
 from export.qwen import miniature
@@ -18,10 +21,9 @@ from export.qwen.config import Config
 from export.qwen.costs import costs
 from export.qwen.graph import build_plan
 from export.qwen.options import Options
-from thor_trt import definitions, native
+from thor_trt import native
 from thor_trt.chat.decoder import Decoder
 from thor_trt.chat.sampling import Sampler, Sampling
-from thor_trt.contracts import Op
 from thor_trt.runtime.context import PART
 from thor_trt.runtime.standard_ops import TORCH_TYPES
 from thor_trt.runtime.torch_backends import TorchBackend, run_definition
@@ -31,18 +33,20 @@ OPTIONS = Options("nvfp4", "fp8")
 _COPY_BYTES = 1 << 31
 _CHECKED_TOKENS = 70
 _CALLS_UNTIL_REPLAYED = 2
-_LIMIT = 0.1  # A near tie in a router costs a few hundredths.
 _E2M1_RMS = 2.93  # Of all its codes.
 _E4M3_ONE = 0x38
 
 
 def run() -> list[Row]:
     require_gpu()
+    build_plan(NEXT_80B, OPTIONS)  # Its trace is kept, and needs no GPU.
+    reserve_memory(60)
     bytes_per_ms = _COPY_BYTES / median_ms(copy_moving(_COPY_BYTES))
-    card = torch.cuda.get_device_name()
-    return measure(NEXT_80B, "cuda", card, median_ms, bytes_per_ms, (1024, 32768), 2048)
+    card, long = torch.cuda.get_device_name(), (10240, NEXT_80B.max_positions)
+    return measure(NEXT_80B, "cuda", card, median_ms, bytes_per_ms, (1024, 32768), 2048, long)
 
 
+@reported
 def measure(
     config: Config,
     backend: str,
@@ -51,35 +55,58 @@ def measure(
     bytes_per_ms: float,
     contexts: Sequence[int],
     prompt_tokens: int,
-) -> list[Row]:
-    """A time is that of a whole step of chat: uploads, the graph, the copy back and sampling."""
+    long_contexts: Sequence[int] = (),
+) -> Iterator[Row]:
+    """A time is that of a whole step of chat: uploads, the graph, the copy back and sampling.
+
+    Each of `long_contexts` is reached both by a token and by a whole prompt.
+    """
     plan, _ = build_plan(config, OPTIONS)
     device = TorchBackend(backend)
     weights = random_weights(plan, device.device)
-    decoder = Decoder(device.add(PART, plan.model, weights), max(*contexts, prompt_tokens))
+    graph, capacity = device.add(PART, plan.model, weights), max(*contexts, prompt_tokens)
+    decoder = Decoder(graph, capacity)
     prompt = torch.randint(config.vocabulary, (prompt_tokens,)).tolist()
-    error = _check(plan, weights, device, decoder, prompt[:_CHECKED_TOKENS])
+    replay_error = _check(plan, weights, device, decoder, prompt[:_CHECKED_TOKENS])
     cost = costs(config, OPTIONS)
     sampler = Sampler(Sampling().updated(miniature.GENERATION), prompt, config.vocabulary, 0)
 
-    def row(name: str, tokens: list[int], position: int, peer: str, size: int) -> Row:
+    def row(name: str, count: int, context: int) -> Row:
+        tokens, position, meter = prompt[:count], context - count, Meter()
+        checker = Checker(meter if backend == "cuda" else run_definition)
+        plain = Decoder(device.add("checked", plan.model, weights, checker), 1)
+        plain.state = decoder.state
+        plain([tokens], [count], [position], [count - 1], outputs=["logits"])
+
         def work() -> int:
             return sampler(decoder.predict(tokens, position))
 
         for _ in range(_CALLS_UNTIL_REPLAYED):
             work()
-        ms = time_ms(work)
-        print(f"{name}: {1000 * len(tokens) / ms:.0f} tokens a second ({ms:.4g} ms)", flush=True)
-        return Row(name, card, ms, f"{peer} at copy bandwidth", size / bytes_per_ms, error)
+        peer, size = ("a token's bytes", cost.per_token(context))
+        if count > 1:
+            peer, size = "all weights", cost.stored
+        ms, error = time_ms(work), max(replay_error, checker.error)
+        result = Row(name, card, ms, f"{peer} at copy bandwidth", size / bytes_per_ms, error)
+        result = result.with_details(tokens_per_second=1000 * count / ms)
+        return with_floor(result, meter.demand) if backend == "cuda" else result
 
+    _fill_caches(decoder, device)
+    for context in contexts:
+        yield row("qwen_decode" + f"_{context}" * (context != contexts[0]), 1, context)
+    yield row(f"qwen_prefill_{prompt_tokens}", prompt_tokens, prompt_tokens)
+    for context in long_contexts:
+        if context > capacity:
+            decoder = Decoder(graph, capacity := context)
+            _fill_caches(decoder, device)
+        yield row(f"qwen_prefill_{prompt_tokens}_to_{context}", prompt_tokens, context)
+        yield row(f"qwen_decode_{context}", 1, context)
+
+
+def _fill_caches(decoder: Decoder, device: TorchBackend) -> None:
     for name, buffer in decoder.state.items():
         if "cache" in name:
             device.copy(buffer, torch.randn(buffer.shape, device=device.device))
-    rows: list[Row] = []
-    for context in contexts:
-        name = "qwen_decode" + (f"_{context}" if rows else "")
-        rows.append(row(name, prompt[:1], context - 1, "a token's bytes", cost.per_token(context)))
-    return [*rows, row(f"qwen_prefill_{prompt_tokens}", prompt, 0, "all weights", cost.stored)]
 
 
 def random_weights(plan: Plan, device: str) -> dict[str, Tensor]:
@@ -112,29 +139,18 @@ def random_weights(plan: Plan, device: str) -> dict[str, Tensor]:
 def _check(
     plan: Plan, weights: dict[str, Tensor], device: TorchBackend, timed: Decoder, prompt: list[int]
 ) -> float:
-    """Holds one plugin of each kind to its definition, and the replayed step to a plain one.
-
-    Through 48 random layers the two would choose other experts, so each plugin is checked alone.
-    """
-    errors: dict[object, float] = {}
-
-    def run_checked(op: Op, inputs: Sequence[Tensor], **into: Any) -> list[Tensor]:
-        kind = (op, *(x.shape for x in inputs))
-        expected = None if kind in errors else definitions.run(op, inputs)[0]
-        outputs = (native.run if device.name == "cuda" else run_definition)(op, inputs, **into)
-        if expected is not None:
-            errors[kind] = relative_error(outputs[0], expected, _LIMIT)
-        return outputs
+    """Holds the plugins to their definitions from an empty state, and a replay to a plain step."""
+    checker = Checker(native.run if device.name == "cuda" else run_definition)
 
     def last_step(decoder: Decoder) -> Tensor:
         decoder.predict(prompt[:-1])
         return torch.from_numpy(decoder.predict(prompt[-1:], len(prompt) - 1).logits())
 
-    checked = device.add("checked", plan.model, weights, run_checked)
+    checked = device.add("checked", plan.model, weights, checker)
     capacity = max(x.shape[2] for name, x in timed.state.items() if "cache" in name)
     plain = last_step(Decoder(checked, capacity))  # Attention's sums depend on the capacity.
     if not 0.3 < plain.std() < 3:
         raise AssertionError("the random weights make the logits vanish or overflow")
     for _ in range(_CALLS_UNTIL_REPLAYED):
         timed.predict(prompt[:1])
-    return max(relative_error(last_step(timed), plain, _LIMIT), *errors.values())
+    return max(relative_error(last_step(timed), plain, LIMIT), checker.error)

@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Iterator
 
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from benchmarks.timing import compare, relative_error, require_gpu
-from benchmarks.wan_sizes import GRID, HEADS, SPARSITY, TOKENS, flex_with_random_blocks
+from benchmarks.wan_sizes import (
+    HEADS,
+    SPARSITY,
+    flex_with_random_blocks,
+    reserve_rows,
+    sizes,
+)
 from tests.ops import cases, harness
 from thor_trt import contracts, native
 from thor_trt.definitions.sparse_attention import sparse_attention
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    kept = contracts.kept_blocks(TOKENS, SPARSITY)
-    op, inputs = cases.attention_case((1, *GRID), HEADS, kept=kept, device="cuda")
+    for size in sizes("sparse_attention"):
+        yield _measure(*size)
+
+
+def _measure(name: str, grid: tuple[int, ...]) -> Row:
+    reserve_rows(grid, 2)
+    tokens = math.prod(grid)
+    kept = contracts.kept_blocks(tokens, SPARSITY)
+    peer = flex_with_random_blocks(-(-tokens // contracts.KEY_BLOCK), contracts.KEY_BLOCK, kept)
+
+    reserve_rows(grid, 13)
+    op, inputs = cases.attention_case((1, *grid), HEADS, kept=kept, device="cuda")
     telling = dataclasses.replace(op, output_blocks=1)
     (y,), (_, blocks) = native.run(op, inputs), native.run(telling, inputs)
     harness.assert_matches(telling, inputs, [y, blocks], op.precision)
     error = relative_error(y, sparse_attention(op, cases.named(op, inputs), "exact", blocks)[0])
-    peer = flex_with_random_blocks(blocks.shape[-1], contracts.KEY_BLOCK, kept)
-    return [
-        compare("sparse_attention", lambda: native.run(op, inputs), "FlexAttention", peer, error)
-    ]
+    row = compare(name, lambda: native.run(op, inputs), "FlexAttention", peer, error)
+    return with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], y))

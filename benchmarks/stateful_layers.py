@@ -5,30 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import torch
-
 from benchmarks.row import Row
-from benchmarks.timing import Work, compare
+from benchmarks.timing import Work, captured, compare
 
 DELTA_HEADS, DELTA_LAYERS = (16, 32), 36  # Qwen3-Next-80B's.
 ATTENTION_HEADS, ATTENTION_LAYERS = (16, 2), 12
-
-
-def _captured(layers: Sequence[Work]) -> Work:
-    for layer in layers:
-        layer()  # Compiling and tuning cannot be captured.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for layer in layers:
-            layer()
-    return graph.replay
 
 
 def compare_layers(
     name: str, ours: Sequence[Work], peer_name: str, peer: Sequence[Work], error: float
 ) -> Row:
     """The time of one layer. Each has its own buffers, so all find L2 cold."""
-    row = compare(name, _captured(ours), peer_name, _captured(peer), error)
+    row = compare(name, captured(*ours), peer_name, captured(*peer), error)
     return dataclasses.replace(
         row, ours_ms=row.ours_ms / len(ours), peer_ms=row.peer_ms / len(peer)
     )

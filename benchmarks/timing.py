@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.row import Row
+from benchmarks.runner.gpu import alone
 from thor_trt import Error
 
 Work = Callable[[], object]
@@ -42,16 +43,29 @@ def relative_error(actual: Tensor, expected: Tensor, limit: float = 1) -> float:
     return error
 
 
-def median_ms(work: Work) -> float:
+def captured(*steps: Work) -> Work:
+    """One CUDA graph of all the steps. Their tensors must outlive it."""
+    for step in steps:
+        step()  # Compiling and tuning cannot be captured.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for step in steps:
+            step()
+    return graph.replay
+
+
+def median_ms(work: Work, round_ms: int = _ROUND_MS) -> float:
     """By CUDA events, with L2 flushed before each call."""
     from triton.testing import do_bench
 
-    return float(do_bench(work, warmup=_WARM_UP_MS, rep=_ROUND_MS, return_mode="median"))
+    with alone():
+        return float(do_bench(work, warmup=_WARM_UP_MS, rep=round_ms, return_mode="median"))
 
 
 def compare(name: str, ours: Work, peer_name: str, peer: Work, error: float) -> Row:
     """The sides take turns, since the card's clock follows its power draw."""
     peer()
-    rounds = [(median_ms(ours), median_ms(peer)) for _ in range(_ROUNDS)]
+    with alone():
+        rounds = [(median_ms(ours), median_ms(peer)) for _ in range(_ROUNDS)]
     ours_ms, peer_ms = map(statistics.median, zip(*rounds, strict=True))
     return Row(name, torch.cuda.get_device_name(), ours_ms, peer_name, peer_ms, error)

@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 
 from torch import Tensor
 
+from benchmarks.floors import moving, plugin_demand, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from benchmarks.timing import compare, relative_error, require_gpu
-from benchmarks.wan_sizes import HEADS, SPARSITY, flex_with_random_blocks, sizes
+from benchmarks.wan_sizes import (
+    HEADS,
+    SPARSITY,
+    flex_with_random_blocks,
+    reserve_rows,
+    sizes,
+)
 from tests.ops import cases, harness
 from thor_trt import contracts, native
-from thor_trt.contracts.vsa import TILE_SLOTS
+from thor_trt.contracts.vsa import TILE_SLOTS, count_tiles
 from thor_trt.definitions.vsa import vsa_attention
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    return [_measure(*size) for size in sizes("vsa_attention")]
+    for size in sizes("vsa_attention"):
+        yield _measure(*size)
 
 
 def _measure(name: str, grid: tuple[int, ...]) -> Row:
+    reserve_rows(grid, 3)
     kept = contracts.kept_tiles(grid, SPARSITY)
+    peer = flex_with_random_blocks(count_tiles(grid), TILE_SLOTS, kept)
+
+    reserve_rows(grid, 23)
     tile, _ = cases.vsa_tile_case((1, 1, 1, 1), HEADS)
     op, inputs = cases.vsa_attention_case((1, *grid), HEADS, kept=kept, device="cuda")
     x, count = inputs[-2:]
@@ -35,5 +50,5 @@ def _measure(name: str, grid: tuple[int, ...]) -> Row:
     y, (_, blocks) = ours(), native.run(telling, inputs)
     harness.assert_matches(telling, inputs, [y, blocks], op.precision)
     error = relative_error(y, vsa_attention(op, cases.named(op, inputs), "exact", blocks)[0])
-    peer = flex_with_random_blocks(blocks.shape[-1], TILE_SLOTS, kept)
-    return compare(name, ours, "FlexAttention", peer, error)
+    row = compare(name, ours, "FlexAttention", peer, error)
+    return with_floor(row, plugin_demand(op, inputs) + moving(x, y))

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from benchmarks.floors import moving, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from benchmarks.timing import compare, copy_moving, require_gpu
-from benchmarks.wan_sizes import HEADS, sizes
+from benchmarks.wan_sizes import HEADS, reserve_rows, sizes
 from tests.ops import cases, harness
 from thor_trt import native
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    return [_measure(*size) for size in sizes("vsa_tile")]
+    for size in sizes("vsa_tile"):
+        yield _measure(*size)
 
 
 def _measure(name: str, grid: tuple[int, ...]) -> Row:
+    reserve_rows(grid, 14)
     op, inputs = cases.vsa_tile_case((1, *grid), HEADS, device="cuda")
     outputs = native.run(op, inputs)
     harness.assert_matches(op, inputs, outputs, "exact")
-    copy = copy_moving(sum(tensor.nbytes for tensor in (*inputs, *outputs)))
-    return compare(name, lambda: native.run(op, inputs), "a copy", copy, 0)
+    demand = moving(*inputs, *outputs)
+    row = compare(name, lambda: native.run(op, inputs), "a copy", copy_moving(demand.bytes), 0)
+    return with_floor(row, demand)

@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import functools
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.device_weights import random_weights
+from benchmarks.floors import Demand, with_floor
 from benchmarks.row import Row
-from benchmarks.timing import Work, compare, median_ms, randn, relative_error, require_gpu
+from benchmarks.runner.gpu import reserve_memory
+from benchmarks.runner.link import reported
+from benchmarks.timing import compare, median_ms, randn, relative_error, require_gpu
+from benchmarks.wan_block import LIMIT, Block, nvfp4_plan, run_exactly
 from benchmarks.wan_sizes import (
     GRID,
     HEADS,
@@ -26,23 +30,25 @@ from benchmarks.wan_sizes import (
     TEXT_WIDTH,
     TOKENS,
     WIDTH,
+    reserve_rows,
 )
 from export.__main__ import main as export
+from export.plan import Plan
 from export.wan import miniature
 from export.wan.config import DEFAULTS
-from export.wan.graph import build_plan
-from thor_trt import contracts, definitions, native
+from thor_trt import contracts, native
 from thor_trt.runtime.cuda_graphs import Replayer
 from thor_trt.runtime.graph_runner import GraphRunner
 from thor_trt.runtime.torch_backends import read_model, read_weights
 
 _EXPORTED_BLOCKS = 2
-_LIMIT = 0.2  # Against the same weights with unrounded activations; NVFP4 adds 0.095 a layer.
-_exact = functools.partial(definitions.run, arithmetic="exact")
+_KEPT = contracts.kept_blocks(TOKENS, SPARSITY)
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
+    plan = nvfp4_plan(DEFAULTS["num_layers"])
     with tempfile.TemporaryDirectory() as folder:
         checkpoint, bundle = Path(folder, "checkpoint"), Path(folder, "bundle")
         sizes = {"num_attention_heads": HEADS, "ffn_dim": HIDDEN, "text_dim": TEXT_WIDTH}
@@ -50,75 +56,51 @@ def run() -> list[Row]:
         model = ["--model", str(checkpoint)]
         if export(["wan22", *model, "--precision", "nvfp4", "--no-build", "--out", str(bundle)]):
             raise AssertionError("the export failed")
+        reserve_memory(8)
         if export(["verify", str(bundle), *model, "--backend", "cuda"]):
             raise AssertionError("the bundle does not match diffusers")
-        block = _one_block(checkpoint, bundle / "transformer.onnx")
-    return [block, _whole_step(block)]
-
-
-def _kept_blocks() -> Tensor:
-    return torch.tensor([contracts.kept_blocks(TOKENS, SPARSITY)], dtype=torch.int32, device="cuda")
+        block, demand = _one_block(checkpoint, bundle / "transformer.onnx")
+    yield with_floor(block, demand)
+    yield with_floor(_whole_step(plan, block), demand * DEFAULTS["num_layers"])
 
 
 def _latents(frames: int, rows: int, columns: int) -> Tensor:
     return randn(1, DEFAULTS["in_channels"], frames, 2 * rows, 2 * columns)
 
 
-def checked_block(
-    model: onnx.ModelProto, weights: dict[str, Tensor]
-) -> tuple[Work, tuple[Tensor, Tensor, Tensor], float]:
-    """A call of the first block at full size; its x, text and modulation; and its error."""
-    x, text, modulation = (
-        randn(1, *GRID, WIDTH),
-        randn(1, TEXT_TOKENS, WIDTH),
-        randn(1, 6, WIDTH) / 10,
-    )
-    inputs = {
-        "stream.0": x,
-        "context": text,
-        "modulation": modulation.float().unsqueeze(1),
-        "kept_blocks": _kept_blocks(),
-    }
-    ours, exact = (
-        GraphRunner(model, weights, run_plugin, "cuda", list(inputs), ["stream.1"])
-        for run_plugin in (native.run, _exact)
-    )
-    error = relative_error(ours(inputs)["stream.1"] - x, exact(inputs)["stream.1"] - x, _LIMIT)
-    return lambda: ours(inputs), (x, text, modulation), error
-
-
-def _one_block(checkpoint: Path, graph: Path) -> Row:
+def _one_block(checkpoint: Path, graph: Path) -> tuple[Row, Demand]:
     from diffusers import WanTransformer3DModel
 
+    reserve_rows(GRID, 14)
     model = read_model(graph)
-    ours, (x, text, modulation), error = checked_block(model, read_weights(model, graph, "cuda"))
+    ours = Block(model, read_weights(model, graph, "cuda"), GRID, _KEPT)
+    demand, error = ours.demand(), ours.error()
     upstream = WanTransformer3DModel.from_pretrained(checkpoint / "transformer")
     rope = upstream.rope.cuda()(_latents(*GRID))
     peer = torch.compile(upstream.blocks[0].to("cuda", torch.bfloat16), dynamic=False)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return compare(
+        row = compare(
             "wan_block_vs_diffusers",
             ours,
             "diffusers compiled, dense BF16",
-            lambda: peer(x.view(1, TOKENS, WIDTH), text, modulation, rope),
+            lambda: peer(ours.x.view(1, TOKENS, WIDTH), ours.text, ours.modulation, rope),
             error,
         )
+    return row, demand
 
 
-def _whole_step(block: Row) -> Row:
-    plan = build_plan(
-        DEFAULTS, precision="nvfp4", attention="fp8", per_frame_timestep=False, plugins=True
-    )
+def _whole_step(plan: Plan, block: Row) -> Row:
+    reserve_memory(16)
     weights = random_weights(plan)
     ours = functools.partial(Replayer().run, GraphRunner(plan.model, weights, native.run, "cuda"))
     inputs = {
         "hidden_states": _latents(3, 8, 10),  # The definitions would take a minute at full size.
         "timestep": torch.tensor([900.0], device="cuda"),
         "encoder_hidden_states": randn(1, TEXT_TOKENS, TEXT_WIDTH),
-        "kept_blocks": _kept_blocks(),
+        "kept_blocks": torch.tensor([_KEPT], dtype=torch.int32, device="cuda"),
     }
-    exact = GraphRunner(plan.model, weights, _exact, "cuda")
-    error = relative_error(ours(inputs)["sample"], exact(inputs)["sample"], _LIMIT)
+    exact = GraphRunner(plan.model, weights, run_exactly, "cuda")
+    error = relative_error(ours(inputs)["sample"], exact(inputs)["sample"], LIMIT)
     inputs["hidden_states"] = _latents(*GRID)
     if not ours(inputs)["sample"].isfinite().all():
         raise AssertionError("the full-size result is not finite")

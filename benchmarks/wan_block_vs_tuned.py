@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import tuned_peers
 from benchmarks.device_weights import random_weights
+from benchmarks.floors import with_floor
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from benchmarks.timing import compare, randn, require_gpu
-from benchmarks.wan_block_vs_diffusers import checked_block
-from benchmarks.wan_sizes import SPARSITY, TOKENS, WIDTH
-from export.wan.config import DEFAULTS
-from export.wan.graph import build_plan
+from benchmarks.wan_block import Block, nvfp4_plan
+from benchmarks.wan_sizes import SPARSITY, WIDTH, reserve_rows, sizes
+from export.plan import Plan
 from thor_trt import contracts
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
     require_gpu()
-    config = {**DEFAULTS, "num_layers": 2}
-    plan = build_plan(
-        config, precision="nvfp4", attention="fp8", per_frame_timestep=False, plugins=True
-    )
-    ours, _, error = checked_block(plan.model, random_weights(plan))
-    blocks = -(-TOKENS // contracts.KEY_BLOCK)
-    block = tuned_peers.sparse_block(blocks, contracts.kept_blocks(TOKENS, SPARSITY))
-    peer, x = torch.compile(block, dynamic=False), randn(blocks * contracts.KEY_BLOCK, WIDTH)
-    name = "compiled FP8 GEMMs and FlexAttention"
+    plan = nvfp4_plan(blocks=2)
+    for name, grid in sizes("wan_block_vs_tuned"):
+        yield _measure(name, grid, plan)
+
+
+def _measure(name: str, grid: tuple[int, ...], plan: Plan) -> Row:
+    reserve_rows(grid, 6)
+    tokens = math.prod(grid)
+    blocks, kept = -(-tokens // contracts.KEY_BLOCK), contracts.kept_blocks(tokens, SPARSITY)
+    peer = torch.compile(tuned_peers.sparse_block(blocks, kept), dynamic=False)
+    x = randn(blocks * contracts.KEY_BLOCK, WIDTH)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return [compare("wan_block_vs_tuned", ours, name, lambda: peer(x), error)]
+        peer(x)
+
+    reserve_rows(grid, 14)
+    ours = Block(plan.model, random_weights(plan), grid, kept)
+    demand, error = ours.demand(), ours.error()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        row = compare(name, ours, "compiled FP8 GEMMs and FlexAttention", lambda: peer(x), error)
+    return with_floor(row, demand)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from benchmarks.runner.gpu import reserve_memory
 from benchmarks.timing import Work, randn
 from thor_trt.contracts import HEAD_WIDTH
 
@@ -16,6 +18,13 @@ WIDTH, HIDDEN, HEADS = 5120, 13824, 40
 TEXT_TOKENS, TEXT_WIDTH = 512, 4096
 SPARSITY = 0.9
 UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+
+_FIXED_GIB = 3  # Weights, scores in a definition, and the timer's buffers.
+
+
+def reserve_rows(grid: Sequence[int], copies: float) -> None:
+    """Memory for so many FP32 copies of the grid's rows, and for what no grid changes."""
+    reserve_memory(_FIXED_GIB + copies * 4 * WIDTH * math.prod(grid) / 2**30)
 
 
 def random_block_mask(blocks: int, size: int, kept: int) -> BlockMask:
@@ -27,12 +36,17 @@ def random_block_mask(blocks: int, size: int, kept: int) -> BlockMask:
 
 
 def flex_with_random_blocks(blocks: int, size: int, kept: int) -> Work:
-    """Compiled FlexAttention in BF16. Its mask is given."""
+    """FlexAttention in BF16, already compiled. Its mask is given."""
     q, k, v = (randn(1, HEADS, blocks * size, HEAD_WIDTH) for _ in range(3))
     mask = random_block_mask(blocks, size, kept)
     options = {"BLOCK_M": size, "BLOCK_N": size} if size < 128 else None
     compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda: compiled(q, k, v, block_mask=mask, kernel_options=options)  # type: ignore[arg-type]
+
+    def peer() -> object:
+        return compiled(q, k, v, block_mask=mask, kernel_options=options)  # type: ignore[arg-type]
+
+    peer()
+    return peer
 
 
 def sizes(name: str) -> list[tuple[str, tuple[int, int, int]]]:

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,12 +24,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import wan_video_models as models
 from benchmarks.device_weights import random_weights
+from benchmarks.floors import Demand, Meter, with_floor
 from benchmarks.row import Row
+from benchmarks.runner.gpu import alone, reserve_memory
+from benchmarks.runner.link import reported
 from benchmarks.timing import relative_error, require_gpu
-from benchmarks.wan_sizes import TEXT_TOKENS
+from benchmarks.wan_block import run_exactly
+from benchmarks.wan_sizes import SPARSITY, TEXT_TOKENS
+from benchmarks.wan_video_demand import text_demand, vae_demand
 from benchmarks.wan_video_models import Sizes
+from export.plan import Plan
 from export.wan.graph import build_plan
-from thor_trt import definitions
+from thor_trt import contracts
 from thor_trt.bundle import Manifest
 from thor_trt.runtime.graph_runner import GraphRunner
 from thor_trt.runtime.torch_backends import TorchBackend
@@ -41,6 +48,7 @@ _PROMPT = "a red fox runs through fresh snow at dawn"
 _DENOISING, _TEXT, _VAE, _OVERHEAD = "denoising", "text encoder", "VAE decoder", "overhead"
 _ROWS = {_DENOISING: "wan_video", _TEXT: "wan_video_text_encoder", _VAE: "wan_video_vae"}
 _LIMITS = {_DENOISING: 0.2, _TEXT: 0.1, _VAE: 0.05}  # NVFP4 adds 0.095 a layer.
+_STEPS = 4
 _OVERHEAD_BUDGET = 0.02
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -58,18 +66,34 @@ def run() -> list[Row]:
     return measure(models.FULL, TorchBackend("cuda"))
 
 
+@reported
 @torch.no_grad()
-def measure(sizes: Sizes, backend: TorchBackend) -> list[Row]:
+def measure(sizes: Sizes, backend: TorchBackend) -> Iterator[Row]:
+    plan = build_plan(
+        sizes.transformer,
+        precision="nvfp4",
+        attention="fp8",
+        per_frame_timestep=False,
+        plugins=True,
+    )
+    demands = {_VAE: vae_demand(sizes.vae, _latent_shape(sizes, sizes.frames))}
+    _say("traced the transformer")
+    reserve_memory(60)
     text, vae = models.shared_models(sizes, backend.device)
     with tempfile.TemporaryDirectory() as name:
         folder, parts = Path(name), models.add_shared_parts(backend, sizes, text, vae)
         manifest = models.manifest_for(sizes, parts, folder)
         peer = models.diffusers_pipeline(text, vae, folder)
         errors = _shared_errors(sizes, backend, manifest, folder, peer)
-        errors[_DENOISING] = _add_experts(sizes, backend)
+        weights = random_weights(plan, backend.device)
+        errors[_DENOISING] = _add_experts(sizes, backend, plan, weights)
         _say("errors", errors)
         with mock.patch.object(pipeline_module, "open_backend", return_value=(manifest, backend)):
             pipeline = pipeline_module.WanPipeline(folder)
+    if backend.device == "cuda":
+        demands[_TEXT] = text_demand(text, len(peer.tokenizer(_PROMPT).input_ids))
+        demands[_DENOISING] = _step_demand(sizes, plan, weights) * _STEPS
+    del weights
     ours = _time_ours(pipeline, backend)
     for part in manifest["parts"]:
         backend.close(part)
@@ -81,12 +105,14 @@ def measure(sizes: Sizes, backend: TorchBackend) -> list[Row]:
 
     card = torch.cuda.get_device_name() if backend.device == "cuda" else "CPU"
     names, errors["total"] = _ROWS | {"total": "wan_video_total"}, max(errors.values())
-    rows = [
-        Row(name, card, 1e3 * ours[stage], "diffusers, BF16", 1e3 * theirs[stage], errors[stage])
-        for stage, name in names.items()
-    ]
-    budget, allowed = f"{_OVERHEAD_BUDGET:.0%} of denoising", _OVERHEAD_BUDGET * rows[0].ours_ms
-    return [*rows, Row("wan_video_overhead", card, 1e3 * ours[_OVERHEAD], budget, allowed, 0.0)]
+    demands["total"] = sum(demands.values(), Demand())
+    for stage, name in names.items():
+        row = Row(
+            name, card, 1e3 * ours[stage], "diffusers, BF16", 1e3 * theirs[stage], errors[stage]
+        )
+        yield with_floor(row, demands[stage]) if backend.device == "cuda" else row
+    budget, allowed = f"{_OVERHEAD_BUDGET:.0%} of denoising", _OVERHEAD_BUDGET * ours[_DENOISING]
+    yield Row("wan_video_overhead", card, 1e3 * ours[_OVERHEAD], budget, 1e3 * allowed, 0.0)
 
 
 def _shared_errors(
@@ -108,24 +134,24 @@ def _shared_errors(
     }
 
 
-def _add_experts(sizes: Sizes, backend: TorchBackend) -> float:
+def _add_experts(
+    sizes: Sizes, backend: TorchBackend, plan: Plan, weights: dict[str, Tensor]
+) -> float:
     """The error of one small call, against the same weights with unrounded activations."""
-    plan = build_plan(
-        sizes.transformer,
-        precision="nvfp4",
-        attention="fp8",
-        per_frame_timestep=False,
-        plugins=True,
-    )
-    _say("traced the transformer")
-    weights = random_weights(plan, backend.device)
     graph, _ = (backend.add(expert, plan.model, weights) for expert in EXPERTS)
-    _say("made its weights")
     inputs = _inputs(sizes, (1, sizes.vae["z_dim"], 3, 16, 20), backend.device)
     inputs["kept_blocks"] = torch.zeros(1, dtype=torch.int32, device=backend.device)
-    exact = functools.partial(definitions.run, arithmetic="exact")
-    expected = GraphRunner(plan.model, weights, exact, backend.device)(inputs)["sample"]
+    expected = GraphRunner(plan.model, weights, run_exactly, backend.device)(inputs)["sample"]
     return relative_error(torch.from_dlpack(graph.run(inputs)["sample"]), expected, np.inf)
+
+
+def _step_demand(sizes: Sizes, plan: Plan, weights: dict[str, Tensor]) -> Demand:
+    shape, meter = _latent_shape(sizes, sizes.frames), Meter()
+    tokens = math.prod(shape[2:]) // math.prod(sizes.transformer["patch_size"])
+    kept = torch.tensor([contracts.kept_blocks(tokens, SPARSITY)], dtype=torch.int32, device="cuda")
+    inputs = _inputs(sizes, shape, "cuda") | {"kept_blocks": kept}
+    GraphRunner(plan.model, weights, meter, "cuda")(inputs)
+    return meter.demand
 
 
 def _time_ours(pipeline: pipeline_module.WanPipeline, backend: TorchBackend) -> Seconds:
@@ -136,9 +162,10 @@ def _time_ours(pipeline: pipeline_module.WanPipeline, backend: TorchBackend) -> 
     for expert in EXPERTS:
         graph: Any = backend.open(expert)
         graph.run = _timed(graph.run, backend, in_graph)
-    start = time.perf_counter()
-    pipeline(_PROMPT, seed=0)
-    seconds = pipeline.timings | {"total": time.perf_counter() - start}
+    with alone():
+        start = time.perf_counter()
+        pipeline(_PROMPT, seed=0)
+        seconds = pipeline.timings | {"total": time.perf_counter() - start}
     seconds[_OVERHEAD] = seconds[_DENOISING] - sum(in_graph)
     _say("ours", seconds)
     return seconds
@@ -159,19 +186,20 @@ def _time_peer(sizes: Sizes, peer: Any, backend: TorchBackend) -> Seconds:
         step_ends.append(time.perf_counter())
         return {}
 
-    start = time.perf_counter()
-    video = peer(
-        _PROMPT,
-        width=sizes.width,
-        height=sizes.height,
-        num_frames=sizes.frames,
-        num_inference_steps=4,
-        guidance_scale=1.0,
-        output_type="pt",
-        callback_on_step_end=on_step_end,
-    ).frames
-    (video * 255).round().byte().cpu()  # Its fastest way to the same frames on the host.
-    end = time.perf_counter()
+    with alone():
+        start = time.perf_counter()
+        video = peer(
+            _PROMPT,
+            width=sizes.width,
+            height=sizes.height,
+            num_frames=sizes.frames,
+            num_inference_steps=_STEPS,
+            guidance_scale=1.0,
+            output_type="pt",
+            callback_on_step_end=on_step_end,
+        ).frames
+        (video * 255).round().byte().cpu()  # Its fastest way to the same frames on the host.
+        end = time.perf_counter()
     seconds = {_TEXT: encoding[0], _DENOISING: step_ends[-1] - start - encoding[0]}
     seconds |= {_VAE: end - step_ends[-1], "total": end - start}
     _say("diffusers", seconds)

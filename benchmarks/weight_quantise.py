@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import importlib.util
 import platform
+import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from benchmarks.row import Row
+from benchmarks.runner.link import reported
 from export.quantise import QuantisedMatrix, quantise_fp8, quantise_nvfp4
+from thor_trt import Error
 from thor_trt.formats import E4M3_MAX, NVFP4_BLOCK
 
 _SHAPE = (13824, 5120)
 _REPEATS = 3
 
 
-def run() -> list[Row]:
+@reported
+def run() -> Iterator[Row]:
+    if not importlib.util.find_spec("modelopt"):
+        raise Error("weight_quantise compares with ModelOpt; run `pip install nvidia-modelopt`.")
+    torch.set_num_threads(1)
     matrix = 0.02 * torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0))
-    return [
-        _compare("weight_quantise", quantise_nvfp4, _modelopt_nvfp4, matrix.bfloat16()),
-        _compare("weight_quantise_from_fp32", quantise_nvfp4, _modelopt_nvfp4, matrix),
-        _compare("weight_quantise_to_fp8", quantise_fp8, _modelopt_fp8, matrix.bfloat16()),
-    ]
+    yield _compare("weight_quantise", quantise_nvfp4, _modelopt_nvfp4, matrix.bfloat16())
+    yield _compare("weight_quantise_from_fp32", quantise_nvfp4, _modelopt_nvfp4, matrix)
+    yield _compare("weight_quantise_to_fp8", quantise_fp8, _modelopt_fp8, matrix.bfloat16())
 
 
 def _modelopt_nvfp4(matrix: Tensor) -> QuantisedMatrix:
@@ -56,8 +63,13 @@ def _compare(
     # In turns, so that other load on the machine falls on both.
     turns = [[_time_ms(side, matrix) for side in (ours, peer)] for _ in range(_REPEATS)]
     ours_ms, peer_ms = map(statistics.median, zip(*turns, strict=True))
-    card = f"CPU ({platform.machine()}, torch threads: {torch.get_num_threads()})"
+    card = f"one thread of {_processor()}"
     return Row(name, card, ours_ms, "ModelOpt", peer_ms, differing)
+
+
+def _processor() -> str:
+    named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return named[1] if named else platform.machine()
 
 
 def _all_bytes(matrix: QuantisedMatrix) -> Tensor:
@@ -66,6 +78,7 @@ def _all_bytes(matrix: QuantisedMatrix) -> Tensor:
 
 
 def _time_ms(quantiser: Callable[[Tensor], QuantisedMatrix], matrix: Tensor) -> float:
-    start = time.perf_counter()
+    """CPU time, which does not run on while the process waits for a core or is stopped."""
+    start = time.process_time()
     quantiser(matrix)
-    return 1000 * (time.perf_counter() - start)
+    return 1000 * (time.process_time() - start)

@@ -1,0 +1,1 @@
+"""Runs benchmarks side by side, each in a process of its own. docs/performance.md has the rules."""
