@@ -138,10 +138,15 @@ def largest_row_norm(matrix: QuantisedMatrix) -> float:
 
 def largest_magnitude(values: Tensor) -> float:
     """Raises `NotFinite` where there is none."""
-    # Without its sign, a float orders as an integer does, with NaN above all else.
+    # Without its sign, a float orders as an integer does, with NaN above all else. So the signed
+    # maximum finds the largest positive value, and the unsigned one the largest negative value.
     bits = values.reshape(-1).view(torch.int32 if values.itemsize == 4 else torch.int16).numpy()
-    no_sign = np.iinfo(bits.dtype).max
-    largest = max(_map_pieces(lambda piece: (bits[piece] & no_sign).max(), len(bits)))
+    unsigned, no_sign = bits.view(f"u{bits.itemsize}"), np.iinfo(bits.dtype).max
+
+    def largest_in(piece: slice) -> int:
+        return max(int(bits[piece].max()), int(unsigned[piece].max()) & no_sign)
+
+    largest = bits.dtype.type(max(_map_pieces(largest_in, len(bits))))
     magnitude = torch.tensor(largest).view(values.dtype).item()
     if not math.isfinite(magnitude):
         raise NotFinite
