@@ -20,7 +20,7 @@ from benchmarks.runner.gpu import alone, reserve_memory
 from benchmarks.runner.link import reported
 from benchmarks.timing import Work, captured, median_ms, randn, require_gpu
 from benchmarks.wan_block import Block, nvfp4_plan
-from benchmarks.wan_sizes import SPARSITY, reserve_rows
+from benchmarks.wan_sizes import GRID, LARGE_GRID, SHORT_GRID, SPARSITY, reserve_rows
 from export.plan import Plan
 from export.qwen.graph import build_plan
 from export.wan.options import Attention
@@ -37,10 +37,10 @@ GRIDS = (
     (1, 30, 52),  # A picture.
     (16, 16, 29),  # As above.
     (11, 25, 27),
-    (9, 30, 52),
+    SHORT_GRID,
     (13, 31, 41),
-    (21, 30, 52),
-    (21, 45, 80),
+    GRID,
+    LARGE_GRID,
 )
 MODES: dict[str, tuple[Attention, float]] = {
     "fp8": ("fp8", SPARSITY),

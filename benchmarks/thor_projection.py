@@ -1,16 +1,22 @@
 """Projects times on Thor from counted FLOPs and bytes: `python -m benchmarks.thor_projection`.
 
-It measures nothing, and needs neither a GPU nor weights. docs/thor.md has the result.
+It measures nothing, and needs neither a GPU nor weights. `--write` puts the rates and the
+results into docs/thor.md.
 """
 
 from __future__ import annotations
 
+import argparse
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 
+from benchmarks.page.regions import filled, table
 from benchmarks.qwen_config import NEXT_80B
+from benchmarks.wan_sizes import GRID, LARGE_GRID, SPARSITY, TEXT_TOKENS, TEXT_WIDTH
 from export.qwen import graph as qwen_graph
 from export.qwen.options import Options
 from export.wan import graph as wan_graph
@@ -21,7 +27,9 @@ from thor_trt.costs.counting import Call
 from thor_trt.costs.graph import cost_of, plugin_calls
 from thor_trt.runtime.shapes import dimensions
 
+PAGE = Path(__file__).parents[1] / "docs" / "thor.md"
 CONTEXT = 2048
+_PIXELS_PER_TOKEN = 16  # Along an edge.
 
 
 @dataclass(frozen=True)
@@ -66,30 +74,32 @@ def _totals(calls: list[Call]) -> tuple[float, float, list[float]]:
     return sum(x.flops for x in costs) / 1e12, sum(x.bytes for x in costs) / 1e9, seconds
 
 
-def _print_wan(precision: WeightFormat) -> None:
+def _wan_rows(precision: WeightFormat) -> Iterator[list[str]]:
     config, blocks = {**DEFAULTS, "num_layers": 1}, DEFAULTS["num_layers"]
     plan = wan_graph.build_plan(
         config, precision=precision, attention="fp8", per_frame_timestep=False, plugins=True
     )
     model = _without_weights(plan.model)
-    for width, height, sparsity in (832, 480, 0.9), (832, 480, 0), (1280, 720, 0.9):
-        latents = (21, height // 8, width // 8)
-        inputs = {"hidden_states": (1, 16, *latents), "encoder_hidden_states": (1, 512, 4096)}
-        calls = plugin_calls(
-            model, inputs, contracts.kept_blocks(math.prod(latents) // 4, sparsity)
-        )
+    for grid, sparsity in (GRID, SPARSITY), (GRID, 0), (LARGE_GRID, SPARSITY):
+        latents = (cells * patch for cells, patch in zip(grid, DEFAULTS["patch_size"], strict=True))
+        inputs = {
+            "hidden_states": (1, DEFAULTS["in_channels"], *latents),
+            "encoder_hidden_states": (1, TEXT_TOKENS, TEXT_WIDTH),
+        }
+        calls = plugin_calls(model, inputs, contracts.kept_blocks(math.prod(grid), sparsity))
         every = [
             x
             for name, x in calls.items()
             for _ in range(blocks if name.startswith("blocks.") else 1)
         ]
         flops, size, (fast, slow) = _totals(every)
-        case = f"`{precision}` | {width}x{height} | {sparsity:g}"
-        print(f"| {case} | {flops:.0f} | {size:.0f} | {fast:.1f} to {slow:.1f} |")
+        pixels = f"{_PIXELS_PER_TOKEN * grid[2]}x{_PIXELS_PER_TOKEN * grid[1]}"
+        case = [f"`{precision}`", pixels, f"{sparsity:g}"]
+        yield [*case, f"{flops:.0f}", f"{size:.0f}", f"{fast:.1f} to {slow:.1f}"]
 
 
-def _print_qwen(precision: WeightFormat, dense: WeightFormat) -> None:
-    plan, _ = qwen_graph.build_plan(NEXT_80B, Options(precision, dense))
+def _qwen_row(dense: WeightFormat) -> list[str]:
+    plan, _ = qwen_graph.build_plan(NEXT_80B, Options("nvfp4", dense))
     model = _without_weights(plan.model)
 
     def totals(tokens: int) -> tuple[float, float, list[float]]:
@@ -104,20 +114,44 @@ def _print_qwen(precision: WeightFormat, dense: WeightFormat) -> None:
 
     (_, size, decode), (*_, prefill) = totals(1), totals(CONTEXT)
     speeds = (
-        f"{n / slow:.0f} to {n / fast:.0f}" for n, (fast, slow) in ((1, decode), (CONTEXT, prefill))
+        f"{_two_digits(n / slow)} to {_two_digits(n / fast)}"
+        for n, (fast, slow) in ((1, decode), (CONTEXT, prefill))
     )
-    print(f"| `{precision}` | `{dense}` | {size:.2f} | {' | '.join(speeds)} |")
+    return [f"`{dense}`", f"{size:.2f}", *speeds]
+
+
+def _two_digits(value: float) -> str:
+    return f"{float(f'{value:.2g}'):g}"
+
+
+def rates_table() -> str:
+    def cells(rates: Rates) -> list[str]:
+        gemms = ", ".join(f"{rates.teraflops[kind]:g}" for kind in ("nvfp4", "fp8", "bf16"))
+        time = "The longer" if rates.overlaps else "The sum"
+        return [gemms, f"{rates.teraflops['attention']:g}", f"{rates.gigabytes:g}", time]
+
+    titles = ["NVFP4, FP8 and BF16 GEMM, TFLOP/s", "FP8 attention, TFLOP/s", "Memory, GB/s"]
+    titles.append("Of its products and its traffic, a plugin takes")
+    rows = zip(titles, cells(FAST), cells(SLOW), strict=True)
+    return table(("Rate", "Fast end", "Slow end"), rows)
 
 
 def main() -> None:
-    print("A projection, not a measurement.\n\nA14B, one call for 81 frames:")
-    print("| Precision | Size | Sparsity | TFLOP | GB | Seconds |")
-    _print_wan("nvfp4")
-    _print_wan("fp8")
-    print(f"\nQwen3-Next-80B, at a context of {CONTEXT}:")
-    print("| Precision | Dense | GB a token | Tokens a second, decode | Prefill |")
-    _print_qwen("nvfp4", "fp8")
-    _print_qwen("nvfp4", "nvfp4")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.thor_projection", description=__doc__
+    )
+    parser.add_argument("--write", action="store_true", help="also into docs/thor.md")
+    write = parser.parse_args().write
+    wan = ("Precision", "Size", "Sparsity", "TFLOP", "GB", "Projected seconds")
+    qwen = ("`--dense`", "GB a token", "Projected tokens a second: decode", "Prefill")
+    tables = {
+        "rates": rates_table(),
+        "wan": table(wan, [*_wan_rows("nvfp4"), *_wan_rows("fp8")]),
+        "qwen": table(qwen, [_qwen_row("fp8"), _qwen_row("nvfp4")]),
+    }
+    print("A projection, not a measurement.", *tables.values(), sep="\n\n")
+    if write:
+        PAGE.write_text(filled(PAGE.read_text(), tables))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from benchmarks.runner.gpu import reserve_memory
 from benchmarks.timing import Work, randn
 from thor_trt.contracts import HEAD_WIDTH
 
-GRID = (21, 30, 52)
+GRID, SHORT_GRID, LARGE_GRID = (21, 30, 52), (9, 30, 52), (21, 45, 80)
 TOKENS = math.prod(GRID)
 WIDTH, HIDDEN, HEADS = 5120, 13824, 40
 TEXT_TOKENS, TEXT_WIDTH = 512, 4096
@@ -51,5 +51,5 @@ def flex_with_random_blocks(blocks: int, size: int, kept: int) -> Work:
 
 def sizes(name: str) -> list[tuple[str, tuple[int, int, int]]]:
     """Row names and grids: 480x832x81 first, then 480x832x33 and 720x1280x81."""
-    others = ((9, 30, 52), (21, 45, 80))
+    others = SHORT_GRID, LARGE_GRID
     return [(name, GRID), *((f"{name}_{math.prod(grid)}", grid) for grid in others)]

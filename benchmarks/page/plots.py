@@ -79,6 +79,8 @@ def _sweeps(entries: Sequence[Entry]) -> Figure:
         time.set(xlabel="Tokens", ylabel="Floor over our time", ylim=(0, 1.05))
         time.yaxis.set_major_formatter(PercentFormatter(1))
         memory.set(xlabel="Tokens", ylabel="Peak KiB a token")
+        if model == "wan":  # Within one power of ten.
+            memory.set(yscale="linear", ylim=(0, None))
         for axis in time.xaxis, memory.xaxis, memory.yaxis:
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
         if series:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from benchmarks import thor_projection
 from benchmarks.__main__ import NAMES
 from benchmarks.page.__main__ import PAGE, publish
 from benchmarks.page.plots import fingerprint
@@ -30,6 +31,10 @@ def test_the_tables_and_plots_are_those_of_the_results():
     assert {path.stem for path in FOLDER.glob("*.svg")} == plotted.keys()
     for region, rows in plotted.items():
         assert fingerprint(rows) in (FOLDER / f"{region}.svg").read_text(), FIX
+
+
+def test_thor_md_states_the_rates_of_the_projection():
+    assert thor_projection.rates_table() in thor_projection.PAGE.read_text()
 
 
 def test_each_benchmark_has_one_place():
