@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from engines.planning import plan_jobs
 from tests import host_build
@@ -11,7 +12,7 @@ from tests.qwen.models import on_each_backend
 from tests.release import __main__ as command
 from tests.release import archive, outputs, saved_plugins
 from tests.trt import driver
-from thor_trt import Error, abi, cli, contracts
+from thor_trt import Error, abi, cli, contracts, definitions, formats, native
 from thor_trt.bundle import read_manifest
 from thor_trt.runtime.onnx_files import read_model
 
@@ -44,8 +45,6 @@ def test_its_bundles_compute_what_they_did(version, backend):
 
 @pytest.mark.parametrize("name", ["wan-mxfp8", "qwen"])
 def test_another_order_of_nibbles_would_show(name, monkeypatch):
-    from thor_trt import formats
-
     unpack = formats.unpack_nibbles
     monkeypatch.setattr(formats, "unpack_nibbles", lambda x: unpack(x).roll(1, -1))
     assert max(errors(archive.bundle(name), "reference").values()) > TOLERANCES["reference"]
@@ -58,6 +57,21 @@ def test_its_bundles_can_be_inspected_and_planned_as_engines(version, capsys):
         assert cli.main(["inspect", str(folder), "--json"]) == 0
         assert json.loads(capsys.readouterr().out).keys() >= {*manifest, "bytes"}
         assert len(plan_jobs(folder, None, None, None, False)) == len(manifest["parts"])
+
+
+@each_release
+def test_the_kernels_take_its_bundles_nodes(version, monkeypatch):
+    path, seen = host_build.build() / "libthor_trt_kernels.so", set()
+
+    def check_shapes(op, inputs):
+        seen.add(type(op).__name__)
+        kinds = abi.Node(op, path).outputs([native.view(x) for x in inputs])
+        return [torch.zeros(shape, dtype=getattr(torch, dtype)) for dtype, shape in kinds]
+
+    monkeypatch.setattr(definitions, "run", check_shapes)
+    for folder in bundles(version):
+        outputs.compute(folder, "reference")
+    assert seen == {x["op"] for x in archive.read_json(version, archive.PLUGINS).values()}
 
 
 @each_release

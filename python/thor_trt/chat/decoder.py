@@ -32,10 +32,18 @@ class DevicePrediction:
         return self.outputs["logits"].numpy()[0].astype(np.float32)
 
 
+def _check_ports(graph: Graph) -> None:
+    logits = graph.outputs["logits"].shape if "logits" in graph.outputs else ()
+    sizes = {x for name in graph.states for x in graph.inputs[name].shape if isinstance(x, str)}
+    if len(logits) != 2 or isinstance(logits[1], str) or sizes - {"batch", "capacity"}:
+        raise Error("the graph's logits or states are not a language model's. Export it again.")
+
+
 class Decoder:
     """Holds `batch` sequences of at least `context` tokens. Callers check ids and lengths."""
 
     def __init__(self, graph: Graph, context: int, batch: int = 1) -> None:
+        _check_ports(graph)
         self._graph, self._backend = graph, graph.backend
         self.vocabulary = int(graph.outputs["logits"].shape[1])
         capacity = graph.largest("capacity") or context  # An engine's caches have one size.

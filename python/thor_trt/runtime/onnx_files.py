@@ -30,8 +30,11 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise damaged(path, "a name in it is not text")
     try:
         external_weights(model), ports(model.graph.input), ports(model.graph.output)
-    except (KeyError, ValueError) as error:
-        raise damaged(path, f"a tensor's type or place is unreadable ({error})") from None
+        for tensor in model.graph.initializer:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                onnx.numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"a tensor's type, size or place is unreadable ({error})") from None
     return model
 
 
