@@ -115,7 +115,8 @@ class Pool:
                 return dlpack.read(capsule).view(capsule)
             if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED) or index != self.device.index:
                 raise Error(f"{name} is on another device than the engine. Move it to its GPU.")
-            capsule = tensor.__dlpack__(stream=self.device.stream)
+            with self.device.turn:
+                capsule = tensor.__dlpack__(stream=self.device.stream)
             layout = dlpack.read(capsule)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise host_arrays.not_numbers(name, error) from None

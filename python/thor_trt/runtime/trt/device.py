@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import threading
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -22,6 +23,8 @@ class Device:
 
     def __init__(self, cudart: ModuleType) -> None:
         self.cudart = cudart
+        # Held for every use of the stream, or a capture would take in another thread's work.
+        self.turn = threading.RLock()
         self.stream = int(
             self._value(cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking))
         )
@@ -49,19 +52,22 @@ class Device:
     def copy(self, destination: int, source: int, size: int) -> None:
         """If either address is the host's, synchronise before that memory is touched or freed."""
         kind = self.cudart.cudaMemcpyKind.cudaMemcpyDefault
-        self._value(self.cudart.cudaMemcpyAsync(destination, source, size, kind, self.stream))
+        with self.turn:
+            self._value(self.cudart.cudaMemcpyAsync(destination, source, size, kind, self.stream))
 
     def clear(self, address: int, size: int) -> None:
-        self._value(self.cudart.cudaMemsetAsync(address, 0, size, self.stream))
+        with self.turn:
+            self._value(self.cudart.cudaMemsetAsync(address, 0, size, self.stream))
 
     def synchronize(self) -> None:
-        self._value(self.cudart.cudaStreamSynchronize(self.stream))
+        with self.turn:
+            self._value(self.cudart.cudaStreamSynchronize(self.stream))
 
     def capture(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:
         """What replays the work of `enqueue`, which is not done now. None if it cannot be."""
         cudart = self.cudart
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        with collector.paused():
+        with self.turn, collector.paused():
             self._value(cudart.cudaStreamBeginCapture(self.stream, mode))
             try:
                 enqueued = enqueue()
@@ -78,7 +84,8 @@ class Device:
             cudart.cudaGraphDestroy(graph)
 
         def replay() -> None:
-            self._value(cudart.cudaGraphLaunch(executable, self.stream))
+            with self.turn:
+                self._value(cudart.cudaGraphLaunch(executable, self.stream))
 
         self.outlast(replay, lambda: cudart.cudaGraphExecDestroy(executable))
         return replay
@@ -88,8 +95,9 @@ class Device:
 
         def finish() -> None:
             # A finaliser cannot raise. A fault of the GPU's lasts, so the next call reports it.
-            self.cudart.cudaStreamSynchronize(self.stream)
-            release()
+            with self.turn:
+                self.cudart.cudaStreamSynchronize(self.stream)
+                release()
 
         weakref.finalize(user, finish).atexit = False
 

@@ -94,7 +94,8 @@ class Executor:
     def _set_shapes(self, context: Any, profile: int, shapes: Shapes) -> None:
         if context.active_optimization_profile != profile:
             self._device.synchronize()
-            chosen = context.set_optimization_profile_async(profile, self._device.stream)
+            with self._device.turn:
+                chosen = context.set_optimization_profile_async(profile, self._device.stream)
             self._require(chosen, f"select profile {profile}")
             self._set_addresses(context, self._weights)
         for name, shape in shapes.items():
@@ -105,7 +106,8 @@ class Executor:
             self._require(context.set_tensor_address(name, address), f"bind {name}")
 
     def _enqueue(self, context: Any) -> bool:
-        return bool(context.execute_async_v3(self._device.stream))
+        with self._device.turn:
+            return bool(context.execute_async_v3(self._device.stream))
 
     def _require(self, done: bool, action: str) -> None:
         if not done:
