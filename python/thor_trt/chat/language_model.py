@@ -117,7 +117,7 @@ class LanguageModel:
         answer.complete = True
 
     def _checked(self, token_ids: Any) -> list[int]:
-        if isinstance(token_ids, Sized) and getattr(token_ids, "ndim", 1):
+        if isinstance(token_ids, Sized) and getattr(token_ids, "ndim", 1) > 0:
             self._check_room(len(token_ids))  # First, since the rest looks at every token.
         tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         integers = isinstance(tokens, Sequence) and all(isinstance(x, Integral) for x in tokens)
