@@ -47,7 +47,7 @@ def _end_with_scheduler() -> None:
 
     def watch() -> None:
         os.read(sys.stdin.fileno(), 1)
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -56,4 +56,4 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1], int(sys.argv[2]))
     finally:
-        os.killpg(0, signal.SIGKILL)  # The compiler's processes go too.
+        os.killpg(os.getpid(), signal.SIGKILL)  # The compiler's processes go too.
