@@ -16,7 +16,9 @@ from thor_trt.cli import main
 @pytest.fixture
 def costs(capsys):
     def run(name, part, *options):
-        assert main(["inspect", str(BUNDLES[name]()), "--json", *options]) == 0
+        folder = BUNDLES[name]()
+        capsys.readouterr()  # What a first export prints.
+        assert main(["inspect", str(folder), "--json", *options]) == 0
         return json.loads(capsys.readouterr().out)["parts"][part]["costs"]
 
     return run
@@ -68,7 +70,9 @@ def test_qwen_has_a_decode_step_and_a_prefill(costs):
     ],
 )
 def test_a_bad_size_is_refused(capsys, name, option, message):
-    assert main(["inspect", str(BUNDLES[name]()), option]) == 2
+    folder = BUNDLES[name]()
+    capsys.readouterr()
+    assert main(["inspect", str(folder), option]) == 2
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
 

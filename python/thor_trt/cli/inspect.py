@@ -48,14 +48,19 @@ def _graph(manifest: Manifest, part: str, args: argparse.Namespace) -> dict[str,
     from thor_trt.contracts import DOMAIN
     from thor_trt.costs.report import summarise
     from thor_trt.costs.steps import Sizes, steps
-    from thor_trt.runtime.onnx_files import ports, read_model
+    from thor_trt.runtime.onnx_files import damaged, ports, read_model
 
-    model = read_model(args.bundle / manifest["parts"][part]["onnx"])
+    path = args.bundle / manifest["parts"][part]["onnx"]
+    model = read_model(path)
     counted = steps(
         manifest, part, model, Sizes(args.size, args.frames, args.sparsity, args.context)
     )
     graph = model.graph
     plugins = collections.Counter(node.op_type for node in graph.node if node.domain == DOMAIN)
+    try:
+        costs = [summarise(model, step) for step in counted if plugins]
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise damaged(path, f"a plugin's inputs break its contract ({error})") from error
     sides = {"inputs": ports(graph.input), "outputs": ports(graph.output)}
     return {
         "nodes": len(graph.node),
@@ -64,7 +69,7 @@ def _graph(manifest: Manifest, part: str, args: argparse.Namespace) -> dict[str,
             side: {name: {"type": x.dtype.name, "shape": x.shape} for name, x in found.items()}
             for side, found in sides.items()
         },
-        "costs": [summarise(model, step) for step in counted if plugins],
+        "costs": costs,
     }
 
 
