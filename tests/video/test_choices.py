@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from thor_trt import Error
@@ -110,6 +110,9 @@ def test_bad_sampling(model, given, message):
 
 
 @given(st.integers(-40, 1400), st.integers(-40, 800), st.integers(-5, 130))
+@example(64, 32, 5)  # Random draws are all but never valid.
+@example(48, 32, 5)
+@example(64, 32, 7)
 def test_the_advice_for_a_bad_size_is_near_and_valid(width, height, frames):
     try:
         canvas(manifest("ti2v"), width, height, frames)
