@@ -28,7 +28,7 @@ class Quantised:
     weight: str
     global_scales: str
     block_scales: str | None = None
-    hidden_bound: str | None = None  # For an FFN's first matrix; it also needs the bias.
+    hidden_bound: str | None = None  # Bounds the layer's outputs; it also needs the bias.
     bias_key: str | None = None
     per_row: bool = False  # `global_scales` has an entry for each row, not for each matrix.
 

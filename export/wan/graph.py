@@ -66,15 +66,19 @@ def fuse(context: WanContext, blocks: int, attention: Attention = "fp8") -> None
     if not context.kept_blocks.outputs:
         graph.inputs.pop()
 
-    nvfp4_ffns = sum(
-        all(context.format_of(f"blocks.{i}.ffn.net.{n}") == "nvfp4" for n in ("0.proj", "2"))
-        for i in range(blocks)
-    )
+    def blocks_with_nvfp4(*layers: str) -> int:
+        formats = ({context.format_of(f"blocks.{i}.{x}") for x in layers} for i in range(blocks))
+        return sum(found == {"nvfp4"} for found in formats)
+
     expected = {
         self_attention_rule(attention).name: blocks,
         "cross_attention": blocks,
-        "nvfp4_ffn": nvfp4_ffns,
+        "nvfp4_ffn": blocks_with_nvfp4("ffn.net.0.proj", "ffn.net.2"),
     }
+    if context.attention == "fp8":
+        expected["projected_cross_attention"] = blocks_with_nvfp4("attn2.to_q", "attn2.to_out.0")
+    if attention == "fp8":
+        expected["projected_self_attention"] = blocks_with_nvfp4("attn1.to_out.0")
     for rule, count in expected.items():
         if outcomes[rule].count != count:
             raise Error(

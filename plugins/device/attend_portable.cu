@@ -135,7 +135,13 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
     add_values(shared, weights, sums);
     step = next;
   }
-  schedule.write(sums, softmax.normalisers(unit), head, first_query + threadIdx.x / kWarp * 16);
+  const Floats<2> factors = softmax.normalisers(unit);
+  const int own_query = first_query + threadIdx.x / kWarp * 16;
+  if (kFormat == Format::kE4m3 && !kVsa && !attention.out) {
+    schedule.template write_nvfp4<Fp4Rounding::kSoftware>(sums, factors, head, own_query);
+  } else {
+    schedule.write(sums, factors, head, own_query);
+  }
 }
 
 }  // namespace

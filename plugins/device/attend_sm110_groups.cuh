@@ -127,8 +127,12 @@ class SoftmaxWarp {
       Outputs sums;
       summed_.await(group_.signals().summed);
       tcgen05::load_fragment(place_.in(group_.sums()), sums);
-      schedule.write(sums, factors, head,
-                     query_block * schedule.kQueries + group_.reader * S::kRows + place_.row);
+      const int query = query_block * schedule.kQueries + group_.reader * S::kRows + place_.row;
+      if (S::kFormat == Format::kE4m3 && !S::kVsa && !attention.out) {
+        schedule.template write_nvfp4<Fp4Rounding::kHardware>(sums, factors, head, query);
+      } else {
+        schedule.write(sums, factors, head, query);
+      }
     });
   }
 

@@ -1,7 +1,7 @@
 // The shared memory of Thor's attention core, its division of work, and its loading warps.
 #pragma once
 
-#include "device/key_runs.cuh"
+#include "device/key_loads.cuh"
 #include "device/tcgen05_fragments.cuh"
 
 namespace thor_trt::attend_sm110_parts {
@@ -77,30 +77,6 @@ struct alignas(1024) KeyStream {
   }
 };
 
-// As KeyRuns, outside VSA. Each lane looks one step up, so that 32 steps share the latency.
-class KeyBlocks {
- public:
-  __device__ KeyBlocks(const Attention& attention, int head, int query_block, int kept)
-      : schedule_(attention), head_(head), query_block_(query_block), kept_(kept) {}
-
-  __device__ KeyStep next() {
-    if (taken_ % kWarp == 0) {
-      const int index = min(taken_ + static_cast<int>(threadIdx.x % kWarp), kept_ - 1);
-      mine_ = bit_cast<Words<4>>(schedule_.step(head_, query_block_, kept_, index));
-    }
-    Words<4> step;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) step[i] = __shfl_sync(kAllLanes, mine_[i], taken_ % kWarp);
-    ++taken_;
-    return bit_cast<KeyStep>(step);
-  }
-
- private:
-  Schedule<false> schedule_;
-  int head_, query_block_, kept_, taken_ = 0;
-  Words<4> mine_ = {};
-};
-
 // A whole warp makes each call.
 template <class S>
 class Loader {
@@ -170,18 +146,9 @@ class Loader {
     if (leads()) bulk_copy(slot, tiles, sizeof(typename S::Slot), full);
   }
 
-  // Runs that follow each other go in one copy.
   __device__ static void copy(uint8_t* slot, const uint8_t* source, const RunStep& step,
                               Barrier& full) {
-    constexpr uint32_t kBytes = S::Layout::kBytes / kRunsPerTile;
-    const int lane = threadIdx.x % kWarp;
-    const uint32_t run = step.own_run;
-    const bool follows = __shfl_up_sync(kAllLanes, run, 1) + 1 == run && lane % kRunsPerStep != 0;
-    const uint32_t starts = __ballot_sync(kAllLanes, !follows);
-    if (lane < kRunsPerStep && !follows) {
-      bulk_copy(slot + lane * kBytes, source + uint64_t{run} * kBytes,
-                __ffs(starts >> (lane + 1)) * kBytes, full);
-    }
+    copy_runs<S::kFormat, 1>(slot, source, step.own_run, full);
   }
 
   const Attention& a_;

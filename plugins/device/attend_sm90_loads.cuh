@@ -1,8 +1,7 @@
 // The shared memory of Hopper's attention core, its division of work, and its loading warps.
 #pragma once
 
-#include "device/key_runs.cuh"
-#include "device/pipeline.cuh"
+#include "device/key_loads.cuh"
 
 namespace thor_trt::attend_sm90_parts {
 
@@ -105,36 +104,13 @@ __device__ void load_key_blocks(const Attention& attention, S& stream, Work<S> w
 
   for (; work.live(); work.index += work.stride()) {
     const float unit = work.schedule.score_unit(work.head());
-    for (int first = 0; first < kept; first += kWarp) {
-      // Each lane looks one step up, so that 32 steps share the latency.
-      const auto mine = bit_cast<Words<4>>(
-          work.schedule.step(work.head(), work.query_block(), kept, min(first + lane, kept - 1)));
+    KeyBlocks blocks(attention, work.head(), work.query_block(), kept);
 #pragma unroll 1
-      for (int i = 0; i < min(kWarp, kept - first); ++i) {
-        Words<4> step;
-#pragma unroll
-        for (int word = 0; word < 4; ++word) step[word] = __shfl_sync(kAllLanes, mine[word], i);
-        load_step(bit_cast<KeyStep>(step), unit);
-      }
-    }
+    do {
+      load_step(blocks.next(), unit);
+    } while (!previous.last);
   }
   load_step(KeyStep(previous), 1);
-}
-
-// Lanes 0 to 7 have K's runs and lanes 8 to 15 V's, counted through the heads. Runs that follow
-// each other go in one copy.
-template <class S>
-__device__ void copy_runs(const Attention& attention, typename S::Stage& stage, uint32_t run,
-                          Barrier& full) {
-  constexpr uint32_t kBytes = S::Layout::kBytes / kRunsPerTile;
-  const int lane = threadIdx.x % kWarp;
-  const bool follows = __shfl_up_sync(kAllLanes, run, 1) + 1 == run && lane % kRunsPerStep != 0;
-  const uint32_t starts = __ballot_sync(kAllLanes, !follows);
-  if (lane < 2 * kRunsPerStep && !follows) {
-    const uint8_t* source = lane < kRunsPerStep ? attention.k.data : attention.v.data;
-    bulk_copy(reinterpret_cast<uint8_t*>(&stage) + lane * kBytes, source + uint64_t{run} * kBytes,
-              __ffs(starts >> (lane + 1)) * kBytes, full);
-  }
 }
 
 template <class S>
@@ -152,8 +128,9 @@ __device__ void load_key_runs(const Attention& attention, S& stream, Work<S> wor
       full.arrive_expecting(sizeof(stream.stages[0]));
     }
     __syncwarp();
-    copy_runs<S>(attention, stream.stages[at.stage],
-                 lane < kRunsPerStep ? step.own_run : previous.own_run, full);
+    const bool is_key = lane < kRunsPerStep;
+    copy_runs<S::kFormat, 2>(&stream.stages[at.stage], is_key ? attention.k.data : attention.v.data,
+                             is_key ? step.own_run : previous.own_run, full);
     at.advance();
     previous = step;
   };

@@ -15,7 +15,7 @@ constexpr int kMaxKeyBlocks = 2048;
 constexpr int kKeySamples = 128;
 constexpr int kKeySampleParts = 8;
 
-// Q, K or V where the caller has it: BF16 [batch, tokens, heads, 128].
+// Q, K or V where the caller has it: [batch, tokens, heads, 128], in BF16 unless it is said.
 struct HeadRows {
   const uint8_t* data = nullptr;
   int32_t tokens = 0;
@@ -68,6 +68,8 @@ struct PackQueriesAndKeys {
   float epsilon = 0;
   const float* rope = nullptr;   // Optional.
   float* key_samples = nullptr;  // Scratch: [batch, kKeySampleParts, heads * 128].
+  // Optional, with E4M3 tiles: the query's rows are E4M3 too, with these scales [batch, tokens].
+  const float* query_row_scales = nullptr;
 };
 
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream);
@@ -89,6 +91,19 @@ struct BlockChoice {
 
 void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream stream);
 
+// Attention's result as the next GEMM's operand. A core sees one head at a time and not a row's
+// maximum, so it gives each head of a row a global scale of its own, a power of two.
+// `join_head_scales` then takes the largest for the row, which only changes the exponents of the
+// block scales.
+struct Nvfp4Result {
+  Matrix matrix;                 // [batch * tokens, heads * 128].
+  const float* bound = nullptr;  // Optional: it sets all global scales, and larger values saturate.
+  float* head_scales = nullptr;  // Scratch: [heads, rows].
+  float* row_scales = nullptr;
+};
+
+void join_head_scales(const Nvfp4Result& result, Stream stream);
+
 struct Attention {
   HeadLayout layout;
   int32_t queries = 0, keys = 0;
@@ -100,6 +115,8 @@ struct Attention {
   TokenGrid grid;
   const uint8_t* gate = nullptr;    // Optional: BF16 [batch, heads, slots, 128], which weighs
   const uint8_t* coarse = nullptr;  // BF16 [batch, tiles, heads * 128].
+
+  Nvfp4Result nvfp4;  // Written if there is no `out`. Only from E4M3, and not in VSA or on sm90.
 };
 
 using AttentionCore = void (*)(const Attention&, const Gpu&, Stream);

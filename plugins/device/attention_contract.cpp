@@ -9,8 +9,6 @@ constexpr int64_t kMaxTokens = int64_t{kMaxKeyBlocks} * kKeyBlock;
 constexpr int64_t kMaxBatch = 1023;  // Times the heads, it fits any axis of a grid.
 constexpr int64_t kVector = 8;
 
-int64_t head_columns(const Call& call) { return call.attributes.integer("heads") * kHeadWidth; }
-
 }  // namespace
 
 Dim count_tokens(const SymbolicShape& shape, ShapeAlgebra& algebra) {
@@ -27,6 +25,18 @@ int64_t count_tokens(const Shape& shape) {
   return tokens;
 }
 
+void check_mode(const Call& call) {
+  const Shape& x = call["x"].shape;
+  if (is_cross(call.attributes)) {
+    const Shape& context = call["context"].shape;
+    require(context.rank == 3 && context[0] == x[0] && context[1] > 0, "context is ", context,
+            "; it must be [", x[0], ", at least 1 token, features]");
+  } else {
+    require_grid(call, "x");
+    call.require_shape("kept_blocks", {1});
+  }
+}
+
 void check_heads(const Attributes& attributes) {
   const int32_t heads = attributes.integer("heads");
   require(heads >= 1 && heads <= kMaxHeads, "heads is ", heads, "; it must be 1 to ", kMaxHeads);
@@ -39,8 +49,8 @@ void check_norm_and_rope_attributes(const Attributes& attributes) {
 }
 
 void check_gains(const Call& call) {
-  call.require_shape("query_gain", {head_columns(call)});
-  call.require_shape("key_gain", {head_columns(call)});
+  call.require_shape("query_gain", {head_features(call.attributes)});
+  call.require_shape("key_gain", {head_features(call.attributes)});
 }
 
 void require_grid(const Call& call, const char* port) {
@@ -54,18 +64,26 @@ void check_head_columns(const Call& call, const char* port, const char* offset_a
   require(shape.rank >= 3, port, " is ", shape, "; it needs batch, token and feature axes");
   check_token_counts(port, shape, count_tokens(shape));
   const int64_t offset = call.attributes.integer(offset_attribute);
-  require(offset >= 0 && offset + head_columns(call) <= shape[-1], port, " has ", shape[-1],
-          " features, too few for ", head_columns(call), " from ", offset_attribute, " ", offset);
+  require(offset >= 0 && offset + head_features(call.attributes) <= shape[-1], port, " has ",
+          shape[-1], " features, too few for ", head_features(call.attributes), " from ",
+          offset_attribute, " ", offset);
   require(offset % kVector == 0 && shape[-1] % kVector == 0, offset_attribute,
           " and the features of ", port, " must be multiples of ", kVector);
 }
 
 HeadRows head_rows(const Call& call, const char* port, const char* offset_attribute) {
-  const Tensor& tensor = call[port];
+  return head_rows(call[port], call.attributes.integer(offset_attribute));
+}
+
+HeadRows head_rows(const Tensor& tensor, int64_t first_column) {
   const int64_t bytes = dtype_bytes(tensor.dtype);
   const int64_t tokens = count_tokens(tensor.shape), row_bytes = tensor.shape[-1] * bytes;
-  return {tensor.as<uint8_t>() + call.attributes.integer(offset_attribute) * bytes,
-          static_cast<int32_t>(tokens), tokens * row_bytes, row_bytes};
+  return {tensor.as<uint8_t>() + first_column * bytes,
+          static_cast<int32_t>(tokens),
+          tokens * row_bytes,
+          row_bytes,
+          kHeadWidth * bytes,
+          bytes};
 }
 
 void check_strided_heads(const Call& call, const char* port, const char* model) {

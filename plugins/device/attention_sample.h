@@ -13,10 +13,6 @@ inline Shape sample_grid(Purpose purpose, int64_t features) {
   return purpose == Purpose::kCheck ? Shape{2, 3, 17, 17, features} : Shape{1, 3, 30, 52, features};
 }
 
-inline int64_t head_features(const Attributes& attributes) {
-  return int64_t{attributes.integer("heads")} * kHeadWidth;
-}
-
 // Enough for the first `count` of Q, K, V and the gate, at their offsets.
 inline int64_t fused_features(const Attributes& attributes, int count) {
   int32_t last = 0;

@@ -75,10 +75,9 @@ class Schedule {
       }
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        Floats<8> y;
+        Floats<8> y = channels(sums, factors, row, run);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          y[i] = sums[16 * run + i / 2 * 4 + 2 * row + i % 2] * factors[row];
           if (kVsa) y[i] = fmaf(unpack_bf16(gates[run])[i], unpack_bf16(coarse[run])[i], y[i]);
         }
         store(a_.out + offset((batch * tokens + token) * heads + head) + kRunBytes * run,
@@ -87,8 +86,60 @@ class Schedule {
     }
   }
 
+  // The same values in NVFP4. Four lanes hold a head's row, and two of them each block.
+  template <Fp4Rounding kRounding>
+  __device__ void write_nvfp4(const Outputs& sums, Floats<2> factors, int batch_head,
+                              int first_query) const {
+    const Nvfp4Result& result = a_.nvfp4;
+    const Matrix& out = result.matrix;
+    const int heads = a_.layout.heads, head = batch_head % heads, lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      Floats<8> y[kRuns];
+      float largest[kRuns];
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        y[run] = unpack_bf16(pack_bf16<8>(channels(sums, factors, row, run).items));
+        largest[run] = max_across(1, largest_magnitude<8>(y[run].items));
+      }
+      const float of_head = max_across(2, largest_magnitude<kRuns>(largest));
+      const float scale = result.bound ? scale_for<Format::kNvfp4>(*result.bound)
+                                       : power_of_two_above(scale_for<Format::kNvfp4>(of_head));
+      const int query = first_query + lane / 4 + 8 * row;
+      if (query >= a_.queries) continue;
+      const int token = batch_head / heads * a_.queries + query;
+      if (lane % 4 == 0) result.head_scales[head * out.rows + token] = scale;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const int column = head * kHeadWidth + run * kRunChannels + lane % 4 * 8;
+        const Nvfp4Block block(largest[run], reciprocal(scale));
+        store(out.data + token * out.row_bytes() + column / 2,
+              block.pack<8, kRounding>(y[run].items));
+        if (lane % 2 == 0) block_scale(out, token, column) = block.scale();
+      }
+    }
+  }
+
  private:
-  static constexpr int kRuns = 4, kRunBytes = 64;  // Of a thread's channels: see channel_slot.
+  // Of a thread's channels: see channel_slot.
+  static constexpr int kRuns = 4, kRunChannels = kHeadWidth / kRuns, kRunBytes = 2 * kRunChannels;
+
+  __device__ static Floats<8> channels(const Outputs& sums, Floats<2> factors, int row, int run) {
+    Floats<8> y;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) y[i] = sums[16 * run + i / 2 * 4 + 2 * row + i % 2] * factors[row];
+    return y;
+  }
+
+  __device__ static float max_across(int lane_mask, float value) {
+    return max_or_nan(value, __shfl_xor_sync(kAllLanes, value, lane_mask));
+  }
+
+  // Infinity for a NaN.
+  __device__ static float power_of_two_above(float x) {
+    constexpr uint32_t kExponentBits = 0x7f800000;
+    return 2 * __uint_as_float(__float_as_uint(x) & kExponentBits);
+  }
 
   const Attention& a_;
 };

@@ -52,8 +52,9 @@ class ColumnWriter {
     return inputs;
   }
 
-  // Rows must come in ascending order. `kQuantised` is the format of an output that is not BF16.
-  template <Format kQuantised, Fp4Rounding kRounding = Fp4Rounding::kSoftware>
+  // Rows must come in ascending order. The output is in BF16, E4M3 or `kOperands`, and in BF16
+  // if they are.
+  template <Format kOperands, Fp4Rounding kRounding = Fp4Rounding::kSoftware>
   __device__ void write(int row, Values y, const RowInputs& inputs) {
     if (row >= rows_) return;
     const float scale = inputs.scale * epilogue_.factor;
@@ -71,11 +72,11 @@ class ColumnWriter {
     }
 
     const Matrix& out = epilogue_.out;
-    if (kQuantised == Format::kBf16 || out.format == Format::kBf16) {
+    if (kOperands == Format::kBf16 || out.format == Format::kBf16) {
       store(out.data + 2 * element(row), pack_bf16<kColumns>(y.items));
-    } else if constexpr (kQuantised == Format::kE4m3) {
+    } else if (kOperands == Format::kE4m3 || out.format == Format::kE4m3) {
       store(out.data + element(row), pack_e4m3<kColumns>(y.items, reciprocal(inputs.out_scale)));
-    } else if constexpr (kQuantised == Format::kNvfp4) {
+    } else if constexpr (kOperands == Format::kNvfp4) {
       const unsigned pair = 3u << (threadIdx.x % kWarp & ~1);
       const float largest = largest_magnitude<kColumns>(y.items);
       const Nvfp4Block block(max_or_nan(largest, __shfl_xor_sync(pair, largest, 1)),

@@ -47,6 +47,15 @@ LayerNorm modulated_norm(const Call& call) {
   return norm;
 }
 
+LayerNorm affine_norm(const Call& call) {
+  LayerNorm norm;
+  norm.kind = LayerNorm::Kind::kAffine;
+  norm.epsilon = call.attributes.real("epsilon");
+  norm.weight = call.data<float>("norm_weight");
+  norm.bias = call.data<float>("norm_bias");
+  return norm;
+}
+
 LayerNorm rms_norm(const Call& call) {
   LayerNorm norm;
   norm.kind = LayerNorm::Kind::kRms;

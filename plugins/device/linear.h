@@ -74,6 +74,7 @@ Matrix take_matrix(Workspace& workspace, Format format, int64_t rows, int64_t co
 Matrix bf16_matrix(const Tensor& tensor);
 ModulationRow modulation_row(const Call& call, const char* row_attribute);
 LayerNorm modulated_norm(const Call& call);
+LayerNorm affine_norm(const Call& call);
 LayerNorm rms_norm(const Call& call);
 Projection projection(const Call& call, const WeightPorts& ports, Format format);
 

@@ -39,6 +39,14 @@ __device__ float largest_magnitude(const float* values) {
   return max_or_nan(even, odd);
 }
 
+// The global scale of activations whose magnitudes are at most `bound`.
+template <Format kFormat>
+__device__ float scale_for(float bound) {
+  constexpr float kSmallestBound = 0x1p-60f;
+  constexpr float kLargest = kFormat == Format::kNvfp4 ? kE4m3Max * kE2m1Max : kE4m3Max;
+  return max_or_nan(bound, kSmallestBound) * (1 / kLargest);
+}
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -34,7 +34,7 @@ __global__ __launch_bounds__(NormRope::kMaxThreads) void sample_keys_kernel(
   if (rows.active()) store(sample_part(args, blockIdx.x), mean);
 }
 
-template <Format kFormat>
+template <Format kFormat, Format kQueryRows = Format::kBf16>
 __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
     const __grid_constant__ PackQueriesAndKeys args) {
   using Layout = Tiles<kFormat>;
@@ -72,13 +72,17 @@ __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
     }
   };
   const int count = max(0, min(kKeyBlock, side.rows.tokens - first));
-  rows.stream(
-      side.rows, blockIdx.y, count, [&](int i) { return first + i; },
-      [&](int i, NormRope::Values& x) {
+  const auto token_at = [&](int i) { return first + i; };
+  const auto consume = [&](int i, NormRope::Values& x) {
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) sums[c] += x[c] -= typical[c];
-        write(i, x);
-      });
+    for (int c = 0; c < kChannels; ++c) sums[c] += x[c] -= typical[c];
+    write(i, x);
+  };
+  if (kQueryRows == Format::kBf16 || is_key) {
+    rows.stream(side.rows, blockIdx.y, count, token_at, consume);
+  } else {
+    rows.stream<kQueryRows>(side.rows, blockIdx.y, count, token_at, consume, args.query_row_scales);
+  }
   for (int token = count; token < kKeyBlock; ++token) write(token, {});
 
   if (!side.sums || !rows.active()) return;
@@ -98,9 +102,11 @@ void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream) {
   const int shared_bytes = NormRope::shared_bytes(args.layout.heads);
   launch_kernel(sample_keys_kernel, dim3(kKeySampleParts, args.layout.batch), threads, shared_bytes,
                 stream, args);
-  const auto kernel = args.layout.format == Format::kE4m3
-                          ? pack_queries_and_keys_kernel<Format::kE4m3>
-                          : pack_queries_and_keys_kernel<Format::kBf16>;
+  auto kernel = pack_queries_and_keys_kernel<Format::kBf16>;
+  if (args.layout.format == Format::kE4m3) {
+    kernel = args.query_row_scales ? pack_queries_and_keys_kernel<Format::kE4m3, Format::kE4m3>
+                                   : pack_queries_and_keys_kernel<Format::kE4m3>;
+  }
   const int blocks = (args.query.tiles.padded_tokens + args.key.tiles.padded_tokens) / kKeyBlock;
   launch_kernel(kernel, dim3(blocks, args.layout.batch), threads, shared_bytes, stream, args);
 }

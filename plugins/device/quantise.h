@@ -27,9 +27,10 @@ struct QuantiseRows {
   const float* bound = nullptr;  // Optional. Larger values saturate.
   float* row_scales = nullptr;   // Not for BF16.
 
-  // Optional: the row scales of an FFN's hidden values, which will be in the format of `out`.
+  // Optional: the row scales of the GEMM's result, which will be in E4M3 or the format of `out`.
   const float* hidden_bound = nullptr;
   float* hidden_scales = nullptr;
+  bool hidden_is_e4m3 = false;
 };
 
 void quantise_rows(const QuantiseRows& args, const Gpu& gpu, Stream stream);

@@ -13,16 +13,9 @@ namespace thor_trt::quantise_rows_parts {
 
 constexpr int kColumns = 2 * kNvfp4Block;  // Per thread.
 constexpr int kQuad = 4, kQuadStride = kScaleTileRows / kQuad;
-constexpr float kSmallestBound = 0x1p-60f;
 
 using Ring = WarpRing<kColumns * 2 / kChunkBytes>;
 using Values = Floats<kColumns>;
-
-template <Format kFormat>
-__device__ float scale_for(float bound) {
-  constexpr float kLargest = kFormat == Format::kNvfp4 ? kE4m3Max * kE2m1Max : kE4m3Max;
-  return max_or_nan(bound, kSmallestBound) * (1 / kLargest);
-}
 
 // Gives the two NVFP4 block scales.
 template <Format kFormat, Fp4Rounding kRounding>
@@ -107,7 +100,8 @@ __global__ __maxnreg__(kNorm ? 128 : 64) void quantise_rows_kernel(
         if (threadIdx.x == 0) {
           const float bound =
               __fmul_rn(sqrtf(squares), args.hidden_bound[0]) + args.hidden_bound[1];
-          args.hidden_scales[row] = scale_for<kFormat>(bound);
+          args.hidden_scales[row] =
+              args.hidden_is_e4m3 ? scale_for<Format::kE4m3>(bound) : scale_for<kFormat>(bound);
         }
       }
       scales |= uint64_t{write_row<kFormat, kRounding>(args, row, x, reducer)} << 48;

@@ -13,11 +13,11 @@ namespace {
 
 using namespace fake_gpu;
 
-void read_rows(const HeadLayout& layout, const HeadRows& rows) {
+void read_rows(const HeadLayout& layout, const HeadRows& rows, int bytes = 2) {
   read(rows.data,
        (layout.batch - 1) * rows.batch_bytes + (rows.tokens - 1) * rows.row_bytes +
-           (layout.heads - 1) * rows.head_bytes + (kHeadWidth - 1) * rows.channel_bytes + 2,
-       2 * layout.elements(rows.tokens));
+           (layout.heads - 1) * rows.head_bytes + (kHeadWidth - 1) * rows.channel_bytes + bytes,
+       bytes * layout.elements(rows.tokens));
 }
 
 // Of four-byte values, `count` for each head.
@@ -46,8 +46,10 @@ void fill_rope_table(const RopeTable& table, Stream) {
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream) {
   count_launch();
   const HeadLayout& layout = args.layout;
+  read_rows(layout, args.query.rows, args.query_row_scales ? 1 : 2);
+  read(args.query_row_scales, int64_t{4} * layout.batch * args.query.rows.tokens);
+  read_rows(layout, args.key.rows);
   for (const auto& side : {args.query, args.key}) {
-    read_rows(layout, side.rows);
     read(side.gain, 2 * layout.heads * kHeadWidth);
     read(args.rope, int64_t{4} * side.rows.tokens * kHeadWidth);
     write(side.tiles.data, layout.bytes(side.tiles.padded_tokens));
@@ -93,10 +95,28 @@ void attend_portable(const Attention& attention, const Gpu&, Stream) {
   read(attention.gate, 2 * layout.elements(attention.queries));
   read(attention.coarse, 2 * layout.elements(tiles));
   write(attention.out, 2 * layout.elements(tiles ? attention.grid.tokens() : attention.queries));
+  if (attention.out) return;
+  const Matrix& out = attention.nvfp4.matrix;
+  require(layout.format == Format::kE4m3 && !tiles && out.format == Format::kNvfp4 &&
+              out.rows * out.columns == layout.elements(attention.queries),
+          "this attention cannot write NVFP4");
+  read(attention.nvfp4.bound, 4);
+  write(out.data, out.rows * out.row_bytes());
+  write(out.block_scales, out.block_scale_bytes());
+  write(attention.nvfp4.head_scales, head_bytes(layout, attention.queries));
+}
+
+void join_head_scales(const Nvfp4Result& result, Stream) {
+  count_launch();
+  const Matrix& matrix = result.matrix;
+  read(result.head_scales, 4 * matrix.rows * (matrix.columns / kHeadWidth));
+  read(matrix.block_scales, matrix.block_scale_bytes());
+  write(matrix.block_scales, matrix.block_scale_bytes());
+  write(result.row_scales, 4 * matrix.rows);
 }
 
 void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream) {
-  require(gpu.capability == 90, "Hopper's attention cannot run here");
+  require(gpu.capability == 90 && attention.out, "Hopper's attention cannot run this");
   attend_portable(attention, gpu, stream);
 }
 

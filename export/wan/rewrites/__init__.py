@@ -1,7 +1,15 @@
 """One file of rules for each plugin. Every rule leaves a graph that gives the same result."""
 
 from export.surgery.patterns import Rule
-from export.wan.rewrites import fused_linear, mxfp8, nvfp4_split_n_ffn, sparse_attention, vsa
+from export.wan.rewrites import (
+    fused_linear,
+    linear_neighbours,
+    mxfp8,
+    nvfp4_split_n_ffn,
+    projected_attention,
+    sparse_attention,
+    vsa,
+)
 from export.wan.rewrites.context import WanContext
 
 
@@ -17,10 +25,12 @@ def rules(attention: str) -> tuple[Rule[WanContext], ...]:
         fused_linear.PATCH_EMBEDDING,
         sparse_attention.CROSS_ATTENTION,
         self_attention_rule(attention),
-        fused_linear.MODULATED_NORM,
-        fused_linear.AFFINE_NORM,
-        fused_linear.GELU,
-        fused_linear.GATED_RESIDUAL,
-        fused_linear.RESIDUAL,
+        linear_neighbours.MODULATED_NORM,
+        linear_neighbours.AFFINE_NORM,
+        linear_neighbours.GELU,
+        linear_neighbours.GATED_RESIDUAL,
+        linear_neighbours.RESIDUAL,
         nvfp4_split_n_ffn.FFN,
+        projected_attention.SELF_ATTENTION,
+        projected_attention.CROSS_ATTENTION,
     )

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import onnx_graphsurgeon as gs
-from onnx import TensorProto
 
 from export.surgery.editing import read_plugin
 from export.surgery.patterns import Found, Rule, node, require
 from export.surgery.tensors import origin, producer
-from export.surgery.weights import Weight
 from export.wan.rewrites.context import WanContext
-from export.wan.rewrites.fused_linear import require_one_reader
-from thor_trt.contracts import Nvfp4SplitNFfn, weight_ports
+from export.wan.rewrites.fused_linear import output_bound, prefixed, require_one_reader
+from thor_trt.contracts import Nvfp4SplitNFfn
 
 _up = node("FusedLinear", name="up", weight_format="nvfp4", norm="modulated", epilogue="gelu")
 _down = node("FusedLinear", weight_format="nvfp4", norm="none", epilogue="gated_residual")
@@ -42,18 +38,9 @@ def _replace(found: Found, context: WanContext) -> None:
     if down_op.has_input_bound:
         bound = context.floats(bound_name, 0, *down["input_bound"].values)
     else:
-        (bias_key,) = up["bias"].recipe.keys
-        recipe = replace(up["weight"].recipe, hidden_bound=bound_name, bias_key=bias_key)
-        for port in weight_ports("nvfp4"):
-            up[port].recipe = recipe
-        bound = Weight(bound_name, TensorProto.FLOAT, [2], recipe)
+        bound = output_bound(up, bound_name)
 
-    ports = {
-        **up,
-        **{f"up_{port}": tensor for port, tensor in up.items()},
-        **{f"down_{port}": tensor for port, tensor in down.items()},
-        "hidden_bound": bound,
-    }
+    ports = {**up, **prefixed("up_", up), **prefixed("down_", down), "hidden_bound": bound}
     rows = up_op.shift_row, up_op.scale_row, down_op.gate_row
     op = Nvfp4SplitNFfn(up_op.epsilon, *rows, has_input_bound=up_op.has_input_bound)
     name = up_name.partition(".net.")[0]

@@ -14,11 +14,10 @@ LayerNorm layer_norm(const Call& call) {
   const std::string& name = call.attributes.choice("norm");
   if (name == "modulated") return modulated_norm(call);
   if (name == "rms") return rms_norm(call);
+  if (name == "affine") return affine_norm(call);
   LayerNorm norm;
-  norm.kind = name == "affine" ? Kind::kAffine : name == "plain" ? Kind::kPlain : Kind::kNone;
+  norm.kind = name == "plain" ? Kind::kPlain : Kind::kNone;
   norm.epsilon = call.attributes.real("epsilon");
-  norm.weight = call.data<float>("norm_weight");
-  norm.bias = call.data<float>("norm_bias");
   return norm;
 }
 

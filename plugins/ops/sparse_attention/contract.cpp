@@ -34,15 +34,7 @@ std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
 }
 
 void check(const Call& call) {
-  const Shape& x = call["x"].shape;
-  if (is_cross(call.attributes)) {
-    const Shape& context = call["context"].shape;
-    require(context.rank == 3 && context[0] == x[0] && context[1] > 0, "context is ", context,
-            "; it must be [", x[0], ", at least 1 token, features]");
-  } else {
-    require_grid(call, "x");
-    call.require_shape("kept_blocks", {1});
-  }
+  check_mode(call);
   check_head_columns(call, "x", "query_offset");
   check_head_columns(call, key_source(call.attributes), "key_offset");
   check_head_columns(call, key_source(call.attributes), "value_offset");

@@ -32,6 +32,7 @@ from thor_trt.contracts.linear import (
 )
 from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.ports import DType, Ports, Shape
+from thor_trt.contracts.projected_attention import ProjectedAttention
 from thor_trt.contracts.vsa import Vsa64Tile, VsaAttention, kept_tiles
 from thor_trt.errors import Error
 
@@ -42,6 +43,7 @@ Op = (
     FusedLinear
     | Nvfp4SplitNFfn
     | SparseAttention
+    | ProjectedAttention
     | QkNormRope
     | Mxfp8Pack
     | Mxfp8Attention

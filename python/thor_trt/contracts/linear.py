@@ -17,7 +17,7 @@ GEMV_ROWS = 8
 # `modulation_table` [1, R, C] comes from the checkpoint and `modulation` [B, G, R or 1, C] from
 # the timestep. Their sum gives the shift, scale and gate rows. G is 1, or the size of the
 # activation's second axis (one timestep per frame).
-_MODULATION: Ports = {"modulation_table": "float32", "modulation": "float32"}
+MODULATION_PORTS: Ports = {"modulation_table": "float32", "modulation": "float32"}
 
 
 def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
@@ -64,7 +64,7 @@ class FusedLinear:
         if self.norm == "rms":
             ports["norm_weight"] = "float32"
         if self.norm == "modulated" or self.epilogue == "gated_residual":
-            ports |= _MODULATION
+            ports |= MODULATION_PORTS
         if self.epilogue in ("residual", "gated_residual"):
             ports["residual"] = "bfloat16"
         if self.has_input_bound:
@@ -102,7 +102,7 @@ class Nvfp4SplitNFfn:
             "hidden_bound": "float32",
             **weight_ports("nvfp4", "down_"),
             "down_bias": "bfloat16",
-            **_MODULATION,
+            **MODULATION_PORTS,
         }
         if self.has_input_bound:
             ports["input_bound"] = "float32"

@@ -10,6 +10,7 @@ from thor_trt.contracts import (
     QUERY_BLOCK,
     Mxfp8Attention,
     Mxfp8Pack,
+    ProjectedAttention,
     QkNormRope,
     SparseAttention,
     Vsa64Tile,
@@ -17,6 +18,7 @@ from thor_trt.contracts import (
 )
 from thor_trt.contracts.vsa import TILE_SLOTS
 from thor_trt.costs.counting import BF16, FP32, Call, Cost, ceil_div, round_up
+from thor_trt.costs.linear import NVFP4_BLOCK, nvfp4_gemm
 
 _ELEMENT_BYTES = {"fp8": 1, "bf16": BF16}
 _INDEX_BYTES = 4
@@ -24,10 +26,36 @@ _ROPE_BYTES = FP32 * HEAD_WIDTH  # For each token.
 
 
 def sparse_attention(op: SparseAttention, call: Call) -> Cost:
+    ends = Cost(0, 2 * call.bytes("y"), call.bytes("query_gain", "key_gain"))  # Q and y.
+    return _between_query_and_result(op, call, op.precision) + ends
+
+
+def projected_attention(op: ProjectedAttention, call: Call) -> Cost:
+    rows, inner, width = call.rows(), op.heads * HEAD_WIDTH, call.shapes["y"][-1]
+    unpacked = BF16 * rows * inner
+    cost = _between_query_and_result(op, call, "fp8") + nvfp4_gemm(call, op.shards, inner, width)
+    if call.gpu.has_fp4:  # The heads' scales are written and read; the blocks' are rewritten.
+        moved = 2 * rows * (FP32 * op.heads + inner // NVFP4_BLOCK)
+    else:
+        moved = 2 * unpacked
+    moved += 2 * call.bytes("y")  # With the residual.
+    if op.mode == "cross":
+        cost += nvfp4_gemm(call, op.shards, width, inner)
+        queries = rows * (inner + FP32) if call.gpu.has_fp4 else unpacked
+        moved += call.bytes("x") + 2 * queries
+    else:
+        moved += unpacked  # Q.
+    activations = "x", "residual", "context", "modulation_table", "modulation"
+    return cost + Cost(0, moved, call.bytes_of_inputs_but(*activations))
+
+
+def _between_query_and_result(
+    op: SparseAttention | ProjectedAttention, call: Call, precision: str
+) -> Cost:
     batch, queries = call.shapes["x"][0], _tokens(call, "x")
     keys = queries if op.mode == "self" else _tokens(call, "context")
     channels = batch * op.heads * HEAD_WIDTH
-    moved = channels * (BF16 * (queries + 2 * keys) + _tile_bytes(op.precision, queries, keys))
+    moved = channels * (2 * BF16 * keys + _tile_bytes(precision, queries, keys))
     flops = 4 * channels * queries * _kept_keys(call, keys, KEY_BLOCK)
     if op.mode == "self":
         query_blocks, key_blocks = ceil_div(queries, QUERY_BLOCK), ceil_div(keys, KEY_BLOCK)
@@ -35,7 +63,7 @@ def sparse_attention(op: SparseAttention, call: Call) -> Cost:
         choices = batch * op.heads * query_blocks * key_blocks
         moved += 3 * _ROPE_BYTES * queries + 2 * (FP32 * channels * sums + _INDEX_BYTES * choices)
         flops += 2 * HEAD_WIDTH * choices
-    return Cost(flops, moved + call.bytes("y"), call.bytes("query_gain", "key_gain"))
+    return Cost(flops, moved)
 
 
 def qk_norm_rope(op: QkNormRope, call: Call) -> Cost:

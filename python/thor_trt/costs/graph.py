@@ -18,6 +18,7 @@ _COUNTERS: dict[type[contracts.Op], Callable[[Any, Call], Cost]] = {
     contracts.Fp8DualGemm: linear.fp8_dual_gemm,
     contracts.FusedMoe: linear.fused_moe,
     contracts.SparseAttention: attention.sparse_attention,
+    contracts.ProjectedAttention: attention.projected_attention,
     contracts.QkNormRope: attention.qk_norm_rope,
     contracts.Mxfp8Pack: attention.mxfp8_pack,
     contracts.Mxfp8Attention: attention.mxfp8_attention,

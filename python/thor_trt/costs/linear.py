@@ -13,7 +13,7 @@ from thor_trt.contracts import (
 )
 from thor_trt.costs.counting import BF16, FP32, Call, Cost, ceil_div, round_up
 
-_NVFP4_BLOCK, _SCALE_TILE_ROWS = 16, 128
+NVFP4_BLOCK, _SCALE_TILE_ROWS = 16, 128
 _TILE_COLUMNS = 256  # Of the first tactic, on both GPUs.
 _GEMV_COLUMNS = 24576
 _MOE_TOKENS_PER_PASS = 8192
@@ -34,14 +34,18 @@ def fused_linear(op: FusedLinear, call: Call) -> Cost:
     return cost + widening + Cost(activation_bytes=shards * packed)
 
 
+def nvfp4_gemm(call: Call, asked_shards: int, inputs: int, outputs: int) -> Cost:
+    """Its products, the writing and reading of its activations, and any widening of its weights."""
+    operand, widening = _operand_format("nvfp4", call, inputs * outputs)
+    shards = _shards(call, asked_shards, outputs, _row_bytes(operand, inputs))
+    moved = (1 + shards) * _packed_bytes(operand, call.rows(), inputs)
+    return Cost(2 * call.rows() * inputs * outputs, moved) + widening
+
+
 def nvfp4_split_n_ffn(op: Nvfp4SplitNFfn, call: Call) -> Cost:
-    rows, width, hidden = call.rows(), call.shapes["x"][-1], call.shapes["up_weight"][0]
-    operand, widening = _operand_format("nvfp4", call, 2 * width * hidden)
-    moved = call.bytes("x", "x", "y")  # The second is the residual.
-    for inputs, outputs in (width, hidden), (hidden, width):
-        shards = _shards(call, op.shards, outputs, _row_bytes(operand, inputs))
-        moved += (1 + shards) * _packed_bytes(operand, rows, inputs)
-    return Cost(4 * rows * width * hidden, moved, _weights(call)) + widening
+    width, hidden = call.shapes["x"][-1], call.shapes["up_weight"][0]
+    gemms = nvfp4_gemm(call, op.shards, width, hidden) + nvfp4_gemm(call, op.shards, hidden, width)
+    return gemms + Cost(0, call.bytes("x", "x", "y"), _weights(call))  # The second is the residual.
 
 
 def fp8_dual_gemm(op: Fp8DualGemm, call: Call) -> Cost:
@@ -102,13 +106,13 @@ def _operand_format(stored: WeightFormat, call: Call, elements: int) -> tuple[We
 
 def _row_bytes(operand: WeightFormat, columns: int) -> int:
     if operand == "nvfp4":
-        return columns // 2 + columns // _NVFP4_BLOCK
+        return columns // 2 + columns // NVFP4_BLOCK
     return columns * (BF16 if operand == "bf16" else 1)
 
 
 def _packed_bytes(operand: WeightFormat, rows: int, columns: int) -> int:
     """Of activations with their scales."""
-    padding = (round_up(rows, _SCALE_TILE_ROWS) - rows) * columns // _NVFP4_BLOCK
+    padding = (round_up(rows, _SCALE_TILE_ROWS) - rows) * columns // NVFP4_BLOCK
     scales = {"bf16": 0, "fp8": FP32 * rows, "nvfp4": FP32 * rows + padding}[operand]
     return rows * _row_bytes(operand, columns) + scales
 

@@ -1,0 +1,17 @@
+// self:  y = residual + gate * out(attention(x))
+// cross: y = x + out(attention(query(norm(x)), context))
+#pragma once
+
+#include "device/attention_contract.h"
+#include "device/linear_contract.h"
+
+namespace thor_trt::projected_attention {
+
+inline constexpr WeightPorts kQuery{"query_weight", "query_block_scales", "query_global_scales",
+                                    "query_bias"};
+inline constexpr WeightPorts kOut{"out_weight", "out_block_scales", "out_global_scales",
+                                  "out_bias"};
+
+std::vector<Tactic> tactics();
+
+}  // namespace thor_trt::projected_attention
