@@ -34,7 +34,9 @@ class Rates:
 
     def seconds(self, call: Call) -> float:
         cost = cost_of(call)
-        products = cost.flops / self.teraflops[_kind(call.op)] / 1e12
+        in_layers = _layer_flops(call) if isinstance(call.op, contracts.ProjectedAttention) else 0
+        products = (cost.flops - in_layers) / self.teraflops[_kind(call.op)] / 1e12
+        products += in_layers / self.teraflops["nvfp4"] / 1e12
         traffic = cost.bytes / self.gigabytes / 1e9
         return max(products, traffic) if self.overlaps else products + traffic
 
@@ -48,8 +50,14 @@ def _kind(op: contracts.Op) -> str:
         return op.weight_format
     if isinstance(op, contracts.FusedMoe):
         return op.expert_format
-    kinds = {contracts.Nvfp4SplitNFfn: "nvfp4", contracts.SparseAttention: "attention"}
-    return kinds.get(type(op), "bf16")
+    if isinstance(op, contracts.SparseAttention | contracts.ProjectedAttention):
+        return "attention"
+    return "nvfp4" if isinstance(op, contracts.Nvfp4SplitNFfn) else "bf16"
+
+
+def _layer_flops(call: Call) -> int:
+    """Of the NVFP4 layers in a `ProjectedAttention`. A byte holds two weights."""
+    return 2 * call.rows() * 2 * call.bytes("query_weight", "out_weight")
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -78,7 +78,7 @@ def test_the_block_that_is_profiled(compare):
     assert len(list(traffic._block())) == len(exported)
     for name, op, shapes in traffic._block():
         compare(op, shapes)
-        twin = exported.get(f"blocks.0.{name}") or exported[f"blocks.0.{name}.0"]
+        twin = exported[f"blocks.0.{name}"]
         ours = Call(op, {port: shapes[port] for port in op.inputs()})
         assert cost_of(ours).activation_bytes == cost_of(twin).activation_bytes
 
@@ -125,6 +125,7 @@ def test_the_experts_of_qwen3_next(compare, weight_format, tokens):
         cases.ffn_case,
         lambda: fp8_dual_gemm_cases.dual_gemm_case((1, 20), 32, 16),
         lambda: cases.attention_case((1, 1, 16, 16), context_tokens=128, precision="bf16"),
+        lambda: cases.projected_attention_case((1, 256), context_tokens=128),
     ],
 )
 def test_flops_are_those_of_the_definition(case):

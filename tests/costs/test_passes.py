@@ -13,11 +13,11 @@ from thor_trt.runtime.shapes import static_shape, tensor_types
 
 
 @pytest.mark.parametrize("size", [(832, 480), (1280, 720)])
-def test_an_nvfp4_block_of_a14b_moves_at_most_34_units(size):
+def test_an_nvfp4_block_of_a14b_moves_at_most_28_units(size):
     block = summarise(graphs.a14b(), graphs.a14b_step(Sizes(size, 81)))["block"]
     tokens = 21 * math.prod(size) // 16**2
     assert block["unit_bytes"] == 2 * tokens * 5120
-    assert block["activation_bytes"] <= 34 * block["unit_bytes"]
+    assert block["activation_bytes"] <= 28 * block["unit_bytes"]
 
 
 def standard_nodes_on_tokens(model, inputs):
@@ -68,7 +68,7 @@ def test_no_standard_op_touches_tokens_inside_a_block(name):
 def test_the_scan_sees_a_copy_between_two_plugins():
     model, (step,) = graphs.miniature("nvfp4")
     nodes = model.graph.node
-    index = next(i for i, node in enumerate(nodes) if node.op_type == "SparseAttention")
+    index = next(i for i, node in enumerate(nodes) if node.op_type == "ProjectedAttention")
     source, nodes[index].input[0] = nodes[index].input[0], "copied"
     nodes.insert(index, helper.make_node("Identity", [source], ["copied"], "copy"))
     assert standard_nodes_on_tokens(model, prime_sized(step)) == ["copy"]

@@ -15,11 +15,11 @@ import torch
 
 from engines import cli as engines
 from engines.planning import plan_jobs
-from export import quantise, writer
+from export import quantise, rounding
 from export.__main__ import main
 from export.wan import command, miniature
+from export.wan.opening import open_source
 from export.wan.options import Options, add_options, resolve_options
-from export.wan.source import open_source
 from tests import exports
 from tests.exporting.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, edit_tensors, snapshot
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, read_manifest
@@ -195,7 +195,7 @@ def test_ctrl_c_while_writing(out, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return quantise.quantise_fp8(matrix)
 
-    monkeypatch.setitem(writer._QUANTISERS, "fp8", interrupt)
+    monkeypatch.setitem(rounding._QUANTISERS, "fp8", interrupt)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
         assert export(out) == 130

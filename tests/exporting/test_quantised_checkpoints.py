@@ -10,17 +10,17 @@ from safetensors.torch import load_file
 import thor_trt
 from export import quantise
 from export.__main__ import main
-from export.verify.upstream import run_exact
 from export.verify.wan import Case, random_inputs, relative_error
-from export.wan.source import open_source
+from export.verify.wan_upstream import run_exact
+from export.wan.opening import open_source
 from tests import exports
 from tests.exporting import writers
 from tests.exporting.editing import edit_tensors
 from tests.gpu import needs_gpu
 from thor_trt import formats
 from thor_trt.bundle import read_manifest
-from thor_trt.runtime.graph_runner import node_attributes
 from thor_trt.runtime.initializers import read_inline
+from thor_trt.runtime.onnx_files import node_attributes
 from thor_trt.runtime.torch_backends import read_model, read_weights
 
 NVFP4_ERROR, FP8_ERROR = 0.25, 0.1  # Of the miniature's output. A misreading gives about 1.
@@ -91,6 +91,9 @@ def test_modelopt_nvfp4_carries_over_with_its_calibration_and_its_bf16_layers(tm
     assert ours["blocks.0.attn1.to_qkv.weight"].dtype == torch.bfloat16
     nodes = {node.name: node for node in read_model(out / "transformer.onnx").graph.node}
     assert node_attributes(nodes["blocks.1.ffn"])["has_input_bound"] == 1
+    for layer, place in ("attn1.to_out.0", -1), ("attn2.to_q", -2), ("attn2.to_out.0", -1):
+        bound = ours[nodes[f"blocks.1.{layer[:5]}"].input[place]]
+        assert bound == 2688 * theirs[f"blocks.1.{layer}.input_scale"]
     assert error_from_unquantised(out) < NVFP4_ERROR
     assert_verifies(out, model)
 

@@ -11,11 +11,11 @@ from diffusers import WanTransformer3DModel
 import thor_trt
 from export.__main__ import main
 from export.verify import verify
-from export.verify.upstream import plainly_rounded, run_exact, run_rounded
 from export.verify.wan import Case, compare, random_inputs, relative_error
+from export.verify.wan_upstream import plainly_rounded, run_exact, run_rounded
 from export.wan import miniature
+from export.wan.opening import open_source
 from export.wan.options import Options
-from export.wan.source import open_source
 from tests import exports
 from tests.gpu import needs_gpu
 from thor_trt.bundle import read_manifest, write_manifest

@@ -75,6 +75,11 @@ def linear_case(
     return ordered(op, tensors)
 
 
+def output_bound(tensors, prefix):
+    row_norms = decode_weight(tensors, "nvfp4", "exact", prefix).norm(dim=1)
+    return torch.stack((row_norms.max(), tensors[f"{prefix}bias"].abs().max()))
+
+
 def ffn_case(
     shape=(1, 9), width=256, hidden=512, *, per_frame=False, seed=0, device="cpu", **attributes
 ):
@@ -86,9 +91,7 @@ def ffn_case(
         **modulation(randn, shape, width, per_frame),
         "input_bound": torch.tensor([3.5], device=device),
     }
-    row_norms = decode_weight(tensors, "nvfp4", "exact", "up_").norm(dim=1)
-    tensors["hidden_bound"] = torch.stack((row_norms.max(), tensors["up_bias"].abs().max()))
-    return ordered(op, tensors)
+    return ordered(op, tensors | {"hidden_bound": output_bound(tensors, "up_")})
 
 
 def attention_case(
@@ -109,6 +112,39 @@ def attention_case(
         tensors["x"] = randn(*shape, width)
         tensors["context"] = randn(shape[0], context_tokens, 2 * width)
     return ordered(op, tensors)
+
+
+def projected_attention_case(
+    shape=(1, 2, 3, 5),
+    heads=2,
+    width=192,
+    *,
+    kept=0,
+    context_tokens=None,
+    per_frame=False,
+    seed=0,
+    device="cpu",
+    **attributes,
+):
+    """As `attention_case`. What is added to the result is small, as attention's averages are."""
+    inner = attention_case(
+        shape, heads, kept=kept, context_tokens=context_tokens, seed=seed, device=device
+    )
+    op = contracts.ProjectedAttention(heads, inner[0].mode, **attributes)
+    randn = normal(seed + 1000, device)
+    tensors = {
+        **named(*inner),
+        **layer(randn, "nvfp4", heads * HEAD_WIDTH, width, prefix="query_"),
+        **layer(randn, "nvfp4", width, heads * HEAD_WIDTH, prefix="out_"),
+        **modulation(randn, shape, width, per_frame),
+        "x" if context_tokens else "residual": (randn(*shape, width) + 0.25) / 16,
+        "norm_weight": 1 + randn(width) / 4,
+        "norm_bias": randn(width) / 4,
+        "input_bound": torch.tensor([3.5], device=device),
+        "attended_bound": torch.tensor([0.25], device=device),
+    }
+    tensors["out_bias"] /= 16
+    return ordered(op, tensors | {"query_bound": output_bound(tensors, "query_")})
 
 
 def qk_norm_rope_case(shape=(1, 2, 3, 5), heads=2, *, seed=0, device="cpu", **attributes):

@@ -21,6 +21,10 @@ EXAMPLES = {
     "ffn-calibrated": partial(ffn_case, has_input_bound=1),
     "self-attention": partial(attention_case, (2, 3, 9, 11), kept=2, output_blocks=1),
     "cross-attention": partial(attention_case, context_tokens=7, precision="bf16"),
+    "projected-self": cases.projected_attention_case,
+    "projected-cross": partial(
+        cases.projected_attention_case, context_tokens=7, has_input_bound=1, has_attended_bound=1
+    ),
     "qk-norm-rope": cases.qk_norm_rope_case,
     "mxfp8-pack": cases.mxfp8_pack_case,
     "mxfp8-pack-strided": partial(cases.mxfp8_pack_case, layout="odd rows"),

@@ -7,7 +7,7 @@ import torch
 
 from tests.ops.cases import named
 from thor_trt import abi, definitions, library, native
-from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention, VsaAttention
+from thor_trt.contracts import Nvfp4SplitNFfn, ProjectedAttention, SparseAttention, VsaAttention
 from thor_trt.definitions import sparse_attention, vsa
 
 # The error of each arithmetic's number format on Gaussian data: one NVFP4 operand, or two in E4M3
@@ -91,6 +91,9 @@ def assert_matches(op, inputs, outputs, arithmetic):
         # Rounding the hidden values turns the first GEMM's tiny differences into about 0.012, so
         # both arithmetics are held to NVFP4's error.
         assert_close(outputs[0], expected[0], "w4a4", tensors["x"])
+    elif isinstance(op, ProjectedAttention):
+        # Likewise attention's differences. Its own tests also hold each stage to its own limit.
+        assert_close(outputs[0], expected[0], "w4a4", tensors.get("residual", tensors["x"]))
     else:
         assert_close(outputs[0], expected[0], arithmetic, tensors.get("residual", 0))
 

@@ -54,8 +54,8 @@ def exported(request):
 def test_these_bundles_hold_all_of_wans_ops():
     found = {type(op).__name__ for name in BUNDLES for op in load(name).job.plugins.values()}
     assert found == {
-        *("FusedLinear", "Nvfp4SplitNFfn", "SparseAttention", "QkNormRope"),
-        *("Mxfp8Pack", "Mxfp8Attention", "Vsa64Tile", "VsaAttention"),
+        *("FusedLinear", "Nvfp4SplitNFfn", "SparseAttention", "ProjectedAttention"),
+        *("QkNormRope", "Mxfp8Pack", "Mxfp8Attention", "Vsa64Tile", "VsaAttention"),
     }
 
 

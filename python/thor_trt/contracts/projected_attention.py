@@ -12,22 +12,48 @@ from thor_trt.contracts.ports import Ports, Shape
 
 @dataclass(frozen=True)
 class ProjectedAttention:
-    """`SparseAttention` in FP8, between linear layers in NVFP4.
+    """`SparseAttention` in FP8, together with the NVFP4 layers next to it.
 
-    mode "self": y = residual + gate * out(attention(x)), where `x` [B, F, H, W, C] is Q, K and V.
-    mode "cross": y = x + out(attention(query(norm(x)), context)), where `context` [B, T, C'] is
-    K and V, and the norm is an affine layer norm. `query_bound` [2] holds the largest L2 norm of a
-    row of the query matrix and the largest magnitude in its bias.
+        self:  y = residual + gate * out(attention(x))
+        cross: y = x + out(attention(query(layer_norm(x) * norm_weight + norm_bias), context))
+
+    Attributes:
+        heads, mode, rope_theta: As in `SparseAttention`.
+        epsilon: Of all norms.
+        gate_row, shards: As in `FusedLinear`.
+        has_input_bound: Only in mode `cross`.
+
+    Inputs:
+        x [B, ..., D]: `self`: Q, K and V over the token axes F, H, W, so D is 3 * heads * 128.
+            `cross`: D is C, and at most 8192.
+        residual [B, ..., C]
+        kept_blocks [1]: As in `SparseAttention`.
+        modulation_table [1, R, C]
+        modulation [B, G, R or 1, C]: As in `FusedLinear`.
+        norm_weight, norm_bias [C]
+        query_weight [heads * 128, C]
+        query_bias [heads * 128]
+        query_bound [2]: The largest L2 norm of a row of the query matrix, and the largest
+            magnitude in its bias.
+        context [B, T, 2 * heads * 128]: K, then V.
+        query_gain, key_gain [heads * 128]
+        out_weight [C, heads * 128]
+        out_bias [C]
+        input_bound [1]: A calibrated maximum of the query layer's input. Larger values saturate.
+        attended_bound [1]: The same for the out layer's.
+
+    Outputs:
+        y [B, ..., C]
     """
 
     heads: int = 1
     mode: Literal["self", "cross"] = "self"
-    epsilon: float = 1e-6  # Of all norms.
+    epsilon: float = 1e-6
     rope_theta: float = 10000.0
     gate_row: int = 2
     shards: int = 0
-    has_input_bound: int = 0  # A calibrated maximum [1] of norm(x), in cross-attention,
-    has_attended_bound: int = 0  # and one of attention's result.
+    has_input_bound: int = 0
+    has_attended_bound: int = 0
 
     def inputs(self) -> Ports:
         ports: Ports = {"x": "bfloat16"}
