@@ -7,6 +7,7 @@ import torch
 from thor_trt import contracts, definitions, formats
 from thor_trt.contracts import HEAD_WIDTH, FusedLinear, Nvfp4SplitNFfn, SparseAttention
 from thor_trt.definitions.matmul import decode_weight
+from thor_trt.definitions.projected_attention import inner_attention
 from thor_trt.definitions.vsa import source_index
 
 
@@ -145,6 +146,23 @@ def projected_attention_case(
     }
     tensors["out_bias"] /= 16
     return ordered(op, tensors | {"query_bound": output_bound(tensors, "query_")})
+
+
+def run_as_separate_ops(op, tensors, run):
+    """A `ProjectedAttention`'s result from the ops that it replaces, by `run(op, inputs)`."""
+
+    def project(prefix, x, bound, **attributes):
+        own = {name.removeprefix(prefix): value for name, value in tensors.items()}
+        ports = {"residual": tensors["x"], **own, "x": x, "input_bound": tensors.get(bound)}
+        step = FusedLinear("nvfp4", has_input_bound=int(bound in tensors), **attributes)
+        return run(*ordered(step, ports))[0]
+
+    cross, x = op.mode == "cross", tensors["x"]
+    if cross:
+        x = project("query_", x, "input_bound", norm="affine", epsilon=op.epsilon)
+    (attended,) = run(*ordered(inner_attention(op), tensors | {"x": x}))
+    epilogue = "residual" if cross else "gated_residual"
+    return project("out_", attended, "attended_bound", epilogue=epilogue, gate_row=op.gate_row)
 
 
 def qk_norm_rope_case(shape=(1, 2, 3, 5), heads=2, *, seed=0, device="cpu", **attributes):

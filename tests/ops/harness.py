@@ -5,9 +5,15 @@ import math
 import pytest
 import torch
 
-from tests.ops.cases import named
+from tests.ops.cases import named, run_as_separate_ops
 from thor_trt import abi, definitions, library, native
-from thor_trt.contracts import Nvfp4SplitNFfn, ProjectedAttention, SparseAttention, VsaAttention
+from thor_trt.contracts import (
+    GEMV_ROWS,
+    Nvfp4SplitNFfn,
+    ProjectedAttention,
+    SparseAttention,
+    VsaAttention,
+)
 from thor_trt.definitions import sparse_attention, vsa
 
 # The error of each arithmetic's number format on Gaussian data: one NVFP4 operand, or two in E4M3
@@ -77,6 +83,13 @@ def assert_best_blocks(blocks, scores, kept):
 
 def assert_matches(op, inputs, outputs, arithmetic):
     tensors = named(op, inputs)
+    is_chain = isinstance(op, ProjectedAttention) and arithmetic == "w4a8"
+    if is_chain and inputs[0].shape[:-1].numel() > GEMV_ROWS:
+        # Each rounding magnifies the differences of Hopper's short sums, here to 0.04. So it must
+        # equal the separate ops, each of which is held to its definition.
+        expected = run_as_separate_ops(op, tensors, run_on_hopper)
+        assert same_bits(outputs[0].cuda(), expected), "it differs from the separate ops"
+        return
     if getattr(op, "output_blocks", 0):
         scores, define = SELECTING[type(op)]
         assert_best_blocks(outputs[1], scores(op, tensors), int(tensors["kept_blocks"]))
@@ -92,10 +105,13 @@ def assert_matches(op, inputs, outputs, arithmetic):
         # both arithmetics are held to NVFP4's error.
         assert_close(outputs[0], expected[0], "w4a4", tensors["x"])
     elif isinstance(op, ProjectedAttention):
-        # Likewise attention's differences. Its own tests also hold each stage to its own limit.
         assert_close(outputs[0], expected[0], "w4a4", tensors.get("residual", tensors["x"]))
     else:
         assert_close(outputs[0], expected[0], arithmetic, tensors.get("residual", 0))
+
+
+def run_on_hopper(op, inputs):
+    return native.run(op, [x.cuda() for x in inputs], find_tactic(op, "sm90"))
 
 
 def is_emulated():

@@ -9,12 +9,11 @@ from tests.ops.cases import (
     ffn_case,
     linear_case,
     named,
-    ordered,
     projected_attention_case,
+    run_as_separate_ops,
 )
 from thor_trt import definitions
-from thor_trt.contracts import FusedLinear
-from thor_trt.definitions import projected_attention
+from thor_trt.contracts import SparseAttention
 from thor_trt.definitions import sparse_attention as attention
 from thor_trt.definitions.block_attention import select_blocks
 
@@ -78,18 +77,11 @@ def test_fp8_attention_keeps_its_accuracy(change):
 
 
 def as_separate_ops(op, tensors, arithmetic):
-    def layer(prefix, x, **attributes):
-        ports = tensors | {name.removeprefix(prefix): value for name, value in tensors.items()}
-        case = ordered(
-            FusedLinear("nvfp4", **attributes), {"residual": ports["x"], **ports, "x": x}
-        )
-        return definitions.run(*case, arithmetic)[0]
+    def run(step, inputs):
+        rounds_in_fp8 = isinstance(step, SparseAttention) and arithmetic != "exact"
+        return definitions.run(step, inputs, "fp8" if rounds_in_fp8 else arithmetic)
 
-    cross, inner = op.mode == "cross", projected_attention.inner_attention(op)
-    x = layer("query_", tensors["x"], norm="affine") if cross else tensors["x"]
-    case = ordered(inner, tensors | {"x": x})
-    (attended,) = definitions.run(*case, "exact" if arithmetic == "exact" else "fp8")
-    return layer("out_", attended, epilogue="residual" if cross else "gated_residual")
+    return run_as_separate_ops(op, tensors, run)
 
 
 @pytest.mark.parametrize("size", [0.01, 1, 100])

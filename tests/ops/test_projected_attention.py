@@ -5,7 +5,7 @@ from tests.gpu import needs_gpu
 from tests.ops import awkward, harness
 from tests.ops.cases import named, ordered, projected_attention_case
 from thor_trt import native
-from thor_trt.contracts import HEAD_WIDTH, FusedLinear
+from thor_trt.contracts import HEAD_WIDTH
 from thor_trt.definitions import projected_attention as definition
 from thor_trt.definitions.matmul import layer_norm
 from thor_trt.formats import E4M3_MAX
@@ -21,14 +21,8 @@ def run(op, tensors, tactic):
     return native.run(*ordered(op, tensors), harness.find_tactic(op, tactic))[0]
 
 
-def queries(op, tensors, tactic):
-    """In BF16, for `SparseAttention`."""
-    if tactic == "sm90":
-        layer = FusedLinear("nvfp4", norm="affine", has_input_bound=op.has_input_bound)
-        return run(
-            layer, tensors | {k.removeprefix("query_"): x for k, x in tensors.items()}, tactic
-        )
-    # The E4M3 codes, which BF16 holds exactly. The norm that follows ignores their scale.
+def query_codes(op, tensors):
+    """BF16 holds E4M3 exactly, and the norm that follows ignores their scale."""
     x = layer_norm(tensors["x"], op.epsilon) * tensors["norm_weight"] + tensors["norm_bias"]
     bound = x.norm(dim=-1, keepdim=True) * tensors["query_bound"][0] + tensors["query_bound"][1]
     return definition.queries(op, tensors, "w4a4") * (E4M3_MAX / bound)
@@ -36,10 +30,12 @@ def queries(op, tensors, tactic):
 
 def check_stages(case, tactic):
     """With attention's result from `SparseAttention`, so that its differences are not rounded."""
+    if tactic == "sm90":
+        return harness.check(case, tactic)
     op, inputs = case
     found, tensors = harness.find_tactic(op, tactic), named(op, inputs)
     (y,) = harness.run_guarded(op, inputs, found)
-    x = queries(op, tensors, tactic) if op.mode == "cross" else tensors["x"]
+    x = query_codes(op, tensors) if op.mode == "cross" else tensors["x"]
     attended = run(definition.inner_attention(op), tensors | {"x": x}, tactic.partition("_")[0])
     expected = definition.project_out(op, tensors, attended, found.arithmetic)
     harness.assert_close(y, expected, found.arithmetic, tensors.get("residual", tensors["x"]))
