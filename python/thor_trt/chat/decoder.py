@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from thor_trt.errors import Error
-from thor_trt.runtime.backend import DeviceArray, Graph, OutOfMemory
+from thor_trt.errors import Error, OutOfMemory
+from thor_trt.runtime.backend import DeviceArray, Graph
 from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS
 
 _INPUTS = ("input_ids", "lengths", "positions", "logit_rows")
@@ -56,7 +56,7 @@ class Decoder:
         self._token, self._position = (self._backend.zeros(x, np.int32) for x in ([1, 1], [1]))
 
     def __call__(self, *inputs: Any, outputs: Sequence[str]) -> dict[str, DeviceArray]:
-        """Takes `input_ids`, `lengths`, `positions` and `logit_rows`: see docs/qwen.md."""
+        """Takes `input_ids`, `lengths`, `positions` and `logit_rows`: see docs/bundle.md."""
         return self._bind(inputs, outputs)()
 
     def all_logits(self, tokens: Sequence[int], position: int = 0) -> np.ndarray:
