@@ -78,7 +78,7 @@ def fuse(context: WanContext, blocks: int, attention: Attention = "fp8") -> None
     }
     if context.attention == "fp8":
         expected["projected_cross_attention"] = blocks_with_nvfp4("attn2.to_q", "attn2.to_out.0")
-    if attention == "fp8":
+    if attention == context.attention == "fp8":
         expected["projected_self_attention"] = blocks_with_nvfp4("attn1.to_out.0")
     for rule, count in expected.items():
         require_count(rule, outcomes[rule], count, _FIX)

@@ -31,6 +31,8 @@ CASES = {
     "ffn": ffn_case,
     "self-attention": functools.partial(attention_case, kept=2, output_blocks=1),
     "cross-attention": functools.partial(attention_case, context_tokens=77, precision="bf16"),
+    "projected-self": functools.partial(cases.projected_attention_case, kept=2, per_frame=True),
+    "projected-cross": functools.partial(cases.projected_attention_case, context_tokens=77),
     "qk-norm-rope": cases.qk_norm_rope_case,
     "mxfp8-pack": cases.mxfp8_pack_case,
     "mxfp8-attention": cases.mxfp8_attention_case,
