@@ -34,13 +34,18 @@ inline void add_layer(Sample& sample, const WeightPorts& ports, Format format, i
 }
 
 // One for each frame of `x`, around 1 so that a gate hides nothing.
-inline void add_modulation(Sample& sample, const Attributes& attributes, const Shape& x,
-                           int64_t width) {
-  const int64_t rows =
-      1 + std::max({attributes.integer("shift_row"), attributes.integer("scale_row"),
-                    attributes.integer("gate_row"), 0});
+inline void add_modulation(Sample& sample, int32_t last_row, const Shape& x, int64_t width) {
+  const int64_t rows = int64_t{1} + std::max(last_row, 0);
   sample.push_back({"modulation_table", {1, rows, width}, Fill::normal(0.2f, 0.75f)});
   sample.push_back({"modulation", {x[0], x[1], rows, width}, Fill::normal(0.2f)});
+}
+
+inline void add_modulation(Sample& sample, const Attributes& attributes, const Shape& x,
+                           int64_t width) {
+  const int32_t last_row =
+      std::max({attributes.integer("shift_row"), attributes.integer("scale_row"),
+                attributes.integer("gate_row")});
+  add_modulation(sample, last_row, x, width);
 }
 
 }  // namespace thor_trt

@@ -83,13 +83,8 @@ def assert_best_blocks(blocks, scores, kept):
 
 def assert_matches(op, inputs, outputs, arithmetic):
     tensors = named(op, inputs)
-    is_chain = isinstance(op, ProjectedAttention) and arithmetic == "w4a8"
-    if is_chain and inputs[0].shape[:-1].numel() > GEMV_ROWS:
-        # Each rounding magnifies the differences of Hopper's short sums, here to 0.04. So it must
-        # equal the separate ops, each of which is held to its definition.
-        expected = run_as_separate_ops(op, tensors, run_on_hopper)
-        assert same_bits(outputs[0].cuda(), expected), "it differs from the separate ops"
-        return
+    if isinstance(op, ProjectedAttention) and arithmetic == "w4a8":
+        return assert_equals_separate_ops(op, tensors, outputs[0])
     if getattr(op, "output_blocks", 0):
         scores, define = SELECTING[type(op)]
         assert_best_blocks(outputs[1], scores(op, tensors), int(tensors["kept_blocks"]))
@@ -110,8 +105,17 @@ def assert_matches(op, inputs, outputs, arithmetic):
         assert_close(outputs[0], expected[0], arithmetic, tensors.get("residual", 0))
 
 
-def run_on_hopper(op, inputs):
-    return native.run(op, [x.cuda() for x in inputs], find_tactic(op, "sm90"))
+def assert_equals_separate_ops(op, tensors, y):
+    """Each of them is held to its definition. In a chain, Hopper's short sums drift by 0.04."""
+    copies = GEMV_ROWS + 1 if y.shape[:-1].numel() <= GEMV_ROWS else 1  # The op has no GEMV.
+    batched = tensors.keys() & {"x", "residual", "context", "modulation"}
+    tensors = tensors | {name: torch.cat([tensors[name]] * copies) for name in batched}
+
+    def run(step, inputs):
+        return native.run(step, [x.cuda() for x in inputs], find_tactic(step, "sm90"))
+
+    expected = run_as_separate_ops(op, tensors, run)[: len(y)]
+    assert same_bits(y.cuda(), expected), "it differs from the separate ops"
 
 
 def is_emulated():

@@ -22,7 +22,7 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
   add_layer(sample, projected_attention::kQuery, Format::kNvfp4, features, width, 1);
   // Attention's averages are small.
   add_layer(sample, projected_attention::kOut, Format::kNvfp4, width, features, 1, /*size=*/8);
-  add_modulation(sample, attributes, x, width);
+  add_modulation(sample, attributes.integer("gate_row"), x, width);
   return sample;
 }
 
