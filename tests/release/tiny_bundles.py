@@ -35,6 +35,7 @@ QWEN = dataclasses.replace(
 # The checkpoint and the export's options. Between them, their graphs have every op.
 EXPORTS = {
     "wan": ("t2v", "wan22", "--precision", "nvfp4", "--sparsity", "0.5"),
+    "wan-fp8": ("t2v/transformer", "wan22", "--precision", "fp8", "--sparsity", "0.5"),
     "wan-mxfp8": ("t2v/transformer", "wan22", "--precision", "nvfp4", "--attention", "mxfp8"),
     "wan-vsa": ("fastwan/transformer", "wan22", "--attention", "vsa", "--sparsity", "0.5"),
     "qwen": ("qwen", "qwen3-next", "--precision", "nvfp4"),
