@@ -84,7 +84,7 @@ def _bytes_between_separators(log: str) -> list[float]:
 
 
 def _block() -> Iterator[tuple[str, Op, dict[str, Shape]]]:
-    from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, SparseAttention
+    from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, ProjectedAttention
 
     grid, width, hidden, heads, text = (1, 21, 30, 52), 5120, 13824, 40, (1, 512)
 
@@ -97,19 +97,17 @@ def _block() -> Iterator[tuple[str, Op, dict[str, Shape]]]:
         **dict.fromkeys(("x", "residual"), (*grid, width)),
         **dict.fromkeys(("norm_weight", "norm_bias", "query_gain", "key_gain"), (width,)),
         **{"modulation_table": (1, 6, width), "modulation": (1, 1, 6, width)},
-        **{"kept_blocks": (1,), "hidden_bound": (2,), "context": (*text, 2 * width)},
-        **weight(width),
+        **{"kept_blocks": (1,), "context": (*text, 2 * width)},
+        **dict.fromkeys(("hidden_bound", "query_bound"), (2,)),
+        **weight(width, width, "query_"),
+        **weight(width, width, "out_"),
         **weight(hidden, width, "up_"),
         **weight(width, hidden, "down_"),
     }
-    fused = SparseAttention(heads, key_offset=width, value_offset=2 * width)
     yield "attn1.to_qkv", FusedLinear("nvfp4", norm="modulated"), common | weight(3 * width)
-    yield "attn1", fused, common | {"x": (*grid, 3 * width)}
-    yield "attn1.to_out", FusedLinear("nvfp4", epilogue="gated_residual"), common
-    yield "attn2.to_q", FusedLinear("nvfp4", norm="affine"), common
+    yield "attn1", ProjectedAttention(heads), common | {"x": (*grid, 3 * width)}
     yield "attn2.to_kv", FusedLinear("nvfp4"), common | weight(2 * width) | {"x": (*text, width)}
-    yield "attn2", SparseAttention(heads, "cross", value_offset=width), common
-    yield "attn2.to_out", FusedLinear("nvfp4", epilogue="residual"), common
+    yield "attn2", ProjectedAttention(heads, "cross"), common
     yield "ffn", Nvfp4SplitNFfn(), common
 
 

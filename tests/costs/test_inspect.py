@@ -41,7 +41,7 @@ def test_a_video_size_and_a_sparsity(costs):
 
     (sparse,) = costs("nvfp4", "transformer", *size, "--sparsity", "0.75")
     for step, share in (dense, 1), (sparse, 1 / 4):
-        flops = node(step, "blocks.0.attn1")["flops"]
+        flops = node(step, "blocks.0.attn1")["flops"] - 2 * tokens * width**2  # Less to_out's.
         assert flops == pytest.approx(share * 4 * tokens**2 * width, rel=0.001)
 
 

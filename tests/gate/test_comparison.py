@@ -56,6 +56,8 @@ def outputs(kind, tactic_name):
     )
     adds_x = kind in (contracts.FusedMoe, contracts.Nvfp4SplitNFfn)
     residual = inputs[0].float().flatten(0, -2) if adds_x else 0
+    if kind is contracts.ProjectedAttention:
+        residual = inputs[1].float().flatten(0, -2)
 
     def compare(update):
         return node.compare(tactic, on_host([(update + residual).bfloat16()]), on_host(expected))
@@ -77,6 +79,7 @@ PAIRS = [
     (contracts.FusedLinear, "sm110"),
     (contracts.Nvfp4SplitNFfn, "sm90"),
     (contracts.SparseAttention, "sm110"),
+    (contracts.ProjectedAttention, "sm110"),
     (contracts.FusedMoe, "sm110"),
 ]
 

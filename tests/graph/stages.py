@@ -28,15 +28,16 @@ def part(variant="t2v", blocks=1):
     return Part(config, miniature.RandomWeights(tensor_shapes(config), "transformer", 0))
 
 
-def traced(variant="t2v", blocks=1, format_of=None):
+def traced(variant="t2v", blocks=1, format_of=None, attention="bf16"):
     config = part(variant, blocks).config
     graph = trace(config, variant == "ti2v")
-    return WanContext(graph, config["patch_size"], format_of or weight_formats("bf16"), "bf16")
+    return WanContext(graph, config["patch_size"], format_of or weight_formats("bf16"), attention)
 
 
 def before(rule, variant="t2v", format_of=None):
     """One block, with the rules in front of `rule` applied."""
-    context = traced(variant, format_of=format_of)
+    attention = "fp8" if rule.name.startswith("projected_") else "bf16"
+    context = traced(variant, format_of=format_of, attention=attention)
     keep_time_in_fp32(context)
     order = rules(rule.name.removesuffix("_attention"))
     for earlier in order[: order.index(rule)]:

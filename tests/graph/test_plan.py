@@ -16,7 +16,7 @@ from export.wan.graph import build_plan, fuse
 from tests import exports
 from tests.graph import stages
 from thor_trt import Error, contracts
-from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, SparseAttention
+from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, ProjectedAttention, SparseAttention
 from thor_trt.runtime.onnx_files import node_attributes
 
 
@@ -45,13 +45,20 @@ def shape_of(value):
     return [size.dim_param or size.dim_value for size in value.type.tensor_type.shape.dim]
 
 
-@pytest.mark.parametrize("precision", ["nvfp4", "fp8", "bf16"])
+@pytest.mark.parametrize("variant", ["t2v", "ti2v"])
+def test_an_nvfp4_block_is_exactly_its_plugins(variant):
+    assert [op_of(node) for node in nodes_of_block(plan_of(variant).model, 1)] == [
+        FusedLinear("nvfp4", norm="modulated", shift_row=0, scale_row=1),
+        ProjectedAttention(2, "self", gate_row=2),
+        FusedLinear("nvfp4"),
+        ProjectedAttention(2, "cross"),
+        Nvfp4SplitNFfn(),
+    ]
+
+
+@pytest.mark.parametrize("precision", ["fp8", "bf16"])
 @pytest.mark.parametrize("variant", ["t2v", "ti2v"])
 def test_a_block_is_exactly_its_plugins(variant, precision):
-    two_layers = [
-        FusedLinear(precision, norm="modulated", epilogue="gelu", shift_row=3, scale_row=4),
-        FusedLinear(precision, epilogue="gated_residual", gate_row=5),
-    ]
     nodes = nodes_of_block(plan_of(variant, precision=precision).model, 1)
     assert [op_of(node) for node in nodes] == [
         FusedLinear(precision, norm="modulated", shift_row=0, scale_row=1),
@@ -61,7 +68,8 @@ def test_a_block_is_exactly_its_plugins(variant, precision):
         FusedLinear(precision),
         SparseAttention(2, "cross", "fp8", query_offset=0, key_offset=0, value_offset=256),
         FusedLinear(precision, epilogue="residual"),
-        *([Nvfp4SplitNFfn()] if precision == "nvfp4" else two_layers),
+        FusedLinear(precision, norm="modulated", epilogue="gelu", shift_row=3, scale_row=4),
+        FusedLinear(precision, epilogue="gated_residual", gate_row=5),
     ]
 
 
@@ -182,7 +190,7 @@ def add_tensor(model, data_type, sizes):
 
 
 def drop_attribute(model, name):
-    node = first(model.graph.node, op_type="SparseAttention")
+    node = first(model.graph.node, op_type="ProjectedAttention")
     node.attribute.remove(first(node.attribute, name=name))
 
 

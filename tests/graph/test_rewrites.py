@@ -29,13 +29,15 @@ MATCHES = {
     "gated_residual": 2,
     "residual": 1,
     "nvfp4_ffn": 1,
+    "projected_self_attention": 1,
+    "projected_cross_attention": 1,
 }
 BF16_NOISE = 0.01
 MXFP8_NOISE = 0.05  # Its packing is part of the graph, so no arithmetic leaves it out.
 
 
 def prepared(name, variant="t2v"):
-    precision = "nvfp4" if name == "nvfp4_ffn" else "bf16"
+    precision = "nvfp4" if name.startswith(("nvfp4_", "projected_")) else "bf16"
     return stages.before(BY_NAME[name], variant, weight_formats(precision))
 
 
@@ -140,14 +142,14 @@ def take_shift_from_another_table(context):
     split.outputs[0].outputs[0].inputs[1] = rows[0]
 
 
-def take_ffn_residual_from_the_block_input(context):
-    down = node_named(context, "blocks.0.ffn.net.2")
-    down.inputs[-1] = origin(context.graph.tensors()["stream.0"])
+def take_residual_from_the_block_input(context, layer="blocks.0.ffn.net.2"):
+    node_named(context, layer).inputs[-1] = origin(context.graph.tensors()["stream.0"])
 
 
 TO_Q, TO_V = "blocks.0.attn1.to_q", "blocks.0.attn1.to_v"
 UP, TEXT_KEY = "blocks.0.ffn.net.0.proj", "blocks.0.attn2.to_k"
 SELF_OUT, CROSS_OUT = "blocks.0.attn1.to_out.0", "blocks.0.attn2.to_out.0"
+SELF, CROSS, CROSS_QUERY = "blocks.0.attn1", "blocks.0.attn2", "blocks.0.attn2.to_q"
 
 NEAR_MISSES = [
     (
@@ -217,9 +219,27 @@ NEAR_MISSES = [
     ("gated_residual", lambda c: add_reader(c, SELF_OUT), "another reader"),
     ("residual", lambda c: set_input(after(c, CROSS_OUT), 0, floats(1, 256)), "broadcast"),
     ("residual", lambda c: insert(c, after(c, CROSS_OUT), 1, "Sin"), "found Sin"),
-    ("nvfp4_ffn", take_ffn_residual_from_the_block_input, "not the FFN's input"),
+    ("nvfp4_ffn", take_residual_from_the_block_input, "not the FFN's input"),
     ("nvfp4_ffn", lambda c: add_reader(c, UP), "another reader"),
     ("nvfp4_ffn", lambda c: node_named(c, UP).attrs.update(epilogue="none"), "epilogue=none"),
+    ("projected_self_attention", lambda c: add_reader(c, SELF), "another reader"),
+    (
+        "projected_self_attention",
+        lambda c: node_named(c, SELF).attrs.update(precision="bf16"),
+        "precision=bf16",
+    ),
+    ("projected_cross_attention", lambda c: add_reader(c, CROSS), "another reader"),
+    ("projected_cross_attention", lambda c: add_reader(c, CROSS_QUERY), "another reader"),
+    (
+        "projected_cross_attention",
+        lambda c: node_named(c, CROSS_QUERY).attrs.update(epsilon=1e-3),
+        "epsilons differ",
+    ),
+    (
+        "projected_cross_attention",
+        lambda c: take_residual_from_the_block_input(c, CROSS_OUT),
+        "not the query's input",
+    ),
 ]
 
 
@@ -238,7 +258,15 @@ def test_every_rule_has_near_misses():
     assert {name for name, _, _ in NEAR_MISSES} == BY_NAME.keys()
 
 
-@pytest.mark.parametrize(("name", "layer"), [("self_attention", TO_V), ("nvfp4_ffn", UP)])
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("self_attention", TO_V),
+        ("nvfp4_ffn", UP),
+        ("projected_self_attention", SELF_OUT),
+        ("projected_cross_attention", CROSS_QUERY),
+    ],
+)
 def test_layers_of_different_formats_do_not_share_a_node(name, layer):
     context = stages.before(BY_NAME[name], format_of=lambda n: "fp8" if n == layer else "nvfp4")
     outcome = BY_NAME[name].apply(context.graph, context)

@@ -45,6 +45,9 @@ def _attention():
         vsa = partial(cases.vsa_attention_case, (1, 5, 3, 5), 1, precision=precision)
         yield f"vsa-{precision}", partial(vsa, kept=3)
         yield f"vsa-{precision}-ungated", partial(vsa, has_gate=0)
+    projected = partial(cases.projected_attention_case, heads=1, width=64)
+    yield "projected-self-ragged", partial(projected, GRID, per_frame=True)
+    yield "projected-cross-ragged", partial(projected, (2, 67), context_tokens=5)
     yield "mxfp8-attention-ragged", partial(cases.mxfp8_attention_case, (1, 129), 1)
     for layout in cases.LAYOUTS:
         yield f"mxfp8-pack-{layout}", partial(cases.mxfp8_pack_case, (2, 129), layout=layout)

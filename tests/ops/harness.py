@@ -5,9 +5,15 @@ import math
 import pytest
 import torch
 
-from tests.ops.cases import named
+from tests.ops.cases import named, run_as_separate_ops
 from thor_trt import abi, definitions, library, native
-from thor_trt.contracts import Nvfp4SplitNFfn, SparseAttention, VsaAttention
+from thor_trt.contracts import (
+    GEMV_ROWS,
+    Nvfp4SplitNFfn,
+    ProjectedAttention,
+    SparseAttention,
+    VsaAttention,
+)
 from thor_trt.definitions import sparse_attention, vsa
 
 # The error of each arithmetic's number format on Gaussian data: one NVFP4 operand, or two in E4M3
@@ -77,6 +83,8 @@ def assert_best_blocks(blocks, scores, kept):
 
 def assert_matches(op, inputs, outputs, arithmetic):
     tensors = named(op, inputs)
+    if isinstance(op, ProjectedAttention) and arithmetic == "w4a8":
+        return assert_equals_separate_ops(op, tensors, outputs[0])
     if getattr(op, "output_blocks", 0):
         scores, define = SELECTING[type(op)]
         assert_best_blocks(outputs[1], scores(op, tensors), int(tensors["kept_blocks"]))
@@ -91,8 +99,23 @@ def assert_matches(op, inputs, outputs, arithmetic):
         # Rounding the hidden values turns the first GEMM's tiny differences into about 0.012, so
         # both arithmetics are held to NVFP4's error.
         assert_close(outputs[0], expected[0], "w4a4", tensors["x"])
+    elif isinstance(op, ProjectedAttention):
+        assert_close(outputs[0], expected[0], "w4a4", tensors.get("residual", tensors["x"]))
     else:
         assert_close(outputs[0], expected[0], arithmetic, tensors.get("residual", 0))
+
+
+def assert_equals_separate_ops(op, tensors, y):
+    """Each of them is held to its definition. In a chain, Hopper's short sums drift by 0.04."""
+    copies = GEMV_ROWS + 1 if y.shape[:-1].numel() <= GEMV_ROWS else 1  # The op has no GEMV.
+    batched = tensors.keys() & {"x", "residual", "context", "modulation"}
+    tensors = tensors | {name: torch.cat([tensors[name]] * copies) for name in batched}
+
+    def run(step, inputs):
+        return native.run(step, [x.cuda() for x in inputs], find_tactic(step, "sm90"))
+
+    expected = run_as_separate_ops(op, tensors, run)[: len(y)]
+    assert same_bits(y.cuda(), expected), "it differs from the separate ops"
 
 
 def is_emulated():

@@ -8,7 +8,7 @@ from typing import get_args, get_type_hints
 import pytest
 import torch
 
-from tests.ops.cases import attention_case, ffn_case, linear_case, named
+from tests.ops.cases import attention_case, ffn_case, linear_case, named, projected_attention_case
 from tests.ops.examples import EXAMPLES
 from thor_trt import Error, contracts, definitions, native
 from thor_trt.contracts import FusedLinear, SparseAttention
@@ -92,6 +92,11 @@ def test_any_input_of_another_type_is_refused_by_name(host_node, example):
         (attention_case(), {"x": (1, 2, 3, 5, 760)}, "too few"),
         (attention_case(), {"x": (1, 65, 64, 64, 768)}, "262144 tokens"),
         (attention_case(context_tokens=3), {"context": (1, 0, 512)}, "at least 1 token"),
+        (projected_attention_case(), {"x": (1, 2, 3, 5, 776)}, "must have 768 features"),
+        (projected_attention_case(), {"residual": (1, 2, 3, 5, 256)}, "residual"),
+        (projected_attention_case(context_tokens=3), {"x": (192,)}, "batch, token and feature"),
+        (projected_attention_case(context_tokens=3), {"x": (1, 9, 128)}, "x has 128"),
+        (projected_attention_case(context_tokens=3), {"context": (1, 3, 768)}, "512 features"),
     ],
 )
 def test_unsupported_shapes_are_refused_with_the_reason(host_node, case, changes, message):

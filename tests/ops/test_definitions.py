@@ -4,8 +4,16 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from tests.ops.cases import attention_case, ffn_case, linear_case, named
+from tests.ops.cases import (
+    attention_case,
+    ffn_case,
+    linear_case,
+    named,
+    projected_attention_case,
+    run_as_separate_ops,
+)
 from thor_trt import definitions
+from thor_trt.contracts import SparseAttention
 from thor_trt.definitions import sparse_attention as attention
 from thor_trt.definitions.block_attention import select_blocks
 
@@ -66,3 +74,25 @@ def test_fp8_attention_keeps_its_accuracy(change):
         k += 10 * k[:, :1].clone()
         named(op, inputs)["key_gain"].mul_(10)
     assert added_error((op, inputs), "fp8") < 0.07
+
+
+def as_separate_ops(op, tensors, arithmetic):
+    def run(step, inputs):
+        rounds_in_fp8 = isinstance(step, SparseAttention) and arithmetic != "exact"
+        return definitions.run(step, inputs, "fp8" if rounds_in_fp8 else arithmetic)
+
+    return run_as_separate_ops(op, tensors, run)
+
+
+@pytest.mark.parametrize("size", [0.01, 1, 100])
+@pytest.mark.parametrize("keys", [None, 200])
+def test_projected_attention_is_as_accurate_as_the_separate_ops(keys, size):
+    op, inputs = case = projected_attention_case((1, 3, 9, 11), context_tokens=keys)
+    tensors = named(op, inputs)
+    tensors["context" if keys else "x"][..., -256:] *= size
+    tensors["out_global_scales"] /= size
+    for arithmetic in "exact", "w4a8":
+        (y,) = definitions.run(*case, arithmetic)
+        assert torch.equal(y, as_separate_ops(op, tensors, arithmetic))
+    exact, separate = (as_separate_ops(op, tensors, name) for name in ("exact", "w4a4"))
+    assert added_error(case, "w4a4") < 1.03 * distance(separate, exact)

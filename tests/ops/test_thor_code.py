@@ -100,5 +100,6 @@ def test_only_thors_tactics_convert_to_fp4_in_hardware():
     code = thor_code()
     converting = {name for name in code if FP4_CONVERSION in code[name]}
     linear = {name for name in code if re.search(r"LinearProblem\w+FormatE2", name)}
+    attention = {name for name in code if re.search(r"attend_sm110\w+FormatE1ELb0", name)}
     quantisers = set(filter(rounds_in_hardware, code))
-    assert linear and quantisers and converting == linear | quantisers
+    assert linear and attention and quantisers and converting == linear | attention | quantisers

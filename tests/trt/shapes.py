@@ -17,6 +17,8 @@ NODES = {
     "ffn": Nvfp4SplitNFfn(),
     "self-attention": SparseAttention(2, key_offset=WIDTH, value_offset=2 * WIDTH, output_blocks=1),
     "cross-attention": SparseAttention(2, "cross", "bf16", value_offset=WIDTH),
+    "projected-self": contracts.ProjectedAttention(2),
+    "projected-cross": contracts.ProjectedAttention(2, "cross"),
     "qk-norm-rope": contracts.QkNormRope(2, key_offset=WIDTH),
     "mxfp8-pack": contracts.Mxfp8Pack(2, key_offset=WIDTH, value_offset=2 * WIDTH),
     "mxfp8-attention": contracts.Mxfp8Attention(2),
@@ -49,7 +51,7 @@ def input_shapes(op, grid):
             else (*x.shape,)
             for name, x in named(op, inputs).items()
         }
-    takes_qkv = hasattr(op, "key_offset") and getattr(op, "mode", "self") == "self"
+    takes_qkv = getattr(op, "mode", "self" if hasattr(op, "key_offset") else "") == "self"
     shapes = {
         "x": (1, *grid, 3 * WIDTH if takes_qkv else WIDTH),
         "residual": (1, *grid, WIDTH),
@@ -58,6 +60,7 @@ def input_shapes(op, grid):
         "modulation_table": (1, 6, WIDTH),
         "modulation": (1, max(grid[0], 1), 6, WIDTH),
         "hidden_bound": (2,),
+        "query_bound": (2,),
         "context": (1, 9, 2 * WIDTH),
         "query_gain": (WIDTH,),
         "key_gain": (WIDTH,),
@@ -73,6 +76,8 @@ def input_shapes(op, grid):
     packing = 2 if getattr(op, "weight_format", "nvfp4") == "nvfp4" else 1
     for prefix, rows, columns in (
         ("", WIDTH, WIDTH),
+        ("query_", WIDTH, WIDTH),
+        ("out_", WIDTH, WIDTH),
         ("up_", HIDDEN, WIDTH),
         ("down_", WIDTH, HIDDEN),
     ):

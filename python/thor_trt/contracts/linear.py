@@ -14,7 +14,7 @@ WeightFormat = Literal["bf16", "fp8", "nvfp4"]
 # stream their weights. Activations are then rounded to BF16 and not quantised, in every tactic.
 GEMV_ROWS = 8
 
-_MODULATION: Ports = {"modulation_table": "float32", "modulation": "float32"}
+MODULATION_PORTS: Ports = {"modulation_table": "float32", "modulation": "float32"}
 
 
 def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
@@ -81,7 +81,7 @@ class FusedLinear:
         if self.norm == "rms":
             ports["norm_weight"] = "float32"
         if self.norm == "modulated" or self.epilogue == "gated_residual":
-            ports |= _MODULATION
+            ports |= MODULATION_PORTS
         if self.epilogue in ("residual", "gated_residual"):
             ports["residual"] = "bfloat16"
         if self.has_input_bound:
@@ -133,7 +133,7 @@ class Nvfp4SplitNFfn:
             "hidden_bound": "float32",
             **weight_ports("nvfp4", "down_"),
             "down_bias": "bfloat16",
-            **_MODULATION,
+            **MODULATION_PORTS,
         }
         if self.has_input_bound:
             ports["input_bound"] = "float32"
