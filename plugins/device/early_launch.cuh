@@ -26,22 +26,33 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Blocks, of which each run of `cluster` along x forms a cluster. More than one needs sm_90.
+struct Grid {
+  Grid(dim3 blocks, unsigned cluster = 1) : blocks(blocks), cluster(cluster) {}
+  Grid(int blocks) : Grid(dim3(blocks)) {}
+
+  dim3 blocks;
+  unsigned cluster;
+};
+
 // Every thread of `kernel` must call `wait_for_previous_kernel`.
 template <class Kernel, class... Args>
-void launch_early(Kernel kernel, dim3 blocks, int threads, int shared_bytes, const Gpu& gpu,
+void launch_early(Kernel kernel, Grid grid, int threads, int shared_bytes, const Gpu& gpu,
                   Stream stream, const Args&... args) {
   // Always, since these kernels' static memory leaves little of the default limit.
   allow_all_shared_memory(kernel);
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   cudaLaunchConfig_t config{};
-  config.gridDim = blocks;
+  config.gridDim = grid.blocks;
   config.blockDim = threads;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = &overlap;
-  config.numAttrs = gpu.capability >= 90;
+  config.attrs = attributes;
+  config.numAttrs = grid.cluster > 1 ? 2 : gpu.capability >= 90;
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "a kernel did not launch");
 }
 

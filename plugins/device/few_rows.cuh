@@ -8,6 +8,7 @@
 namespace thor_trt {
 
 constexpr int kGemvSteps = 4;  // In flight for each warp, over all its strips.
+constexpr int kMostGemvWarps = 16;
 
 // BF16 rows in shared memory, padded with zeros to whole batches of any format.
 class StagedRows {
@@ -22,53 +23,23 @@ class StagedRows {
 
   __device__ uint8_t* row(int index) const { return memory_ + index * pitch_; }
 
-  // Loads return in order, so call this before starting slower ones.
+  // Loads return in order, so call this before starting slower ones. Each thread takes the same
+  // columns of every row.
   __device__ void start_copy(const uint8_t* source) {
-#pragma unroll 1
-    for (int i = threadIdx.x / kWarp; i < rows_; i += blockDim.x / kWarp) {
-#pragma unroll 2
-      for (int byte = threadIdx.x % kWarp * kChunkBytes; byte < pitch_ - kChunkBytes;
-           byte += kWarp * kChunkBytes) {
-        const bool valid = byte < 2 * columns_;
-        copy_chunk_async(row(i) + byte, source + (valid ? 2 * i * columns_ + byte : 0), valid);
-      }
-    }
-    commit_copies();
+    copy(source, 0, 1, threadIdx.x, blockDim.x);
     const int column = threadIdx.x * kChunkValues;
     if (norm_.weight && column < columns_) gain_ = load<Values>(norm_.weight + column);
   }
 
+  // Likewise for many short rows, which have no norm: a warp takes each.
+  __device__ void start_copy_by_warps(const uint8_t* source) const {
+    copy(source, threadIdx.x / kWarp, blockDim.x / kWarp, threadIdx.x % kWarp, kWarp);
+  }
+
   // Waits for all copies, and applies the norm.
   __device__ void finish() {
-    __shared__ float factors[kGemvRows];
     wait_for_copies<0>();
-    if (norm_.weight) {
-#pragma unroll 1
-      for (int i = threadIdx.x / kWarp; i < rows_; i += blockDim.x / kWarp) {
-        float squares = 0;  // Of the chunks that this lane copied.
-#pragma unroll 4
-        for (int column = threadIdx.x % kWarp * kChunkValues; column < columns_;
-             column += kWarp * kChunkValues) {
-          squares += sum_of_squares(values(i, column));
-        }
-        squares = lane_sum(squares);
-        if (threadIdx.x % kWarp == 0)
-          factors[i] = rsqrtf(__fdividef(squares, columns_) + norm_.epsilon);
-      }
-      __syncthreads();
-      const int first = threadIdx.x * kChunkValues;
-#pragma unroll 1
-      for (int column = first; column < columns_; column += blockDim.x * kChunkValues) {
-        if (column != first) gain_ = load<Values>(norm_.weight + column);
-#pragma unroll 1
-        for (int i = 0; i < rows_; ++i) {
-          Values x = values(i, column);
-#pragma unroll
-          for (int j = 0; j < kChunkValues; ++j) x[j] = x[j] * factors[i] * gain_[j];
-          store(row(i) + 2 * column, pack_bf16<kChunkValues>(x.items));
-        }
-      }
-    }
+    if (norm_.weight) normalise();
     __syncthreads();
   }
 
@@ -82,6 +53,72 @@ class StagedRows {
 
  private:
   using Values = Floats<kChunkValues>;
+
+  __device__ void copy(const uint8_t* source, int first_row, int row_step, int first_chunk,
+                       int chunk_step) const {
+#pragma unroll 1
+    for (int byte = first_chunk * kChunkBytes; byte < pitch_ - kChunkBytes;
+         byte += chunk_step * kChunkBytes) {
+      const bool valid = byte < 2 * columns_;
+#pragma unroll 1
+      for (int i = first_row; i < rows_; i += row_step) {
+        copy_chunk_async(row(i) + byte, source + (valid ? 2 * i * columns_ + byte : 0), valid);
+      }
+    }
+    commit_copies();
+  }
+
+  // A thread reads only the chunks that it copied.
+  __device__ void normalise() {
+    __shared__ float squares[kGemvRows][kMostGemvWarps];
+    const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+    const int first = threadIdx.x * kChunkValues, step = blockDim.x * kChunkValues;
+    float sums[kGemvRows] = {};
+#pragma unroll 1
+    for (int column = first; column < columns_; column += step) {
+#pragma unroll
+      for (int i = 0; i < kGemvRows && i < rows_; ++i) sums[i] += sum_of_squares(values(i, column));
+    }
+    // Halving the lanes that carry each row's sum takes far fewer shuffles than a sum for each.
+#pragma unroll
+    for (int half = kGemvRows / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const bool upper = lane & half;
+        const float given = upper ? sums[i] : sums[i + half];
+        sums[i] = (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kAllLanes, given, half);
+      }
+    }
+    const auto over_groups = [](float sum) {
+      sum += __shfl_xor_sync(kAllLanes, sum, kGemvRows);
+      return sum + __shfl_xor_sync(kAllLanes, sum, 2 * kGemvRows);
+    };
+    const float of_warp = over_groups(sums[0]);
+    if (lane < kGemvRows) squares[lane][threadIdx.x / kWarp] = of_warp;
+    __syncthreads();
+
+    float total = 0;  // Of row `lane % kGemvRows`.
+#pragma unroll
+    for (int i = 0; i < kMostGemvWarps; i += kWarp / kGemvRows) {
+      const int warp = i + lane / kGemvRows;
+      if (warp < warps) total += squares[lane % kGemvRows][warp];
+    }
+    const float factors = rsqrtf(__fdividef(over_groups(total), columns_) + norm_.epsilon);
+#pragma unroll 1
+    for (int column = first; column - lane * kChunkValues < columns_; column += step) {
+      const bool valid = column < columns_;
+      if (valid && column != first) gain_ = load<Values>(norm_.weight + column);
+#pragma unroll 1
+      for (int i = 0; i < rows_; ++i) {
+        const float factor = __shfl_sync(kAllLanes, factors, i);
+        if (!valid) continue;
+        Values x = values(i, column);
+#pragma unroll
+        for (int j = 0; j < kChunkValues; ++j) x[j] = x[j] * factor * gain_[j];
+        store(row(i) + 2 * column, pack_bf16<kChunkValues>(x.items));
+      }
+    }
+  }
 
   __device__ Values values(int index, int column) const {
     return unpack_bf16(load<Words<4>>(row(index) + 2 * column));

@@ -10,7 +10,7 @@
 namespace thor_trt {
 namespace {
 
-constexpr int kFewestWarps = kGemvRows * kStripRows / kWarp, kMostWarps = 8;
+constexpr int kFewestWarps = kGemvRows * kStripRows / kWarp;
 
 __device__ void write(const Gemv& args, int64_t index, float y) {
   if (args.out_scale) {
@@ -22,12 +22,12 @@ __device__ void write(const Gemv& args, int64_t index, float y) {
   }
 }
 
-// A third block would make it spill, and a spill's reload waits behind the loads from memory.
+// With fewer registers it would spill, and a spill's reload waits behind the loads from memory.
 template <int kStrips>
-__global__ __launch_bounds__(kMostWarps* kWarp,
-                             2) void gemv_kernel(const __grid_constant__ Gemv args, int first_token,
+__global__ __launch_bounds__(kMostGemvWarps* kWarp,
+                             1) void gemv_kernel(const __grid_constant__ Gemv args, int first_token,
                                                  int tokens) {
-  __shared__ WarpSums<kStrips, kMostWarps> warp_sums[2];
+  __shared__ WarpSums<kStrips, kMostGemvWarps> warp_sums[2];
   const Matrix &weight = args.projection.weight, &multiplier = args.multiplier.weight;
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp,
             strips = strip_count(weight.rows);
@@ -95,7 +95,9 @@ void gemv(const Gemv& args, const Gpu& gpu, Stream stream) {
   const auto kernel = gated ? gemv_kernel<2> : gemv_kernel<1>;
   const int batches = ceil_div(weight.row_bytes(),
                                gated ? StripReader<2>::kBatchBytes : StripReader<1>::kBatchBytes);
-  const int threads = std::clamp(batches, kFewestWarps, kMostWarps) * kWarp;
+  // A warp's instructions set a strip's time. Two blocks on an SM hide each other's barriers.
+  const bool spare = strip_count(weight.rows) <= gpu.multiprocessors;
+  const int threads = std::clamp(batches, kFewestWarps, kMostGemvWarps / (spare ? 1 : 2)) * kWarp;
   const int rows = args.x.rows, pitch = StagedRows::pitch(weight.columns);
   // Only the widest rows take more than one pass.
   const int per_pass = std::min(rows, shared_memory_left(kernel) / pitch);

@@ -22,11 +22,12 @@ class WarpRing {
   // Past `valid_bytes` the stage gets zeros.
   __device__ void fill(int stage, const uint8_t* source, int valid_bytes = kStageBytes) const {
     const int lane = threadIdx.x % kWarp;
-    uint8_t* target = at(stage, lane);
+    uint8_t* target = memory_ + stage * kStageBytes + offset_of(lane);
+    source += lane * kChunkBytes;
+    asm("" : "+l"(source));  // So that the offsets below stay immediates.
 #pragma unroll
     for (int offset = 0; offset < kStageBytes; offset += kWarp * kChunkBytes) {
-      copy_chunk_async(target + offset, source + lane * kChunkBytes + offset,
-                       offset < valid_bytes - lane * kChunkBytes);
+      copy_chunk_async(target + offset, source + offset, offset < valid_bytes - lane * kChunkBytes);
     }
   }
 
@@ -34,15 +35,17 @@ class WarpRing {
   __device__ T read(int stage, int index) const {
     constexpr int kCount = sizeof(T) / kChunkBytes;
     Vector<uint4, kCount> chunks;
+    static_assert(kCount == 1 || kCount == 2 || kCount == 4);
+    const uint32_t first = stage * kStageBytes + offset_of(index * kCount);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) chunks[i] = load<uint4>(at(stage, index * kCount + i));
+    for (int i = 0; i < kCount; ++i) chunks[i] = load<uint4>(memory_ + (first ^ i * kChunkBytes));
     return bit_cast<T>(chunks);
   }
 
  private:
   // The swizzle lets lanes read runs of 2 or 4 chunks without bank conflicts.
-  __device__ uint8_t* at(int stage, uint32_t chunk) const {
-    return memory_ + stage * kStageBytes + (chunk ^ (chunk / 8 % 4)) * kChunkBytes;
+  __device__ static uint32_t offset_of(uint32_t chunk) {
+    return (chunk ^ (chunk / 8 % 4)) * kChunkBytes;
   }
 
   uint8_t* memory_;

@@ -28,9 +28,19 @@ inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_
   const auto type =
       unit_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, type, 2, data, sizes, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto attempt = [&] {
+    return encode(&map, type, 2, data, sizes, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = attempt();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
+    // A new thread has none until the runtime needs one. Binding it always would replace a
+    // caller's.
+    int device = 0;
+    check_cuda(cudaGetDevice(&device), "found no GPU");
+    check_cuda(cudaSetDevice(device), "could not select the GPU");
+    status = attempt();
+  }
   require(status == CUDA_SUCCESS, "the driver refused a tensor map with error ", status);
   return map;
 }

@@ -10,6 +10,7 @@
 #include "device/gemm_epilogue.cuh"
 #include "device/gemv.h"
 #include "device/mma.cuh"
+#include "device/widen_to_bf16.cuh"
 
 namespace thor_trt {
 
@@ -18,9 +19,6 @@ constexpr int kStripSpan = 64;  // Four strips interleave to cover this many row
 constexpr int kMmaTokens = 8;
 constexpr int kStepBytes = 4 * kChunkBytes;  // Of each row, per load.
 constexpr int kChunkValues = kChunkBytes / 2;
-constexpr float kNvfp4Unit = 0x1p8f;  // Widened NVFP4 values are this much too small.
-
-constexpr float widened_unit(Format format) { return format == Format::kNvfp4 ? kNvfp4Unit : 1; }
 
 constexpr int strip_count(int64_t rows) {
   return static_cast<int>(round_up(rows, kStripSpan) / kStripRows);
@@ -97,51 +95,6 @@ __device__ inline void prefetch_strip(const Matrix& matrix, int first_row) {
   }
 }
 
-// Unlike __byte_perm it obeys a selector's top bit, which spreads the byte's sign.
-__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
-  return low;
-}
-
-__device__ inline __nv_bfloat162 times(uint32_t pair, __nv_bfloat162 factors) {
-  return __hmul2(bit_cast<__nv_bfloat162>(pair), factors);
-}
-
-// The low or high two bytes. Their bits, placed in a BF16, are 2^120 too small, subnormals too.
-__device__ inline uint32_t e4m3_pair_to_bf16(uint32_t word, int half) {
-  const uint32_t bits = permute_bytes(word, 0, 0x9180 + half * 0x2222) << 4 & 0x87f087f0;
-  return bit_cast<uint32_t>(times(bits, __float2bfloat162_rn(0x1p120f)));
-}
-
-__device__ inline Words<4> e4m3_to_bf16(uint32_t low, uint32_t high) {
-  return {e4m3_pair_to_bf16(low, 0), e4m3_pair_to_bf16(low, 1), e4m3_pair_to_bf16(high, 0),
-          e4m3_pair_to_bf16(high, 1)};
-}
-
-// Values 8 * `index` to 8 * `index` + 7 of a lane's 16 bytes.
-template <Format kFormat>
-__device__ __forceinline__ Words<4> widen(const Words<4>& data, uint32_t scales, int index) {
-  if constexpr (kFormat == Format::kBf16) {
-    return data;
-  } else if constexpr (kFormat == Format::kE4m3) {
-    return e4m3_to_bf16(data[2 * index], data[2 * index + 1]);
-  } else {
-    // A code's bits, placed in a BF16, are 2^126 too small. The scale has room for most of that.
-    const __nv_bfloat162 both = times(e4m3_pair_to_bf16(scales, threadIdx.x % 2),
-                                      __float2bfloat162_rn(0x1p126f / kNvfp4Unit));
-    const __nv_bfloat162 scale = index < 2 ? __low2bfloat162(both) : __high2bfloat162(both);
-    const uint32_t even = data[index] & 0x0f0f0f0f, odd = data[index] >> 4 & 0x0f0f0f0f;
-    Words<4> pairs;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t codes = permute_bytes(even, odd, 0x8480 + i * 0x0101);
-      // One product makes two shifted copies, for the sign and for the magnitude.
-      pairs[i] = bit_cast<uint32_t>(times(codes * 0x1040 & 0x81c081c0, scale));
-    }
-    return pairs;
-  }
-}
-
 template <Format kFormat>
 using FormatTag = std::integral_constant<Format, kFormat>;
 
@@ -189,6 +142,8 @@ class WeightBatch {
   __device__ __forceinline__ void multiply(float (&sums)[kAllTiles][kStrips][4],
                                            const uint8_t* token, int tile_bytes = 0) const {
     constexpr int kChunks = 16 / element_bits(kFormat);  // Of tokens, per lane and step.
+    // Crossing each tile of tokens pays only if there is one.
+    constexpr bool kCrossed = kFormat == Format::kNvfp4 && kTiles == 1;
     token += chunk_offset(threadIdx.x % 4 * kChunks, kGapBytes);
 #pragma unroll
     for (int i = 0; i < kSteps * kChunks; ++i) {
@@ -196,15 +151,18 @@ class WeightBatch {
       Words<4> a[kStrips][2];
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
-        const Words<4> near = widen<kFormat>(data_[step][s][0], scales_[step][s][0], index);
-        const Words<4> far = widen<kFormat>(data_[step][s][1], scales_[step][s][1], index);
+        const Words<4> near =
+            widen<kFormat, kCrossed>(data_[step][s][0], scales_[step][s][0], index);
+        const Words<4> far =
+            widen<kFormat, kCrossed>(data_[step][s][1], scales_[step][s][1], index);
         a[s][0] = {near[0], far[0], near[1], far[1]};
         a[s][1] = {near[2], far[2], near[3], far[3]};
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const auto b = load<Words<4>>(token + tile * tile_bytes +
-                                      chunk_offset(4 * step * kChunks + index, kGapBytes));
+        auto b = load<Words<4>>(token + tile * tile_bytes +
+                                chunk_offset(4 * step * kChunks + index, kGapBytes));
+        if constexpr (kCrossed) b = crossed(b);
 #pragma unroll
         for (int j = 0; j < 2 * kStrips; ++j) {
           const int s = j % kStrips, half = j / kStrips;

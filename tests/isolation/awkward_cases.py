@@ -66,6 +66,8 @@ def _qwen():
     # The scan takes wider blocks as the sequences' heads outnumber the multiprocessors.
     for batch in (9, 17):
         yield f"delta-prefill-{batch}", partial(delta_case, (2,) * batch, heads=(1, 4))
+    for group in (1, 3, 5):  # A block, a cluster, and a block that takes its heads in turn.
+        yield f"delta-decode-{group}", partial(delta_case, (1, 1), heads=(2, 2 * group))
     yield "delta-many-chunks", partial(delta_case, (259,), heads=(1, 1))
     yield "delta-bad-lengths", partial(delta_case, (9, -1), tokens=5, heads=(1, 2))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -82,12 +83,16 @@ def holdings(backend):
 @each_model
 def test_cycles_of_load_run_and_free_keep_nothing(open_model, backend):
     readings, results = [], []
-    for _ in range(3):
+    for _ in range(5 if backend == "cuda" else 3):
         run = open_model(backend)
         results += [run(0) for _ in range(CALLS if backend == "cuda" else 1)]
         del run
         readings.append(holdings(backend))
     assert all(np.array_equal(results[0], result) for result in results)
-    growth = {name: readings[2][name] - readings[1][name] for name in readings[0]}
+    # The GPU's memory counts other processes too, but a leak shows in every round.
+    rounds = list(itertools.pairwise(readings[1:]))
+    growth = {
+        name: min(after[name] - before[name] for before, after in rounds) for name in readings[0]
+    }
     allowed = {"heap": MIB // 2}  # The results, and the odd table of Python's that doubles.
     assert not {name: x for name, x in growth.items() if x > allowed.get(name, 0)}

@@ -14,7 +14,6 @@ from thor_trt.errors import Error
 
 ROOT = Path(__file__).parents[2]
 _COMMON_FLAGS = (
-    *("--kernel-name", "kns=thor_trt"),
     *("--report-api-errors", "no"),  # The library checks its own calls; cuBLASLt probes with them.
     *("--destroy-on-device-error", "kernel"),
     *("--print-limit", "10", "--show-backtrace", "device"),
@@ -85,6 +84,9 @@ def read_log(log, status, seconds):
 def sanitize(tool, arguments, log, seconds):
     """Runs `replay` with these arguments under the tool."""
     command = [program("compute-sanitizer"), "--tool", tool, *_COMMON_FLAGS, *TOOLS[tool]]
+    # racecheck faults in a kernel of cuBLASLt's that it does not watch.
+    if tool != "racecheck" or "--preload" not in arguments:
+        command += ["--kernel-name", "kns=thor_trt"]
     command += [sys.executable, "-m", "tests.isolation.replay", *map(str, arguments)]
     paths = filter(None, (str(ROOT), str(ROOT / "python"), os.environ.get("PYTHONPATH")))
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}

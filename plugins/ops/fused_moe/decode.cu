@@ -61,7 +61,8 @@ struct Router {
       int index = group_of[choice.expert];
       const unsigned fresh = __ballot_sync(kAllLanes, chooses && index == 0);
       if (index == 0) index = count + __popc(fresh & ((1u << lane) - 1));
-      routing.count = count += __popc(fresh);
+      count += __popc(fresh);
+      __syncwarp();  // Idle lanes read lane 0's entry.
       if (chooses) {
         group_of[choice.expert] = index;
         routing.groups[index].expert = choice.expert;
@@ -70,6 +71,7 @@ struct Router {
       }
       __syncwarp();
     }
+    if (threadIdx.x == 0) routing.count = count;
     __syncthreads();
   }
 };
@@ -195,8 +197,8 @@ __global__ __launch_bounds__(kThreads, 1) void moe_down_gemv_kernel(const __grid
                      reinterpret_cast<const uint8_t*>(published) + byte);
   });
   commit_copies();
-  shared.start_copy(moe.shared.hidden);
-  routed.start_copy(moe.routed.hidden);
+  shared.start_copy_by_warps(moe.shared.hidden);
+  routed.start_copy_by_warps(moe.routed.hidden);
   wait_for_copies<2>();
   __syncthreads();
 

@@ -1,16 +1,16 @@
 // One token of each sequence: d = beta (v - decay S^T k); S <- decay S + k d^T; o = S^T q.
 //
-// A block owns a key head, so no other block touches its part of the convolution's state. A team of
-// eight warps holds one value head's S in registers, 16 rows a warp and four columns a lane. It is
-// fast because S is read and written once, and both products use the old S and so share one
-// reduction: o = decay S^T q + (k . q) d.
+// A block holds one value head's S in registers, 16 rows a warp and four columns a lane. It is fast
+// because S is read and written once, and both products use the old S and so share one reduction:
+// o = decay S^T q + (k . q) d. A key head's part of the convolution's state belongs to one block,
+// which takes its value heads in turn, or to one cluster, which takes them at once.
 #include "ops/gated_delta_net/layer.cuh"
 
 namespace thor_trt::gated_delta_net {
 namespace {
 
-constexpr int kTeamWarps = 8, kTeamThreads = kTeamWarps * kWarp, kMaxTeams = 2;
-constexpr int kWarpRows = kWidth / kTeamWarps, kLaneColumns = kWidth / kWarp;
+constexpr int kWarps = 8, kThreads = kWarps * kWarp, kLargestCluster = 4;
+constexpr int kWarpRows = kWidth / kWarps, kLaneColumns = kWidth / kWarp;
 using Columns = Floats<kLaneColumns>;
 
 // One channel of the convolution.
@@ -26,8 +26,7 @@ class Channel {
     window_[kHistory] = layer.x[sequence * layer.x_columns + channel];
   }
 
-  // Stores the next state and returns the output.
-  __device__ float advance(const Layer& layer, bool fresh, bool has_token) {
+  __device__ float convolve(bool fresh) {
     const auto weights = unpack_bf16(weights_);
     float sum = 0;
 #pragma unroll
@@ -35,12 +34,16 @@ class Channel {
       if (fresh && i < kHistory) window_[i] = 0;
       sum += weights[i] * bf16_to_float(window_[i]);
     }
+    return silu(sum);
+  }
+
+  // After `convolve`.
+  __device__ void store_state(const Layer& layer, bool has_token) const {
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
       layer.next_conv_state[offset_ + i * layer.conv_width()] =
           has_token ? window_[i + 1] : window_[i];
     }
-    return silu(sum);
   }
 
  private:
@@ -51,18 +54,18 @@ class Channel {
 
 struct alignas(kChunkBytes) Shared {
   float qk[2][kWidth];
-  float v[kMaxTeams][kWidth];
-  Columns from_q[kMaxTeams][kTeamWarps][kWarp], from_k[kMaxTeams][kTeamWarps][kWarp];
+  float v[kWidth];
+  Columns from_q[kWarps][kWarp], from_k[kWarps][kWarp];
 };
 
 __device__ float dot(const Columns& a, const Columns& b) {
   return sum_over_lanes<kWarp>(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]);
 }
 
-__device__ Columns sum_over_warps(const Columns (&parts)[kTeamWarps][kWarp]) {
+__device__ Columns sum_over_warps(const Columns (&parts)[kWarps][kWarp]) {
   Columns total{};
 #pragma unroll
-  for (int warp = 0; warp < kTeamWarps; ++warp) {
+  for (int warp = 0; warp < kWarps; ++warp) {
     const Columns part = parts[warp][lane_index()];
 #pragma unroll
     for (int c = 0; c < kLaneColumns; ++c) total[c] += part[c];
@@ -70,16 +73,28 @@ __device__ Columns sum_over_warps(const Columns (&parts)[kTeamWarps][kWarp]) {
   return total;
 }
 
+// The two halves of a barrier across the cluster.
+__device__ void arrive_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+__device__ void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // `kFirst` also convolves q and k, while the state is on its way.
-template <bool kFirst>
-__device__ void advance_head(const Layer& layer, Shared& shared, int head) {
-  const int team = threadIdx.x / kTeamThreads, member = threadIdx.x % kTeamThreads;
-  const int warp = member / kWarp, lane = lane_index(), column = lane * kLaneColumns;
+template <bool kFirst, bool kCluster>
+__device__ void advance_head(const Layer& layer, Shared& shared, int key_head, int head) {
+  const int warp = threadIdx.x / kWarp, lane = lane_index(), column = lane * kLaneColumns;
   const int64_t sequence = blockIdx.y, head_row = sequence * layer.value_heads + head;
-  const int side = member / kWidth, feature = member % kWidth;
+  const int side = threadIdx.x / kWidth, feature = threadIdx.x % kWidth;
 
   const int32_t length = layer.lengths[sequence], position = layer.positions[sequence];
-  Channel qk(layer, sequence, (side * layer.key_heads + blockIdx.x) * kWidth + feature);
+  Channel qk(layer, sequence, (side * layer.key_heads + key_head) * kWidth + feature);
   Channel v(layer, sequence, (2 * layer.key_heads + head) * kWidth + feature);
   const GateInputs gate_inputs(layer, sequence, head);
   const auto z = load<Words<kLaneColumns / 2>>(layer.x + sequence * layer.x_columns +
@@ -91,10 +106,15 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int head) {
   for (int r = 0; r < kWarpRows; ++r) state[r] = load<Columns>(layer.state + first + r * kWidth);
 
   const bool fresh = position <= 0, has_token = length > 0;
-  if (kFirst && team == 0) shared.qk[side][feature] = qk.advance(layer, fresh, has_token);
+  if (kFirst) shared.qk[side][feature] = qk.convolve(fresh);
+  if (kFirst && !kCluster) qk.store_state(layer, has_token);
   const Gate gate = gate_inputs.gate();
   __syncthreads();
-  if (side == 0) shared.v[team][feature] = v.advance(layer, fresh, has_token);
+  if (kCluster) arrive_in_cluster();  // This block has used the old state of q and k.
+  if (side == 0) {
+    shared.v[feature] = v.convolve(fresh);
+    v.store_state(layer, has_token);
+  }
 
   // The L2 norms are applied to the sums, not to q and k.
   const auto q = load<Columns>(&shared.qk[0][column]), k = load<Columns>(&shared.qk[1][column]);
@@ -111,14 +131,18 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int head) {
       from_k[c] += k_rows[r] * state[r][c];
     }
   }
-  shared.from_q[team][warp][lane] = from_q;
-  shared.from_k[team][warp][lane] = from_k;
+  shared.from_q[warp][lane] = from_q;
+  shared.from_k[warp][lane] = from_k;
   __syncthreads();
 
-  Columns delta = sum_over_warps(shared.from_k[team]);
+  if constexpr (kCluster) {
+    wait_for_cluster();
+    if (head == key_head * layer.group()) qk.store_state(layer, has_token);
+  }
+  Columns delta = sum_over_warps(shared.from_k);
 #pragma unroll
   for (int c = 0; c < kLaneColumns; ++c) {
-    delta[c] = k_factor * gate.beta * (shared.v[team][column + c] - decay * k_factor * delta[c]);
+    delta[c] = k_factor * gate.beta * (shared.v[column + c] - decay * k_factor * delta[c]);
   }
 #pragma unroll
   for (int r = 0; r < kWarpRows; ++r) {
@@ -130,7 +154,7 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int head) {
   }
   if (warp != 0) return;
 
-  Columns o = sum_over_warps(shared.from_q[team]);
+  Columns o = sum_over_warps(shared.from_q);
 #pragma unroll
   for (int c = 0; c < kLaneColumns; ++c) o[c] = q_factor * (decay * o[c] + q_dot_k * delta[c]);
   const float factor = norm_factor(dot(o, o), layer.epsilon);
@@ -143,12 +167,12 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int head) {
 }
 
 // While the previous kernel ends. With many blocks, memory is busy enough without their states.
-__device__ void prefetch_head(const Layer& layer, int head, bool with_state) {
-  const int member = threadIdx.x % kTeamThreads;
+__device__ void prefetch_head(const Layer& layer, int key_head, int head, bool with_state) {
+  const int member = threadIdx.x;
   const int64_t sequence = blockIdx.y;
   if (member < 3 * kTaps) {
     const int side = member / kTaps, tap = member % kTaps;
-    const int channel = (side * layer.key_heads + (side < 2 ? blockIdx.x : head)) * kWidth;
+    const int channel = (side * layer.key_heads + (side < 2 ? key_head : head)) * kWidth;
     const uint16_t* history = layer.conv_state + (sequence * kHistory + tap) * layer.conv_width();
     if (tap < kHistory) prefetch_to_l2(history + channel, 2 * kWidth);
     if (tap == kHistory) prefetch_to_l2(layer.conv_weight + channel * kTaps, 2 * kTaps * kWidth);
@@ -163,25 +187,33 @@ __device__ void prefetch_head(const Layer& layer, int head, bool with_state) {
   }
 }
 
-__global__ void __launch_bounds__(kMaxTeams* kTeamThreads) delta_decode_kernel(const Layer layer) {
+template <bool kCluster>
+__global__ void __launch_bounds__(kThreads, 2) delta_decode_kernel(const Layer layer) {
   __shared__ Shared shared;
-  const int teams = blockDim.x / kTeamThreads, group = layer.group();
-  const int first_head = blockIdx.x * group + threadIdx.x / kTeamThreads;
-  prefetch_head(layer, first_head, /*with_state=*/teams > 1);
+  const int group = layer.group(), key_head = kCluster ? blockIdx.x / group : blockIdx.x;
+  const int head = kCluster ? blockIdx.x : key_head * group;
+  prefetch_head(layer, key_head, head, /*with_state=*/kCluster);
   wait_for_previous_kernel();
-  advance_head<true>(layer, shared, first_head);
-  for (int i = teams; i < group; i += teams) advance_head<false>(layer, shared, first_head + i);
+  advance_head<true, kCluster>(layer, shared, key_head, head);
+  for (int i = 1; !kCluster && i < group; ++i) {
+    advance_head<false, false>(layer, shared, key_head, head + i);
+  }
 }
 
 }  // namespace
 
 void decode(const Layer& layer, const Gpu& gpu, Stream stream) {
-  // With SMs to spare, a block takes two heads at once. Otherwise two small blocks share an SM, and
-  // one loads while the other stores.
+  // With SMs to spare, a head's time is that of its state through one SM. Otherwise two blocks
+  // share an SM, and one loads while the other stores.
   const bool spare = layer.batch * layer.key_heads <= gpu.multiprocessors;
-  const int teams = spare && layer.group() % kMaxTeams == 0 ? kMaxTeams : 1;
-  launch_early(delta_decode_kernel, dim3(layer.key_heads, layer.batch), teams * kTeamThreads, 0,
-               gpu, stream, layer);
+  if (spare && gpu.capability >= 90 && layer.group() > 1 && layer.group() <= kLargestCluster) {
+    launch_early(delta_decode_kernel<true>,
+                 Grid(dim3(layer.value_heads, layer.batch), layer.group()), kThreads, 0, gpu,
+                 stream, layer);
+  } else {
+    launch_early(delta_decode_kernel<false>, dim3(layer.key_heads, layer.batch), kThreads, 0, gpu,
+                 stream, layer);
+  }
 }
 
 }  // namespace thor_trt::gated_delta_net
