@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -32,7 +33,7 @@ OPTIONS = Options("nvfp4", "fp8")
 
 _COPY_BYTES = 1 << 31
 _CHECKED_TOKENS = 70
-_CALLS_UNTIL_REPLAYED = 2
+_CALLS_UNTIL_REPLAYED, _ROUNDS = 2, 3
 _E2M1_RMS = 2.93  # Of all its codes.
 _E4M3_ONE = 0x38
 
@@ -86,7 +87,8 @@ def measure(
         peer, size = ("a token's bytes", cost.per_token(context))
         if count > 1:
             peer, size = "all weights", cost.stored
-        ms, error = time_ms(work), max(replay_error, checker.error)
+        ms = statistics.median(time_ms(work) for _ in range(_ROUNDS if count == 1 else 1))
+        error = max(replay_error, checker.error)
         result = Row(name, card, ms, f"{peer} at copy bandwidth", size / bytes_per_ms, error)
         result = result.with_details(tokens_per_second=1000 * count / ms)
         return with_floor(result, meter.demand) if backend == "cuda" else result

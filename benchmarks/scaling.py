@@ -49,7 +49,7 @@ MODES: dict[str, tuple[Attention, float]] = {
     "mxfp8": ("mxfp8", 0),
     "vsa": ("vsa", SPARSITY),
 }
-ROWS = (1, 2, *(n + more for n in (8, 16, 64, 128, 256, 512, 1024, 2048) for more in (0, 1)))
+ROWS = (1, 2, *(n + more for n in (8, 16, 38, 64, 128, 256, 512, 1024, 2048) for more in (0, 1)))
 CONTEXTS = (1024, 1025, 10240, 32768, 32769, 262144, 327680)
 
 _ROUND_MS = 25
@@ -120,6 +120,8 @@ def _qwen_sweeps(plan: Plan) -> Iterator[Row]:
     for series, layer in ("qwen_deltanet", _DELTA_LAYER), ("qwen_attention", _ATTENTION_LAYER):
         yield from _sweep(series, (measure(layer, rows, CONTEXTS[0], rows) for rows in ROWS))
     yield from _sweep("qwen_context", (measure(_ATTENTION_LAYER, 1, n - 1, n) for n in CONTEXTS))
+    turns = (measure(_ATTENTION_LAYER, n, DEFAULT_CONTEXT - n, n) for n in ROWS)
+    yield from _sweep("qwen_long_chat", turns)
 
 
 def _qwen_layer(

@@ -36,6 +36,31 @@ class StagedRows {
     copy(source, threadIdx.x / kWarp, blockDim.x / kWarp, threadIdx.x % kWarp, kWarp);
   }
 
+  // In place of a copy, for rows in E4M3.
+  __device__ void widen(const uint8_t* source) const {
+#pragma unroll 1
+    for (int column = threadIdx.x * kChunkValues; 2 * column < pitch_ - kChunkBytes;
+         column += blockDim.x * kChunkValues) {
+      Words<2> codes[kGemvRows] = {};
+#pragma unroll
+      for (int i = 0; i < kGemvRows; ++i) {
+        if (i < rows_ && column < columns_)
+          codes[i] = load<Words<2>>(source + i * columns_ + column);
+      }
+#pragma unroll
+      for (int i = 0; i < kGemvRows && i < rows_; ++i) {
+        Words<4> pairs;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {  // Through FP16, which keeps a NaN.
+          const float2 pair =
+              __half22float2(bit_cast<__half2>(e4m3_pair_to_half(codes[i][j / 2] >> j % 2 * 16)));
+          pairs[j] = pack_bf16(pair.x, pair.y);
+        }
+        store(row(i) + 2 * column, pairs);
+      }
+    }
+  }
+
   // Waits for all copies, and applies the norm.
   __device__ void finish() {
     wait_for_copies<0>();

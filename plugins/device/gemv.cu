@@ -1,4 +1,4 @@
-// out = epilogue(rms_norm(x) @ weight.T) for up to eight rows, in one launch.
+// out = epilogue(rms_norm(x) @ weight.T) in one launch for each eight rows.
 //
 // Persistent blocks each normalise x for themselves, then take strips of 16 weight rows, whose
 // depth their warps split. A block starts while the previous kernel ends, and its loads run on from
@@ -23,7 +23,7 @@ __device__ void write(const Gemv& args, int64_t index, float y) {
 }
 
 // With fewer registers it would spill, and a spill's reload waits behind the loads from memory.
-template <int kStrips>
+template <int kStrips, bool kQuantised = false>
 __global__ __launch_bounds__(kMostGemvWarps* kWarp,
                              1) void gemv_kernel(const __grid_constant__ Gemv args, int first_token,
                                                  int tokens) {
@@ -47,7 +47,11 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
   };
 
   wait_for_previous_kernel();
-  x.start_copy(args.x.data + first_token * 2 * weight.columns);
+  if constexpr (kQuantised) {
+    x.widen(args.x.data + first_token * weight.columns);
+  } else {
+    x.start_copy(args.x.data + first_token * 2 * weight.columns);
+  }
   reader.open(aim_at(blockIdx.x));
   x.finish();
 #pragma unroll 1
@@ -65,6 +69,7 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
     if (writes) {
       scales[0] = RowScale(args.projection, column);
       if constexpr (kStrips == 2) scales[1] = RowScale(args.multiplier, column);
+      if constexpr (kQuantised) scales[0].unit *= args.factor * args.row_scales[token];
       if (args.residual) residual = load<uint16_t>(args.residual + 2 * index);
     }
 
@@ -92,15 +97,16 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
 void gemv(const Gemv& args, const Gpu& gpu, Stream stream) {
   const Matrix& weight = args.projection.weight;
   const bool gated = args.multiplier.weight.rows > 0;
-  const auto kernel = gated ? gemv_kernel<2> : gemv_kernel<1>;
+  const auto kernel = gated                            ? gemv_kernel<2>
+                      : args.x.format == Format::kE4m3 ? gemv_kernel<1, true>
+                                                       : gemv_kernel<1>;
   const int batches = ceil_div(weight.row_bytes(),
                                gated ? StripReader<2>::kBatchBytes : StripReader<1>::kBatchBytes);
   // A warp's instructions set a strip's time. Two blocks on an SM hide each other's barriers.
   const bool spare = strip_count(weight.rows) <= gpu.multiprocessors;
   const int threads = std::clamp(batches, kFewestWarps, kMostGemvWarps / (spare ? 1 : 2)) * kWarp;
   const int rows = args.x.rows, pitch = StagedRows::pitch(weight.columns);
-  // Only the widest rows take more than one pass.
-  const int per_pass = std::min(rows, shared_memory_left(kernel) / pitch);
+  const int per_pass = std::min({rows, kGemvRows, shared_memory_left(kernel) / pitch});
   const int blocks =
       std::min(strip_count(weight.rows), resident_blocks(kernel, threads, per_pass * pitch, gpu));
   for (int first = 0; first < rows; first += per_pass) {

@@ -1,4 +1,4 @@
-// out = epilogue(rms_norm(x) @ weight.T) for a few rows, which stay in BF16 in every weight format.
+// out = epilogue(rms_norm(x) @ weight.T) for a few rows, which meet every weight format as BF16.
 #pragma once
 
 #include "core/gpu.h"
@@ -30,7 +30,10 @@ enum class Activation { kNone, kSilu, kGelu };
 
 // Applied in this order.
 struct Gemv {
-  Matrix x;
+  Matrix
+      x;  // BF16, or E4M3 with no norm and no multiplier. Each eight rows read the weights again.
+  const float* row_scales = nullptr;  // For E4M3. They multiply the sums, as `factor` does.
+  float factor = 1;
   RmsNorm norm;
   uint8_t* normalised = nullptr;  // If given, it gets norm(x) in BF16.
   Projection projection;

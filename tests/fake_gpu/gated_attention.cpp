@@ -13,7 +13,16 @@ int64_t cache_bytes(const Layer& layer) {
 }
 
 int64_t partial_bytes(const Layer& layer, const Splits& splits) {
-  return int64_t{sizeof(Partial)} * layer.batch * layer.heads * splits.count;
+  return int64_t{sizeof(Partial)} * layer.batch * layer.tokens * layer.heads * splits.count;
+}
+
+void read_caches(const Layer& layer) {
+  read(layer.query_gain, 4 * kWidth);
+  for (const uint16_t* cache : {layer.keys, layer.values}) read(cache, cache_bytes(layer));
+}
+
+void write_output(const Layer& layer) {
+  write(layer.y, int64_t{2} * layer.batch * layer.tokens * layer.heads * kWidth);
 }
 
 }  // namespace
@@ -34,21 +43,26 @@ void append_to_caches(const Layer& layer, Stream) {
     write(cache, cache_bytes(layer), cache_bytes(layer) / layer.capacity * layer.tokens);
 }
 
-void attend_in_rows(const Layer& layer, Stream) {
+void attend_in_rows(const Layer& layer, const Splits& splits, Stream) {
   count_launch();
-  read(layer.query_gain, 4 * kWidth);
-  for (const uint16_t* cache : {layer.keys, layer.values}) read(cache, cache_bytes(layer));
-  write(layer.y, int64_t{2} * layer.batch * layer.tokens * layer.heads * kWidth);
+  read_caches(layer);
+  splits.count > 1 ? write(splits.partials, partial_bytes(layer, splits)) : write_output(layer);
+}
+
+void merge_rows(const Layer& layer, const Splits& splits, Stream) {
+  count_launch();
+  read(splits.partials, partial_bytes(layer, splits));
+  write_output(layer);
 }
 
 void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   append_to_caches(layer, stream);
+  read_caches(layer);
   write(splits.partials, partial_bytes(layer, splits));
 }
 
 void merge_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
-  read(splits.partials, partial_bytes(layer, splits));
-  attend_in_rows(layer, stream);
+  merge_rows(layer, splits, stream);
 }
 
 }  // namespace thor_trt::gated_attention

@@ -28,7 +28,7 @@ def _linear():
             yield f"{path}-{weight_format}-gated", partial(linear, shape, outputs=192, **gated)
         yield f"gemv-{weight_format}-rms", partial(linear, (1, 1), norm="rms", epilogue="residual")
     # More steps of depth than a pipeline has stages.
-    yield "gemm-deep", partial(cases.linear_case, (1, 9), 1088, 264, weight_format="fp8", shards=2)
+    yield "gemm-deep", partial(cases.linear_case, (1, 17), 1088, 264, weight_format="fp8", shards=2)
     yield "gemv-deep", partial(cases.linear_case, (1, 8), 4160, 24, weight_format="nvfp4")
     yield "gemm-rms", partial(cases.linear_case, (1, 9), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
@@ -59,9 +59,11 @@ def _qwen():
         moe = partial(moe_case, width=192, hidden=64, experts=5, top_k=2)
         for path, shape in (("decode", (1, 1)), ("prefill", (1, 67))):
             yield f"moe-{path}-{weight_format}", partial(moe, shape, expert_format=weight_format)
+    yield "moe-passes", partial(moe_case, (1, 9), width=64, hidden=64, experts=24, top_k=2)
     full = partial(gated_attention_case, capacity=67, heads=(2, 1))
     yield "gated-attention-decode-fills-cache", partial(full, (1, 1), (66, 31))
     yield "gated-attention-prefill-fills-cache", partial(full, (5, 0), (62, 3))
+    yield "gated-attention-prefill-split", partial(full, (5, 3), (258, 3), capacity=263)
     yield "gated-attention-past-the-end", partial(full, (9, -1), (64, 1 << 30), tokens=5)
     # The scan takes wider blocks as the sequences' heads outnumber the multiprocessors.
     for batch in (9, 17):

@@ -29,7 +29,7 @@ ATTENTION_TACTICS = (*TACTICS, "sm110")
 THOR_GEMM_TACTICS = ("sm110", "sm110_256x128", "sm110_128x128")
 GEMM_TACTICS = (*TACTICS, *THOR_GEMM_TACTICS)
 MOST_EMULATED_BYTES = 1 << 27  # Of a case's inputs.
-TOKEN_COUNTS = (1, 9, 63, 65, 129, 14040)
+TOKEN_COUNTS = (1, 9, 17, 63, 65, 129, 14040)
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in FP32, BF16 and E4M3; -1 in INT32.
 # Of an op that chooses blocks: its scores, and its definition with the choice given.

@@ -46,7 +46,7 @@ def test_token_counts(tactic, weight_format, tokens):
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 8, 600])
+@pytest.mark.parametrize("tokens", [1, 8, 21, 600])
 def test_the_80b_shape(tactic, tokens):
     check(tactic, *case(tokens, "nvfp4", 2048, 512, 512, top_k=10, shared_format="fp8"))
 

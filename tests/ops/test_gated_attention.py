@@ -69,6 +69,14 @@ def test_decode_over_any_context(position):
 
 
 @needs_gpu
+@pytest.mark.parametrize("position", [0, 127, 128, 129, 255, 8191, 32700])
+@pytest.mark.parametrize(("tokens", "heads"), [(2, (8, 1)), (41, (16, 2)), (150, (1, 1))], ids=str)
+def test_a_few_tokens_after_any_context(position, tokens, heads):
+    lengths, positions = (tokens, tokens - 1), (position, position // 3)
+    check(poisoned(lengths, positions, capacity=33000, heads=heads, device="cuda"))
+
+
+@needs_gpu
 def test_decode_with_more_sequences_than_blocks():
     check(poisoned([1] * 200, range(200), capacity=200, device="cuda"))
 

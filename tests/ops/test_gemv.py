@@ -80,7 +80,7 @@ def test_awkward_rows(weight_format):
 
 @needs_gpu
 @pytest.mark.parametrize("tactic", harness.TACTICS)
-@pytest.mark.parametrize("rows", [GEMV_ROWS + 1, 300])
+@pytest.mark.parametrize("rows", [GEMV_ROWS + 1, 2 * GEMV_ROWS, 300])
 def test_the_rms_norm_before_a_gemm(weight_format, tactic, rows):
     op, inputs = case((1, rows), 1088, weight_format=weight_format, norm="rms")
     inputs[0][0, :3] += 60

@@ -80,20 +80,41 @@ void run_routed_sm110(const Moe& moe, const Sorted& sorted, QuantisedRows inputs
   down_sm110(moe, sorted, hidden, gpu, stream);
 }
 
-template <bool kThor>
-void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  auto [moe, routing, sorted, inputs, hidden] = Steps(kThor, call, workspace);
-  moe.y = call.data<uint8_t>("y");
-  if (suits_decode(moe)) {
+// While tokens seldom share an expert, grouping them saves too little to pay for its launches.
+bool suits_decode_in_passes(Moe moe) {
+  const int64_t tokens = moe.x.rows;
+  moe.x.rows = std::min<int64_t>(tokens, kGemvRows);
+  return 4 * tokens * moe.top_k <= 3 * moe.router.rows && suits_decode(moe);
+}
+
+void skip_tokens(Moe& moe) {
+  moe.x.data += moe.x.rows * moe.x.row_bytes();
+  moe.y += moe.x.rows * moe.x.row_bytes();
+}
+
+void decode_in_passes(Moe moe, uint8_t* normalised, Routing* routing, const Gpu& gpu,
+                      Stream stream) {
+  for (int64_t left = moe.x.rows; left > 0; left -= moe.x.rows) {
+    moe.x.rows = std::min<int64_t>(left, kGemvRows);
     Gemv scores;
     scores.x = moe.x;
     scores.norm = moe.norm;
-    scores.normalised = sorted.normalised.data;
+    scores.normalised = normalised;
     scores.projection.weight = moe.router;
     scores.out_is_float = true;
     scores.out = moe.logits;
     gemv(scores, gpu, stream);
-    return decode(moe, scores.normalised, routing, gpu, stream);
+    decode(moe, normalised, routing, gpu, stream);
+    skip_tokens(moe);
+  }
+}
+
+template <bool kThor>
+void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
+  auto [moe, routing, sorted, inputs, hidden] = Steps(kThor, call, workspace);
+  moe.y = call.data<uint8_t>("y");
+  if (suits_decode(moe) || (!kThor && suits_decode_in_passes(moe))) {
+    return decode_in_passes(moe, sorted.normalised.data, routing, gpu, stream);
   }
 
   for (int64_t left = moe.x.rows; left > 0; left -= moe.x.rows) {
@@ -108,8 +129,7 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     run_experts(moe, sorted, stream);
     if (sorted.routed_tiles) run_routed_sm110(moe, sorted, inputs, hidden, gpu, stream);
     combine_experts(moe, sorted, stream);
-    moe.x.data += moe.x.rows * moe.x.row_bytes();
-    moe.y += moe.x.rows * moe.x.row_bytes();
+    skip_tokens(moe);
   }
 }
 

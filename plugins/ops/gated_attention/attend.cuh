@@ -16,6 +16,16 @@ struct alignas(kChunkBytes) Stage {
 };
 constexpr int kSharedBytes = 2 * sizeof(Stage);
 
+// How the steps that every new token sees are shared out. Splits from `used` on have nothing to do.
+struct Shares {
+  int steps, steps_each, used;
+
+  __device__ Shares(const Span& span, const Splits& splits, int fewest_steps = 1)
+      : steps(span.start / kStepKeys + 1),
+        steps_each(max((steps + splits.count - 1) / splits.count, fewest_steps)),
+        used(span.length ? (steps + steps_each - 1) / steps_each : 0) {}
+};
+
 // Keys from `end` on become zeros, since a cache may hold anything there. `skipped` is left alone.
 __device__ inline void fetch_step(Stage& stage, const Layer& layer, int64_t cache, int step,
                                   int end, int skipped = -1) {
@@ -47,6 +57,20 @@ struct Attender {
   }
 
   __device__ float total(int half) const { return sum_over_lanes<4>(lane_total[half]); }
+
+  // One of the lane's rows, whose columns start at `first_tile`. `total` is that row's.
+  __device__ void store_partial(Partial& partial, int half, int first_tile, float total) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const float* pair = &sums[i / 2][i % 2 * 4 + 2 * half];
+      store(&partial.sums[first_tile * kTileEdge + 8 * i + sum_column(0)],
+            Floats<2>{pair[0], pair[1]});
+    }
+    if (first_tile == 0 && sum_column(0) == 0) {
+      partial.peak = peak[half];
+      partial.total = total;
+    }
+  }
 
   // Each row sees the step's keys up to its `last_key`, and must see one in its first step.
   __device__ void step(const Stage& stage, int first_tile, const int (&last_key)[2]) {

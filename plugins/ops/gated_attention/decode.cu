@@ -14,16 +14,6 @@ namespace {
 
 constexpr int kWarpTiles = kWidthTiles / kWarps, kWarpRows = kMaxDecodeGroup / kWarps;
 
-// How the true length is shared out. Splits from `used` on have nothing to do.
-struct Shares {
-  int steps, steps_each, used;
-
-  __device__ Shares(const Span& span, int splits)
-      : steps(span.start / kStepKeys + 1),
-        steps_each((steps + splits - 1) / splits),
-        used(span.length ? (steps + steps_each - 1) / steps_each : 0) {}
-};
-
 __global__ void __launch_bounds__(kThreads)
     attend_in_splits_kernel(const __grid_constant__ Layer layer, const Splits splits) {
   Stage* const stages = dynamic_shared<Stage>();
@@ -43,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
   HeadRow newest(x_head(layer, sequence, 0, 2 * layer.heads + side * layer.key_heads + key_head));
   const Rotation query_rotation(layer, layer.query_gain), key_rotation(layer, layer.key_gain);
 
-  const Shares shares(span, splits.count);
+  const Shares shares(span, splits);
   if (split >= shares.used) return;
   const int first_step = split * shares.steps_each;
   const int steps = min(shares.steps_each, shares.steps - first_step);
@@ -79,17 +69,8 @@ __global__ void __launch_bounds__(kThreads)
     const float total = attender.total(half);
     if (row >= group) continue;
     const int64_t head = int64_t{sequence} * layer.heads + key_head * group + row;
-    Partial& partial = splits.partials[head * splits.count + split];
-#pragma unroll
-    for (int i = 0; i < 2 * kWarpTiles; ++i) {
-      const float* sums = &attender.sums[i / 2][i % 2 * 4 + 2 * half];
-      store(&partial.sums[warp * kWarpTiles * kTileEdge + 8 * i + sum_column(0)],
-            Floats<2>{sums[0], sums[1]});
-    }
-    if (warp == 0 && sum_column(0) == 0) {
-      partial.peak = attender.peak[half];
-      partial.total = total;
-    }
+    attender.store_partial(splits.partials[head * splits.count + split], half, warp * kWarpTiles,
+                           total);
   }
 }
 
@@ -105,7 +86,7 @@ __global__ void __launch_bounds__(kThreads)
   const Partial* partials = splits.partials + head_row * splits.count;
   wait_for_previous_kernel();
   const auto gate = load<Words<4>>(x_head(layer, sequence, 0, layer.heads + head) + column);
-  const int used = Shares(Span(layer, sequence), splits.count).used;
+  const int used = Shares(Span(layer, sequence), splits).used;
 
   Floats<kMergeColumns> sums{};
   float peak = -FLT_MAX, total = 0;

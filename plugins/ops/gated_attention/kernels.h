@@ -9,7 +9,9 @@ namespace thor_trt::gated_attention {
 constexpr int kWidth = 256;  // Of a head.
 constexpr int kRotaryPairs = 32;
 constexpr int kStepKeys = 32;
-constexpr int kMaxDecodeGroup = 16;  // The rows of one tile.
+constexpr int kMaxDecodeGroup = 16;   // The rows of one tile.
+constexpr int kBlockRows = 64;        // In prefill, each a head of a token.
+constexpr int kFewestSplitSteps = 4;  // In prefill, where a split's results are 64 rows.
 
 // The contract's tensors; uint16_t is BF16. The caches are the outputs.
 struct Layer {
@@ -24,6 +26,9 @@ struct Layer {
 
   constexpr int32_t group() const { return heads / key_heads; }
   constexpr int32_t x_columns() const { return 2 * (heads + key_heads) * kWidth; }
+  constexpr int32_t row_blocks() const {
+    return ceil_div(tokens * group(), kBlockRows) * key_heads;
+  }
 };
 
 // One head's attention over a part of the context, before it is divided by `total`.
@@ -34,16 +39,17 @@ struct alignas(16) Partial {
 
 struct Splits {
   int32_t count;
-  Partial* partials;  // [batch, heads, count]
+  Partial* partials;  // [batch, tokens, heads, count]
 };
 
 // Copies the tokens that `from` already holds.
 void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gpu& gpu,
                 Stream stream);
 
-// Prefill is these two in turn.
+// Prefill is these in turn. With one split there are no partials, and nothing to merge.
 void append_to_caches(const Layer& layer, Stream stream);
-void attend_in_rows(const Layer& layer, Stream stream);
+void attend_in_rows(const Layer& layer, const Splits& splits, Stream stream);
+void merge_rows(const Layer& layer, const Splits& splits, Stream stream);
 
 // Decode is these two, for one token of each sequence. The first also appends it.
 void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);

@@ -2,17 +2,19 @@
 //
 // A key head's rows are its group's heads of the first token, then of the second, and so on. A
 // block takes 64 of them, 16 a warp. It is fast because the group shares every key that is fetched,
-// and so few tokens to a block leave little under the causal mask.
+// and so few tokens to a block leave little under the causal mask. If that makes too few blocks,
+// the context is split among more, as in decode.
 #include "ops/gated_attention/attend.cuh"
 
 namespace thor_trt::gated_attention {
 namespace {
 
-constexpr int kBlockRows = kWarps * kTileEdge;
+static_assert(kBlockRows == kWarps * kTileEdge);
 static_assert(kBlockRows * kRowBytes <= sizeof(Stage));
 
+template <bool kSplit>
 __global__ void __launch_bounds__(kThreads, 2)
-    attend_in_rows_kernel(const __grid_constant__ Layer layer) {
+    attend_in_rows_kernel(const __grid_constant__ Layer layer, const Splits splits) {
   Stage* const stages = dynamic_shared<Stage>();
   const int key_head = blockIdx.x % layer.key_heads, sequence = blockIdx.y, group = layer.group();
   // The last rows see the most keys, so they go first.
@@ -20,9 +22,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int warp_row = threadIdx.x / kWarp * kTileEdge, first_row = block_row + warp_row;
   const Span span(layer, sequence);
   const int end = span.start + min(span.length, (block_row + kBlockRows - 1) / group + 1);
-  const int steps = block_row / group < span.length ? ceil_div(end, kStepKeys) : 0;
+  int first_step = 0, steps = block_row / group < span.length ? ceil_div(end, kStepKeys) : 0;
+  if constexpr (kSplit) {
+    const Shares shares(span, splits, kFewestSplitSteps);
+    if (blockIdx.z >= shares.used || !steps) return;
+    first_step = blockIdx.z * shares.steps_each;
+    // The last split also takes the new tokens.
+    steps = blockIdx.z + 1 < shares.used ? shares.steps_each : steps - first_step;
+  }
   const int64_t cache = cache_offset(layer, sequence, key_head);
-  if (steps) fetch_step(stages[0], layer, cache, 0, end);
+  if (steps) fetch_step(stages[0], layer, cache, first_step, end);
 
   {
     const Rotation rotation(layer, layer.query_gain);
@@ -44,12 +53,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   int last_key[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    last_key[half] = span.start + (first_row + sum_row(2 * half)) / group;
+    last_key[half] = span.start - first_step * kStepKeys + (first_row + sum_row(2 * half)) / group;
   }
   for (int step = 0; step < steps; ++step) {
     wait_for_copies<0>();
     __syncthreads();
-    if (step + 1 < steps) fetch_step(stages[(step + 1) % 2], layer, cache, step + 1, end);
+    if (step + 1 < steps)
+      fetch_step(stages[(step + 1) % 2], layer, cache, first_step + step + 1, end);
     attender.step(stages[step % 2], 0, last_key);
     last_key[0] -= kStepKeys;
     last_key[1] -= kStepKeys;
@@ -59,11 +69,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + sum_row(2 * half);
     const int token = row / group, head = key_head * group + row % group;
-    const float factor = 1 / attender.total(half);
+    const float total = attender.total(half), factor = 1 / total;
     if (token >= layer.tokens) continue;
+    const int64_t head_row = (int64_t{sequence} * layer.tokens + token) * layer.heads + head;
+    if (kSplit) {
+      attender.store_partial(splits.partials[head_row * splits.count + blockIdx.z], half, 0, total);
+      continue;
+    }
     const uint16_t* gate = x_head(layer, sequence, token, layer.heads + head) + sum_column(0);
-    uint16_t* y = layer.y + sum_column(0) +
-                  ((int64_t{sequence} * layer.tokens + token) * layer.heads + head) * kWidth;
+    uint16_t* y = layer.y + sum_column(0) + head_row * kWidth;
     Words<1> gates[2 * kWidthTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kWidthTiles; ++i) gates[i] = load<Words<1>>(gate + 8 * i);
@@ -78,12 +92,52 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+// A warp merges one head of one token, eight columns a lane.
+__global__ void __launch_bounds__(kThreads)
+    merge_rows_kernel(const Layer layer, const Splits splits) {
+  constexpr int kColumns = kWidth / kWarp;
+  const int row = blockIdx.x * kWarps + threadIdx.x / kWarp, sequence = blockIdx.y;
+  const int token = row / layer.heads, column = lane_index() * kColumns;
+  if (token >= layer.tokens) return;
+  const int64_t head_row = int64_t{sequence} * layer.tokens * layer.heads + row;
+  const Partial* partials = splits.partials + head_row * splits.count;
+  const Span span(layer, sequence);
+  const int used = token < span.length ? Shares(span, splits, kFewestSplitSteps).used : 0;
+
+  float peak = -INFINITY, total = 0;
+  for (int i = lane_index(); i < used; i += kWarp) peak = fmaxf(peak, partials[i].peak);
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2)
+    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
+  Floats<kColumns> sums{};
+#pragma unroll 8
+  for (int i = 0; i < used; ++i) {
+    const auto part = load<Floats<kColumns>>(partials[i].sums + column);
+    const float weight = fast_exp2(partials[i].peak - peak);
+    total += weight * partials[i].total;
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) sums[c] += weight * part[c];
+  }
+
+  const float factor = 1 / total;
+  const auto gates = unpack_bf16(
+      load<Words<4>>(x_head(layer, sequence, token, layer.heads + row % layer.heads) + column));
+#pragma unroll
+  for (int c = 0; c < kColumns; ++c) sums[c] = used ? sums[c] * factor * logistic(gates[c]) : 0;
+  store(layer.y + head_row * kWidth + column, pack_bf16<kColumns>(&sums[0]));
+}
+
 }  // namespace
 
-void attend_in_rows(const Layer& layer, Stream stream) {
-  const int blocks = ceil_div(layer.tokens * layer.group(), kBlockRows) * layer.key_heads;
-  launch_kernel(attend_in_rows_kernel, dim3(blocks, layer.batch), kThreads, kSharedBytes, stream,
-                layer);
+void attend_in_rows(const Layer& layer, const Splits& splits, Stream stream) {
+  launch_kernel(splits.count > 1 ? attend_in_rows_kernel<true> : attend_in_rows_kernel<false>,
+                dim3(layer.row_blocks(), layer.batch, splits.count), kThreads, kSharedBytes, stream,
+                layer, splits);
+}
+
+void merge_rows(const Layer& layer, const Splits& splits, Stream stream) {
+  const dim3 grid(ceil_div(layer.tokens * layer.heads, kWarps), layer.batch);
+  launch_kernel(merge_rows_kernel, grid, kThreads, 0, stream, layer, splits);
 }
 
 }  // namespace thor_trt::gated_attention

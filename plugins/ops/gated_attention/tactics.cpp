@@ -1,4 +1,4 @@
-// One tactic, which spreads a single token's context over the SMs, and more tokens' rows.
+// One tactic, which spreads tokens' rows over the SMs, and their context too if they are few.
 #include <algorithm>
 #include <cmath>
 
@@ -10,23 +10,28 @@ namespace thor_trt::gated_attention {
 namespace {
 
 constexpr int kBlocksPerMultiprocessor = 2;
-constexpr int kMostBlocks = 384;  // Bounds the workspace, which is sized without a GPU.
+constexpr int kMostBlocks = 384;        // Bounds the workspace, which is sized without a GPU.
+constexpr int kMostPrefillSplits = 64;  // One warp merges them in turn.
 
 const char* arithmetic(const Attributes&) { return "bf16"; }
 
 Partial* take_partials(const Call& call, Workspace& workspace) {
   const int64_t key_heads = call.attributes.integer("key_heads");
-  const int64_t blocks = std::max<int64_t>(kMostBlocks, call["x"].shape[0] * key_heads);
-  return workspace.take<Partial>(blocks * call.attributes.integer("heads") / key_heads);
+  const int64_t heads = call.attributes.integer("heads");
+  const Shape& x = call["x"].shape;
+  const int64_t decode = std::max<int64_t>(kMostBlocks, x[0] * key_heads) * heads / key_heads;
+  const int64_t prefill =
+      std::min<int64_t>(kMostBlocks * kBlockRows, x.rows() * heads * kMostPrefillSplits);
+  return workspace.take<Partial>(std::max(decode, prefill));
 }
 
 void reserve(const Call& call, Workspace& workspace) { take_partials(call, workspace); }
 
 // From the capacity, not the length, so that one captured graph serves every position.
-int32_t count_splits(const Layer& layer, const Gpu& gpu) {
+Splits take_splits(const Call& call, int64_t unsplit_blocks, int32_t most, const Gpu& gpu,
+                   Workspace& workspace) {
   const int blocks = std::min(kBlocksPerMultiprocessor * gpu.multiprocessors, kMostBlocks);
-  return std::clamp(blocks / (layer.batch * layer.key_heads), 1,
-                    ceil_div(layer.capacity, kStepKeys));
+  return {std::clamp<int32_t>(blocks / unsplit_blocks, 1, most), take_partials(call, workspace)};
 }
 
 Layer describe(const Call& call) {
@@ -58,13 +63,18 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
   const auto *keys = call.data<uint16_t>("key_cache"), *values = call.data<uint16_t>("value_cache");
   if (keys != layer.keys) copy_cache(layer, keys, layer.keys, gpu, stream);
   if (values != layer.values) copy_cache(layer, values, layer.values, gpu, stream);
+  const int32_t steps = ceil_div(layer.capacity, kStepKeys);
   if (layer.tokens == 1 && layer.group() <= kMaxDecodeGroup) {
-    const Splits splits{count_splits(layer, gpu), take_partials(call, workspace)};
+    const Splits splits = take_splits(call, layer.batch * layer.key_heads, steps, gpu, workspace);
     attend_in_splits(layer, splits, gpu, stream);
     merge_splits(layer, splits, gpu, stream);
   } else {
     append_to_caches(layer, stream);
-    attend_in_rows(layer, stream);
+    const int32_t most = std::min(kMostPrefillSplits, ceil_div(steps, kFewestSplitSteps));
+    const Splits splits =
+        take_splits(call, int64_t{layer.batch} * layer.row_blocks(), most, gpu, workspace);
+    attend_in_rows(layer, splits, stream);
+    if (splits.count > 1) merge_rows(layer, splits, stream);
   }
 }
 

@@ -11,6 +11,7 @@ from thor_trt.costs.counting import BF16, FP32, Call, Cost, ceil_div
 _CHUNK_TOKENS, _KEY_CHUNK_BYTES, _MIXING_BYTES = 64, 32768, 10752
 _STEP_KEYS, _MOST_DECODE_GROUP, _PARTIAL_BYTES = 32, 16, FP32 * GATED_HEAD_WIDTH + 16
 _BLOCKS_PER_MULTIPROCESSOR, _MOST_BLOCKS = 2, 384
+_BLOCK_ROWS, _FEWEST_SPLIT_STEPS, _MOST_PREFILL_SPLITS = 64, 4, 64
 
 
 def gated_delta_net(op: GatedDeltaNet, call: Call) -> Cost:
@@ -27,11 +28,15 @@ def gated_delta_net(op: GatedDeltaNet, call: Call) -> Cost:
 
 def gated_attention(op: GatedAttention, call: Call) -> Cost:
     (batch, tokens, _), context = call.shapes["x"], call.shapes["key_cache"][2]
+    group, steps = op.heads // op.key_heads, ceil_div(context, _STEP_KEYS)
+    decodes = tokens == 1 and group <= _MOST_DECODE_GROUP
+    blocks = min(_BLOCKS_PER_MULTIPROCESSOR * call.gpu.multiprocessors, _MOST_BLOCKS)
+    unsplit = batch * op.key_heads * ceil_div(tokens * group, _BLOCK_ROWS)
+    most = steps if decodes else min(_MOST_PREFILL_SPLITS, ceil_div(steps, _FEWEST_SPLIT_STEPS))
+    splits = max(1, min(blocks // unsplit, most))
     moved = call.bytes("x", "y")
-    if tokens == 1 and op.heads // op.key_heads <= _MOST_DECODE_GROUP:
-        blocks = min(_BLOCKS_PER_MULTIPROCESSOR * call.gpu.multiprocessors, _MOST_BLOCKS)
-        splits = max(1, min(blocks // (batch * op.key_heads), ceil_div(context, _STEP_KEYS)))
-        moved += 2 * batch * op.heads * splits * _PARTIAL_BYTES
+    if decodes or splits > 1:
+        moved += 2 * batch * tokens * op.heads * splits * _PARTIAL_BYTES
     scores = tokens * context - tokens * (tokens - 1) // 2
     caches = call.bytes("key_cache", "value_cache")
     return Cost(
