@@ -1,6 +1,7 @@
 """A later turn feeds only what is new, and predicts what a fresh start would."""
 
 import shutil
+from functools import partial
 
 import pytest
 
@@ -32,10 +33,13 @@ class Watched:
             self.model._text = ChatText(template_folder)
         self.fed, self.interrupt_at = 0, None
         graph = self.model._decoder._graph
-        self._run, graph._run = graph._run, self._counted
+        prepare = graph._prepare
+        graph._prepare = lambda inputs, *rest: partial(
+            self._counted, prepare(inputs, *rest), inputs
+        )
 
-    def _counted(self, inputs, *arguments, **options):
-        self._outputs = self._run(inputs, *arguments, **options)
+    def _counted(self, run, inputs):
+        self._outputs = run()
         self.fed += inputs["input_ids"].shape[1]
         if self.fed == self.interrupt_at:
             raise KeyboardInterrupt

@@ -69,8 +69,8 @@ def test_intermediates_are_freed_after_their_last_use():
         return outputs
 
     GraphRunner(*opened(), watched)(inputs())
-    assert len(made) == 20
-    assert max(alive) == 4  # The stream, the text, and cross-attention's Q and KV.
+    assert len(made) == 14
+    assert max(alive) == 3  # The stream, the text, and one attention's input.
 
 
 class NoTransfers(TorchDispatchMode):

@@ -58,8 +58,9 @@ def fp8_dual_gemm(op: Fp8DualGemm, call: Call) -> Cost:
 
 
 def fused_moe(op: FusedMoe, call: Call) -> Cost:
-    starts = range(0, call.rows(), _MOE_TOKENS_PER_PASS)
-    passes = (min(_MOE_TOKENS_PER_PASS, call.rows() - start) for start in starts)
+    seldom_shared = 4 * call.rows() * op.top_k <= 3 * call.shapes["router"][0]
+    most = GEMV_ROWS if seldom_shared and not call.gpu.has_fp4 else _MOE_TOKENS_PER_PASS
+    passes = (min(most, call.rows() - start) for start in range(0, call.rows(), most))
     return sum((_moe_pass(op, call, tokens) for tokens in passes), Cost())
 
 
@@ -78,7 +79,7 @@ def _moe_pass(op: FusedMoe, call: Call, tokens: int) -> Cost:
 
     # The logits and all hidden rows are written and read. So is norm(x); x is read twice.
     moved = 2 * (FP32 * tokens * experts + BF16 * (pairs * hidden + tokens * shared)) + 5 * stream
-    if _takes_gemv(call):
+    if tokens <= GEMV_ROWS:
         return Cost(flops, moved, weights)
     # norm(x) is also read for the shared gate, the shared expert and each choice, and each
     # expert's output is written and read.

@@ -127,19 +127,23 @@ class Graph(ABC):
             self.check(shapes)
             self._checked_shapes = shapes
         updated = {next_state(name): name for name in in_place}
-        computed = [name for name in outputs if name not in updated]
+        run = self._prepare(arrays, [name for name in outputs if name not in updated], updated)
 
         def call() -> dict[str, DeviceArray]:
-            results = self._run(arrays, computed, updated)
+            results = run()
             return {x: arrays[updated[x]] if x in updated else results[x] for x in outputs}
 
         return call
 
     @abstractmethod
-    def _run(
+    def _prepare(
         self, inputs: Mapping[str, Any], outputs: Sequence[str], updated: Mapping[str, str]
-    ) -> Mapping[str, DeviceArray]:
-        """Checked DeviceArrays in, `outputs` out. `updated` maps other outputs to their inputs."""
+    ) -> Callable[[], Mapping[str, DeviceArray]]:
+        """A call on checked DeviceArrays. `updated` maps other outputs to their inputs.
+
+        The GPU idles while a decode step starts, so what can be done once is done here. The call
+        must not keep a closed part's weights alive.
+        """
 
     @staticmethod
     def _check_names(names: Collection[str], known: Collection[str], kind: str) -> None:

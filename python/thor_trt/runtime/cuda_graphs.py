@@ -38,6 +38,15 @@ def release_unused_memory() -> None:
         torch.cuda.empty_cache()
 
 
+def kind_of_call(runner: GraphRunner, inputs: Mapping[str, Tensor]) -> Hashable:
+    """Calls of one kind share a capture. Unlike a tuple, a frozenset is hashed only once."""
+    states = set(runner.states)
+    return frozenset(
+        (name, inputs[name].shape, name in states and inputs[name].data_ptr())
+        for name in runner.inputs
+    )
+
+
 @dataclass(frozen=True)
 class _Capture:
     graph: torch.cuda.CUDAGraph
@@ -57,9 +66,11 @@ class Replayer:
         self._calls: dict[tuple[GraphRunner, Hashable], _Capture | None] = {}  # Oldest first.
 
     @_take_turn()
-    def run(self, runner: GraphRunner, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        shapes = tuple(inputs[name].shape for name in runner.inputs)
-        key = (runner, (shapes, tuple(inputs[name].data_ptr() for name in runner.states)))
+    def run(
+        self, runner: GraphRunner, inputs: Mapping[str, Tensor], kind: Hashable = None
+    ) -> dict[str, Tensor]:
+        """A caller that repeats a call can keep its `kind`."""
+        key = (runner, kind or kind_of_call(runner, inputs))
         if key not in self._calls:
             outputs = runner(inputs)
             self._calls[key] = None
@@ -67,8 +78,8 @@ class Replayer:
                 del self._calls[next(iter(self._calls))]
             return outputs
         capture = self._calls[key] = self._calls.pop(key) or self._capture(runner, inputs)
-        for name, buffer in capture.inputs.items():
-            buffer.copy_(inputs[name])
+        if capture.inputs:  # One launch for all.
+            torch._foreach_copy_(list(capture.inputs.values()), [inputs[x] for x in capture.inputs])
         capture.graph.replay()
         return {name: buffer.clone() for name, buffer in capture.outputs.items()}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ class TorchArray(DeviceArray):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.shape = tuple(tensor.shape)
-        self.dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        self.dtype = _numpy_type(tensor.dtype)
 
     def numpy(self) -> np.ndarray:
         return _to_numpy(self.tensor.to("cpu", copy=True))
@@ -30,6 +31,11 @@ class TorchArray(DeviceArray):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.tensor.__dlpack_device__()
+
+
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype:
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def torch_type(dtype: np.dtype) -> torch.dtype:

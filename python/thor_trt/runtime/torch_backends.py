@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from thor_trt import contracts, definitions, native
 from thor_trt.errors import Error, OutOfMemory
 from thor_trt.runtime import gpu_driver, host_memory
 from thor_trt.runtime.backend import Backend, Graph
-from thor_trt.runtime.cuda_graphs import Replayer, release_unused_memory
+from thor_trt.runtime.cuda_graphs import Replayer, kind_of_call, release_unused_memory
 from thor_trt.runtime.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.initializers import read_external
 from thor_trt.runtime.onnx_files import (
@@ -31,6 +31,8 @@ from thor_trt.runtime.onnx_files import (
 from thor_trt.runtime.shapes import plugin_op
 from thor_trt.runtime.torch_arrays import TorchArray, to_tensor, torch_type
 from thor_trt.selftest import tactics
+
+_RunnerKey = tuple[frozenset[str], frozenset[str]]  # The outputs, and the updated states.
 
 
 class TorchBackend(Backend):
@@ -113,34 +115,44 @@ class _TorchGraph(Graph):
         self._model, self._run_plugin, self._device = model, run_plugin, backend.device
         self._weights: Mapping[str, Tensor] | None = weights
         self._replayer = replayer
-        self._runners: dict[tuple[frozenset[str], ...], GraphRunner] = {}
-        self._runner(list(self.outputs), {})  # Refuses what it cannot run before any work.
+        self._runners: dict[_RunnerKey, GraphRunner] = {}
+        self._add_runner(list(self.outputs), {})  # Refuses what it cannot run before any work.
 
     def release(self) -> None:
         if self._replayer:
             self._replayer.forget(self._runners.values())
         self._weights, self._runners = None, {}
 
-    def _run(
+    def _prepare(
         self, inputs: Mapping[str, TorchArray], outputs: Sequence[str], updated: Mapping[str, str]
-    ) -> dict[str, TorchArray]:
-        runner = self._runner(outputs, updated)
+    ) -> Callable[[], dict[str, TorchArray]]:
+        key = self._add_runner(outputs, updated)
         tensors = {name: array.tensor for name, array in inputs.items()}
-        with _memory_for("this part's activations"):
-            results = self._replayer.run(runner, tensors) if self._replayer else runner(tensors)
-            return {
-                name: TorchArray(x.to(self._device).contiguous()) for name, x in results.items()
-            }
+        kind = kind_of_call(self._runners[key], tensors)
 
-    def _runner(self, outputs: Sequence[str], updated: Mapping[str, str]) -> GraphRunner:
-        if self._weights is None:
-            raise Error("this part was closed. Open it again.")
-        key = (frozenset(outputs), frozenset(updated))
+        def call() -> dict[str, TorchArray]:
+            self._open_weights()
+            runner, replayer = self._runners[key], self._replayer
+            with _memory_for("this part's activations"):
+                results = replayer.run(runner, tensors, kind) if replayer else runner(tensors)
+                return {
+                    name: TorchArray(x.to(self._device).contiguous()) for name, x in results.items()
+                }
+
+        return call
+
+    def _add_runner(self, outputs: Sequence[str], updated: Mapping[str, str]) -> _RunnerKey:
+        weights, key = self._open_weights(), (frozenset(outputs), frozenset(updated))
         if key not in self._runners:
             self._runners[key] = GraphRunner(
-                self._model, self._weights, self._run_plugin, self._device, None, outputs, updated
+                self._model, weights, self._run_plugin, self._device, None, outputs, updated
             )
-        return self._runners[key]
+        return key
+
+    def _open_weights(self) -> Mapping[str, Tensor]:
+        if self._weights is None:
+            raise Error("this part was closed. Open it again.")
+        return self._weights
 
 
 def run_definition(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -162,13 +163,18 @@ class _EngineGraph(Graph):
         super().check(shapes)
         self.backend.check(self._part, shapes)
 
-    def _run(
+    def _prepare(
         self, inputs: Mapping[str, CudaArray], outputs: Sequence[str], updated: Mapping[str, str]
+    ) -> Callable[[], dict[str, CudaArray]]:
+        shapes = {name: array.shape for name, array in inputs.items()}
+        return functools.partial(self._run, inputs, shapes, updated)
+
+    def _run(
+        self, inputs: Mapping[str, CudaArray], shapes: Shapes, updated: Mapping[str, str]
     ) -> dict[str, CudaArray]:
         if self._loaded is None:
             raise Error("this part was closed. Open it again.")
         backend, executor = self.backend, self._loaded[0]
-        shapes = {name: array.shape for name, array in inputs.items()}
         if shapes != self._last_shapes:
             profile = backend._profile(self._part, shapes)
             self._output_shapes = executor.output_shapes(profile, shapes, list(self.outputs))
