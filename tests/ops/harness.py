@@ -107,7 +107,8 @@ def assert_matches(op, inputs, outputs, arithmetic):
 
 def assert_equals_separate_ops(op, tensors, y):
     """Each of them is held to its definition. In a chain, Hopper's short sums drift by 0.04."""
-    copies = GEMV_ROWS + 1 if y.shape[:-1].numel() <= GEMV_ROWS else 1  # The op has no GEMV.
+    # The op quantises even a few rows. FusedLinear takes the same kernels just past GEMV_ROWS.
+    copies = GEMV_ROWS // y.shape[:-1].numel() + 1
     batched = tensors.keys() & {"x", "residual", "context", "modulation"}
     tensors = tensors | {name: torch.cat([tensors[name]] * copies) for name in batched}
 

@@ -68,11 +68,12 @@ def test_a_scale_for_each_feature_and_a_calibrated_bound(tactic, weight_format):
 
 
 @needs_gpu
-def test_a_nan_shows_in_its_row_alone(tactic, weight_format):
-    op, inputs = case((1, 9), weight_format=weight_format)
+@pytest.mark.parametrize("rows", [9, 17])
+def test_a_nan_shows_in_its_row_alone(tactic, weight_format, rows):
+    op, inputs = case((1, rows), weight_format=weight_format)
     inputs[0][0, 4, 100] = torch.nan
     (y,) = harness.run_guarded(op, inputs, harness.find_tactic(op, tactic))
-    assert y[0].isnan().sum(1).tolist() == [0, 0, 0, 0, 512, 0, 0, 0, 0]
+    assert y[0].isnan().sum(1).tolist() == [512 * (row == 4) for row in range(rows)]
 
 
 @needs_gpu

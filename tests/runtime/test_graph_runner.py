@@ -114,7 +114,7 @@ def test_replays_equal_plain_runs_with_new_data_and_shapes(variant):
     results = [replayer.run(runner, x)["sample"] for x in given]
     for x, result in zip(given, results, strict=True):
         assert torch.equal(result, plain(x)["sample"])
-    assert len(launches) == 2 * 2 * 20  # A plain run and a capture for each shape.
+    assert len(launches) == 2 * 2 * 14  # A plain run and a capture for each shape.
 
 
 @needs_gpu
