@@ -29,6 +29,7 @@ void allow_all_shared_memory(Kernel kernel) {
              "could not raise a kernel's shared memory");
 }
 
+// For kernels with at most 16 KiB of static shared memory, which counts towards the default 48.
 template <class Kernel>
 void allow_shared_memory(Kernel kernel, int bytes) {
   constexpr int kAlwaysAllowed = 32 << 10;
@@ -38,10 +39,12 @@ void allow_shared_memory(Kernel kernel, int bytes) {
 // How many blocks of `kernel` the whole GPU runs at once.
 template <class Kernel>
 int resident_blocks(Kernel kernel, int threads, int shared_bytes, const Gpu& gpu) {
-  allow_shared_memory(kernel, shared_bytes);
+  allow_all_shared_memory(kernel);  // Past the limit, static memory included, the answer is 0.
   int blocks = 0;
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes),
              "could not size a kernel's grid");
+  require(blocks > 0, "a block with ", shared_bytes,
+          " bytes of shared memory does not fit the GPU");
   return blocks * gpu.multiprocessors;
 }
 

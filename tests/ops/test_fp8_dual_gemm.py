@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -83,3 +87,14 @@ def test_run_tunes_outside_a_capture_and_works_inside_one():
     graph.replay()
     for outputs in captured, native.run(op, inputs):
         harness.assert_matches(op, inputs, outputs, "w8a8")
+
+
+@needs_gpu
+def test_a_first_launch_whose_static_and_dynamic_shared_memory_pass_48_kib_only_together():
+    """In a process of its own, since any earlier launch of the kernel raises its limit."""
+    script = (
+        "from tests.ops.test_fp8_dual_gemm import GEMV_ROWS, case, harness;"
+        "harness.check(case(GEMV_ROWS), 'portable')"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
