@@ -62,7 +62,7 @@ def test_one_block_is_verified_before_any_part_is_built(board, tmp_path, capsys,
     assert main(["build", str(folder), *SMALL, *weights]) == 0
     out = capsys.readouterr().out
     assert out.count("verifying blocks.0 of transformer") == 1
-    assert out.index("Its 8 plugin layers match") < out.index(".engine for")
+    assert out.index("Its 5 plugin layers match") < out.index(".engine for")
 
 
 @pytest.mark.parametrize(
