@@ -38,7 +38,10 @@ def write_plot(path: Path, region: str, entries: Sequence[Entry]) -> None:
         matplotlib.rc("legend", frameon=False)
         figure = _sweeps(entries) if region == SCALING else _comparison(entries)
         metadata = {"Description": fingerprint(entries), "Date": None, "Creator": None}
-        figure.savefig(path, transparent=True, metadata=metadata)
+        # The margin allows for a reader's fonts being wider.
+        figure.savefig(
+            path, transparent=True, metadata=metadata, bbox_inches="tight", pad_inches=0.2
+        )
 
 
 def _comparison(entries: Sequence[Entry]) -> Figure:
@@ -82,7 +85,9 @@ def _sweeps(entries: Sequence[Entry]) -> Figure:
         if model == "wan":  # Within one power of ten.
             memory.set(yscale="linear", ylim=(0, None))
         for axis in time.xaxis, memory.xaxis, memory.yaxis:
-            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+            axis.set_major_formatter(
+                FuncFormatter(lambda x, _: f"{x / 1000:g}k" if x >= 1000 else f"{x:g}")
+            )
         if series:
             memory.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure
