@@ -75,7 +75,11 @@ def holdings(backend):
     if backend == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        found |= {"GPU tensors": torch.cuda.memory_allocated(), "GPU memory": total - free}
+        found |= {
+            "GPU tensors": torch.cuda.memory_allocated(),
+            "torch's GPU segments": torch.cuda.memory_reserved(),  # Such as a dead graph's pool.
+            "the whole GPU's memory": total - free,
+        }
     return found
 
 
@@ -89,7 +93,7 @@ def test_cycles_of_load_run_and_free_keep_nothing(open_model, backend):
         del run
         readings.append(holdings(backend))
     assert all(np.array_equal(results[0], result) for result in results)
-    # The GPU's memory counts other processes too, but a leak shows in every round.
+    # The whole GPU's memory counts other processes too, but a leak shows in every round.
     rounds = list(itertools.pairwise(readings[1:]))
     growth = {
         name: min(after[name] - before[name] for before, after in rounds) for name in readings[0]
