@@ -17,7 +17,8 @@ from thor_trt.runtime.trt import records
 from thor_trt.units import amount
 
 # What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.
-_CACHES = ("*.engine", "*.engine.json*", "timing.cache", ".building-*/*")
+_PART_CACHES = (".engine", ".engine.json", ".engine.json.partial")
+_TIMING_CACHE, _BUILD_SCRATCH = "timing.cache", ".building-"
 
 
 def check_destination(out: Path) -> None:
@@ -39,7 +40,7 @@ def check_destination(out: Path) -> None:
     if own is None:
         if any(out.iterdir()):
             raise Error(f"{out} exists and is not a bundle. Choose another --out, or remove it.")
-    elif others := [str(path) for path in present if str(path) not in own and not _is_cache(path)]:
+    elif others := [str(x) for x in present if str(x) not in own and not _is_build_scratch(x)]:
         raise Error(
             f"replacing the bundle in {out} would delete {abridge(sorted(others))}, which export "
             "did not write. Move them, or choose another --out."
@@ -129,8 +130,9 @@ def _bundle_files(folder: Path) -> set[str] | None:
     try:
         manifest = json.loads((folder / MANIFEST_NAME).read_bytes())
         if {"format_version", "model", "parts"} <= manifest.keys():
-            return {MANIFEST_NAME, *manifest["files"].keys()}
-    except (OSError, ValueError, RecursionError, AttributeError, KeyError):
+            caches = (part + suffix for part in manifest["parts"] for suffix in _PART_CACHES)
+            return {MANIFEST_NAME, *manifest["files"].keys(), _TIMING_CACHE, *caches}
+    except (OSError, ValueError, RecursionError, AttributeError, KeyError, TypeError):
         pass
     return None
 
@@ -139,8 +141,8 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _is_cache(path: Path) -> bool:
-    return any(path.match(pattern) for pattern in _CACHES)
+def _is_build_scratch(path: Path) -> bool:
+    return len(path.parts) > 1 and path.parts[0].startswith(_BUILD_SCRATCH)
 
 
 def _nearest_existing(path: Path) -> Path:

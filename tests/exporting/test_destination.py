@@ -17,7 +17,8 @@ from thor_trt import Error
 
 
 def fill(folder, content):
-    manifest = {"format_version": 1, "model": "wan22", "parts": {}, "files": {"t.onnx": 99}}
+    manifest = {"format_version": 1, "model": "wan22", "files": {"t.onnx": 99}}
+    manifest["parts"] = {"transformer": {}}
     (folder / "manifest.json").write_text(json.dumps(manifest))
     (folder / "t.onnx").write_text(content)
 
@@ -48,6 +49,24 @@ def test_a_bundle_is_replaced_and_its_engines_go(out):
         fill(folder, "new")
     assert_only(out, "new")
     assert not (out / "transformer.engine").exists()
+
+
+def test_what_a_killed_build_left_does_not_stop_an_export(out):
+    (out / ".building-x").mkdir()
+    for name in (".building-x/engine", "transformer.engine.json.partial", "timing.cache"):
+        (out / name).touch()
+    check_destination(out)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["720p.engine", "old/transformer.engine", "transformer.engine.json.bak", "old/timing.cache"],
+)
+def test_an_engine_that_the_user_put_aside_is_not_taken_for_a_cache(out, name):
+    (out / "old").mkdir()
+    (out / name).touch()
+    with pytest.raises(Error, match=f"would delete {name},"):
+        check_destination(out)
 
 
 def test_a_link_to_an_empty_folder_stays_a_link(tmp_path):
