@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import os
@@ -23,6 +24,7 @@ _TIMING_CACHE, _BUILD_SCRATCH = "timing.cache", ".building-"
 
 def check_destination(out: Path) -> None:
     """`out` may be absent, empty, or a bundle with nothing else in it."""
+    _refuse_link_loop(out)
     out = out.resolve()
     if not (parent := _nearest_existing(out.parent)).is_dir():
         raise Error(f"cannot create {out}: {parent} is a file. Choose another --out.")
@@ -35,6 +37,8 @@ def check_destination(out: Path) -> None:
     if out.is_mount() or Path.cwd().is_relative_to(out):
         what = "a mount point" if out.is_mount() else "or holds the current folder"
         raise Error(f"{out} is {what}, so it cannot be replaced. Use --out {out / 'bundle'}.")
+    if not os.access(out, os.R_OK | os.W_OK | os.X_OK):  # To move it aside needs that too.
+        raise Error(f"{out} is not writable. Change its owner or mode, or choose another --out.")
     own = _bundle_files(out)
     present = (path.relative_to(out) for path in out.rglob("*") if not _is_folder(path))
     if own is None:
@@ -56,6 +60,7 @@ def check_space(needs: Mapping[Path, int]) -> None:
     for paths in disks.values():
         needed = sum(needs[path] for path in paths)
         free = shutil.disk_usage(_nearest_existing(paths[0])).free
+        free += sum(map(_leftover_bytes, paths))
         if needed > free:
             raise Error(
                 f"{amount(needed)} must be written to {' and '.join(map(str, paths))}, and the "
@@ -68,7 +73,7 @@ def check_space(needs: Mapping[Path, int]) -> None:
 def staged(out: Path) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `out` if the block ends normally."""
     out = out.resolve()
-    work = out.with_name(f".{out.name}.partial")
+    work = _work_folder(out)
     new, old = work / "new", work / "old"
 
     def clean_up() -> None:
@@ -95,11 +100,31 @@ def staged(out: Path) -> Iterator[Path]:
                 clean_up()
                 if not any(work.iterdir()):
                     work.rmdir()
+    except BrokenPipeError:  # From a print, so the folder is not at fault.
+        raise
     except OSError as error:
         culprit = f" ({error.filename})" if error.filename else ""
         raise Error(
             f"cannot write {out}: {error.strerror}{culprit}. Fix that, or choose another --out."
         ) from None
+
+
+def _work_folder(out: Path) -> Path:
+    return out.parent / f".{out.name}.partial"
+
+
+def _leftover_bytes(out: Path) -> int:
+    """What a killed export wrote, which `staged` removes before it writes."""
+    files = (_work_folder(out.resolve()) / "new").glob("*")
+    return sum(path.lstat().st_size for path in files)
+
+
+def _refuse_link_loop(out: Path) -> None:
+    try:
+        out.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise Error(f"{out} leads into a loop of links. Choose another --out.") from None
 
 
 @contextmanager

@@ -83,6 +83,25 @@ def test_a_place_that_cannot_be_written_is_refused_before_any_work(tmp_path, mon
         check_destination(tmp_path / "a/b")
 
 
+def test_a_folder_of_another_user_is_refused_before_any_work(out, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, _: path != out)
+    with pytest.raises(Error, match="out is not writable"):
+        check_destination(out)
+
+
+def test_a_link_to_itself_is_refused(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for path in (tmp_path / "loop", tmp_path / "loop/below"):
+        with pytest.raises(Error, match="loop of links"):
+            check_destination(path)
+
+
+def test_a_reader_that_left_is_not_blamed_on_the_folder(out):
+    with pytest.raises(BrokenPipeError), staged(out):
+        raise BrokenPipeError
+    assert_only(out, "old")
+
+
 def test_a_full_disk_keeps_the_old_bundle(out):
     with pytest.raises(Error, match="No space left"), staged(out) as folder:
         fill(folder, "new")
@@ -161,3 +180,13 @@ def test_needs_on_one_disk_add_up(tmp_path):
     check_space({tmp_path / "out": most})
     with pytest.raises(Error, match=r"out and .*cache, and the disk has .* free"):
         check_space({tmp_path / "out": most, tmp_path / "cache": most})
+
+
+def test_what_a_killed_export_left_counts_as_free_space(out, monkeypatch):
+    usage = shutil.disk_usage(out)._replace(free=500)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    (left := out.with_name(".out.partial") / "new").mkdir(parents=True)
+    (left / "t.onnx.data").write_bytes(bytes(1000))
+    check_space({out: 1500})
+    with pytest.raises(Error, match="Make room"):
+        check_space({out: 1501})
