@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -29,7 +30,7 @@ FP8_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 TYPES = FLOAT_TYPES | FP8_TYPES | {"F64": torch.float64, "U8": torch.uint8}
 TYPES |= {"I32": torch.int32, "I64": torch.int64}
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
-_SHARD = re.compile(r"\d+-of-\d+\.safetensors$")
+_SHARD = re.compile(r"\d+-of-(?P<count>\d+)\.safetensors$")
 _PICKLE = "can run code and is never loaded. Use a safetensors checkpoint."
 _GGUF = "is GGUF, whose formats the kernels lack. Use a safetensors checkpoint."
 _OTHER_FILES = {  # By their first bytes.
@@ -95,7 +96,9 @@ class TensorFiles:
         first, last, _ = rows.indices(entry.shape[0] if entry.shape else 1)
         row_bytes = math.prod(entry.shape[1:]) * dtype.itemsize
         size = (last - first) * row_bytes
-        data = np.fromfile(path, np.uint8, size, offset=start + entry.offset + first * row_bytes)
+        offset = start + entry.offset + first * row_bytes
+        with _reading(self.file_of(key)):
+            data = np.fromfile(path, np.uint8, size, offset=offset)
         if len(data) != size:
             raise Error(f"{path} was truncated while {key} was read. Download it again.")
         return torch.from_numpy(data).view(dtype).view(last - first, *entry.shape[1:])
@@ -103,7 +106,7 @@ class TensorFiles:
     def _open(self, name: str) -> dict[str, Any]:
         """safetensors checks the header against the file, but does not tell us the offsets."""
         path, where = self._repository.fetch(name), self._repository.describe(name)
-        with path.open("rb") as file:
+        with _reading(where), path.open("rb") as file:
             try:
                 safe_open(path, framework="np", backend="pread")
             except SafetensorError as error:
@@ -120,12 +123,37 @@ class TensorFiles:
         return dict(header)
 
 
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    """While a bundle is written, a bare OSError would be blamed on --out."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"cannot read {where}: {error.strerror or error}. Check the file and its disk."
+        ) from None
+
+
 def refuse_other_formats(name: str, where: str) -> None:
     """By the suffix, so that nothing is downloaded in vain."""
     if name.lower().endswith(_PICKLE_SUFFIXES):
         raise Error(f"{where} is a pickle file, which {_PICKLE}")
     if name.lower().endswith(".gguf"):
         raise Error(f"{where} {_GGUF}")
+
+
+def check_named_file(name: str, where: str) -> None:
+    """For a file that the user gave as weights."""
+    refuse_other_formats(name, where)
+    if name.lower().endswith(".json"):
+        raise Error(
+            f"{where} holds no weights. Give a safetensors file, or give --model the folder."
+        )
+
+
+def refuse_shard(name: str, where: str) -> None:
+    if (shard := _SHARD.search(name)) and int(shard["count"]) > 1:
+        raise Error(f"{where} is only one shard of a model. Give --model the folder that holds it.")
 
 
 def find_files(repository: Repository, folder: str, stem: str) -> list[str]:
@@ -136,9 +164,11 @@ def find_files(repository: Repository, folder: str, stem: str) -> list[str]:
     usual = [name for name in indexes + whole if name.startswith(f"{stem}.safetensors")]
     choices = usual[:1] or indexes or whole
     if len(choices) > 1:
+        fix = "Give --model the file that you mean."
+        if indexes:
+            fix = "Put the one that you mean in a folder of its own, with its shards."
         raise Error(
-            f"{repository.describe(folder)} holds several models: {abridge(choices)}. "
-            "Give --model the file that you mean."
+            f"{repository.describe(folder)} holds several models: {abridge(choices)}. {fix}"
         )
     if choices:
         name = str(PurePosixPath(folder, choices[0]))

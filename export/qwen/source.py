@@ -18,7 +18,7 @@ from export.checkpoints.repository import (
     open_file,
     open_repository,
 )
-from export.checkpoints.tensor_files import find_files, refuse_other_formats
+from export.checkpoints.tensor_files import check_named_file, find_files, refuse_other_formats
 from export.checkpoints.text_files import read_json, read_text
 from export.checkpoints.weights import StoredWeights
 from export.qwen import miniature
@@ -97,7 +97,7 @@ def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source
 
 def _folder_around(file: str) -> Repository:
     """The config and the tokenizer lie beside the weights, so a file stands for its folder."""
-    refuse_other_formats(file, file)
+    check_named_file(file, file)
     repository, name = open_file(file)
     with contextlib.suppress(Error):
         if repository.has("config.json") and name in find_files(repository, "", "model"):
@@ -149,6 +149,10 @@ def _text_files(repository: Repository) -> dict[str, bytes]:
         home = "tokenizer_config.json"
         template = _optional_json(repository, home).get("chat_template")
     if isinstance(template, str):
+        if not template.strip():
+            raise Error(
+                f"the chat template in {repository.describe(home)} is empty. Download it again."
+            )
         try:
             compile_template(template)
         except jinja2.TemplateError as error:

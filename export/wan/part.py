@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from torch import Tensor
 
 from export.checkpoints.repository import Repository
-from export.checkpoints.tensor_files import TensorFiles, find_files, refuse_other_formats
+from export.checkpoints.tensor_files import TensorFiles, check_named_file, find_files, refuse_shard
 from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import StoredWeights, Weights
 from export.messages import abridge
@@ -64,7 +64,8 @@ def part_in_folder(repository: Repository, folder: str) -> Part:
 
 
 def part_in_file(repository: Repository, name: str) -> Part:
-    refuse_other_formats(name, repository.describe(name))
+    check_named_file(name, repository.describe(name))
+    refuse_shard(name, repository.describe(name))
     return _checked(_open_weights(TensorFiles(repository, [name])), None)
 
 

@@ -109,6 +109,7 @@ def weights_only_as(name, *removed):
     ("damage", "message"),
     [
         (write("chat_template.jinja", "{% if"), "chat_template.jinja is damaged"),
+        (write("chat_template.jinja", ""), "chat_template.jinja is empty"),
         (write("chat_template.jinja", "version https://git-lfs"), "git lfs pull"),
         (write("hf_quant_config.json", "{"), "hf_quant_config.json is not valid JSON"),
         (edit_tensors({"lm_head.weight_scale_inv": torch.ones(3, 2)}), "holds lm_head.weight_sc"),
@@ -291,6 +292,8 @@ def test_a_weights_file_stands_for_its_folder(tmp_path, capsys):
     for file in (other, alone):
         assert main(["qwen3-next", "--model", str(file), "--dry-run"]) == 2
         assert "Put it in a folder of its own" in capsys.readouterr().err
+    assert main(["qwen3-next", "--model", str(folder / "config.json"), "--dry-run"]) == 2
+    assert "config.json holds no weights" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["qwen3-next", "wan22"])
