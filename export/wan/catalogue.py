@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from export.wan.names import full_name
+
 _PRESET_OF_NAME = {
     r"t2v-a14b_nvfp4_sparse": "4step-sparse-t2v",
     r"i2v-a14b_nvfp4_sparse": "4step-sparse-i2v",
@@ -54,9 +56,9 @@ def release_named(name: str) -> Release | None:
     return None if release and Path(name).exists() else release
 
 
-def preset_named_by(paths: Iterable[str]) -> str | None:
+def preset_named_by(models: Iterable[str]) -> str | None:
     """A release's name is at most three from the end, as in the Hugging Face cache."""
-    for path in paths:
+    for path in map(full_name, models):
         tail = "/".join(path.lower().rstrip("/").split("/")[-3:])
         for pattern, preset in _PRESET_OF_NAME.items():
             if re.search(pattern, tail):

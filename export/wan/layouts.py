@@ -10,7 +10,7 @@ from typing import Any
 from export.checkpoints.repository import Repository, require_file
 from export.wan.base_choice import DISTILLED_PIPELINE, INDEX, TOP_FOLDER, lists, read_index
 from export.wan.config import variant_of
-from export.wan.names import EXPERT_FOLDERS, EXPERTS, HIGH, LOW, expert_named_by
+from export.wan.names import EXPERT_FOLDERS, EXPERTS, HIGH, LOW, expert_named_by, full_name
 from export.wan.part import Part, part_in_file, part_in_folder
 from export.wan.source import Source, shared_config
 from thor_trt.errors import Error
@@ -58,7 +58,7 @@ def join_experts(models: Sequence[str], sources: Sequence[Source]) -> Source:
                 f"{EXPERTS[expert]} one. Use --model HIGH --model LOW."
             )
         (parts[expert],) = source.parts.values()
-    if models[0] == models[1]:
+    if full_name(models[0]) == full_name(models[1]):
         raise Error(f"{models[0]} was given as both experts. Use --model HIGH --model LOW.")
     return _bare(parts, {"kind": "files", "files": [Path(model).name for model in models]})
 

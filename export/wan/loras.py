@@ -13,7 +13,7 @@ from typing import Any
 
 from export.checkpoints.lora import Lora, MergedWeights
 from export.checkpoints.repository import open_file
-from export.checkpoints.tensor_files import TensorFiles, refuse_other_formats
+from export.checkpoints.tensor_files import TensorFiles, check_named_file
 from export.checkpoints.weights import storage_of
 from export.precision import Layer
 from export.quantise import dequantise
@@ -56,7 +56,8 @@ def _parse(text: str, expert: str | None) -> Request:
     if named and named != expert:
         raise Error(
             f"{file} is named for the {EXPERTS[named]} expert, and would spoil the other. "
-            f"Give it to {_FLAGS[named]}, not {_FLAGS[expert]}."
+            f"Give it to {_FLAGS[named]}, not {_FLAGS[expert]}. "
+            "If the name misleads, rename the file."
         )
     return Request(file, strength, expert)
 
@@ -84,8 +85,7 @@ def merge(source: Source, requests: Sequence[Request]) -> Source:
         ]
         if loras:
             parts[name] = replace(part, weights=MergedWeights(part.weights, loras))
-    paths = [str(Path(request.file).absolute()) for request in requests if request.strength]
-    preset = source.preset or preset_named_by(paths)
+    preset = source.preset or preset_named_by(x.file for x in requests if x.strength)
     return replace(source, parts=parts, lora_files=opened, preset=preset)
 
 
@@ -148,7 +148,7 @@ def check_survival(name: str, part: Part, layers: Mapping[str, Layer]) -> float 
 
 def _open(file: str) -> TensorFiles:
     repository, name = open_file(file)
-    refuse_other_formats(name, repository.describe(name))
+    check_named_file(name, repository.describe(name))
     return TensorFiles(repository, [name])
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 HIGH, LOW = "transformer", "transformer_2"
 EXPERTS = {HIGH: "high-noise", LOW: "low-noise"}
@@ -50,6 +51,12 @@ def _translate(key: str, old: int, new: int) -> str:
         if f"{key}.".startswith(f"{prefix}{pair[old]}."):
             return prefix + pair[new] + key.removeprefix(prefix + pair[old])
     return key
+
+
+def full_name(model: str) -> str:
+    """A local path from the root and without "..". A Hub id owes nothing to the current folder."""
+    path = os.path.expanduser(model)  # noqa: PTH111 (Path's raises for an unknown user)
+    return os.path.abspath(path) if Path(path).exists() else model  # noqa: PTH100 (keeps links)
 
 
 def expert_named_by(path: str) -> str | None:

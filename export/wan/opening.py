@@ -20,6 +20,7 @@ from export.wan.base_choice import (
 )
 from export.wan.catalogue import RELEASES, Release, preset_named_by, release_named
 from export.wan.layouts import join_experts, open_files, open_folder
+from export.wan.names import full_name
 from export.wan.part import Part
 from export.wan.shapes import tensor_shapes
 from export.wan.source import Source, shared_config
@@ -39,8 +40,7 @@ def open_source(model: str | Sequence[str] | None, base: str | None = None) -> S
     else:
         sources = [_open_one(name) for name in models]
         source = sources[0] if len(models) == 1 else join_experts(models, sources)
-        paths = [str(Path(name).absolute()) for name in models]
-        source = replace(source, preset=preset_named_by(paths) or source.preset)
+        source = replace(source, preset=preset_named_by(models) or source.preset)
     return _with_base(source, choose_base(base, source.home, shared_config(source.parts)))
 
 
@@ -106,7 +106,7 @@ def _open_one(model: str) -> Source:
             f"there is no folder {model!r}. Give --model a folder, a safetensors file, a Hugging "
             f"Face id of the form owner/name, or alone one of {', '.join(RELEASES)}."
         )
-    return open_folder(open_repository(model), str(Path(model).absolute()))
+    return open_folder(open_repository(model), full_name(model))
 
 
 def _with_base(source: Source, choice: Choice | None) -> Source:

@@ -127,6 +127,7 @@ def test_export_reports_merges_and_verifies(tmp_path, capsys):
     [
         ("--lora", "a_high_noise", pair(), "Give it to --lora-high, not --lora."),
         ("--lora-high", "a_LOW", pair(), "Give it to --lora-low, not --lora-high."),
+        ("--lora", "low_fi", pair(), "If the name misleads, rename the file."),
         ("--lora-low", "a", pair(), "which --model does not have"),
         ("--lora", "a", pair("double_blocks.0.qkv"), "changes nothing"),
         ("--lora", "a", pair("blocks.0.ffn.0"), "[256, 256], but blocks.0.ffn.net.0.proj.weight"),
