@@ -65,6 +65,8 @@ def verify(
     """Prints a line for each comparison, and returns whether all were within their limits."""
     manifest, backend = open_backend(bundle, backend_name, "wan22")
     options, is_whole = manifest["options"], TEXT_ENCODER in manifest["parts"]
+    if not is_whole and base is not None and base.lower() != NO_BASE:
+        raise Error("this bundle has no text encoder or VAE to compare. Leave out --base.")
     source = reopen_source(manifest["source"], model, base if is_whole else NO_BASE)
     source = merge_recorded(source, manifest["source"].get("loras", []), loras)
     source.prepare(Options.of_manifest(options))

@@ -10,6 +10,7 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import load_file
 
 from export.__main__ import main
+from export.wan.catalogue import preset_named_by
 from export.wan.names import HIGH, LOW, expert_named_by
 from export.wan.opening import open_source
 from tests import exports
@@ -159,6 +160,12 @@ MISTAKES = {
     ),
     "named as the low-noise": lambda d: [expert_file(d, "a_LOW"), expert_file(d, "a_HIGH")],
     "as both experts": lambda d: [expert_file(d, "a")] * 2,
+    "was given as both": lambda d: [expert_file(d, "a"), f"{d}/./a.safetensors"],
+    "model_index.json holds no weights": lambda d: [exports.checkpoint() / "model_index.json"],
+    "is only one shard": lambda d: [expert_file(d, "a-00001-of-00002")],
+    "in a folder of its own": lambda d: (
+        [written(d, f"{x}.safetensors.index.json", b"{}") for x in "ab"] and [d]
+    ),
     "of different models": lambda d: [expert_file(d, "a"), expert_file(d, "b", variant="i2v")],
     "is a whole model": lambda d: [exports.checkpoint(), expert_file(d, "b")],
 }
@@ -185,6 +192,14 @@ def test_two_experts_on_a_base_of_one(tmp_path):
     models = expert_file(tmp_path, "a"), expert_file(tmp_path, "b", LOW)
     with pytest.raises(Error, match="no boundary_ratio"):
         open_source(models, str(exports.checkpoint("fastwan")))
+
+
+def test_verify_refuses_a_base_for_transformers_alone(capsys):
+    bundle = exports.bundle("ti2v", "--base", "none")
+    verify = ["verify", str(bundle), "--model", str(exports.checkpoint("ti2v"))]
+    assert main([*verify, "--base", str(exports.checkpoint("ti2v"))]) == 2
+    assert "Leave out --base" in capsys.readouterr().err
+    assert main([*verify, "--base", "None", "--backend", "reference"]) == 0
 
 
 def test_a_base_of_another_model(tmp_path, capsys):
@@ -223,6 +238,25 @@ def test_a_known_checkpoint_brings_its_preset(tmp_path, capsys, options, expecte
     model = shutil.copytree(exports.checkpoint("fastwan"), tmp_path / "FastWan2.1-T2V-1.3B")
     status, printed = run(capsys, "--model", model, "--dry-run", *options.split())
     assert status == 0 and all(words in printed for words in expected), printed
+
+
+def test_a_shard_that_is_the_only_one_is_a_whole_model(tmp_path):
+    assert_is(open_source(expert_file(tmp_path, "a-00001-of-00001")), "t2v", [HIGH])
+
+
+def test_the_current_folder_names_no_model_that_lies_elsewhere(tmp_path, monkeypatch):
+    expert_file(tmp_path, "plain")
+    expert_file(tmp_path / "low_noise_model", STEM)
+    inside = expert_file(tmp_path / "FastWan2.1-T2V-1.3B", "inside")
+    monkeypatch.chdir(tmp_path / "FastWan2.1-T2V-1.3B")
+    assert open_source("../plain.safetensors").preset is None
+    assert preset_named_by(["Wan-AI/Wan2.2-T2V-A14B-Diffusers"]) is None
+    assert preset_named_by(["FastVideo/FastWan2.1-T2V-14B-480P-Diffusers"]) == "fastwan-14b"
+    for model in (".", "inside.safetensors", inside):
+        assert open_source(model).preset == "fastwan-1.3b"
+    (tmp_path / "low_noise_model/below").mkdir()
+    monkeypatch.chdir(tmp_path / "low_noise_model/below")
+    assert list(open_source("..").parts) == [LOW]
 
 
 def test_a_vsa_checkpoint_can_run_dense_without_its_gates():
