@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import onnx
 import pytest
@@ -201,6 +202,33 @@ def test_ctrl_c_while_writing(out, monkeypatch):
         assert export(out) == 130
     finally:
         signal.signal(signal.SIGINT, handler)
+    assert_untouched(out)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_inside_a_finaliser_still_stops_the_export(out, monkeypatch, number):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    def trace(*_):
+        Garbage()
+        time.sleep(1)
+
+    monkeypatch.setattr(command, "write_tokenizer", trace)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert export(out) == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_untouched(out)
+
+
+def test_a_checkpoint_that_vanishes_is_not_blamed_on_out(out, tmp_path, monkeypatch, capsys):
+    model = copy_checkpoint(tmp_path / "model")
+    monkeypatch.setattr(command, "write_tokenizer", lambda *_: shutil.rmtree(model))
+    assert export(out, "--model", model) == 2
+    assert f"error: cannot read {model}/text_encoder" in capsys.readouterr().err
     assert_untouched(out)
 
 
