@@ -49,8 +49,13 @@ def build(bundle: Path, request: Request) -> None:
             _build_part(job, version, dataclasses.replace(record, switches=_switches(job, version)))
             megabytes = engine.stat().st_size / 1e6
             print(f"Wrote {engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s")
+    except BrokenPipeError:  # From a print, so the folder is not at fault.
+        raise
     except OSError as error:
-        raise Error(f"cannot write the engines into {bundle}: {error.strerror}.") from error
+        raise Error(
+            f"cannot write the engines into {bundle}: {error.strerror}. Fix that, or copy the "
+            "bundle to another folder."
+        ) from error
 
 
 def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
@@ -127,6 +132,8 @@ def _run_builder(job: Job, scratch: Path, version: toolchain.Version, block_name
     finally:  # After an interrupt, it must be gone before its folder is removed.
         child.kill()
         child.wait()
+    if child.returncode == -signal.SIGPIPE:
+        raise BrokenPipeError
     return child.returncode
 
 

@@ -90,7 +90,8 @@ def _report_plugin_layers(trt: ModuleType, path: Path, nodes: Collection[str]) -
 
 
 def _main() -> int:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The parent reports it and cleans up.
+    for number in signal.SIGINT, signal.SIGPIPE:  # The parent reports them and cleans up.
+        signal.signal(number, signal.SIG_DFL)
     job, scratch, block_name = pickle.load(sys.stdin.buffer)  # From engines.build, through a pipe.
     try:
         build_engine(toolchain.import_tensorrt(), job, scratch, block_name)

@@ -145,6 +145,19 @@ def test_termination_ends_the_builder_and_leaves_no_file(tmp_path):
     assert bundles.contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("lines_read", [0, 1])  # The parent meets the closed pipe, or the builder.
+def test_a_reader_that_leaves_is_not_a_failed_build(tmp_path, lines_read):
+    (bundles.write(tmp_path) / "timing.cache").write_bytes(b"makes the builder print")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    environment = nvidia.environment(bundles.STAND_IN)
+    with subprocess.Popen(bundles.command(tmp_path, *SMALL), env=environment, **pipes) as parent:
+        for _ in range(lines_read):
+            parent.stdout.readline()
+        parent.stdout.close()
+        assert b"error" not in parent.stderr.read().lower()
+        assert parent.wait(timeout=30) == 141
+
+
 def test_old_tensorrt_is_refused(tmp_path):
     done = bundles.build(bundles.write(tmp_path), STAND_IN_VERSION="10.3.0")
     assert "10.3.0 is too old" in bundles.error_of(done)
