@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from thor_trt.errors import Error
 
@@ -45,14 +46,23 @@ def _as_a_command() -> Iterator[None]:
     """Notices go to standard error, and `kill` cleans up as Ctrl-C does."""
     handler = logging.StreamHandler()
     with contextlib.ExitStack() as undo:
-        on_kill = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        undo.callback(signal.signal, signal.SIGTERM, on_kill)
+        earlier = signal.signal(signal.SIGTERM, _on_kill)
+        undo.callback(signal.signal, signal.SIGTERM, earlier)
         for logger in map(logging.getLogger, _PACKAGES):
             undo.callback(logger.setLevel, logger.level)
             undo.callback(logger.removeHandler, handler)
             logger.setLevel(logging.INFO)
             logger.addHandler(handler)
         yield
+
+
+def _on_kill(*_: object) -> NoReturn:
+    raise KeyboardInterrupt(signal.SIGTERM)
+
+
+def is_kill(interrupt: KeyboardInterrupt) -> bool:
+    """A command that outlives Ctrl-C must still end at `kill`."""
+    return signal.SIGTERM in interrupt.args
 
 
 def path(text: str) -> Path:

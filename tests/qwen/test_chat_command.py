@@ -3,6 +3,7 @@
 import io
 import re
 import runpy
+import signal
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -69,6 +70,18 @@ def test_ctrl_c_at_the_prompt_keeps_the_model(folder, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
     assert chat(folder, *SHORT) == 0
     assert "Answer: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("during", ["builtins.input", "thor_trt.chat.text.ChatText.pieces"])
+def test_kill_ends_a_chat_at_a_terminal(folder, monkeypatch, during):
+    def kill(*_):
+        monkeypatch.setattr("builtins.input", Mock(side_effect=EOFError))
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
+    monkeypatch.setattr("builtins.input", lambda _: "Hi")
+    monkeypatch.setattr(during, kill)
+    assert chat(folder) == 130
 
 
 @pytest.mark.parametrize(

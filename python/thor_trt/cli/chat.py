@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from thor_trt.command_line import add_backend, add_bundle
+from thor_trt.command_line import add_backend, add_bundle, is_kill
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
@@ -122,7 +122,9 @@ def _typed_lines() -> Iterator[str]:
         while True:
             try:
                 yield input("> ")
-            except KeyboardInterrupt:  # It may be meant for an answer that has just ended.
+            except KeyboardInterrupt as interrupt:  # It may be meant for an answer that just ended.
+                if is_kill(interrupt):
+                    raise
                 print("\nCtrl-D quits.", file=sys.stderr)
     print()
 
@@ -134,5 +136,7 @@ def _carrying_on() -> Iterator[None]:
         yield
     except Error as error:
         print(f"error: {error} {_NEW} starts again.", file=sys.stderr)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        if is_kill(interrupt):
+            raise
         print("Stopped.", file=sys.stderr)
