@@ -1,13 +1,17 @@
 """All three commands end the same way."""
 
 import logging
+import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
 import engines.__main__
 import export.__main__
 from engines import cli as engines_cli
+from tests.exports import ROOT
 from thor_trt import Error, cli
 from thor_trt.cli import inspect
 
@@ -46,3 +50,45 @@ def test_an_ending(command, event, status, message, monkeypatch, capsys):
     notice, last = capsys.readouterr().err.splitlines()
     assert notice == "a notice" and message in last
     assert signal.getsignal(signal.SIGTERM) is on_kill
+
+
+TALKER = """
+import sys
+from thor_trt.command_line import exit_status
+
+def talk():
+    print("in:", sys.stdin.read(), file=sys.stderr)
+    print("\\u72d0 \\udce9")
+    return 0
+
+sys.exit(exit_status(talk))
+"""
+SAID = "\\u72d0 \\udce9\n"
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "out", "err"),
+    [
+        ("", 0, SAID, "in: \n"),
+        ("<&-", 0, SAID, "in: \n"),
+        (">&-", 0, "", "in: \n"),
+        ("2>&-", 0, SAID, ""),
+        (">/dev/full", 2, "", "in: \nerror: [Errno 28] No space left on device\n"),
+        ("2>/dev/full", 2, "", ""),
+        (">&{unread}", 141, "", "in: \n"),
+        (">&{unread} 2>&1", 141, "", ""),
+    ],
+)
+def test_streams_that_are_closed_full_or_ascii(redirection, status, out, err):
+    reader, unread = os.pipe()
+    os.close(reader)
+    script = f'"$0" -c "$1" </dev/null {redirection.format(unread=unread)}'
+    done = subprocess.run(
+        ["/bin/bash", "-c", script, sys.executable, TALKER],
+        env={"PYTHONPATH": str(ROOT / "python"), "PYTHONIOENCODING": "ascii"},
+        pass_fds=[unread],
+        capture_output=True,
+        text=True,
+    )
+    os.close(unread)
+    assert (done.returncode, done.stdout, done.stderr) == (status, out, err)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import logging
 import os
 import signal
@@ -22,23 +23,49 @@ _PACKAGES = ("thor_trt", "export", "engines")
 
 def exit_status(command: Callable[[], int]) -> int:
     """Runs `command`. A user's mistake ends in one message and no traceback."""
+    _prepare_streams()
     try:
         with _as_a_command():
             status = command()
             sys.stdout.flush()
             return status
-    except BrokenPipeError:  # As in `| head`. Python flushes again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As in `| head`.
         return _READER_LEFT
     except (Error, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _say(f"error: {error}")
         return _USER_MISTAKE
     except ModuleNotFoundError as error:
-        print(f"error: {error}. `thor-trt doctor` says what to install.", file=sys.stderr)
+        _say(f"error: {error}. `thor-trt doctor` says what to install.")
         return _USER_MISTAKE
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        _say("interrupted")
         return _INTERRUPTED
+    finally:
+        _drop_unwritable_output()
+
+
+def _prepare_streams() -> None:
+    """Neither a closed stream nor a character that the locale lacks may stop a command."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115  It stays open.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):  # The exit status still tells.
+        print(message, file=sys.stderr)
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes again as it exits, and a failure there would replace the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager

@@ -63,9 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
     settings = _checked_settings(args)
     model = LanguageModel(args.bundle, args.backend, max_context=args.max_context)
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     opening = [] if args.system is None else [{"role": "system", "content": args.system}]
     if args.prompt is not None:
         _take_turn(model, opening, args.prompt, settings)

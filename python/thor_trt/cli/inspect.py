@@ -39,8 +39,7 @@ def run(args: argparse.Namespace) -> int:
         for name, files in manifest["parts"].items()
     }
     report = {**manifest, "parts": parts, "bytes": sum(manifest["files"].values())}
-    text = json.dumps(report, indent=2) if args.json else "\n".join(_lines(report))
-    print(text.encode(errors="backslashreplace").decode())  # A file's name need not be Unicode.
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0
 
 
