@@ -97,6 +97,15 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
+def checked_text(text: str, name: str) -> str:
+    """An argument or a line of input, without the byte order mark of the file that it came from."""
+    try:
+        text.encode()  # Python keeps each byte that it cannot decode as a lone surrogate.
+    except UnicodeEncodeError:
+        raise Error(f"{name} is not UTF-8 text. Convert it, for instance with iconv.") from None
+    return text.removeprefix("\N{BYTE ORDER MARK}")
+
+
 def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=path, metavar="DIR", help="what `python -m export` wrote")
 

@@ -46,6 +46,26 @@ def test_each_line_is_a_turn(folder, capsys, monkeypatch):
     assert "raise --max-new-tokens" in summaries[0]
 
 
+def piped(data):
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
+
+
+def test_a_file_from_windows_asks_the_same(folder, monkeypatch):
+    take_turn = Mock()
+    monkeypatch.setattr("thor_trt.cli.chat._take_turn", take_turn)
+    monkeypatch.setattr(sys, "stdin", piped("狐\r\n\r\n/new\r\n🦊".encode("utf-8-sig")))
+    assert chat(folder) == chat(folder, "--system", "\ufeffHm", "--prompt", "\ufeffHi") == 0
+    assert [call.args[2] for call in take_turn.call_args_list] == ["狐", "🦊", "Hi"]
+    assert take_turn.call_args.args[1] == [{"role": "system", "content": "Hm"}]
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_input_in_another_encoding_is_refused(folder, capsys, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", piped("café\n".encode(encoding)))
+    assert chat(folder, *SHORT) == 2
+    assert "line 1 of the input is not UTF-8" in capsys.readouterr().err
+
+
 def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypatch):
     def pieces(self, tokens):
         next(tokens)
@@ -93,6 +113,8 @@ def test_kill_ends_a_chat_at_a_terminal(folder, monkeypatch, during):
         (["--top-p", "0"], "top_p is 0"),
         (["--seed", "-1"], "seed is -1"),
         (["--max-new-tokens", "0"], "positive integer"),
+        (["--prompt", "caf\udce9"], "--prompt is not UTF-8"),
+        (["--system", "caf\udce9"], "--system is not UTF-8"),
         (["--thinking"], "does not use enable_thinking"),
     ],
 )

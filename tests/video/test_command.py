@@ -84,6 +84,9 @@ def test_an_image(generate, tmp_path):
         ("t2v", "--guidance 4;3", "write 4 or 4,3"),
         ("t2v", "-o absent/a.mp4", "no folder"),
         ("t2v", "--prompt dog -o .", "must end in .mp4"),
+        ("t2v", "--prompt caf\udce9", "--prompt is not UTF-8"),
+        ("t2v", "--negative-prompt caf\udce9", "--negative-prompt is not UTF-8"),
+        pytest.param("t2v", "--prompt " + "a" * 100_001, "Shorten it", id="a long second prompt"),
         ("ti2v", "--image absent.jpg", "No such file"),
     ],
 )

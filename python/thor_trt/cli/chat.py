@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from thor_trt.command_line import add_backend, add_bundle, is_kill
+from thor_trt.command_line import add_backend, add_bundle, checked_text, is_kill
 from thor_trt.errors import Error
 
 if TYPE_CHECKING:
@@ -62,20 +62,23 @@ def run(args: argparse.Namespace) -> int:
     from thor_trt.chat.language_model import LanguageModel
 
     settings = _checked_settings(args)
+    system = None if args.system is None else checked_text(args.system, "--system")
+    prompt = None if args.prompt is None else checked_text(args.prompt, "--prompt")
+    opening = [] if system is None else [{"role": "system", "content": system}]
     model = LanguageModel(args.bundle, args.backend, max_context=args.max_context)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
-    opening = [] if args.system is None else [{"role": "system", "content": args.system}]
-    if args.prompt is not None:
-        _take_turn(model, opening, args.prompt, settings)
+    if prompt is not None:
+        _take_turn(model, opening, prompt, settings)
         return 0
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     messages, typed = opening.copy(), sys.stdin.isatty()
-    for line in _typed_lines() if typed else sys.stdin:
-        if line.strip() == _NEW:
-            messages = opening.copy()
-        elif line.strip():
-            with _carrying_on() if typed else contextlib.nullcontext():
-                _take_turn(model, messages, line.rstrip("\r\n"), settings)
+    for number, line in enumerate(_typed_lines() if typed else sys.stdin, 1):
+        with _carrying_on() if typed else contextlib.nullcontext():
+            question = checked_text(line, f"line {number} of the input").rstrip("\r\n")
+            if question.strip() == _NEW:
+                messages = opening.copy()
+            elif question.strip():
+                _take_turn(model, messages, question, settings)
     return 0
 
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from thor_trt import command_line
-from thor_trt.command_line import add_backend, add_bundle, video_size
+from thor_trt.command_line import add_backend, add_bundle, checked_text, video_size
 from thor_trt.presets import PRESETS
 
 
@@ -65,7 +65,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from thor_trt.video.mp4 import check_destination, write_mp4
     from thor_trt.video.pipeline import WanPipeline
+    from thor_trt.video.prompts import clean_prompt
 
+    for prompt in args.prompt:  # Or a bad one would show only after the videos before it.
+        clean_prompt(checked_text(prompt, "--prompt"))
+    checked_text(args.negative_prompt, "--negative-prompt")
     paths = _numbered(args.output, len(args.prompt))
     for path in paths:
         check_destination(path)
