@@ -1,5 +1,7 @@
 """Prompts, images and MP4 files."""
 
+import struct
+
 import av
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from diffusers.pipelines.wan.pipeline_wan_i2v import prompt_clean
 from diffusers.video_processor import VideoProcessor
 from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from thor_trt import Error
 from thor_trt.video import mp4
@@ -49,6 +51,20 @@ def test_an_image_is_turned_upright(tmp_path, suffix):
     np.testing.assert_allclose(upright[8::16, 12::24], COLOURS, atol=6)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_beside_a_mistyped_tag(tmp_path, orientation):
+    def photo(*others):
+        tags = [struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, orientation), *others]
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + bytes(4)
+        Image.fromarray(QUARTERS).save(tmp_path / "a.jpg", exif=exif)
+        return tmp_path / "a.jpg"
+
+    with Image.open(photo()) as sound:
+        expected = ImageOps.exif_transpose(sound)
+    resolution_as_text = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    np.testing.assert_array_equal(read_image(photo(resolution_as_text)), expected)
+
+
 @pytest.mark.parametrize(
     ("mode", "colour", "suffix", "expected"),
     [
@@ -86,6 +102,7 @@ def test_bad_images(tmp_path, monkeypatch):
         (tmp_path / "cut.png", "truncated"),
         (tmp_path / "a.gif", "not a JPEG, PNG or WebP"),
         (np.zeros((8, 8, 3)), "give uint8"),
+        (Image.new("RGB", (8, 0)), "one that has pixels"),
         (b"bytes", "must be a path"),
     ]:
         with pytest.raises(Error, match=message):

@@ -6,7 +6,7 @@ import os
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from thor_trt.errors import Error
 
@@ -14,6 +14,16 @@ ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
 _FORMATS = ("JPEG", "PNG", "WEBP")
 _TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
+# By EXIF orientation. Pillow's `exif_transpose` writes all tags anew, and fails on a mistyped one.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_image(source: ImageSource) -> Image.Image:
@@ -57,7 +67,11 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    if 0 in image.size:
+        raise Error(f"the image is {image.width}x{image.height}; give one that has pixels.")
+    image.load()  # A TIFF turns itself as it loads.
+    if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     white = Image.new("RGBA", image.size, "white")
