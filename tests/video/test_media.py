@@ -1,5 +1,7 @@
 """Prompts, images and MP4 files."""
 
+import io
+import os
 import struct
 
 import av
@@ -145,6 +147,16 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch, fault, raised)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
+def test_a_write_protected_file_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "a.mp4").write_bytes(b"old")
+    (tmp_path / "a.mp4").chmod(0o444)
+    if os.getuid() == 0:  # Root may write to anything.
+        monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    with pytest.raises(Error, match="write-protected"):
+        mp4.write_mp4(QUARTERS[None], tmp_path / "a.mp4", 16)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
 def test_bad_videos_and_destinations(tmp_path):
     (tmp_path / "folder.mp4").mkdir()
     good = QUARTERS[None]
@@ -155,8 +167,11 @@ def test_bad_videos_and_destinations(tmp_path):
         (good, "a" * 300 + ".mp4", 16, "too long"),
         (good / 255, "a.mp4", 16, "give uint8"),
         (good[:, 1:], "a.mp4", 16, "even width and height"),
+        ([QUARTERS, QUARTERS[2:]], "a.mp4", 16, "not one array"),
         (good, "a.mp4", 0, "fps must be"),
     ]:
         with pytest.raises(Error, match=message):
             mp4.write_mp4(frames, tmp_path / name, fps)
+    with pytest.raises(Error, match="a string or a Path, not BytesIO"):
+        mp4.write_mp4(good, io.BytesIO(), 16)
     assert [path.name for path in tmp_path.iterdir()] == ["folder.mp4"]

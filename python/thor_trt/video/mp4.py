@@ -30,7 +30,10 @@ _COLOUR_TAGS = {
 
 def write_mp4(frames: np.ndarray, path: str | os.PathLike[str], fps: float) -> None:
     """Writes uint8 RGB `frames` [F, H, W, 3]. A file at `path` is replaced only on success."""
-    frames = np.asarray(frames)
+    try:
+        frames = np.asarray(frames)
+    except (TypeError, ValueError, RuntimeError) as error:  # Unequal sizes, or a tensor on a GPU.
+        raise Error(f"the frames are not one array ({error}); give uint8 [F, H, W, 3].") from None
     _check_frames(frames, fps)
     with _partial_file(path) as (partial, destination):
         _encode(frames, partial, Fraction(float(fps)).limit_denominator(1001))
@@ -45,6 +48,8 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 @contextlib.contextmanager
 def _partial_file(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"the video's path must be a string or a Path, not {type(path).__name__}.")
     if Path(path).suffix.lower() != ".mp4":
         raise Error(f"the video is an MP4, so its name must end in .mp4, and {path} does not.")
     if _ENCODER not in av.codecs_available:
@@ -55,6 +60,8 @@ def _partial_file(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
     try:
         if destination.exists() and not destination.is_file():
             raise Error(f"{path} exists and is not a regular file. Choose another name.")
+        if destination.exists() and not os.access(destination, os.W_OK):  # A rename would not ask.
+            raise Error(f"{path} is write-protected. Choose another name, or make it writable.")
         if not destination.parent.is_dir():
             raise Error(f"there is no folder {destination.parent} for the video. Make it first.")
         partial.touch(exist_ok=False)
