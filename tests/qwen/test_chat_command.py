@@ -115,12 +115,17 @@ def test_kill_ends_a_chat_at_a_terminal(folder, monkeypatch, during):
         (["--max-new-tokens", "0"], "positive integer"),
         (["--prompt", "caf\udce9"], "--prompt is not UTF-8"),
         (["--system", "caf\udce9"], "--system is not UTF-8"),
-        (["--thinking"], "does not use enable_thinking"),
     ],
 )
 def test_bad_options(folder, capsys, words, message):
     assert chat(folder, "--prompt", "Hello", *words) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_switch_that_the_template_lacks_is_refused_before_the_load(folder, capsys, monkeypatch):
+    monkeypatch.setattr("thor_trt.chat.language_model.open_backend", pytest.fail)
+    assert chat(folder, "--no-thinking") == 2
+    assert "does not use enable_thinking" in capsys.readouterr().err
 
 
 def test_chat_imports_no_torch_of_its_own():

@@ -7,8 +7,10 @@ import contextlib
 import io
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from thor_trt.bundle import read_manifest
 from thor_trt.command_line import add_backend, add_bundle, checked_text, is_kill
 from thor_trt.errors import Error
 
@@ -65,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
     system = None if args.system is None else checked_text(args.system, "--system")
     prompt = None if args.prompt is None else checked_text(args.prompt, "--prompt")
     opening = [] if system is None else [{"role": "system", "content": system}]
+    _try_template(args.bundle, opening, settings)
     model = LanguageModel(args.bundle, args.backend, max_context=args.max_context)
     if prompt is not None:
         _take_turn(model, opening, prompt, settings)
@@ -95,6 +98,16 @@ def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
     if args.thinking is not None:
         settings["template_variables"] = {"enable_thinking": args.thinking}
     return settings
+
+
+def _try_template(folder: Path, opening: Messages, settings: dict[str, Any]) -> None:
+    """Also before the load: what the template refuses here would fail every turn."""
+    from thor_trt.chat.text import ChatText
+    from thor_trt.runtime.context import MODEL
+
+    if read_manifest(folder)["model"] == MODEL:  # LanguageModel refuses any other.
+        messages = [*opening, {"role": "user", "content": "Hello"}]
+        ChatText(folder).prompt(messages, settings.get("template_variables"))
 
 
 def _take_turn(
