@@ -12,7 +12,7 @@ from tests import host_build
 from tests.qwen import models
 from thor_trt import Error, abi, native
 from thor_trt.chat.decoder import Decoder
-from thor_trt.chat.sampling import Sampler
+from thor_trt.chat.sampling import Sampler, Sampling
 from thor_trt.chat.text import ChatText
 from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.onnx_files import read_model
@@ -62,6 +62,8 @@ def test_bad_tokens_are_refused(model, ids, message):
         ({"seed": 0.5}, "seed is 0.5"),
         ({"template_variables": ["tools"]}, "must be a dict"),
         ({"template_variables": {"tools": []}}, "does not use tools"),
+        ({"template_variables": {"add_generation_prompt": False}}, "sets the template's"),
+        ({"temperature": np.float32("inf")}, "temperature is inf"),
         ({"max_new_tokens": 0}, "positive integer"),
         ({"messages": "Hello"}, "must be a list"),
         ({"messages": [{"role": "user"}]}, "must be a list"),
@@ -72,6 +74,16 @@ def test_bad_tokens_are_refused(model, ids, message):
 def test_a_bad_chat_is_refused_at_the_call(model, arguments, message):
     with pytest.raises(Error, match=message):
         model.chat(**{"messages": HELLO, "temperature": 0} | arguments)
+
+
+def test_a_filter_that_a_greedy_checkpoint_ignores_gives_a_warning(model, caplog):
+    model.chat(HELLO, top_p=0.5)
+    model._sampling = Sampling()
+    for settings in ({}, {"temperature": 0, "top_p": 0.5}, {"temperature": 1, "top_p": 0.5}):
+        model.chat(HELLO, **settings)
+    assert not caplog.text
+    model.chat(HELLO, top_p=0.5)
+    assert "have no effect" in caplog.text
 
 
 def test_an_answer_ends_at_a_stop_token_and_fails_at_a_full_context(model, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -20,6 +21,8 @@ from thor_trt.chat.text import ChatText, Prompt
 from thor_trt.errors import Error
 from thor_trt.runtime.context import MODEL, PART, cache_capacity, check_max_new_tokens
 from thor_trt.runtime.loading import open_backend
+
+logger = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 4  # Until the CUDA graphs are captured, so that the first answer is as quick.
 
@@ -79,6 +82,11 @@ class LanguageModel:
         is not processed again. `template_variables` may hold `enable_thinking` or `tools`.
         """
         sampling = self._sampling.updated(locals())
+        if temperature is None and sampling.temperature == 0 and (top_k or top_p or min_p):
+            logger.warning(
+                "top_k, top_p and min_p have no effect, since this checkpoint always takes the "
+                "likeliest token. Give a temperature above 0."
+            )
         limit = self._config["max_new_tokens"] if max_new_tokens is None else max_new_tokens
         check_max_new_tokens(limit)
         prompt = self._text.prompt(messages, template_variables)

@@ -39,6 +39,8 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (allowed, advice) in _RANGES.items():
             value: Any = getattr(self, name)
+            if isinstance(value, np.floating):  # The largest float would overflow in its type.
+                value = float(value)
             is_number = isinstance(value, Real) and not isinstance(value, bool)
             if not (is_number and allowed(value) and value <= sys.float_info.max):
                 raise Error(f"{name} is {value!r}; give {advice}.")

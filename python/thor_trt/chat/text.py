@@ -19,6 +19,7 @@ from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_TEXT_FILE
 
 # Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
 _LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
+_OWN_VARIABLES = ("messages", "add_generation_prompt")
 
 
 class Prompt(NamedTuple):
@@ -55,6 +56,8 @@ class ChatText:
             raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}].')
         if not isinstance(variables, Mapping | None):
             raise Error('template_variables must be a dict such as {"enable_thinking": False}.')
+        if taken := [name for name in variables or () if name in _OWN_VARIABLES]:
+            raise Error(f"chat sets the template's {taken[0]} itself. Leave it out.")
         if unused := [name for name in variables or () if name not in self._variables]:
             raise Error(f"this model's chat template does not use {unused[0]}. Leave it out.")
         render = functools.partial(self._template.render, variables or {})
