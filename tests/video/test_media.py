@@ -1,5 +1,6 @@
 """Prompts, images and MP4 files."""
 
+import ctypes
 import io
 import os
 import struct
@@ -145,6 +146,19 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch, fault, raised)
     with pytest.raises(raised):
         mp4.write_mp4(QUARTERS[None], tmp_path / "a.mp4", 16)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_the_same_frames_give_the_same_file(tmp_path):
+    random, mallopt, perturb = np.random.default_rng(0), ctypes.CDLL(None).mallopt, -6
+    still = random.integers(0, 200, (240, 416, 3), np.uint8)
+    frames = still + random.integers(0, 50, (5, *still.shape), np.uint8)
+    try:
+        for junk in (0xFF, 0x80, 0xBE, 0x01):  # glibc fills new memory from this byte.
+            mallopt(perturb, junk)
+            mp4.write_mp4(frames, tmp_path / f"{junk}.mp4", 16)
+    finally:
+        mallopt(perturb, 0)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
 
 
 def test_a_write_protected_file_is_kept(tmp_path, monkeypatch):

@@ -18,7 +18,8 @@ from thor_trt.errors import Error
 
 _ENCODER = "libx264"
 _PIXELS = "yuv420p"  # The one format that every player takes.
-_QUALITY = {"crf": "17"}
+# Without the second, x264 on AVX-512 reads unset memory, and the same frames give another file.
+_QUALITY = {"crf": "17", "x264-params": "cpu-independent=1"}
 # Without these tags, players guess the colours from the size.
 _COLOUR_TAGS = {
     "colorspace": "bt709",
