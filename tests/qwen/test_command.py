@@ -223,6 +223,7 @@ def hub(tmp_path, monkeypatch):
     with StandInHub(models.checkpoint("next")) as server:
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        settings["HF_HUB_OFFLINE"] = False  # Every request goes to the stand-in.
         for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
             monkeypatch.setattr(constants, name, value)
         yield server
