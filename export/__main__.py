@@ -9,7 +9,6 @@ from pathlib import Path
 
 from engines.cli import add_build_options
 from engines.profiles import refuse_max_context
-from export.interrupts import insisting_on_interrupts
 from export.qwen import options as qwen_options
 from export.wan import options as wan_options
 from thor_trt import command_line
@@ -20,8 +19,7 @@ PAST_TOLERANCE = 1
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    with insisting_on_interrupts():
-        return exit_status(lambda: args.run(args))
+    return exit_status(lambda: args.run(args))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -12,7 +13,7 @@ import engines.__main__
 import export.__main__
 from engines import cli as engines_cli
 from tests.exports import ROOT
-from thor_trt import Error, cli
+from thor_trt import Error, cli, interrupts
 from thor_trt.cli import inspect
 
 # Each command's words, and the function that does its work.
@@ -50,6 +51,48 @@ def test_an_ending(command, event, status, message, monkeypatch, capsys):
     notice, last = capsys.readouterr().err.splitlines()
     assert notice == "a notice" and message in last
     assert signal.getsignal(signal.SIGTERM) is on_kill
+
+
+@pytest.fixture
+def usual_handlers():
+    """pytest itself may run in the background, or under nohup."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: lambda *_: None}
+    earlier = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+
+
+class Garbage:
+    def __init__(self, number):
+        self.number = number
+
+    def __del__(self):
+        signal.raise_signal(self.number)
+
+
+@pytest.mark.usefixtures("usual_handlers")
+@pytest.mark.parametrize("send", [signal.raise_signal, Garbage], ids=["plain", "in a finaliser"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("work_seconds", [0, 5])
+def test_a_signal_interrupts_and_only_ctrl_c_is_no_kill(send, number, work_seconds):
+    before = signal.getsignal(number), sys.unraisablehook
+    with pytest.raises(KeyboardInterrupt) as caught, interrupts.raised():
+        send(number)
+        time.sleep(work_seconds)
+    assert interrupts.is_kill(caught.value) == (number != signal.SIGINT)
+    assert (signal.getsignal(number), sys.unraisablehook) == before
+
+
+@pytest.mark.usefixtures("usual_handlers")
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(("under_nohup", "status"), [(False, 130), (True, 0)])
+def test_a_lost_terminal(command, under_nohup, status, monkeypatch):
+    main, words, owner, name = COMMANDS[command]
+    monkeypatch.setattr(owner, name, lambda *_: signal.raise_signal(signal.SIGHUP) or 0)
+    if under_nohup:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert main(words) == status
 
 
 TALKER = """

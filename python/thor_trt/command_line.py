@@ -11,8 +11,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
 
+from thor_trt import interrupts
 from thor_trt.errors import Error
 
 _USER_MISTAKE = 2
@@ -25,7 +25,7 @@ def exit_status(command: Callable[[], int]) -> int:
     """Runs `command`. A user's mistake ends in one message and no traceback."""
     _prepare_streams()
     try:
-        with _as_a_command():
+        with interrupts.raised(), _showing_notices():
             status = command()
             sys.stdout.flush()
             return status
@@ -69,27 +69,15 @@ def _drop_unwritable_output() -> None:
 
 
 @contextlib.contextmanager
-def _as_a_command() -> Iterator[None]:
-    """Notices go to standard error, and `kill` cleans up as Ctrl-C does."""
+def _showing_notices() -> Iterator[None]:
     handler = logging.StreamHandler()
     with contextlib.ExitStack() as undo:
-        earlier = signal.signal(signal.SIGTERM, _on_kill)
-        undo.callback(signal.signal, signal.SIGTERM, earlier)
         for logger in map(logging.getLogger, _PACKAGES):
             undo.callback(logger.setLevel, logger.level)
             undo.callback(logger.removeHandler, handler)
             logger.setLevel(logging.INFO)
             logger.addHandler(handler)
         yield
-
-
-def _on_kill(*_: object) -> NoReturn:
-    raise KeyboardInterrupt(signal.SIGTERM)
-
-
-def is_kill(interrupt: KeyboardInterrupt) -> bool:
-    """A command that outlives Ctrl-C must still end at `kill`."""
-    return signal.SIGTERM in interrupt.args
 
 
 def path(text: str) -> Path:

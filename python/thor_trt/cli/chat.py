@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thor_trt.bundle import read_manifest
-from thor_trt.command_line import add_backend, add_bundle, checked_text, is_kill
+from thor_trt.command_line import add_backend, add_bundle, checked_text
 from thor_trt.errors import Error
+from thor_trt.interrupts import is_kill
 
 if TYPE_CHECKING:
     from thor_trt.chat.language_model import LanguageModel
