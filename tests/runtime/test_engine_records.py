@@ -1,7 +1,9 @@
 """When an engine is reused, when it is refused, and what happens when memory is short."""
 
+import errno
 import json
 import logging
+import os
 import shlex
 import shutil
 import sys
@@ -111,7 +113,13 @@ def test_new_bound_weights_need_no_build_and_new_baked_ones_do(folder, builds):
         run(folder)
 
 
-def test_a_new_export_keeps_only_the_engines_that_match(folder, builds):
+def no_links(*_):
+    raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+
+@pytest.mark.parametrize("link", [os.link, no_links])
+def test_a_new_export_keeps_only_the_engines_that_match(folder, builds, link, monkeypatch):
+    monkeypatch.setattr(os, "link", link)
     with staged(folder) as new:
         bundles.write(new, plugin=True, seed=1)
     np.testing.assert_array_equal(run(folder), run(folder, "reference"))

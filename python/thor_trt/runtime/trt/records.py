@@ -7,6 +7,7 @@ import dataclasses
 import json
 import math
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -144,7 +145,7 @@ def check_machine(paths: PartPaths, record: Record, machine: Mapping[str, str]) 
 
 
 def carry_over(old: Path, new: Path) -> None:
-    """Links into the bundle `new` those engines of `old` that still match it."""
+    """Puts into the bundle `new` those engines of `old` that still match it."""
     if not any(old.glob("*.engine.json")):
         return
     manifest = read_manifest(new)
@@ -152,11 +153,18 @@ def carry_over(old: Path, new: Path) -> None:
         paths = PartPaths.of(new, manifest, part)
         try:
             for path in paths.engine, paths.record:
-                path.hardlink_to(old / path.name)
+                _link_or_copy(old / path.name, path)
             read(paths)
         except (OSError, Stale):  # An engine is a cache, so the next build makes up for it.
             for path in paths.engine, paths.record:
                 path.unlink(missing_ok=True)
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        destination.hardlink_to(source)
+    except OSError:  # Some file systems, such as exFAT, have no hard links.
+        shutil.copyfile(source, destination)
 
 
 def _read_file(paths: PartPaths) -> Record:
