@@ -107,6 +107,12 @@ class TensorFiles:
         """safetensors checks the header against the file, but does not tell us the offsets."""
         path, where = self._repository.fetch(name), self._repository.describe(name)
         with _reading(where), path.open("rb") as file:
+            # aria2 gives a file its full size at once, so the missing weights would read as zeros.
+            if (progress := path.with_name(f"{path.name}.aria2")).exists():
+                raise Error(
+                    f"{where} is not fully downloaded, since {progress.name} lies beside it. "
+                    "Run the download again to finish it."
+                )
             try:
                 safe_open(path, framework="np", backend="pread")
             except SafetensorError as error:

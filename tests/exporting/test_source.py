@@ -157,6 +157,7 @@ def test_wrong_tensors(folder, change, message):
         (WEIGHTS, lambda path: os.truncate(path, path.stat().st_size - 1), "truncated"),
         (WEIGHTS, lambda path: os.truncate(path, 100), "truncated"),
         (WEIGHTS, lambda path: os.truncate(path, 0), "truncated"),
+        (f"{WEIGHTS}.aria2", lambda path: path.touch(), "not fully downloaded"),
         (WEIGHTS, lambda path: path.write_text("version https://git-lfs.github.com/"), "lfs pull"),
         (WEIGHTS, lambda path: path.rename(path.with_suffix(".bin")), "pickle"),
         (WEIGHTS, lambda path: path.rename(path.with_name("a.gguf")), "a.gguf is GGUF"),
