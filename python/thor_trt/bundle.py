@@ -120,6 +120,8 @@ _COPY_AGAIN = "Copy the bundle again, or export it again."
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     """The manifest, after checking it and that each file it lists is there at its full size."""
+    if not isinstance(folder, str | os.PathLike):
+        raise Error(f"a bundle's folder must be a string or a Path, not {type(folder).__name__}.")
     path = Path(folder) / MANIFEST_NAME
     try:
         manifest = parse(read_limited(path, MAX_RECORD_BYTES))

@@ -91,3 +91,9 @@ def test_files_truncated_or_missing(folder):
     for path in (folder / "absent", folder / "t.onnx"):
         with pytest.raises(Error, match="not a bundle"):
             read_manifest(path)
+
+
+@pytest.mark.parametrize("folder", [None, 3, b"out"])
+def test_a_folder_that_is_no_path(folder):
+    with pytest.raises(Error, match=f"a string or a Path, not {type(folder).__name__}"):
+        read_manifest(folder)
