@@ -65,7 +65,7 @@ def _profiles(
                 return starts
             own = profiles.vae_profiles(config, inputs, sizes)
             return [_with_caches(*pair, models[first]) for pair in zip(own, starts, strict=True)]
-    return profiles.wan_profiles(config, inputs, sizes, frames)
+    return profiles.wan_profiles(config, inputs, sizes, frames, manifest["options"]["attention"])
 
 
 def _with_caches(profile: Profile, start: Profile, first: onnx.ModelProto) -> Profile:

@@ -29,13 +29,15 @@ def wan_profiles(
     inputs: DeclaredShapes,
     sizes: Sequence[Size] | None,
     frames: int | None,
+    attention: str,
 ) -> list[Profile]:
     """One profile for each size, from a single frame up to `frames`. `config` is the manifest's."""
+    geometry = _geometry(config, tiled=attention == "vsa")
     if frames is None:
         frames = 121 if config["per_frame_timestep"] else 81  # As the models were trained.
 
     def shapes(size: Size, length: int) -> Shapes:
-        grid = _geometry(config).latent_size(*size, length)
+        grid = geometry.latent_size(*size, length)
         dynamic = {
             "hidden_states": (1, None, *grid),
             "timestep": (1, grid[0]),
@@ -49,7 +51,7 @@ def wan_profiles(
 
     return [
         Profile(f"{size}, up to {frames} frames", shapes(size, 1), shapes(size, frames))
-        for size in _video_sizes(config, sizes, frames)
+        for size in _video_sizes(config, geometry, sizes, frames)
     ]
 
 
@@ -57,10 +59,10 @@ def vae_profiles(
     config: Mapping[str, Any], inputs: DeclaredShapes, sizes: Sequence[Size] | None
 ) -> list[Profile]:
     """One profile for each size, without the caches. A call's frames do not depend on --frames."""
-    profiles = []
-    for size in _video_sizes(config, sizes, 1):
+    profiles, geometry = [], _geometry(config, tiled=False)
+    for size in _video_sizes(config, geometry, sizes, 1):
         dynamic = {
-            "latents": (1, None, *_geometry(config).latent_size(*size, 1)),
+            "latents": (1, None, *geometry.latent_size(*size, 1)),
             "frames": (None, size.height, size.width, 3),
         }
         shapes = {
@@ -106,10 +108,9 @@ def refuse_max_context(max_context: int | None) -> None:
 
 
 def _video_sizes(
-    config: Mapping[str, Any], sizes: Sequence[Size] | None, frames: int
+    config: Mapping[str, Any], geometry: Geometry, sizes: Sequence[Size] | None, frames: int
 ) -> list[Size]:
     """Refuses what the pipeline would."""
-    geometry = _geometry(config)
     if not sizes:
         across, down = geometry.size_steps()
         sizes = [Size(w - w % across, h - h % down) for w, h in _DEFAULT_SIZES]
@@ -119,8 +120,8 @@ def _video_sizes(
     return list(dict.fromkeys(sizes))
 
 
-def _geometry(config: Mapping[str, Any]) -> Geometry:
-    return Geometry(config["vae_stride"], config["patch"], tiled=False)
+def _geometry(config: Mapping[str, Any], *, tiled: bool) -> Geometry:
+    return Geometry(config["vae_stride"], config["patch"], tiled)
 
 
 def _resolve(

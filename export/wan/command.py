@@ -98,7 +98,8 @@ def _check_options(
             check_kernel_limits(part.config, options.precision, name)
         if source.base:
             check_text_kernel_limits(source.base.text_encoder.config)
-    wan_profiles(_runtime_config(source, options), {}, args.size, args.frames)  # Refuses bad ones.
+    config = _runtime_config(source, options)
+    wan_profiles(config, {}, args.size, args.frames, options.attention)  # Refuses bad ones.
     every_layer = [layer for part in layers.values() for layer in part.values()]
     check_rounding_options(args, every_layer, [part.weights for part in source.parts.values()])
 
@@ -111,7 +112,8 @@ def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -
     for part in source.parts.values():
         one_block = dataclasses.replace(part, config=part.config | {"num_layers": 1})
         model = _plan(one_block, source, options, None).outline()
-        profiles = wan_profiles(config, declared_inputs(model), args.size, args.frames)
+        inputs = declared_inputs(model)
+        profiles = wan_profiles(config, inputs, args.size, args.frames, options.attention)
         for profile in profiles:
             check_volumes(model, profile.largest, profile.label)
     for profile, model in itertools.product(profiles, vae):

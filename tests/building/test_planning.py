@@ -41,7 +41,7 @@ def no_tensorrt(monkeypatch):
 
 
 def test_default_profiles_of_a14b():
-    profiles = wan_profiles(bundles.CONFIG, INPUTS, None, None)
+    profiles = wan_profiles(bundles.CONFIG, INPUTS, None, None, "fp8")
     grids = [profile.largest["hidden_states"][2:] for profile in profiles]
     assert grids == [(21, 60, 104), (21, 104, 60), (21, 90, 160), (21, 160, 90)]
     assert profiles[0].smallest == {
@@ -51,14 +51,14 @@ def test_default_profiles_of_a14b():
 
 
 def test_default_profiles_of_ti2v_suit_its_vae():
-    profiles = wan_profiles(TI2V, {**INPUTS, "timestep": (1, None)}, None, None)
+    profiles = wan_profiles(TI2V, {**INPUTS, "timestep": (1, None)}, None, None, "fp8")
     grids = [profile.largest["hidden_states"][2:] for profile in profiles]
     assert grids == [(31, 30, 52), (31, 52, 30), (31, 44, 80), (31, 80, 44)]
     assert (profiles[0].smallest["timestep"], profiles[0].largest["timestep"]) == ((1, 1), (1, 31))
 
 
 def test_repeated_size_is_one_profile():
-    assert len(wan_profiles(TI2V, INPUTS, [Size(64, 32), Size(64, 32)], 1)) == 1
+    assert len(wan_profiles(TI2V, INPUTS, [Size(64, 32), Size(64, 32)], 1, "fp8")) == 1
 
 
 @pytest.mark.parametrize(
@@ -74,12 +74,22 @@ def test_repeated_size_is_one_profile():
 )
 def test_unsuitable_size_or_length_gets_the_nearest(sizes, frames, advice):
     with pytest.raises(Error, match=advice):
-        wan_profiles(TI2V, INPUTS, sizes, frames)
+        wan_profiles(TI2V, INPUTS, sizes, frames, "fp8")
+
+
+@pytest.mark.parametrize(("attention", "longest"), [("fp8", 125), ("vsa", 93)])
+def test_the_longest_video_follows_the_bundles_attention(tmp_path, fails, attention, longest):
+    path = bundles.write(tmp_path) / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["options"] |= {"attention": attention}
+    path.write_text(json.dumps(manifest))
+    said = fails(tmp_path, "--dry-run", "--size", "1920x1088", "--frames", longest + 4)
+    assert f"Use at most {longest}," in said
 
 
 def test_unknown_dynamic_input_is_refused():
     with pytest.raises(Error, match="'mask' is not one of"):
-        wan_profiles(TI2V, {"mask": (1, None)}, None, None)
+        wan_profiles(TI2V, {"mask": (1, None)}, None, None, "fp8")
 
 
 @pytest.mark.parametrize("text", ["832", "832x", "-16x16", "1.5x2", "16x16x16"])
