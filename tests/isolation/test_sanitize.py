@@ -28,7 +28,7 @@ def test_every_op_has_cases_and_the_library_takes_them():
 
 def test_the_command_replays_cases_and_finds_the_planted_faults(tmp_path):
     try:
-        headers = Path(toolkit.program("nvcc")).resolve().parents[1] / "include"
+        headers = toolkit.headers()
     except Error as error:
         pytest.skip(str(error))
     compile_driver = ["c++", "-shared", "-fPIC", "-I", headers, STAND_IN / "libcuda.cpp"]

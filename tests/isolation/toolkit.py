@@ -38,6 +38,14 @@ def output_of(*command):
     return done.stdout
 
 
+def headers():
+    """nvcc is asked, since the one on PATH may be a script that lies outside the toolkit."""
+    command = [program("nvcc"), "--dryrun", "-E", "-x", "cu", os.devnull]
+    plan = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    found = re.search(r'^#\$ INCLUDES="-I([^"]+)"', plan, re.MULTILINE)
+    return Path(found[1] if found else "/usr/include")  # Where a distribution's package has them.
+
+
 def kernels_in(library, capability):
     """The symbols of all kernels that `library` has for this GPU."""
     listing = output_of(program("cuobjdump"), "-res-usage", library)
