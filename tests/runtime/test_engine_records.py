@@ -128,6 +128,18 @@ def test_a_new_export_keeps_only_the_engines_that_match(folder, builds, link, mo
     assert not list(folder.glob("*.engine*"))
 
 
+def test_an_engine_that_cannot_be_kept_stops_the_export(folder, builds, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = run(folder)
+    monkeypatch.setattr(os, "link", no_links)
+    with pytest.raises(Error, match="No space left"), staged(folder) as new:
+        bundles.write(new, plugin=True, seed=1)
+        monkeypatch.setattr(shutil, "copyfile", full_disk)
+    np.testing.assert_array_equal(run(folder), before)
+
+
 def other_library(folder, patch):
     path = shutil.copy(library.find("plugins"), folder.parent / "other.so")
     path.write_bytes(path.read_bytes() + b"\0")

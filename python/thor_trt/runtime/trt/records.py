@@ -155,7 +155,7 @@ def carry_over(old: Path, new: Path) -> None:
             for path in paths.engine, paths.record:
                 _link_or_copy(old / path.name, path)
             read(paths)
-        except (OSError, Stale):  # An engine is a cache, so the next build makes up for it.
+        except (FileNotFoundError, Stale):  # Any other failure must not cost a good engine.
             for path in paths.engine, paths.record:
                 path.unlink(missing_ok=True)
 
