@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from export.checkpoints.hub import (
     open_hub,
 )
 from export.messages import abridge
+from thor_trt import command_line
 from thor_trt.bundle import MANIFEST_NAME
 from thor_trt.errors import Error
 
@@ -24,7 +24,7 @@ Repository = Folder | Hub
 
 def open_repository(model: str, revision: str | None = None) -> Repository:
     """`model` is a folder if one exists there, else a Hub id. `revision` is a Hub commit."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
+    path = command_line.path(model)
     if model and path.is_dir():
         if (path / MANIFEST_NAME).is_file() and any(path.glob("*.onnx")):
             raise Error(f"{model} is a bundle that export wrote. Give --model a checkpoint.")
@@ -40,13 +40,13 @@ def open_repository(model: str, revision: str | None = None) -> Repository:
 
 
 def names_a_file(model: str) -> bool:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    path = command_line.path(model)
     return path.is_file() or (not path.is_dir() and model.lower().endswith(_WEIGHT_SUFFIXES))
 
 
 def open_file(file: str) -> tuple[Repository, str]:
     """`file` is a path if one exists there, else owner/name/path on the Hub."""
-    path = Path(os.path.expanduser(file))  # noqa: PTH111
+    path = command_line.path(file)
     if path.is_file():
         return Folder(path.parent, {"kind": "files"}), path.name
     repo_id, name = "/".join(file.split("/")[:2]), "/".join(file.split("/")[2:])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path, PurePath
+from pathlib import PurePath
+
+from thor_trt import command_line
 
 HIGH, LOW = "transformer", "transformer_2"
 EXPERTS = {HIGH: "high-noise", LOW: "low-noise"}
@@ -55,8 +57,8 @@ def _translate(key: str, old: int, new: int) -> str:
 
 def full_name(model: str) -> str:
     """A local path from the root and without "..". A Hub id owes nothing to the current folder."""
-    path = os.path.expanduser(model)  # noqa: PTH111 (Path's raises for an unknown user)
-    return os.path.abspath(path) if Path(path).exists() else model  # noqa: PTH100 (keeps links)
+    path = command_line.path(model)
+    return os.path.abspath(path) if path.exists() else model  # noqa: PTH100 (keeps links)
 
 
 def expert_named_by(path: str) -> str | None:
