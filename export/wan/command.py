@@ -67,7 +67,8 @@ def run(args: argparse.Namespace, options: Options) -> None:
         layers[name] = calibrate(layers[name], part.weights)
         for line in notices.about_weights(name, part, layers[name]):
             print(line)
-        if (survival := loras.check_survival(name, part, layers[name])) is not None:
+        survival = loras.check_survival(name, part, layers[name], options.scale_search)
+        if survival is not None:
             print(f"{survival:.0%} of the LoRAs' change to {name} survives its quantisation.")
     if args.dry_run:
         return

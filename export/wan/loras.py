@@ -28,6 +28,8 @@ _FLAGS = {None: "--lora", HIGH: "--lora-high", LOW: "--lora-low"}
 _PREFIX = re.compile(r"^((base_model|model|diffusion_model|unet|transformer)\.|lora_unet_+)*")
 _SAMPLED_LAYERS = 4
 _LEAST_SURVIVAL = 0.5
+# Stored and exported formats. NVFP4's codes 1.5, 3 and 6, times a block scale, are FP8 codes too.
+_ON_THE_GRID = {("fp8", "fp8"), ("nvfp4", "nvfp4"), ("nvfp4", "fp8")}
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,10 @@ def merge_recorded(
     )
 
 
-def check_survival(name: str, part: Part, layers: Mapping[str, Layer]) -> float | None:
-    """The share of the LoRAs' change that outlasts rounding back to the checkpoint's own format.
+def check_survival(
+    name: str, part: Part, layers: Mapping[str, Layer], scale_search: bool
+) -> float | None:
+    """The share of the LoRAs' change that outlasts rounding quantised weights again.
 
     Weights that already lie on the format's grid return to it, unless the change is large.
     """
@@ -128,19 +132,20 @@ def check_survival(name: str, part: Part, layers: Mapping[str, Layer]) -> float 
         (key, layer.weight_format)
         for layer_name, layer in layers.items()
         if merged.changes(key := f"{layer_name}.weight")
-        and storage_of(merged, key).weight_format == layer.weight_format != "bf16"
+        and (storage_of(merged, key).weight_format, layer.weight_format) in _ON_THE_GRID
     ]
     kept = total = 0.0
     for key, weight_format in at_risk[:: len(at_risk) // _SAMPLED_LAYERS + 1]:
         before = merged.base.tensor(key)
         change = merged.tensor(key).sub_(before)
         total += float(change.square().sum())
-        after = dequantise(Rounding().matrix(merged, key, weight_format, name))
+        after = dequantise(Rounding(scale_search).matrix(merged, key, weight_format, name))
         kept += float(after.sub_(before).mul_(change).sum())
     if total and kept < _LEAST_SURVIVAL * total:
+        stored = storage_of(merged, at_risk[0][0]).weight_format
         raise Error(
             f"only {max(kept, 0) / total:.1%} of the LoRA's change would survive in {name}, whose "
-            f"weights are already {at_risk[0][1].upper()} and round back to where they were. "
+            f"weights are already {stored.upper()} and round back to where they were. "
             "Give --model the BF16 checkpoint, so that the LoRA is merged before quantisation."
         )
     return kept / total if total else None

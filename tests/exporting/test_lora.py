@@ -11,7 +11,9 @@ from export.wan.opening import open_source
 from tests import exports
 from tests.exporting import writers
 from tests.exporting.writers import plain, save
+from thor_trt import formats
 from thor_trt.bundle import read_manifest, write_manifest
+from thor_trt.runtime.torch_backends import read_model, read_weights
 
 LAYER, KEY = "blocks.1.self_attn.o", "blocks.1.attn1.to_out.0.weight"
 RANK = 4
@@ -156,6 +158,10 @@ def share_of_weights(share):
     return share * plain()[KEY].float().norm() / (UP @ DOWN).norm()
 
 
+def survival(printed):
+    return int(printed.partition("% of the LoRAs'")[0].split()[-1])
+
+
 def test_a_small_change_to_nvfp4_is_refused_and_a_large_one_is_not(tmp_path, capsys):
     model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
     lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.02)))
@@ -174,4 +180,28 @@ def test_a_small_change_to_fp8_survives(tmp_path, capsys, writer):
     lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.01)))
     status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
     assert status == 0
-    assert 80 <= int(printed.partition("% of the LoRAs'")[0].split()[-1]) <= 120
+    assert 80 <= survival(printed) <= 120
+
+
+def test_a_small_change_to_nvfp4_does_not_survive_in_fp8_either(tmp_path, capsys):
+    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
+    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.003)))
+    options = ("--precision", "fp8", "--dry-run")
+    status, printed = run(capsys, "--lora", lora, *options, model=model)
+    assert status == 2 and "already NVFP4" in printed
+    status, printed = run(capsys, "--lora", f"{lora}:10", *options, model=model)
+    assert status == 0 and survival(printed) >= 80
+
+
+def test_the_survival_is_that_of_the_bundle_under_the_scale_search(tmp_path, capsys):
+    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
+    size = share_of_weights(0.07)
+    lora, out = save(tmp_path / "a.safetensors", pair(size=size)), tmp_path / "out"
+    status, printed = run(capsys, "--lora", lora, "--scale-search", "--out", out, model=model)
+    assert status == 0
+    graph = out / "transformer.onnx"
+    ours, layer = read_weights(read_model(graph), graph, "cpu"), KEY.removesuffix("weight")
+    after = formats.decode_nvfp4(ours[KEY], ours[f"{layer}block_scales"])
+    moved = after * ours[f"{layer}global_scales"] - open_source(model).parts[HIGH].tensor(KEY)
+    change = size * UP @ DOWN
+    assert survival(printed) == round(100 * float((moved * change).sum() / change.square().sum()))
