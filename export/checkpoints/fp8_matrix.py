@@ -40,7 +40,9 @@ class Fp8Matrix(ScaledMatrix):
             return super().values(rows)
         values = self._files.read(self.key, rows)
         if not (name := self.scale_name):
-            return values.float()
+            values = values.float()
+            self._check_unscaled(values.abs().max())
+            return values
         scales = self._scales(name)
         if scales.numel() in (1, self.shape[0]):
             return values.float() * scales.expand(self.shape[0])[rows, None]
@@ -52,10 +54,14 @@ class Fp8Matrix(ScaledMatrix):
         name, top = self.scale_name, (codes & E4M3_NAN).max()
         if top == E4M3_NAN:
             raise self._error(f"holds NaN. {DAMAGED}")
-        if not name and formats.decode_e4m3(top) >= _LARGEST_UNSCALED:
-            raise self._error(f"was scaled to fill FP8's range, and its scale is gone. {DAMAGED}")
+        if not name:
+            self._check_unscaled(formats.decode_e4m3(top))
         if name and self.storage.in_blocks:
             return rescale_rows(codes, self._scales(name).view(self._blocks), rows)
         if name and self.storage.per_row:
             return QuantisedMatrix(codes.view(torch.int8), 1.0, row_scales=self._scales(name)[rows])
         return QuantisedMatrix(codes.view(torch.int8), self._scalar(name) if name else 1.0)
+
+    def _check_unscaled(self, largest: Tensor) -> None:
+        if largest.isfinite() and largest >= _LARGEST_UNSCALED:
+            raise self._error(f"was scaled to fill FP8's range, and its scale is gone. {DAMAGED}")

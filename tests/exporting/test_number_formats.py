@@ -156,6 +156,7 @@ def test_a_bad_scale_is_named(tmp_path, writer, name, value):
         (writers.modelopt, lambda t: t | {"weight_scale_2": torch.ones(2)}, "2 values"),
         (writers.lightx2v, lambda t: t | {"weight_global_scale": torch.zeros(())}, "divided by"),
         (writers.fp8_comfyui, lambda t: without(t, "scale_weight"), "scale is gone"),
+        (writers.fp8_e5m2, lambda t: without(t, "scale_weight"), "scale is gone"),
         (writers.fp8_comfyui, lambda t: t | {"scale_weight": torch.ones(1, 256)}, r"\[1, 256\]"),
         (writers.fp8_comfyui, lambda t: t | {"scale_weight": torch.ones(256, 8)}, "128x128"),
         (writers.fp8_unscaled, lambda t: writers.fp8_unscaled(gaussian() * torch.nan), "NaN"),
