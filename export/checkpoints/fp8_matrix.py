@@ -25,14 +25,14 @@ class Fp8Matrix(ScaledMatrix):
         name, rows = self.scale_name, self.shape[0]
         shape = self._files.entries[self.parts[name]].shape if name else ()
         sizes = [size for size in shape if size != 1]
-        per_row = sizes == [rows] and shape[0] == rows
-        if sizes and not per_row and sizes != [size for size in self._blocks if size != 1]:
+        self._in_blocks = bool(sizes) and not (sizes == [rows] and shape[0] == rows)
+        if self._in_blocks and sizes != [size for size in self._blocks if size != 1]:
             raise self._error(
                 f"has a {name} of shape {list(shape)}. Use FP8 with a scale for each tensor, "
                 f"output channel or {FP8_BLOCK}x{FP8_BLOCK} block."
             )
         is_e4m3 = self._files.entries[self.key].dtype == "F8_E4M3"
-        usable = is_e4m3 and (per_row or not sizes)
+        usable = is_e4m3 and not self._in_blocks
         self.storage = Storage("fp8", usable, is_e4m3 and bool(sizes), is_e4m3 and not usable)
 
     def values(self, rows: slice = slice(None)) -> Tensor:
@@ -44,7 +44,7 @@ class Fp8Matrix(ScaledMatrix):
             self._check_unscaled(values.abs().max())
             return values
         scales = self._scales(name)
-        if scales.numel() in (1, self.shape[0]):
+        if not self._in_blocks:
             return values.float() * scales.expand(self.shape[0])[rows, None]
         row_blocks, column_blocks = (torch.arange(size) // FP8_BLOCK for size in self.shape)
         return values.float() * scales.view(self._blocks)[row_blocks[rows]][:, column_blocks]

@@ -124,6 +124,13 @@ def test_fp8(tmp_path, writer, usable, limit, shape):
         assert torch.equal(weights.quantised(KEY).codes, tensors["weight"].view(torch.int8))
 
 
+@pytest.mark.parametrize("shape", [(16, 2048), (32, 4096), (256, 16384)])
+def test_as_many_blocks_as_rows(tmp_path, shape):
+    tensors = writers.fp8_blocks(gaussian(*shape))
+    scales = torch.kron(tensors["weight_scale"], torch.ones(128, 128))[: shape[0]]
+    assert torch.equal(one_layer(tmp_path, tensors).tensor(KEY), tensors["weight"].float() * scales)
+
+
 @pytest.mark.parametrize("value", [-1.0, torch.nan, torch.inf])
 @pytest.mark.parametrize(
     ("writer", "name"),
