@@ -31,7 +31,7 @@ class Fp8Matrix(ScaledMatrix):
                 f"has a {name} of shape {list(shape)}. Use FP8 with a scale for each tensor, "
                 f"output channel or {FP8_BLOCK}x{FP8_BLOCK} block."
             )
-        is_e4m3 = self._files.entries[self.key].dtype == "F8_E4M3"
+        self._is_e4m3 = is_e4m3 = self._files.entries[self.key].dtype == "F8_E4M3"
         usable = is_e4m3 and not self._in_blocks
         self.storage = Storage("fp8", usable, is_e4m3 and bool(sizes), is_e4m3 and not usable)
 
@@ -61,6 +61,10 @@ class Fp8Matrix(ScaledMatrix):
         if name and self.storage.per_row:
             return QuantisedMatrix(codes.view(torch.int8), 1.0, row_scales=self._scales(name)[rows])
         return QuantisedMatrix(codes.view(torch.int8), self._scalar(name) if name else 1.0)
+
+    def input_bound(self) -> float | None:
+        """Beside E5M2 weights, a scale may be for either format's range, 128 times apart."""
+        return super().input_bound() if self._is_e4m3 else None
 
     def _check_unscaled(self, largest: Tensor) -> None:
         if largest.isfinite() and largest >= _LARGEST_UNSCALED:

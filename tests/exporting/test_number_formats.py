@@ -131,6 +131,12 @@ def test_as_many_blocks_as_rows(tmp_path, shape):
     assert torch.equal(one_layer(tmp_path, tensors).tensor(KEY), tensors["weight"].float() * scales)
 
 
+def test_an_activation_scale_beside_e5m2_is_not_used(tmp_path):
+    scale = torch.tensor(INPUT_BOUND / torch.finfo(torch.float8_e5m2).max)
+    weights = one_layer(tmp_path, writers.fp8_e5m2(gaussian()) | {"scale_input": scale})
+    assert weights.input_bound(KEY) is None
+
+
 @pytest.mark.parametrize("value", [-1.0, torch.nan, torch.inf])
 @pytest.mark.parametrize(
     ("writer", "name"),
