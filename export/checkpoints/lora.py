@@ -125,8 +125,10 @@ class Lora:
                 raise Error(f"{self.files.where}: {change.alpha_key} is not one number. Fix it.")
             return alpha.item() / change.rank
         alphas, rank_stabilised = self._adapter
-        for ending, value in alphas.items():
-            if f".{change.layer}".endswith(ending):
+        words = change.layer.split(".")
+        endings = [".".join(words[first:]) for first in range(len(words))]
+        for pattern, value in alphas.items():
+            if any(map(pattern.fullmatch, endings)):
                 return value / (math.sqrt(change.rank) if rank_stabilised else change.rank)
         return 1.0
 
@@ -137,15 +139,15 @@ class Lora:
         return values
 
 
-def _adapter_config(files: TensorFiles) -> tuple[dict[str, float], bool]:
-    """diffusers keeps alpha in the header. Gives it by a layer name's ending, and `use_rslora`."""
+def _adapter_config(files: TensorFiles) -> tuple[dict[re.Pattern[str], float], bool]:
+    """diffusers keeps alpha in the header. Gives it by PEFT's patterns, and `use_rslora`."""
     try:
         stored = json.loads(files.metadata.get("lora_adapter_metadata", "{}"))
         config = {key.rpartition(".")[2]: value for key, value in stored.items()}
-        alphas = {f".{n}": float(x) for n, x in (config.get("alpha_pattern") or {}).items()}
+        alphas = {re.compile(n): float(x) for n, x in (config.get("alpha_pattern") or {}).items()}
         if "lora_alpha" in config:
-            alphas[""] = float(config["lora_alpha"])
-    except (ValueError, TypeError, AttributeError):
+            alphas.setdefault(re.compile(".*"), float(config["lora_alpha"]))
+    except (ValueError, TypeError, AttributeError, re.error):
         raise Error(
             f"{files.where} has damaged lora_adapter_metadata. Download it again."
         ) from None

@@ -72,7 +72,7 @@ def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank
     config = LoraConfig(
         r=RANK,
         lora_alpha=12,
-        alpha_pattern={"to_q": 3},
+        alpha_pattern={"attn2.to_q": 3, r"^blocks\.\d+\.attn1\.to_(q|k)": 5},
         use_rslora=rank_stabilised,
         target_modules=["to_q", "ffn.net.2", "proj_out"],
         init_lora_weights=False,
