@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,10 @@ class _Change:
 
 
 class Lora:
-    """`find` gives the model's key for a tensor name in the file's own style, if there is one."""
+    """`find` gives the model's key for a tensor name in the file's own style, if there is one.
+
+    `peft_config` is the content of PEFT's `adapter_config.json`, where the file has one.
+    """
 
     def __init__(
         self,
@@ -52,6 +56,7 @@ class Lora:
         strength: float,
         shapes: Mapping[str, Shape],
         find: Callable[[str], str | None],
+        peft_config: Mapping[str, Any],
     ) -> None:
         self.files, self.strength, self._shapes = files, strength, shapes
         self.changes: dict[str, list[_Change]] = {}
@@ -75,7 +80,7 @@ class Lora:
                 f"{files.where} changes nothing in this model; it holds "
                 f"{abridge(self.unused) or 'nothing'}. Use a LoRA that was made for this model."
             )
-        self._adapter = _adapter_config(files)
+        self._adapter = _adapter_config(files, peft_config)
 
     def delta(self, key: str, rows: slice = slice(None)) -> Tensor:
         """In FP32, for a key of `changes`."""
@@ -139,18 +144,19 @@ class Lora:
         return values
 
 
-def _adapter_config(files: TensorFiles) -> tuple[dict[re.Pattern[str], float], bool]:
+def _adapter_config(
+    files: TensorFiles, peft_config: Mapping[str, Any]
+) -> tuple[dict[re.Pattern[str], float], bool]:
     """diffusers keeps alpha in the header. Gives it by PEFT's patterns, and `use_rslora`."""
     try:
-        stored = json.loads(files.metadata.get("lora_adapter_metadata", "{}"))
+        stored = json.loads(files.metadata.get("lora_adapter_metadata", "{}")) or peft_config
         config = {key.rpartition(".")[2]: value for key, value in stored.items()}
         alphas = {re.compile(n): float(x) for n, x in (config.get("alpha_pattern") or {}).items()}
         if "lora_alpha" in config:
             alphas.setdefault(re.compile(".*"), float(config["lora_alpha"]))
     except (ValueError, TypeError, AttributeError, re.error):
-        raise Error(
-            f"{files.where} has damaged lora_adapter_metadata. Download it again."
-        ) from None
+        kind = "a damaged adapter_config.json" if peft_config else "damaged lora_adapter_metadata"
+        raise Error(f"{files.where} has {kind}. Download it again.") from None
     return alphas, bool(config.get("use_rslora"))
 
 

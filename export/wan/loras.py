@@ -14,6 +14,7 @@ from typing import Any
 from export.checkpoints.lora import Lora, MergedWeights
 from export.checkpoints.repository import open_file
 from export.checkpoints.tensor_files import TensorFiles, check_named_file
+from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import storage_of
 from export.precision import Layer
 from export.quantise import dequantise
@@ -67,6 +68,7 @@ def _parse(text: str, expert: str | None) -> Request:
 def merge(source: Source, requests: Sequence[Request]) -> Source:
     """Reads only the files' headers."""
     opened = [_open(request.file) for request in requests]
+    configs = [_peft_config(request.file) for request in requests]
     for request in requests:
         if request.expert not in (None, *source.parts):
             raise Error(
@@ -81,8 +83,8 @@ def merge(source: Source, requests: Sequence[Request]) -> Source:
             return keys.get(_PREFIX.sub("", tensor).replace(".", "_"))
 
         loras = [
-            Lora(files, request.strength, part.weights.shapes, find)
-            for request, files in zip(requests, opened, strict=True)
+            Lora(files, request.strength, part.weights.shapes, find, config)
+            for request, files, config in zip(requests, opened, configs, strict=True)
             if request.expert in (None, name)
         ]
         if loras:
@@ -155,6 +157,13 @@ def _open(file: str) -> TensorFiles:
     repository, name = open_file(file)
     check_named_file(name, repository.describe(name))
     return TensorFiles(repository, [name])
+
+
+def _peft_config(file: str) -> dict[str, Any]:
+    """PEFT keeps alpha beside the weights."""
+    repository, name = open_file(file)
+    config = name.removesuffix("adapter_model.safetensors") + "adapter_config.json"
+    return read_json(repository, config) if repository.has(config) else {}
 
 
 def _digest(file: str) -> str:

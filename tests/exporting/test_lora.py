@@ -88,6 +88,19 @@ def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank
     assert not torch.equal(ours["proj_out.weight"], plain("t2v")["proj_out.weight"].float())
 
 
+def test_a_lora_that_peft_saved_merges_as_peft_merges_it(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
+    config = LoraConfig(r=RANK, lora_alpha=16, target_modules=["to_out.0"], init_lora_weights=False)
+    adapted = get_peft_model(model, config)
+    adapted.save_pretrained(tmp_path)
+    theirs = adapted.merge_and_unload().state_dict()[KEY] - plain("t2v")[KEY]
+    ours = changes(Request(str(tmp_path / "adapter_model.safetensors"), 1, None))[KEY]
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
     targets = {
         "blocks.0.norm3.diff": "blocks.0.norm2.weight",
