@@ -154,7 +154,9 @@ def _adapter_config(
         alphas = {re.compile(n): float(x) for n, x in (config.get("alpha_pattern") or {}).items()}
         if "lora_alpha" in config:
             alphas.setdefault(re.compile(".*"), float(config["lora_alpha"]))
-    except (ValueError, TypeError, AttributeError, re.error):
+        if not all(map(math.isfinite, alphas.values())):
+            raise ValueError
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, re.error):
         kind = "a damaged adapter_config.json" if peft_config else "damaged lora_adapter_metadata"
         raise Error(f"{files.where} has {kind}. Download it again.") from None
     return alphas, bool(config.get("use_rslora"))

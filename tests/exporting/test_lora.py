@@ -1,5 +1,7 @@
 """LoRAs: each key style, what is reported, and what is refused."""
 
+import json
+
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
@@ -99,6 +101,25 @@ def test_a_lora_that_peft_saved_merges_as_peft_merges_it(tmp_path):
     theirs = adapted.merge_and_unload().state_dict()[KEY] - plain("t2v")[KEY]
     ours = changes(Request(str(tmp_path / "adapter_model.safetensors"), 1, None))[KEY]
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"lora_alpha": "many"},
+        {"lora_alpha": float("nan")},
+        {"lora_alpha": 10**400},
+        {"alpha_pattern": {"to_(q": 1}},
+        {"alpha_pattern": {"q{99999999999}": 1}},
+        {"alpha_pattern": {"(" * 2000 + ")" * 2000: 1}},
+    ],
+    ids=["word", "nan", "huge", "unclosed", "long", "deep"],
+)
+def test_a_damaged_peft_config(tmp_path, capsys, config):
+    lora = save(tmp_path / "adapter_model.safetensors", pair())
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    status, printed = run(capsys, "--lora", lora, "--dry-run")
+    assert status == 2 and "a damaged adapter_config.json" in printed
 
 
 def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
