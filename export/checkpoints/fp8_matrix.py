@@ -38,19 +38,14 @@ class Fp8Matrix(ScaledMatrix):
     def values(self, rows: slice = slice(None)) -> Tensor:
         if self.storage.usable:
             return super().values(rows)
-        values = self._files.read(self.key, rows)
+        values = self._codes(rows).float()
         if not (name := self.scale_name):
-            values = values.float()
             self._check_unscaled(values.abs().max())
             return values
-        scales = self._scales(name)
-        if not self._in_blocks:
-            return values.float() * scales.expand(self.shape[0])[rows, None]
-        row_blocks, column_blocks = (torch.arange(size) // FP8_BLOCK for size in self.shape)
-        return values.float() * scales.view(self._blocks)[row_blocks[rows]][:, column_blocks]
+        return values * self._spread(self._scales(name), rows)
 
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
-        codes = self._files.read(self.key, rows).view(torch.uint8)
+        codes = self._codes(rows).view(torch.uint8)
         name, top = self.scale_name, (codes & E4M3_NAN).max()
         if top == E4M3_NAN:
             raise self._error(f"holds NaN. {DAMAGED}")
@@ -65,6 +60,20 @@ class Fp8Matrix(ScaledMatrix):
     def input_bound(self) -> float | None:
         """Beside E5M2 weights, a scale may be for either format's range, 128 times apart."""
         return super().input_bound() if self._is_e4m3 else None
+
+    def _codes(self, rows: slice) -> Tensor:
+        """Where all the weights under a scale are 0, writers divide by that scale and store NaN."""
+        codes = self._files.read(self.key, rows)
+        if self.scale_name and (empty := self._scales(self.scale_name) == 0).any():
+            codes.view(torch.uint8).masked_fill_(self._spread(empty, rows), 0)
+        return codes
+
+    def _spread(self, scales: Tensor, rows: slice) -> Tensor:
+        """So that they broadcast over the weights of `rows`."""
+        if not self._in_blocks:
+            return scales.expand(self.shape[0])[rows, None]
+        row_blocks, column_blocks = (torch.arange(size) // FP8_BLOCK for size in self.shape)
+        return scales.view(self._blocks)[row_blocks[rows]][:, column_blocks]
 
     def _check_unscaled(self, largest: Tensor) -> None:
         if largest.isfinite() and largest >= _LARGEST_UNSCALED:

@@ -75,7 +75,7 @@ def _look_swizzled(files: TensorFiles, tensors: Sequence[Nvfp4Matrix]) -> bool |
         if tensor.may_be(True) != tensor.may_be(False):
             return tensor.may_be(True)
     evidence = {False: 0.0, True: 0.0}
-    sample = tensors[:: -(-len(tensors) // _SAMPLED_LAYERS)]
+    sample = [x for x in tensors[:: -(-len(tensors) // _SAMPLED_LAYERS)] if not x.is_zero()]
     for tensor in sample:
         codes = files.read(tensor.key, slice(formats.SCALE_TILE_ROWS))
         sizes = formats.decode_e2m1(formats.unpack_nibbles(codes)).abs()

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, ScaledMatrix, Storage
 from export.checkpoints.tensor_files import TensorFiles
-from export.quantise import QuantisedMatrix
+from export.quantise import QuantisedMatrix, quantise_nvfp4
 from thor_trt import formats
 
 _SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "alpha")
+# The global scale of an all-zero matrix, under each of its names.
+_OF_ZEROS = {"weight_scale_2": 0.0, "weight_global_scale": torch.inf, "alpha": 0.0}
 _PARTS = (*_SCALES, "input_scale", "input_global_scale", "input_absmax", "comfy_quant")
 
 
@@ -47,6 +49,8 @@ class Nvfp4Matrix(ScaledMatrix):
 
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
         codes = self._files.read(self.key, rows).view(torch.uint8)
+        if self.is_zero():
+            return quantise_nvfp4(torch.zeros(len(codes), self.shape[1], dtype=torch.bfloat16))
         if self.layout.high_nibble_first:
             codes = (codes << 4) | (codes >> 4)
         if "weight_scale_2" in self.parts:
@@ -57,6 +61,14 @@ class Nvfp4Matrix(ScaledMatrix):
             scale = self._scalar("alpha") / self._reciprocal("input_global_scale")
         block_scales = self.block_scales(self.layout.swizzled)[rows]
         return QuantisedMatrix(codes.view(torch.int8), scale, block_scales)
+
+    def is_zero(self) -> bool:
+        """Writers divide by the largest weight, and store NaN block scales if that is 0."""
+        name = next(name for name in _OF_ZEROS if name in self.parts)
+        if not (self._files.read(self.parts[name]).float() == _OF_ZEROS[name]).all():
+            return False
+        scales = self._files.read(self.parts["weight_scale"]).view(torch.uint8) & E4M3_NAN
+        return bool(((scales == E4M3_NAN) | (scales == 0)).all())  # Swizzling pads with 0.
 
     def block_scales(self, swizzled: bool) -> Tensor:
         scales = self._files.read(self.parts["weight_scale"]).view(torch.int8)

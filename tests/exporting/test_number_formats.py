@@ -131,6 +131,41 @@ def test_as_many_blocks_as_rows(tmp_path, shape):
     assert torch.equal(one_layer(tmp_path, tensors).tensor(KEY), tensors["weight"].float() * scales)
 
 
+@pytest.mark.parametrize("shape", [(128, 128), (80, 96)])
+@pytest.mark.parametrize("writer", NVFP4_WRITERS)
+def test_an_all_zero_nvfp4_matrix(tmp_path, writer, shape):
+    matrices = {"x": torch.zeros(shape), "y": uneven(*shape)}
+    tensors = {f"{k}.{name}": x for k, y in matrices.items() for name, x in writer(y).items()}
+    header = MODELOPT_HEADER if writer is writers.modelopt_swizzled else None
+    weights = writers.layers(tmp_path, tensors, header)
+    assert torch.equal(weights.tensor(KEY, slice(10, 50)), torch.zeros(40, shape[1]))
+    assert weights.convention == NVFP4_WRITERS[writer]
+    assert error(weights.tensor("y.weight"), matrices["y"]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("writer", "zeros"),
+    [
+        (writers.fp8_comfyui, (slice(None),)),
+        (writers.fp8_e5m2, (slice(None),)),
+        (writers.fp8_per_channel, (slice(120, 140),)),
+        (writers.fp8_blocks, (slice(None),)),
+        (writers.fp8_blocks, (slice(128, 256), slice(128))),
+    ],
+)
+def test_fp8_under_a_scale_of_zero(tmp_path, writer, zeros):
+    matrix, rows = uneven(256, 384), slice(100, 200)
+    matrix[zeros] = 0
+    tensors = writer(matrix)
+    assert tensors["weight"].float().isnan().any()
+    weights = one_layer(tmp_path, tensors)
+    decoded = [weights.tensor(KEY, rows)]
+    if writer is not writers.fp8_e5m2:
+        decoded.append(quantise.dequantise(weights.quantised(KEY, rows)))
+    for values in decoded:
+        assert ((values - matrix[rows]).norm(dim=1) <= 0.06 * matrix[rows].norm(dim=1)).all()
+
+
 def test_an_activation_scale_beside_e5m2_is_not_used(tmp_path):
     scale = torch.tensor(INPUT_BOUND / torch.finfo(torch.float8_e5m2).max)
     weights = one_layer(tmp_path, writers.fp8_e5m2(gaussian()) | {"scale_input": scale})

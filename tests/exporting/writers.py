@@ -127,8 +127,11 @@ def save(path, tensors, metadata=None):
 
 def one_layer(folder, tensors, metadata=None):
     """The weights of a file that holds just the layer "x"."""
-    file = save(folder / "x.safetensors", {f"x.{n}": x for n, x in tensors.items()}, metadata)
-    repository, name = open_file(file)
+    return layers(folder, {f"x.{name}": x for name, x in tensors.items()}, metadata)
+
+
+def layers(folder, tensors, metadata=None):
+    repository, name = open_file(save(folder / "x.safetensors", tensors, metadata))
     return StoredWeights(TensorFiles(repository, [name]))
 
 
