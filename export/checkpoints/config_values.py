@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +11,24 @@ from thor_trt.errors import Error
 
 Stored = Mapping[str, Any]
 
+# In compressed-tensors' `transform_config`. The other locations are folded into the weights.
+_AT_RUN_TIME = re.compile(r'"location": "(input|output|q_attn|k_cache)"')
+
 
 def check_fixed(stored: Stored, fixed: Stored, where: str, fix: str) -> None:
     """Each key of `fixed` must be absent or have that value."""
     for key, required in fixed.items():
         if (value := stored.get(key, required)) != required:
             raise Error(f"{where}: {key} is {value!r}; only {required!r} is supported. {fix}")
+
+
+def check_no_rotations(stored: Stored, where: str) -> None:
+    """Layers share a rotation's matrix, so it may be stored only in a part that is left out."""
+    if found := _AT_RUN_TIME.search(json.dumps(stored)):
+        raise Error(
+            f"{where}: transform_config rotates the {found[1]} of some layers at run time, which "
+            "the kernels do not. Use a checkpoint made without such transforms, or the BF16 one."
+        )
 
 
 def count(stored: Stored, key: str, where: str, limit: int = 2**24) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from export.checkpoints.config_values import check_fixed, count, positive
+from export.checkpoints.config_values import check_fixed, check_no_rotations, count, positive
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 from thor_trt.errors import Error
@@ -103,6 +103,7 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     if family not in (NEXT, DENSE_3_5, MOE_3_5):
         raise Error(f"{where} describes a model of the type {family!r}. {_SUPPORTED}")
     check_fixed(text, _FIXED, where, _SUPPORTED)
+    check_no_rotations(stored, where)
     rope = _rope_parameters(text, where)
     layers = _layers(text, family, where)
     keys = dict(_SIZES)

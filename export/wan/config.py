@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from export.checkpoints.config_values import check_fixed, count, positive
+from export.checkpoints.config_values import check_fixed, check_no_rotations, count, positive
 from thor_trt.contracts import HEAD_WIDTH, Shape
 from thor_trt.errors import Error
 
@@ -56,6 +56,7 @@ def parse_config(stored: Config, where: str) -> Config:
     """Every constructor argument of diffusers' class, from the content of a `config.json`."""
     if stored.get("_class_name", CLASS_NAME) != CLASS_NAME:
         raise Error(f"{where} describes a {stored['_class_name']!r}, not {CLASS_NAME}. {SUPPORTED}")
+    check_no_rotations(stored, where)
     config = DEFAULTS | {key: value for key, value in stored.items() if not key.startswith("_")}
     config.pop("quantization_config", None)  # The tensors themselves say how they are stored.
     if unknown := sorted(config.keys() - DEFAULTS.keys()):

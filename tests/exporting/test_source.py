@@ -108,6 +108,7 @@ def test_our_defaults_are_diffusers():
         ({"attention_head_dim": 64}, "attention_head_dim is 64"),
         ({"image_dim": 1280}, "image_dim is 1280"),
         ({"patch_size": 2}, "patch_size is 2"),
+        ({"quantization_config": {"transform_config": [{"location": "input"}]}}, "rotates the"),
         ({"num_layers": "2"}, "positive integer"),
         ({"num_layers": 10**9}, "the limit"),
         ({"eps": None}, "eps is None"),
