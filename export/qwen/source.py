@@ -33,6 +33,7 @@ from thor_trt.chat.template import compile_template
 from thor_trt.errors import Error
 
 _MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}
+_ADAPTER = "adapter_config.json"  # transformers applies it when it loads the folder.
 # Qwen3.5's configs list only the first, though a turn ends with the second.
 _STOP_MARKERS = ("<|endoftext|>", "<|im_end|>")
 
@@ -118,6 +119,12 @@ def _open_checkpoint(repository: Repository) -> Source:
         raise Error(
             f"{where} is missing; {contents(repository)}. Give --model the top folder of a "
             f"transformers checkpoint, such as {EXAMPLE_MODEL}."
+        )
+    if repository.has(_ADAPTER):
+        raise Error(
+            f"{repository.describe(_ADAPTER)} adds an adapter to this model, and export would "
+            "leave it out. Merge it with PEFT's merge_and_unload and save to a new folder, or "
+            "remove that file to export the weights as they are."
         )
     stored = read_json(repository, "config.json")
     config = parse_config(stored, where)

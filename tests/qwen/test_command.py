@@ -111,6 +111,7 @@ def weights_only_as(name, *removed):
         (write("chat_template.jinja", "{% if"), "chat_template.jinja is damaged"),
         (write("chat_template.jinja", ""), "chat_template.jinja is empty"),
         (write("chat_template.jinja", "version https://git-lfs"), "git lfs pull"),
+        (write("adapter_config.json", '{"peft_type": "LORA"}'), "adds an adapter"),
         (write("hf_quant_config.json", "{"), "hf_quant_config.json is not valid JSON"),
         (edit_tensors({"lm_head.weight_scale_inv": torch.ones(3, 2)}), "holds lm_head.weight_sc"),
         (edit_tensors({"lm_head.qweight": torch.ones(3, 2).int()}), "GPTQ's or AWQ's"),
