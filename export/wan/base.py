@@ -80,8 +80,8 @@ def vae_shapes(config: Config) -> dict[str, Shape]:
 def _open_text_encoder(repository: Repository) -> Part:
     config = _read_config(repository, TEXT_ENCODER, parse_text_config)
     files = TensorFiles(repository, find_files(repository, TEXT_ENCODER, "model"))
-    # The embedding has two names, and a file may hold it under either or both.
-    tied = {TIED_EMBEDDING: None if EMBEDDING in files.entries else EMBEDDING}
+    # A file may hold the embedding under two names. If they differ, transformers uses this one.
+    tied = {TIED_EMBEDDING: EMBEDDING, EMBEDDING: None} if TIED_EMBEDDING in files.entries else {}
     weights = StoredWeights(files, lambda key: tied.get(key, key))
     weights.require(text_encoder_shapes(config))
     return Part(config, weights, weights)

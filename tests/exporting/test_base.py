@@ -89,13 +89,14 @@ def test_ti2v_with_one_timestep_takes_no_image(folder):
 
 @pytest.mark.parametrize("names", [[TIED_EMBEDDING], [EMBEDDING, TIED_EMBEDDING]], ids=len)
 def test_the_embedding_under_either_name(folder, names):
-    embedding = torch.randn(98, 128)
+    from transformers import UMT5EncoderModel
 
     def rename(tensors):
-        del tensors[EMBEDDING]
-        tensors.update({name: embedding.clone() for name in names})
+        embedding = tensors.pop(EMBEDDING)
+        tensors.update({name: embedding.roll(index, 0) for index, name in enumerate(names)})
 
     edit_tensors(folder / TEXT, rename)
+    embedding = UMT5EncoderModel.from_pretrained(folder / "text_encoder").get_parameter(names[-1])
     assert torch.equal(open_source(str(folder)).base.text_encoder.tensor(EMBEDDING), embedding)
 
 
