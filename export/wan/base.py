@@ -14,7 +14,7 @@ from export.checkpoints.text_files import read_json, read_text
 from export.checkpoints.weights import StoredWeights
 from export.graph_builder import GraphBuilder
 from export.wan.base_configs import parse_text_config, parse_vae_config
-from export.wan.config import Config
+from export.wan.config import Config, variant_of
 from export.wan.part import Part
 from export.wan.text_graph import EMBEDDING, text_encoder_graph
 from export.wan.vae_graph import vae_graphs
@@ -59,6 +59,11 @@ class Base:
                     f"{' or '.join(map(str, sizes))}. Give --base the pipeline that this model "
                     "was made from."
                 )
+        if variant_of(transformer) == "ti2v" and transformer["in_channels"] != latent:
+            raise Error(
+                f"the transformer has in_channels {with_image}, and TI2V's pipeline gives it "
+                f"{latent}. Use Wan2.2 TI2V-5B, or --base none to export the transformer alone."
+            )
 
 
 def open_base(repository: Repository) -> Base:

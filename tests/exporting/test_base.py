@@ -187,6 +187,12 @@ def test_a_mistake_is_status_2_and_spares_the_bundle(folder, capsys, name, damag
     assert snapshot(out) == snapshot(exports.bundle("ti2v", *BF16))
 
 
+def test_ti2v_takes_no_image_in_extra_channels(folder):
+    base = open_source(str(folder)).base
+    with pytest.raises(Error, match="in_channels 100, and TI2V's pipeline gives it 48"):
+        base.check_fits({"text_dim": 128, "in_channels": 100, "out_channels": 48})
+
+
 def test_a_vae_of_another_model(folder):
     shutil.rmtree(folder / "vae")
     shutil.copytree(exports.checkpoint("i2v") / "vae", folder / "vae")
