@@ -31,6 +31,8 @@ _ROLES = {
 }
 _KEY = re.compile(rf"(?P<layer>.+?)\.({'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
 _OTHER_METHODS = re.compile(r"dora_scale|lora_magnitude_vector|lokr_|hada_|lora_mid")
+# PEFT's other initialisers, such as PiSSA, also change the base weights whenever it loads the file.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _DIFF_TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "diff_m": (".modulation",)}
 
 
@@ -61,10 +63,7 @@ class Lora:
         self.files, self.strength, self._shapes = files, strength, shapes
         self.changes: dict[str, list[_Change]] = {}
         if other := next(filter(_OTHER_METHODS.search, files.entries), None):
-            raise Error(
-                f"{files.where} has {other}, so it is not a plain LoRA. Merge it into the "
-                "checkpoint with the tool that trained it."
-            )
+            raise _not_plain(files, f"has {other}")
         layers: dict[str, dict[str, str]] = {}
         for key in files.entries:
             if found := _KEY.fullmatch(key):
@@ -80,6 +79,8 @@ class Lora:
                 f"{files.where} changes nothing in this model; it holds "
                 f"{abridge(self.unused) or 'nothing'}. Use a LoRA that was made for this model."
             )
+        if whole := [key for key in self.unused if find(key.replace(".base_layer.", "."))]:
+            raise _not_plain(files, f"replaces {abridge(whole)}")
         self._adapter = _adapter_config(files, peft_config)
 
     def delta(self, key: str, rows: slice = slice(None)) -> Tensor:
@@ -144,6 +145,13 @@ class Lora:
         return values
 
 
+def _not_plain(files: TensorFiles, reason: str) -> Error:
+    return Error(
+        f"{files.where} {reason}, so it is not a plain LoRA. Merge it into the checkpoint with "
+        "the tool that trained it."
+    )
+
+
 def _adapter_config(
     files: TensorFiles, peft_config: Mapping[str, Any]
 ) -> tuple[dict[re.Pattern[str], float], bool]:
@@ -159,6 +167,8 @@ def _adapter_config(
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, re.error):
         kind = "a damaged adapter_config.json" if peft_config else "damaged lora_adapter_metadata"
         raise Error(f"{files.where} has {kind}. Download it again.") from None
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise _not_plain(files, f"was made with init_lora_weights={start!r}")
     return alphas, bool(config.get("use_rslora"))
 
 

@@ -90,17 +90,44 @@ def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank
     assert not torch.equal(ours["proj_out.weight"], plain("t2v")["proj_out.weight"].float())
 
 
-def test_a_lora_that_peft_saved_merges_as_peft_merges_it(tmp_path):
-    from peft import LoraConfig, get_peft_model
+def save_with_peft(folder, **settings):
+    """The file, and the change that PEFT makes to a fresh model when it loads that file."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    def fresh():
+        return WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
 
     torch.manual_seed(0)
-    model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
-    config = LoraConfig(r=RANK, lora_alpha=16, target_modules=["to_out.0"], init_lora_weights=False)
-    adapted = get_peft_model(model, config)
-    adapted.save_pretrained(tmp_path)
-    theirs = adapted.merge_and_unload().state_dict()[KEY] - plain("t2v")[KEY]
-    ours = changes(Request(str(tmp_path / "adapter_model.safetensors"), 1, None))[KEY]
-    torch.testing.assert_close(ours, theirs)
+    config = LoraConfig(r=RANK, lora_alpha=16, target_modules=["to_out.0"], **settings)
+    adapted = get_peft_model(fresh(), config)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.01 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    merged = PeftModel.from_pretrained(fresh(), folder).merge_and_unload().state_dict()
+    return str(folder / "adapter_model.safetensors"), merged[KEY] - plain("t2v")[KEY]
+
+
+@pytest.mark.parametrize("start", [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_lora_that_peft_saved_merges_as_peft_merges_it(tmp_path, start):
+    lora, theirs = save_with_peft(tmp_path, init_lora_weights=start)
+    torch.testing.assert_close(changes(Request(lora, 1, None))[KEY], theirs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights='olora'"),
+        ({"modules_to_save": ["proj_out"]}, "replaces base_model.model.proj_out.bias"),
+        ({"bias": "lora_only"}, "to_out.0.base_layer.bias"),
+    ],
+    ids=["pissa", "olora", "module", "bias"],
+)
+def test_a_peft_adapter_that_changes_more_than_its_pairs(tmp_path, capsys, settings, reason):
+    lora, _ = save_with_peft(tmp_path, **settings)
+    status, printed = run(capsys, "--lora", lora, "--dry-run", model=exports.checkpoint())
+    assert status == 2 and reason in printed and "not a plain LoRA" in printed
 
 
 @pytest.mark.parametrize(
