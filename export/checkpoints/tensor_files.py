@@ -167,7 +167,9 @@ def find_files(repository: Repository, folder: str, stem: str) -> list[str]:
     present = repository.names(folder)
     indexes = [name for name in present if name.endswith(".safetensors.index.json")]
     whole = [name for name in present if name.endswith(".safetensors") and not _SHARD.search(name)]
-    usual = [name for name in indexes + whole if name.startswith(f"{stem}.safetensors")]
+    # Saving over a model can leave both. transformers then loads the file, and diffusers the index.
+    in_order = whole + indexes if stem == "model" else indexes + whole
+    usual = [name for name in in_order if name.startswith(f"{stem}.safetensors")]
     choices = usual[:1] or indexes or whole
     if len(choices) > 1:
         fix = "Give --model the file that you mean."

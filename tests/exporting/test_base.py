@@ -100,6 +100,19 @@ def test_the_embedding_under_either_name(folder, names):
     assert torch.equal(open_source(str(folder)).base.text_encoder.tensor(EMBEDDING), embedding)
 
 
+@pytest.mark.parametrize("sizes", [("500KB", "1GB"), ("1GB", "500KB")], ids="-then-".join)
+def test_a_folder_that_was_saved_twice_is_read_as_transformers_reads_it(folder, sizes):
+    from transformers import UMT5EncoderModel
+
+    model = UMT5EncoderModel.from_pretrained(exports.checkpoint("ti2v") / "text_encoder").float()
+    shutil.rmtree(folder / "text_encoder")
+    for size in sizes:
+        model.get_parameter(EMBEDDING).data *= 2
+        model.save_pretrained(folder / "text_encoder", max_shard_size=size)
+    theirs = UMT5EncoderModel.from_pretrained(folder / "text_encoder").get_parameter(EMBEDDING)
+    assert torch.equal(open_source(str(folder)).base.text_encoder.tensor(EMBEDDING), theirs)
+
+
 def test_shards_links_and_files_from_windows_give_the_same_bundle(folder, tmp_path, capsys):
     from transformers import UMT5EncoderModel
 
