@@ -19,6 +19,7 @@ from tests.release import archive
 
 CALLS = 3  # Plain, captured and replayed.
 MIB = 1 << 20
+EXACT = "GPU tensors", "torch's GPU segments"  # These may not grow in any round.
 
 
 def open_wan(backend):
@@ -87,16 +88,17 @@ def holdings(backend):
 @each_model
 def test_cycles_of_load_run_and_free_keep_nothing(open_model, backend):
     readings, results = [], []
-    for _ in range(5 if backend == "cuda" else 3):
+    for _ in range(12 if backend == "cuda" else 3):
         run = open_model(backend)
         results += [run(0) for _ in range(CALLS if backend == "cuda" else 1)]
         del run
         readings.append(holdings(backend))
     assert all(np.array_equal(results[0], result) for result in results)
-    # The whole GPU's memory counts other processes too, but a leak shows in every round.
+    # The whole GPU's memory counts other processes too, but only a leak shows in every round.
     rounds = list(itertools.pairwise(readings[1:]))
     growth = {
-        name: min(after[name] - before[name] for before, after in rounds) for name in readings[0]
+        name: (max if name in EXACT else min)(new[name] - old[name] for old, new in rounds)
+        for name in readings[0]
     }
     allowed = {"heap": MIB // 2}  # The results, and the odd table of Python's that doubles.
     assert not {name: x for name, x in growth.items() if x > allowed.get(name, 0)}

@@ -123,11 +123,13 @@ def test_a_node_that_is_never_destroyed_would_show(monkeypatch):
 @needs_gpu
 def test_cycles_keep_no_memory_on_the_host_or_the_gpu():
     free = []
-    for _ in range(4):
+    for _ in range(11):
         for name in EXAMPLES:
             growth = heap_growth(*on_gpu(name, 0), library.find("kernels"))
             assert growth < SMALLEST_ALLOCATION, name
         torch.cuda.empty_cache()
         free.append(torch.cuda.mem_get_info()[0])
-    # Other processes count too, but a leak shows in every round.
-    assert any(later >= earlier for earlier, later in itertools.pairwise(free))
+        # Other processes count too, but only a leak shows in every round.
+        if len(free) >= 4 and any(new >= old for old, new in itertools.pairwise(free)):
+            return
+    pytest.fail(f"the GPU's free memory fell in every round: {free}")
