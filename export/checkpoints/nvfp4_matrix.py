@@ -26,6 +26,7 @@ class Nvfp4Layout:
 
 class Nvfp4Matrix(ScaledMatrix):
     _code_range = formats.E2M1_MAX * formats.E4M3_MAX
+    _byte_parts = ("comfy_quant", "weight_scale")
     layout: Nvfp4Layout  # Set before the matrix is read. It follows from the whole checkpoint.
 
     def __init__(self, files: TensorFiles, key: str) -> None:
@@ -58,7 +59,8 @@ class Nvfp4Matrix(ScaledMatrix):
         elif "weight_global_scale" in self.parts:
             scale = self._reciprocal("weight_global_scale")
         else:  # alpha is the product of the weights' and the activations' scales.
-            scale = self._scalar("alpha") / self._reciprocal("input_global_scale")
+            of_inputs = self._reciprocal("input_global_scale")
+            scale = self._in_range("alpha", self._scalar("alpha") / of_inputs)
         block_scales = self.block_scales(self.layout.swizzled)[rows]
         return QuantisedMatrix(codes.view(torch.int8), scale, block_scales)
 

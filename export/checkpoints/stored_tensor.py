@@ -15,6 +15,7 @@ from thor_trt.contracts import Shape, WeightFormat
 from thor_trt.errors import Error
 
 INPUT_SCALES = ("input_scale", "scale_input", "activation_scale")
+_DIVISORS = ("weight_global_scale", "input_global_scale")
 E4M3_NAN = 0x7F
 DAMAGED = "The checkpoint is damaged: download it again."
 
@@ -55,11 +56,21 @@ class ScaledMatrix(StoredTensor, ABC):
     """`names` are the last words of the keys that may belong to it."""
 
     _code_range: float  # The largest magnitude that an activation's codes and block scales reach.
+    _byte_parts: tuple[str, ...] = ("comfy_quant",)  # Its other parts are floats.
 
     def __init__(self, files: TensorFiles, key: str, names: tuple[str, ...]) -> None:
         super().__init__(files, key)
         keys = {name: f"{key.rpartition('.')[0]}.{name}" for name in names}
         self.parts = {name: part for name, part in keys.items() if part in files.entries}
+
+    def check_type(self) -> None:
+        super().check_type()
+        for name, key in self.parts.items():
+            dtype = self._files.entries[key].dtype
+            if dtype not in FLOAT_TYPES and name not in self._byte_parts:
+                raise self._error(
+                    f"has a {name} of type {dtype}. Use a checkpoint with float scales."
+                )
 
     @abstractmethod
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
@@ -81,11 +92,11 @@ class ScaledMatrix(StoredTensor, ABC):
         return None
 
     def _scales(self, name: str) -> Tensor:
-        if (dtype := self._files.entries[self.parts[name]].dtype) not in FLOAT_TYPES:
-            raise self._error(f"has a {name} of type {dtype}. Use a checkpoint with float scales.")
         scales = self._files.read(self.parts[name]).float().flatten()
         if not (scales.isfinite() & (scales >= 0)).all():
             raise self._error(f"has a {name} that is negative, NaN or infinite. {DAMAGED}")
+        if scales.numel() and name not in _DIVISORS:
+            self._in_range(name, scales.max().item())
         return scales
 
     def _scalar(self, name: str) -> float:
@@ -96,4 +107,9 @@ class ScaledMatrix(StoredTensor, ABC):
     def _reciprocal(self, name: str) -> float:
         if (value := self._scalar(name)) < torch.finfo(torch.float32).tiny:
             raise self._error(f"has a {name} of {value:g}, and is divided by it. {DAMAGED}")
-        return 1 / value
+        return self._in_range(name, 1 / value)
+
+    def _in_range(self, name: str, factor: float) -> float:
+        if factor * self._code_range > torch.finfo(torch.float32).max:
+            raise self._error(f"overflows FP32 under its {name}. {DAMAGED}")
+        return factor

@@ -197,6 +197,43 @@ def test_a_bad_scale_is_named(tmp_path, writer, name, value):
 
 
 @pytest.mark.parametrize(
+    ("writer", "name", "value"),
+    [
+        (writers.modelopt, "weight_scale_2", 1e37),
+        (writers.modelopt, "input_scale", 1e37),
+        (writers.lightx2v, "weight_global_scale", 1e-37),
+        (writers.lightx2v_alpha, "alpha", 1e35),  # Only with input_global_scale, which is 64.
+        (writers.compressed_tensors, "input_global_scale", 1e-37),
+        (writers.fp8_comfyui, "scale_weight", 1e37),
+        (writers.fp8_per_channel, "weight_scale", 1e37),
+        (writers.fp8_blocks_as_qwen, "weight_scale_inv", 1e37),
+    ],
+)
+def test_a_finite_scale_that_overflows(tmp_path, writer, name, value):
+    tensors = writer(gaussian())
+    tensors[name].view(-1)[-1] = value
+    weights = one_layer(tmp_path, tensors)
+    with pytest.raises(Error, match=f"{KEY}.* overflows FP32 under its {name}"):
+        weights.tensor(KEY), weights.input_bound(KEY)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8])
+@pytest.mark.parametrize(
+    ("writer", "name"),
+    [
+        (writers.fp8_blocks, "weight_scale"),
+        (writers.fp8_comfyui, "scale_input"),
+        (writers.comfyui, "weight_scale_2"),
+    ],
+)
+def test_the_header_shows_a_scale_that_is_no_float(tmp_path, writer, name, dtype):
+    tensors = writer(gaussian())
+    weights = one_layer(tmp_path, tensors | {name: tensors[name].to(dtype)})
+    with pytest.raises(Error, match=f"{KEY} has a {name} of type"):
+        weights.require(weights.shapes)
+
+
+@pytest.mark.parametrize(
     ("writer", "change", "message"),
     [
         (writers.modelopt, lambda t: without(t, "weight_scale_2"), "lacks NVFP4's"),
