@@ -115,6 +115,36 @@ def test_modelopt_fp8(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "limit"),
+    [
+        ("FP8_PER_CHANNEL_PER_TOKEN_CFG", FP8_ERROR),
+        ("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", FP8_ERROR),
+        ("W4A16_NVFP4_CFG", NVFP4_ERROR),
+    ],
+)
+def test_modelopt_recipes_without_activation_scales(tmp_path, capsys, recipe, limit):
+    assert export(tmp_path / "out", by_modelopt(tmp_path / "m", recipe, "condition_embedder*")) == 0
+    assert " 0 of 20 layers use" in capsys.readouterr().out
+    assert error_from_unquantised(tmp_path / "out") < limit
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("INT4_AWQ_CFG", "other 4-bit formats are not supported"),
+        ("MXFP4_DEFAULT_CFG", "other 4-bit formats are not supported"),
+        ("W4A8_AWQ_BETA_CFG", "where NVFP4 has E4M3"),
+        ("W4A8_NVFP4_FP8_CFG", "where NVFP4 has E4M3"),  # Its blocks have 32 weights.
+        ("INT8_SMOOTHQUANT_CFG", "is stored as I8"),
+        ("MXFP8_DEFAULT_CFG", "output channel or 128x128 block"),
+    ],
+)
+def test_modelopt_recipes_that_the_kernels_cannot_take(tmp_path, capsys, recipe, message):
+    assert export(tmp_path / "out", by_modelopt(tmp_path / "m", recipe)) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("writer", "said", "limit"),
     [
         (writers.comfyui, "read as comfyui", NVFP4_ERROR),
