@@ -93,7 +93,14 @@ class StoredWeights:
                 f"{self.files.where} lacks {abridge(missing)}. Download it again, with the config "
                 "that came with these weights."
             )
-        if extra := sorted(self._tensors[name].key for name in self.shapes.keys() - shapes.keys()):
+        extra = sorted(self._tensors[name].key for name in self.shapes.keys() - shapes.keys())
+        if smoothed := [key for key in extra if key.endswith("pre_quant_scale")]:
+            raise Error(
+                f"{self.files.where} holds {abridge(smoothed)}: AWQ, SmoothQuant or SVDQuant "
+                "scales the activations by channel at run time, which the kernels do not. Use a "
+                "checkpoint in plain NVFP4 or FP8, or the BF16 one."
+            )
+        if extra:
             raise Error(
                 f"{self.files.where} holds {abridge(extra)}, which the model has no place for, and "
                 "leaving them out would change the model. Use a supported model with the config "
