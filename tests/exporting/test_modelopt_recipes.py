@@ -145,7 +145,9 @@ def test_modelopt_recipes_that_search_for_scales(tmp_path, capsys, recipe):
 
 
 @pytest.mark.usefixtures("rounding_on_the_cpu")
-@pytest.mark.parametrize("recipe", ["NVFP4_AWQ_LITE_CFG", "NVFP4_SVDQUANT_DEFAULT_CFG"])
+@pytest.mark.parametrize(
+    "recipe", ["NVFP4_AWQ_LITE_CFG", "NVFP4_AWQ_FULL_CFG", "NVFP4_SVDQUANT_DEFAULT_CFG"]
+)
 def test_modelopt_recipes_that_scale_activations_by_channel(tmp_path, capsys, recipe):
     assert export(tmp_path / "out", by_modelopt(tmp_path / "m", recipe)) == 2
     assert "AWQ, SmoothQuant or SVDQuant" in capsys.readouterr().err
