@@ -182,6 +182,10 @@ class Backend(ABC):
         if part in self._graphs:
             self._unload(self._graphs.pop(part))
 
+    def close_all(self) -> None:
+        for part in list(self._graphs):
+            self.close(part)
+
     def check(self, part: str, shapes: Shapes) -> None:
         """Raises Error if no profile of the part's engine takes `shapes`. It loads nothing."""
         return None
