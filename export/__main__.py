@@ -67,6 +67,9 @@ def _add_output_options(parser: argparse.ArgumentParser, default_out: Path) -> N
         help="a new or empty folder, or a bundle to replace (default: %(default)s)",
     )
     parser.add_argument(
+        "--force", action="store_true", help="replace a bundle of another model in --out"
+    )
+    parser.add_argument(
         "--dry-run", action="store_true", help="print the download, disk and memory needed"
     )
     parser.add_argument(
