@@ -49,9 +49,11 @@ def builds(capsys):
 
 @pytest.fixture
 def memory(tmp_path, monkeypatch):
-    def set_kibibytes(free, available):
+    def set_kibibytes(free, available, driver=0):
         monkeypatch.setattr(host_memory, "MEMINFO", tmp_path / "meminfo")
-        text = f"MemTotal: 128000000 kB\nMemFree: {free} kB\nMemAvailable: {available} kB\n"
+        sizes = {"MemTotal": 128 << 20, "MemFree": free, "MemAvailable": available}
+        sizes["AnonPages"] = sizes["MemTotal"] - available - driver
+        text = "".join(f"{name}: {size} kB\n" for name, size in sizes.items())
         host_memory.MEMINFO.write_text(text)
 
     return set_kibibytes
