@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -15,6 +14,8 @@ from thor_trt import contracts
 from thor_trt.runtime.shapes import static_shape, tensor_types
 from thor_trt.runtime.trt import baking
 from thor_trt.runtime.trt.records import Profile
+
+Kind = tuple[type, ...]  # Two blocks are alike if they have the same ops in one order.
 
 _BLOCK_NAME = re.compile(r"\D+\.\d+(?=[./])")  # As in "blocks.0.ffn".
 
@@ -30,21 +31,20 @@ class Block:
         """As the builder takes them: of the dynamic inputs, if there are any."""
         low, high = self.profile.smallest, self.profile.largest
         dynamic = [name for name in high if low[name] != high[name]]
-        ends = ({name: end[name] for name in dynamic} for end in (low, high))
+        ends = ({x: end[x] for x in dynamic if x in end} for end in (low, high, self.profile.tuned))
         return [Profile(self.profile.label, *ends)] if dynamic else []
 
 
-def first_blocks(jobs: Sequence[Job]) -> list[tuple[Job, str]]:
-    """The first of each kind: two are alike if they have the same kinds of plugin in one order."""
-    found: dict[tuple[type, ...], tuple[Job, str]] = {}
-    for job in jobs:
-        blocks: dict[str, list[type]] = {}
-        for node, op in job.plugins.items():
-            if name := _BLOCK_NAME.match(node):
-                blocks.setdefault(name[0], []).append(type(op))
-        for block, kinds in blocks.items():
-            found.setdefault(tuple(kinds), (job, block))
-    return list(found.values())
+def kinds(job: Job) -> dict[Kind, str]:
+    """The name of the job's first block of each kind."""
+    blocks: dict[str, list[type]] = {}
+    for node, op in job.plugins.items():
+        if name := _BLOCK_NAME.match(node):
+            blocks.setdefault(name[0], []).append(type(op))
+    found: dict[Kind, str] = {}
+    for block, ops in blocks.items():
+        found.setdefault(tuple(ops), block)
+    return found
 
 
 def cut(job: Job, name: str) -> Block:
@@ -78,4 +78,5 @@ def cut(job: Job, name: str) -> Block:
     outputs = [value(tensor) for tensor in written if tensor not in read]
     graph = helper.make_graph(nodes, name, list(map(value, inputs)), outputs, weights)
     model = helper.make_model(graph, opset_imports=whole.opset_import, ir_version=whole.ir_version)
-    return Block(name, model, Profile(profile.label, shapes(low), shapes(high)))
+    tuned = shapes(dict(tensor_types(whole, profile.optimum))) if profile.tuned else {}
+    return Block(name, model, Profile(profile.label, shapes(low), shapes(high), tuned))

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -19,12 +20,16 @@ from engines.job import Job
 from engines.planning import plan_jobs
 from engines.request import Request
 from thor_trt.errors import Error
+from thor_trt.runtime import host_memory
 from thor_trt.runtime.trt import baking, installation, records
 from thor_trt.runtime.trt.records import Record
 
 
 def build(bundle: Path, request: Request) -> None:
-    """Writes each `<part>.engine` that is missing or stale. A failure leaves the old one."""
+    """Writes each `<part>.engine` that is missing or stale.
+
+    A part that fails keeps its old engine and does not stop the others. It raises Error at the end.
+    """
     jobs = plan_jobs(
         bundle, request.sizes, request.frames, request.max_context, request.embed_weights
     )
@@ -37,18 +42,7 @@ def build(bundle: Path, request: Request) -> None:
         needed = [(job, record) for job, record in wanted if not _reuse(job, record)]
         if ops := {op for job, _ in needed for op in job.plugins.values()}:
             preflight.check_tactics(ops, allow_portable=request.allow_portable)
-        for job, _ in needed:
-            preflight.check_memory(job)
-        for job, name in block.first_blocks([job for job, _ in needed]):
-            _try_block(job, name, version)
-        for job, record in needed:
-            engine = job.paths.engine
-            labels = "; ".join(profile.label for profile in job.profiles) or "its fixed sizes"
-            print(f"Building {engine.name} for {labels} ({job.describe_weights()})", flush=True)
-            start = time.monotonic()
-            _build_part(job, version, dataclasses.replace(record, switches=_switches(job, version)))
-            megabytes = engine.stat().st_size / 1e6
-            print(f"Wrote {engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s")
+        failed = _build_all(needed, version)
     except BrokenPipeError:  # From a print, so the folder is not at fault.
         raise
     except OSError as error:
@@ -56,6 +50,42 @@ def build(bundle: Path, request: Request) -> None:
             f"cannot write the engines into {bundle}: {error.strerror}. Fix that, or copy the "
             "bundle to another folder."
         ) from error
+    if failed:
+        outcome = "`--backend cuda` runs the bundle without TensorRT."
+        if len(failed) < len(jobs):
+            outcome = (
+                "The other parts have engines. The default backend, auto, uses those, and runs a "
+                "part that has none on `cuda`."
+            )
+        raise Error(f"could not build {', '.join(path.name for path in failed)}. {outcome}")
+
+
+def _build_all(needed: Sequence[tuple[Job, Record]], version: toolchain.Version) -> list[Path]:
+    """Gives the engines that were not built. All quick checks come before the first long build."""
+    failed: list[Path] = []
+
+    @contextlib.contextmanager
+    def going_on(job: Job) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            print(f"error: {job.paths.engine.name} was not built: {error}", file=sys.stderr)
+            failed.append(job.paths.engine)
+
+    faults: dict[block.Kind, str | None] = {}
+    for job, _ in needed:
+        with going_on(job):
+            preflight.check_memory(job)
+            for kind, name in block.kinds(job).items():
+                if kind not in faults:
+                    faults[kind] = _try_block(job, name, version)
+                if faults[kind]:
+                    raise Error(f"{name} failed as an engine of its own: {faults[kind]}")
+    for job, record in needed:
+        if job.paths.engine not in failed:
+            with going_on(job):
+                _build_part(job, version, record)
+    return failed
 
 
 def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
@@ -89,17 +119,15 @@ def _reuse(job: Job, wanted: Record) -> bool:
     return True
 
 
-def _try_block(job: Job, name: str, version: toolchain.Version) -> None:
+def _try_block(job: Job, name: str, version: toolchain.Version) -> str | None:
+    """Why it failed, if it did."""
     print(f"Building and verifying {name} of {job.paths.onnx.name} alone", flush=True)
     with tempfile.TemporaryDirectory(prefix=".building-", dir=job.paths.engine.parent) as folder:
         scratch = Path(folder)
+        preflight.clear_file_cache(job)
         status = _run_builder(job, scratch, version, name)
         _keep_timings(job, scratch)
-        if status != 0:
-            raise Error(
-                f"{name} failed as an engine of its own, so nothing else was built: "
-                f"{_explain(status, scratch)}\n`--backend cuda` runs the bundle without TensorRT."
-            )
+        return _explain(status, scratch) if status else None
 
 
 def _keep_timings(job: Job, scratch: Path) -> None:
@@ -110,16 +138,22 @@ def _keep_timings(job: Job, scratch: Path) -> None:
 
 def _build_part(job: Job, version: toolchain.Version, record: Record) -> None:
     preflight.check_disk(job)
-    engine = job.paths.engine
+    engine, start = job.paths.engine, time.monotonic()
+    record = dataclasses.replace(record, switches=_switches(job, version))
+    labels = "; ".join(profile.label for profile in job.profiles) or "its fixed sizes"
+    print(f"Building {engine.name} for {labels} ({job.describe_weights()})", flush=True)
     with tempfile.TemporaryDirectory(prefix=".building-", dir=engine.parent) as name:
         scratch = Path(name)
+        preflight.clear_file_cache(job)
         status = _run_builder(job, scratch, version)
         _keep_timings(job, scratch)
         if status != 0:
-            raise Error(f"{engine.name} was not built: {_explain(status, scratch)}")
+            raise Error(_explain(status, scratch))
         checksum = installation.checksum(scratch / builder.ENGINE)
         (scratch / builder.ENGINE).replace(engine)
         records.write(job.paths, dataclasses.replace(record, engine_checksum=checksum))
+    megabytes = engine.stat().st_size / 1e6
+    print(f"Wrote {engine} ({megabytes:,.1f} MB) in {time.monotonic() - start:.0f} s", flush=True)
 
 
 def _run_builder(job: Job, scratch: Path, version: toolchain.Version, block_name: str = "") -> int:
@@ -143,7 +177,7 @@ def _explain(status: int, scratch: Path) -> str:
     if status == -signal.SIGKILL:
         return (
             "the builder was killed (SIGKILL), which usually means that memory ran out. "
-            "Close other programs, or build fewer sizes."
+            f"Close other programs, run `{host_memory.DROP_CACHES}`, or build fewer sizes."
         )
     names = {-member.value: member.name for member in signal.Signals}
     cause = names.get(status, f"exit status {status}")

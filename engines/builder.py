@@ -42,10 +42,13 @@ def _compile(trt: ModuleType, job: Job, model: onnx.ModelProto, scratch: Path) -
     builder, config = parsed.builder, parsed.config
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the layers' types.
     config.progress_monitor = callbacks.progress_monitor(trt)
+    if any(shapes.tuned for shapes in job.profiles):
+        # No video is both the widest and the tallest, so a call gets memory for its own shapes.
+        config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
     for shapes in job.profiles:
         profile = builder.create_optimization_profile()
         for name, largest in shapes.largest.items():
-            profile.set_shape(name, shapes.smallest[name], largest, largest)
+            profile.set_shape(name, shapes.smallest[name], shapes.optimum[name], largest)
         if config.add_optimization_profile(profile) < 0:
             raise Error(f"TensorRT refused the shapes of {shapes.label}; its messages are above.")
     cache = _attach_timing_cache(config, job.timing_cache)

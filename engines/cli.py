@@ -22,7 +22,8 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=_size,
         metavar="WxH",
-        help="a video size in pixels; repeat it for more (default: 480p and 720p, wide and tall)",
+        help="a video size in pixels; repeat it for more (default: the model's own size; for "
+        "image-to-video, every usual proportion at that area)",
     )
     group.add_argument(
         "--frames",

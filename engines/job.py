@@ -20,6 +20,7 @@ class Job:
     plugins: dict[str, Op]  # By node name.
     baked_bytes: int  # Of the weights that go into the engine.
     bound_bytes: int  # Of those that stay in the bundle.
+    kept_blocks: int = 0  # The default of that input, at the size that is tuned first.
 
     @property
     def embeds_weights(self) -> bool:
@@ -27,8 +28,11 @@ class Job:
 
     @property
     def memory_bytes(self) -> int:
-        """A floor: the baked weights are held by the builder, and again by the engine."""
-        return _BUILDER_BYTES + 2 * self.baked_bytes
+        """A floor. Baked weights are held by the builder, and again by the engine.
+
+        Bound ones are inputs, for which the builder needs buffers while it times a region.
+        """
+        return _BUILDER_BYTES + 2 * self.baked_bytes + self.bound_bytes
 
     def describe_weights(self) -> str:
         baked = f"{amount(self.baked_bytes)} of weights in the engine"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import onnx
 
 from engines import graph, profiles
 from engines.job import Job
-from engines.profiles import Size
+from engines.profiles import Shapes, Size
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
 from thor_trt.runtime.onnx_files import external_weights, read_model
 from thor_trt.runtime.shapes import static_shape, tensor_types
 from thor_trt.runtime.trt import baking
 from thor_trt.runtime.trt.records import PartPaths, Profile
+from thor_trt.runtime.wan_transformer import kept_blocks
 
 LARGE_PART_BYTES = 2**28  # Of plugin weights. Every released model has more.
 
@@ -30,18 +32,27 @@ def plan_jobs(
     folder = bundle.absolute()  # The parser finds the weights from the ONNX file's path.
     paths = {part: PartPaths.of(folder, manifest, part) for part in manifest["parts"]}
     models = {part: read_model(paths[part].onnx) for part in paths}
-    jobs = []
+    jobs, large = [], 0 if os.environ.get(baking.BIND_VARIABLE) else LARGE_PART_BYTES
     for part, model in models.items():
         shapes = _profiles(manifest, part, models, sizes, frames, max_context)
         for profile in shapes:
             graph.check_volumes(model, profile.largest, profile.label)
         total = sum(weight["bytes"] for weight in external_weights(model).values())
         bound = sum(weight["bytes"] for weight in baking.bindings(model).values())
-        if embed_weights or bound < LARGE_PART_BYTES:
+        if embed_weights or bound < large:
             bound = 0
         cache, plugins = folder / "timing.cache", graph.plugin_ops(model)
-        jobs.append(Job(paths[part], cache, shapes, plugins, total - bound, bound))
+        kept = (
+            _kept_blocks(manifest, shapes) if "kept_blocks" in graph.declared_inputs(model) else 0
+        )
+        jobs.append(Job(paths[part], cache, shapes, plugins, total - bound, bound, kept))
     return jobs
+
+
+def _kept_blocks(manifest: Manifest, shapes: Sequence[Profile]) -> int:
+    sides = zip(shapes[0].optimum["hidden_states"][2:], manifest["config"]["patch"], strict=True)
+    grid = [side // patch for side, patch in sides]
+    return kept_blocks(manifest, grid, manifest["options"]["sparsity"])
 
 
 def _profiles(
@@ -71,9 +82,16 @@ def _profiles(
 def _with_caches(profile: Profile, start: Profile, first: onnx.ModelProto) -> Profile:
     """A VAE's later graph also takes the caches that its first graph gives."""
     outputs = {value.name for value in first.graph.output}
-    shapes = profile.largest | {
-        name.removeprefix("next_"): static_shape(name, kind)
-        for name, kind in tensor_types(first, start.largest)
-        if name in outputs and name.startswith("next_")
-    }
-    return Profile(profile.label, shapes, shapes)
+
+    def caches(inputs: Shapes) -> Shapes:
+        return {
+            name.removeprefix("next_"): static_shape(name, kind)
+            for name, kind in tensor_types(first, inputs)
+            if name in outputs and name.startswith("next_")
+        }
+
+    largest = profile.largest | caches(start.largest)
+    if not start.tuned:
+        return Profile(profile.label, largest, largest)
+    smallest = profile.smallest | caches(start.smallest)
+    return Profile(profile.label, smallest, largest, profile.tuned | caches(start.tuned))

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import shutil
+import sys
 from collections.abc import Collection
+from pathlib import Path
 from types import ModuleType
 
 from engines import toolchain
 from engines.job import Job
 from thor_trt.contracts import Op
 from thor_trt.errors import Error
-from thor_trt.runtime import host_memory
+from thor_trt.runtime import gpu_driver, host_memory
 from thor_trt.runtime.trt import installation
 from thor_trt.selftest import tactics
 from thor_trt.selftest.node import CheckedNode
+from thor_trt.units import amount
 
 
 def check_plugin_support(trt: ModuleType) -> None:
@@ -54,6 +57,29 @@ def check_memory(job: Job) -> None:
     if job.embeds_weights and job.plugins:
         advice = "Close other programs, or build without --embed-weights."
     host_memory.require(job.memory_bytes, f"building {job.paths.engine.name}", advice)
+
+
+def clear_file_cache(job: Job) -> None:
+    """On Thor, CUDA counts cached files as used, and TensorRT skips tactics that seem not to fit.
+
+    An export has just filled the cache with the bundle and with the checkpoint that it downloaded.
+    """
+    if not gpu_driver.shares_host_memory():
+        return
+    from huggingface_hub import constants
+
+    downloads = Path(constants.HF_HUB_CACHE).glob("models--*/blobs/*")
+    for path in (*job.paths.engine.parent.iterdir(), *downloads):
+        if path.is_file():
+            host_memory.release_file_cache(path)
+    memory = host_memory.measure()
+    if memory and memory.free < job.memory_bytes:
+        print(
+            f"warning: TensorRT sees only {amount(memory.free)} of free memory (MemFree), and this "
+            f"build needs {amount(job.memory_bytes)}. If it fails, run `{host_memory.DROP_CACHES}` "
+            "and build again.",
+            file=sys.stderr,
+        )
 
 
 def check_disk(job: Job) -> None:

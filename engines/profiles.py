@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from thor_trt.errors import Error
 from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS, cache_capacity
 from thor_trt.runtime.trt.records import Profile
 from thor_trt.video.geometry import Geometry
+from thor_trt.video.proportions import usual_sizes
 
 Shapes = dict[str, tuple[int, ...]]
 DeclaredShapes = Mapping[str, tuple[int | None, ...]]  # None stands for a dynamic dimension.
-
-_DEFAULT_SIZES = ((832, 480), (480, 832), (1280, 720), (720, 1280))
 
 
 class Size(NamedTuple):
@@ -22,6 +21,23 @@ class Size(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.width}x{self.height}"
+
+
+class _Range(NamedTuple):
+    """The sizes of one profile."""
+
+    smallest: Size
+    tuned: Size
+    largest: Size
+
+    def __str__(self) -> str:
+        if self.smallest == self.largest:
+            return str(self.tuned)
+        sides = f"{min(self.smallest)} to {max(self.largest)}"
+        return f"{self.tuned} and other proportions with sides of {sides}"
+
+    def tuned_shapes(self, shapes: Callable[[Size], Shapes]) -> Shapes:
+        return {} if self.smallest == self.largest else shapes(self.tuned)
 
 
 def wan_profiles(
@@ -36,7 +52,7 @@ def wan_profiles(
     if frames is None:
         frames = 121 if config["per_frame_timestep"] else 81  # As the models were trained.
 
-    def shapes(size: Size, length: int) -> Shapes:
+    def shapes(size: Size, length: int = frames) -> Shapes:
         grid = geometry.latent_size(*size, length)
         dynamic = {
             "hidden_states": (1, None, *grid),
@@ -50,8 +66,13 @@ def wan_profiles(
         }
 
     return [
-        Profile(f"{size}, up to {frames} frames", shapes(size, 1), shapes(size, frames))
-        for size in _video_sizes(config, geometry, sizes, frames)
+        Profile(
+            f"{span}, up to {frames} frames",
+            shapes(span.smallest, 1),
+            shapes(span.largest),
+            span.tuned_shapes(shapes),
+        )
+        for span in _video_ranges(config, geometry, sizes, frames)
     ]
 
 
@@ -59,19 +80,23 @@ def vae_profiles(
     config: Mapping[str, Any], inputs: DeclaredShapes, sizes: Sequence[Size] | None
 ) -> list[Profile]:
     """One profile for each size, without the caches. A call's frames do not depend on --frames."""
-    profiles, geometry = [], _geometry(config, tiled=False)
-    for size in _video_sizes(config, geometry, sizes, 1):
+    geometry = _geometry(config, tiled=False)
+
+    def shapes(size: Size) -> Shapes:
         dynamic = {
             "latents": (1, None, *geometry.latent_size(*size, 1)),
             "frames": (None, size.height, size.width, 3),
         }
-        shapes = {
+        return {
             name: _resolve(name, inputs[name], shape, "Wan VAE")
             for name, shape in dynamic.items()
             if name in inputs
         }
-        profiles.append(Profile(str(size), shapes, shapes))
-    return profiles
+
+    return [
+        Profile(str(span), shapes(span.smallest), shapes(span.largest), span.tuned_shapes(shapes))
+        for span in _video_ranges(config, geometry, sizes, 1)
+    ]
 
 
 def qwen_profiles(
@@ -107,17 +132,23 @@ def refuse_max_context(max_context: int | None) -> None:
         raise Error("--max-context is for language models. Wan takes --size and --frames.")
 
 
-def _video_sizes(
+def _video_ranges(
     config: Mapping[str, Any], geometry: Geometry, sizes: Sequence[Size] | None, frames: int
-) -> list[Size]:
-    """Refuses what the pipeline would."""
-    if not sizes:
-        across, down = geometry.size_steps()
-        sizes = [Size(w - w % across, h - h % down) for w, h in _DEFAULT_SIZES]
-        sizes += [Size(*config["default_size"])] if "default_size" in config else []
-    for size in sizes:
-        geometry.check(*size, frames)
-    return list(dict.fromkeys(sizes))
+) -> list[_Range]:
+    """Refuses what the pipeline would. Each profile adds a whole build, so the default is one."""
+    if sizes:
+        ranges = [_Range(size, size, size) for size in dict.fromkeys(sizes)]
+    else:
+        trained = (1280, 704) if config["per_frame_timestep"] else (832, 480)
+        default = Size(*config.get("default_size", trained))
+        takes_image = config.get("variant", "t2v") != "t2v"
+        served = usual_sizes(geometry, default) if takes_image else [default]
+        widths, heights = zip(*served, strict=True)
+        ranges = [_Range(Size(min(widths), min(heights)), default, Size(max(widths), max(heights)))]
+    for span in ranges:
+        geometry.check(*span.tuned, frames)
+        geometry.check(*span.largest, frames)
+    return ranges
 
 
 def _geometry(config: Mapping[str, Any], *, tiled: bool) -> Geometry:

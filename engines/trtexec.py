@@ -1,17 +1,19 @@
-"""The trtexec commands that build the same engines."""
+"""The trtexec commands that build and time the same engines, in a folder beside the bundle."""
 
 from __future__ import annotations
 
 import shlex
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from engines import toolchain
 from engines.job import Job
 from engines.profiles import Shapes
 from thor_trt import library
 from thor_trt.errors import Error
-from thor_trt.runtime.trt.network import WORKSPACE_MIB
+from thor_trt.runtime.onnx_files import ports, read_model
+from thor_trt.runtime.trt.network import TIMING_ITERATIONS, WORKSPACE_MIB
 from thor_trt.units import amount
 
 
@@ -26,26 +28,63 @@ def script(jobs: Sequence[Job]) -> str:
     plugins = "libthor_trt_plugins.so"
     if any(job.plugins for job in jobs):
         try:
-            plugins = str(library.find("plugins"))
+            plugins = str(library.find("plugins").absolute())
         except Error:
             lines.append(f"# {plugins} is not built here; put its path on Thor in its place.")
     for job in jobs:
+        # The backend refuses an engine from trtexec, so none may take the place of the bundle's.
+        folder = Path(f"{job.paths.engine.parent.resolve()}.trtexec")
+        values = _integer_inputs(job)
+        steps = [shlex.join([*command, str(folder)]) for command in (["mkdir", "-p"], ["cd"])]
+        steps += [_write_inputs(values)] if values else []
+        steps.append(_command(job, version, plugins, folder, list(values)))
         lines += [
             f"# `engines build` needs {amount(job.memory_bytes)} of memory or more, with "
             f"{job.describe_weights()}. trtexec embeds them all.",
-            _command(job, version, plugins),
+            f"({' && '.join(steps)})",
         ]
     return "\n".join(lines)
 
 
-def _command(job: Job, version: toolchain.Version, plugins: str) -> str:
+def _integer_inputs(job: Job) -> dict[str, str]:
+    """A NumPy expression for each, at the shapes that trtexec times.
+
+    Its own random integers would ask for any sparsity, length or position, or index past a table.
+    """
+    graph = read_model(job.paths.onnx).graph
+    inputs = {name: port for name, port in ports(graph.input).items() if port.dtype.kind == "i"}
+    tuned = job.profiles[0].optimum if job.profiles else {}
+    shapes = {name: tuned.get(name, port.shape) for name, port in inputs.items()}
+    constants = {"kept_blocks": job.kept_blocks, "attention_mask": 1}
+    if "input_ids" in shapes:
+        constants["lengths"] = int(shapes["input_ids"][-1])
+    tables = {node.input[0] for node in graph.node if "input_ids" in node.input}
+    vocabulary = min((x.dims[0] for x in graph.initializer if x.name in tables), default=1)
+    # Equal tokens would all go to the same experts.
+    counts = {"input_ids": vocabulary, "logit_rows": constants.get("lengths", 1)}
+    return {
+        name: f'np.resize(np.arange({counts[name]}, dtype="{port.dtype}"), {shapes[name]})'
+        if name in counts
+        else f'np.full({shapes[name]}, {constants.get(name, 0)}, "{port.dtype}")'
+        for name, port in inputs.items()
+    }
+
+
+def _write_inputs(values: dict[str, str]) -> str:
+    writes = [f'{value}.tofile("{index}.bin")' for index, value in enumerate(values.values())]
+    return shlex.join(["python", "-c", "; ".join(["import numpy as np", *writes])])
+
+
+def _command(
+    job: Job, version: toolchain.Version, plugins: str, folder: Path, given: Sequence[str]
+) -> str:
     # JetPack does not put trtexec on the PATH.
     program = shutil.which("trtexec", path="/usr/src/tensorrt/bin") or "trtexec"
     environment = toolchain.compiler_environment(version)
     words = [
         program,
         f"--onnx={job.paths.onnx}",
-        f"--saveEngine={job.paths.engine}",
+        f"--saveEngine={folder / job.paths.engine.name}",
         "--stronglyTyped",
     ]
     if job.plugins:
@@ -54,15 +93,18 @@ def _command(job: Job, version: toolchain.Version, plugins: str) -> str:
         words += [
             f"--profile={index}",
             f"--minShapes={_shapes(profile.smallest)}",
-            f"--optShapes={_shapes(profile.largest)}",
+            f"--optShapes={_shapes(profile.optimum)}",
             f"--maxShapes={_shapes(profile.largest)}",
         ]
     words += [
         f"--memPoolSize=workspace:{WORKSPACE_MIB}",
-        f"--timingCacheFile={job.timing_cache}",
+        f"--avgTiming={TIMING_ITERATIONS}",
+        f"--timingCacheFile={folder / job.timing_cache.name}",
         "--profilingVerbosity=detailed",
-        "--skipInference",
     ]
+    if given:  # By relative paths, since this option cannot take a comma or a colon in one.
+        files = (f"{name}:{index}.bin" for index, name in enumerate(given))
+        words.append(f"--loadInputs={','.join(files)}")
     settings = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
     return " ".join([*settings, shlex.join(words)])
 

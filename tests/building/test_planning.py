@@ -4,16 +4,20 @@ import argparse
 import json
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from engines import cli, layers, toolchain
 from engines.__main__ import main
 from engines.planning import plan_jobs
 from engines.profiles import Size, wan_profiles
+from tests import exports
 from tests.building import bundles
+from tests.qwen import models
 from thor_trt import Error
 
 TI2V = {**bundles.CONFIG, "vae_stride": [4, 16, 16], "per_frame_timestep": True}
@@ -43,7 +47,7 @@ def no_tensorrt(monkeypatch):
 def test_default_profiles_of_a14b():
     profiles = wan_profiles(bundles.CONFIG, INPUTS, None, None, "fp8")
     grids = [profile.largest["hidden_states"][2:] for profile in profiles]
-    assert grids == [(21, 60, 104), (21, 104, 60), (21, 90, 160), (21, 160, 90)]
+    assert grids == [(21, 60, 104)]
     assert profiles[0].smallest == {
         "hidden_states": (1, 16, 1, 60, 104),
         "encoder_hidden_states": (1, 512, 4096),
@@ -53,8 +57,57 @@ def test_default_profiles_of_a14b():
 def test_default_profiles_of_ti2v_suit_its_vae():
     profiles = wan_profiles(TI2V, {**INPUTS, "timestep": (1, None)}, None, None, "fp8")
     grids = [profile.largest["hidden_states"][2:] for profile in profiles]
-    assert grids == [(31, 30, 52), (31, 52, 30), (31, 44, 80), (31, 80, 44)]
+    assert grids == [(31, 44, 80)]
     assert (profiles[0].smallest["timestep"], profiles[0].largest["timestep"]) == ((1, 1), (1, 31))
+
+
+def test_image_to_video_has_one_profile_for_the_usual_proportions():
+    config = bundles.CONFIG | {"variant": "i2v", "default_size": [832, 480]}
+    (profile,) = wan_profiles(config, INPUTS, None, None, "fp8")
+    for wide, tall in (832, 464), (832, 480), (768, 512), (720, 544), (624, 624):
+        for rows, columns in (tall // 8, wide // 8), (wide // 8, tall // 8):
+            assert profile.takes({"hidden_states": (1, 16, 21, rows, columns)})
+    assert profile.optimum["hidden_states"] == (1, 16, 21, 60, 104)
+    assert profile.largest["hidden_states"] == (1, 16, 21, 104, 104)
+    (exact,) = wan_profiles(config, INPUTS, [Size(832, 480)], None, "fp8")
+    assert exact.largest == profile.optimum and not exact.tuned
+
+
+def test_the_builders_memory_counts_the_weights_that_are_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr("engines.planning.LARGE_PART_BYTES", 1)
+    (job,) = plan_jobs(bundles.write(tmp_path, plugin=True), None, None)
+    assert not job.baked_bytes and job.memory_bytes == 2**30 + bundles.weight().nbytes
+
+
+def given_to_trtexec(bundle, folder, capsys, *options):
+    """Runs the first printed command with a `trtexec` that writes its engine and no more."""
+    copy = shutil.copytree(bundle, folder / "a,b: c")
+    if (manifest := json.loads((copy / "manifest.json").read_text()))["model"] == "wan22":
+        manifest["options"]["sparsity"] = 0.9
+        (copy / "manifest.json").write_text(json.dumps(manifest))
+    assert main(["build", str(copy), "--dry-run", *options]) == 0
+    command = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("("))
+    script = f"""python() {{ {shlex.quote(sys.executable)} "$@"; }}
+        trtexec() {{ : > "${{2#--saveEngine=}}"; echo "${{@: -1}}"; }}
+        {command.replace("/usr/src/tensorrt/bin/", "")}"""
+    before = bundles.contents(copy)
+    said = subprocess.check_output(["bash", "-c", script], text=True).strip()
+    beside = Path(f"{copy}.trtexec")
+    assert bundles.contents(copy) == before and len(list(beside.glob("*.engine"))) == 1
+    files = (pair.split(":") for pair in said.removeprefix("--loadInputs=").split(","))
+    return {name: np.fromfile(beside / file, np.int32).tolist() for name, file in files}
+
+
+def test_trtexec_leaves_the_bundle_alone_and_gets_its_sparsity(tmp_path, capsys, no_tensorrt):
+    bundle = exports.bundle("i2v", "--precision", "bf16")
+    assert given_to_trtexec(bundle, tmp_path, capsys) == {"kept_blocks": [25]}  # Of 256.
+
+
+def test_trtexec_gets_a_real_prefill(tmp_path, capsys, no_tensorrt):
+    bundle = models.bundle("next", *models.NVFP4)
+    given = given_to_trtexec(bundle, tmp_path, capsys, "--max-context", "64")
+    assert given["input_ids"] == given["logit_rows"] == list(range(64))
+    assert (given["lengths"], given["positions"]) == ([64], [0])
 
 
 def test_repeated_size_is_one_profile():

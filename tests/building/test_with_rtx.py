@@ -26,7 +26,7 @@ def test_exported_model_builds_after_a_move_and_from_another_folder(tmp_path):
 def test_default_profiles_build(tmp_path):
     done = bundles.build(bundles.write(tmp_path), tensorrt="rtx")
     assert done.returncode == 0, done.stderr
-    assert all(size in done.stdout for size in ("832x480", "480x832", "1280x720", "720x1280"))
+    assert "for 832x480, up to 81 frames (" in done.stdout
     weights = (tmp_path / "transformer.onnx.data").read_bytes()
     assert weights in (tmp_path / "transformer.engine").read_bytes()
 

@@ -42,7 +42,7 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
     before = bundles.contents(with_plugin)
     printed = bundles.build(with_plugin, *options, "--dry-run", **libraries).stdout
     assert bundles.contents(with_plugin) == before
-    setting, program, *words = shlex.split(printed, comments=True)
+    setting, program, *words = shlex.split(printed.rpartition(" && ")[2].removesuffix(")\n"))
     profiles = []
     for index, profile in enumerate(told["profiles"]):
         profiles.append(f"--profile={index}")
@@ -51,15 +51,15 @@ def test_build_and_dry_run_tell_tensorrt_the_same(with_plugin, libraries):
     assert setting == f"__LUNOWUD={told['switches']}" and program.endswith("trtexec")
     assert words == [
         f"--onnx={with_plugin}/transformer.onnx",
-        f"--saveEngine={with_plugin}/transformer.engine",
+        f"--saveEngine={with_plugin}.trtexec/transformer.engine",
         "--stronglyTyped",
         *(f"--dynamicPlugins={path}" for path in told["libraries"]),
         f"--maxAuxStreams={told['aux_streams']}",
         *profiles,
         f"--memPoolSize=workspace:{told['workspace'] >> 20}",
-        f"--timingCacheFile={with_plugin}/timing.cache",
+        f"--avgTiming={told['timing_iterations']}",
+        f"--timingCacheFile={with_plugin}.trtexec/timing.cache",
         f"--profilingVerbosity={told['verbosity']}",
-        "--skipInference",
     ]
 
 

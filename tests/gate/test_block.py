@@ -69,13 +69,16 @@ def test_one_block_is_verified_before_any_part_is_built(board, tmp_path, capsys,
     ("fault", "message"),
     [("zeros", "is off by"), ("idle-graph", "is off by"), ("refuse", "refused")],
 )
-def test_a_bad_block_stops_the_build(board, tmp_path, capsys, monkeypatch, fault, message):
+def test_a_bad_block_stops_the_parts_that_have_it(
+    board, tmp_path, capsys, monkeypatch, fault, message
+):
     folder = shutil.copytree(wan(), tmp_path / "wan")
     monkeypatch.setenv("STAND_IN", fault)
     assert main(["build", str(folder), *SMALL]) == 2
     error = capsys.readouterr().err
-    assert message in error and "blocks.0 failed" in error and "--backend cuda" in error
-    assert not [*folder.glob("*.engine"), *folder.glob(".building*")]
+    assert message in error and error.count("blocks.0 failed") == 2 and "cuda" in error
+    assert not [*folder.glob("transformer*.engine"), *folder.glob(".building*")]
+    assert (folder / "vae_decoder.engine").exists() == (fault != "refuse")
 
 
 def test_each_kind_of_qwen_layer_is_verified(board, tmp_path, capsys):
@@ -89,16 +92,15 @@ def test_each_kind_of_qwen_layer_is_verified(board, tmp_path, capsys):
 def test_an_engine_that_spoils_a_state_through_its_output_is_found(
     board, tmp_path, monkeypatch, kind
 ):
-    jobs = planning.plan_jobs(models.bundle("next", *models.NVFP4), None, None, 64)
-    job, name = block.first_blocks(jobs)[kind]
+    (job,) = planning.plan_jobs(models.bundle("next", *models.NVFP4), None, None, 64)
+    name = list(block.kinds(job).values())[kind]
     monkeypatch.setenv("STAND_IN", "outputs-as-scratch")
     with pytest.raises(Error, match="is off by"):
         builder.build_engine(tensorrt, job, tmp_path, name)
 
 
 def test_a_block_keeps_the_range_of_its_part():
-    (job, name), *_ = block.first_blocks(planning.plan_jobs(wan(), [Size(64, 32)], 9))
-    one = block.cut(job, name)
+    one = block.cut(planning.plan_jobs(wan(), [Size(64, 32)], 9)[0], "blocks.0")
     (profile,), stream = one.profiles, one.model.graph.node[0].input[0]
     assert (profile.smallest[stream][1], profile.largest[stream][1]) == (1, 3)
     assert len(one.model.graph.output) == 1

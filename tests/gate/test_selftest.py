@@ -15,7 +15,7 @@ from tests.runtime import stand_ins
 from tests.trt import driver, nvidia
 from thor_trt import Error, contracts, definitions
 from thor_trt.cli import main
-from thor_trt.selftest import children, engine, machine
+from thor_trt.selftest import children, engine, machine, models, report
 from thor_trt.selftest.node import CheckedNode, HostTensor
 
 # The command, for one op.
@@ -23,7 +23,7 @@ ONE_OP = """
 import sys
 from thor_trt import cli, contracts
 contracts.OPS = {"QkNormRope": contracts.QkNormRope}
-status = cli.main(["selftest"])
+status = cli.main(["selftest", "--quick"])
 assert "torch" not in sys.modules
 sys.exit(status)
 """
@@ -82,6 +82,16 @@ def test_an_engine_is_built_in_one_process_and_run_in_another(
     done = selftest(tmp_path, bundles.STAND_IN, STAND_IN=fault, STAND_IN_VERSION=version)
     assert done.returncode == status, done.stdout + done.stderr
     assert detail in rows_of(done.stdout)["QkNormRope", "TensorRT engine"][-1]
+
+
+def test_a_miniature_that_fails_fails_the_self_test(fake_thor, monkeypatch, capsys):
+    failure = "Wan miniature", "engines build", children.Result(False, "error: no Resize")
+    monkeypatch.setattr(models, "check", lambda: [failure])
+    monkeypatch.setattr(report, "_find_tensorrt", lambda: (True, "10.13"))
+    for name in "_check_tactics", "_check_engines":
+        monkeypatch.setattr(report, name, lambda nodes: [])
+    assert main(["selftest"]) == 1
+    assert rows_of(capsys.readouterr().out)[failure[:2]][1::3] == ["FAILED", "error: no Resize"]
 
 
 def test_a_tensorrt_that_cannot_be_used_fails(fake_thor):

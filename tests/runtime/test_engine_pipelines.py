@@ -16,6 +16,7 @@ from tests.qwen import models
 from tests.runtime import stand_ins
 from tests.trt import nvidia
 from thor_trt import Error
+from thor_trt.bundle import read_manifest, write_manifest
 from thor_trt.runtime import gpu_driver
 from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.onnx_files import read_model
@@ -88,6 +89,36 @@ def test_a_video_has_by_default_a_size_and_a_length_that_the_engines_take(built,
         assert (canvas.width, canvas.height, canvas.frames) == (*size, 13)
     with pytest.raises(Error, match="48x32, up to 13 frames"):
         choose_canvas(manifest, backend, None, None, 17, PICTURE)
+
+
+def test_default_engines_fit_a_photos_proportions(cuda, tmp_path, caplog):
+    folder = stand_ins.with_engines(exports.bundle("i2v", *BF16), tmp_path / "wan")
+    manifest, backend = open_backend(folder, "tensorrt", "wan22")
+
+    def size(*photo):
+        canvas = choose_canvas(manifest, backend, None, None, None, Image.new("RGB", photo))
+        return canvas.width, canvas.height
+
+    assert [size(9, 9), size(4, 3), size(2, 3)] == [(624, 624), (720, 544), (512, 768)]
+    assert [size(16, 9), size(9, 16), size(19, 10)] == [(832, 464), (464, 832), (832, 464)]
+    assert "cropped" not in caplog.text
+    assert size(30, 10) == (832, 464) and "40% of the 30x10 image is cropped" in caplog.text
+
+
+def test_a_range_of_proportions_takes_memory_for_the_video_at_hand(cuda, tmp_path):
+    source = shutil.copytree(exports.bundle("i2v", *BF16), tmp_path / "source")
+    manifest = read_manifest(source)
+    manifest["config"]["default_size"] = [64, 32]
+    write_manifest(source, manifest)
+    folder = stand_ins.with_engines(source, tmp_path / "wan", "--frames", "5")
+    ours, theirs = (thor_trt.WanPipeline(folder, x) for x in ("tensorrt", "reference"))
+    video = {"image": PICTURE, "steps": 2, "seed": 0, "frames": 5}
+    for width, height in (48, 32), (32, 48):
+        np.testing.assert_array_equal(
+            *(x("a fox", width=width, height=height, **video) for x in (ours, theirs))
+        )
+    graph = ours._backend.open("vae_decoder")
+    assert 0 < graph._activation_bytes < graph._loaded[0]._engine.device_memory_size_v2 / 2
 
 
 def test_a_conversation_equals_the_references_and_its_steps_replay(built, cuda):

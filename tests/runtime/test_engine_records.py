@@ -7,6 +7,7 @@ import os
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,6 +226,37 @@ def test_the_file_cache_counts_as_available(folder, builds, memory, cuda, monkey
     with caplog.at_level(logging.INFO):
         assert builds(folder, *SMALL, "--embed-weights") and run(folder).any()
     assert caplog.text.count("from the file cache") == 2
+
+
+def test_memory_that_the_driver_may_keep_is_no_reason_to_refuse(memory, monkeypatch, caplog):
+    monkeypatch.setattr(gpu_driver, "shares_host_memory", lambda: True)
+    memory(free=10 << 20, available=10 << 20, driver=50 << 20)
+    host_memory.require(45 << 30, "loading")
+    assert "sudo sysctl -w vm.drop_caches=3" in caplog.text
+    for size, held in (61 << 30, 0), (45 << 30, 20 << 30):
+        with pytest.raises(Error, match="needs at least"):
+            host_memory.require(size, "loading", held=held)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_cached_files_are_released_where_the_gpu_needs_their_memory(
+    folder, builds, monkeypatch, tmp_path, shared
+):
+    def advise(descriptor, offset, size, advice):
+        assert advice == os.POSIX_FADV_DONTNEED
+        released.add(Path(f"/proc/self/fd/{descriptor}").resolve().name)
+
+    released, blob = set(), tmp_path / "hub/models--a--b/blobs/checkpoint"
+    blob.parent.mkdir(parents=True)
+    blob.touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(gpu_driver, "shares_host_memory", lambda: shared)
+    monkeypatch.setattr(os, "posix_fadvise", advise)
+    run(folder)
+    assert released == ({"transformer.engine", "transformer.onnx.data"} if shared else set())
+    released.clear()
+    assert builds(folder, *SMALL, "--embed-weights")
+    assert ({"transformer.onnx.data", "checkpoint"} <= released) == shared
 
 
 def test_too_little_memory_is_refused_before_building_or_loading(

@@ -36,7 +36,8 @@ CLASSES = {
     "runtime": "Runtime",
 }
 SUBCLASSES = {"Monitor": "IProgressMonitor", "Reader": "IStreamReaderV2", "Writer": "IStreamWriter"}
-OF_OUR_OWN = {"IOptimizationProfile.largest", "IOptimizationProfile.smallest"}  # A `Profile`'s.
+# A `Profile`'s.
+OF_OUR_OWN = {f"IOptimizationProfile.{x}" for x in ("largest", "smallest", "optimum", "tuned")}
 # What pybind11 converts each of the stand-in's Python types to or from.
 CONVERSIONS = {"int": "Supports(Int|Index)", "bytes": "[Bb]uffer", "list": "List", "tuple": "Dims"}
 CALLED_ON_IMPORT = b"""

@@ -143,6 +143,13 @@ def test_bad_canvas(model, given, message):
         canvas(model, *given)
 
 
+def test_a_crop_past_a_tenth_is_reported_without_engines_too(caplog):
+    canvas(manifest("i2v"), 832, 480, image=np.zeros((90, 160), np.uint8))
+    assert not caplog.text
+    canvas(manifest("i2v"), 832, 480, image=np.zeros((9, 9), np.uint8))
+    assert "42% of the 9x9 image is cropped to fit 832x480. The size 624x624" in caplog.text
+
+
 def test_the_size_follows_the_image_as_far_as_the_engines_allow():
     class Engines:
         def check(self, part, shapes):

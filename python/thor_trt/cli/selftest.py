@@ -1,4 +1,4 @@
-"""check and time every tactic on this GPU, and every plugin in TensorRT"""
+"""check every tactic on this GPU, and every plugin and both miniatures in TensorRT"""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import argparse
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It needs no model. The exit status is 1 if a check fails. See docs/thor.md."
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out the miniatures, which take minutes"
+    )
+    parser.epilog = "It downloads nothing. The exit status is 1 if a check fails. See docs/thor.md."
 
 
 def run(args: argparse.Namespace) -> int:
     from thor_trt.selftest import report
 
-    return 0 if report.run() else 1
+    return 0 if report.run(quick=args.quick) else 1

@@ -191,7 +191,7 @@ class Backend(ABC):
         return None
 
     def built_for(self, part: str, name: str) -> list[tuple[int, ...]]:
-        """The largest shape of an input in each profile of the part's engine. It loads nothing."""
+        """An input's shape as each profile of the part's engine is tuned. It loads nothing."""
         return []
 
     @abstractmethod

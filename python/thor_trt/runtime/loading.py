@@ -56,12 +56,9 @@ def _create(backend: str, folder: Path, manifest: Manifest) -> Backend:
 def _choose_backend(folder: Path, manifest: Manifest) -> Backend:
     if any(folder.glob("*.engine")):
         try:
-            backend = _create("tensorrt", folder, manifest)
+            return _with_engines(folder, manifest)
         except Error as error:
             _say(f"not using the bundle's engines: {error}")
-        else:
-            _say("using the backend 'tensorrt'.")
-            return backend
     obstacle = _why_not_cuda()
     if obstacle is None:
         _say("using the backend 'cuda'.")
@@ -75,6 +72,33 @@ def _choose_backend(folder: Path, manifest: Manifest) -> Backend:
         )
     _say(f"using the backend 'reference' on the CPU, since {obstacle}")
     return _create("reference", folder, manifest)
+
+
+def _with_engines(folder: Path, manifest: Manifest) -> Backend:
+    """As many as can be used. The other parts run on `cuda`."""
+    from thor_trt.runtime.trt.backend import unusable_engines
+    from thor_trt.runtime.trt.mixed import MixedBackend
+    from thor_trt.runtime.trt.records import Stale
+
+    try:
+        backend = _create("tensorrt", folder, manifest)
+    except Stale as error:
+        unusable = unusable_engines(folder, manifest)
+        if len(unusable) == len(manifest["parts"]):
+            raise
+        names = ", ".join(unusable)
+        if obstacle := _why_not_cuda():
+            raise Error(f"{error}\nThe backend 'cuda' cannot run {names}: {obstacle}") from None
+    else:
+        _say("using the backend 'tensorrt'.")
+        return backend
+    rest = manifest.copy()
+    rest["parts"] = {part: manifest["parts"][part] for part in unusable}
+    backend = MixedBackend(folder, manifest, _create("cuda", folder, rest))
+    for part, reason in unusable.items():
+        _say(f"{part} runs on the backend 'cuda', since {reason}")
+    _say("using the backend 'tensorrt' for the other parts.")
+    return backend
 
 
 def _say(message: str) -> None:

@@ -24,12 +24,12 @@ _WORDS = {True: "passed", False: "FAILED", None: "ERROR"}
 @dataclass(frozen=True)
 class Row:
     op: str
-    subject: str  # A tactic, or the engine.
+    subject: str  # A tactic, the engine, or a step in making a whole model.
     arithmetic: str
     result: Result
 
 
-def run() -> bool:
+def run(*, quick: bool = False) -> bool:
     """Prints the report, and says whether everything passed."""
     nodes = [CheckedNode(CheckedNode(op()).cases()[0]) for op in contracts.OPS.values()]
     subject, folder = nodes[0].verdict_place()
@@ -40,6 +40,10 @@ def run() -> bool:
     has_engines, facts["TensorRT"] = _find_tensorrt()
     if has_engines:
         rows += _check_engines(nodes)
+        if quick:
+            facts["Miniatures"] = "not checked (--quick)"
+        else:
+            rows += _check_models()
     failed = sum(not row.result.passed for row in rows)
     print(*(f"- {name}: {fact}" for name, fact in facts.items()), sep="\n")
     print(f"\n{_table(rows)}\n")
@@ -109,12 +113,22 @@ def _check_engines(nodes: Sequence[CheckedNode]) -> list[Row]:
     return rows
 
 
+def _check_models() -> list[Row]:
+    from thor_trt.selftest import models
+
+    rows = []
+    for model, step, result in models.check():
+        rows.append(Row(model, step, "", result))
+        logger.info("%s, %s: %s", model, step, _WORDS[result.passed])
+    return rows
+
+
 def _table(rows: Sequence[Row]) -> str:
     """Markdown, aligned for a terminal too."""
     portable = {row.op: row.result.milliseconds for row in rows if row.subject == "portable"}
     lines = [["Op", "Tactic", "Arithmetic", "Result", "ms", "Speed-up", "Detail"]]
     for row in rows:
-        time, base = row.result.milliseconds, portable[row.op]
+        time, base = row.result.milliseconds, portable.get(row.op)
         times = f"{time:.3f}" if time else "", f"{base / time:.2f}" if time and base else ""
         detail = " ".join(row.result.detail.replace("|", "/").split())
         lines.append(

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from thor_trt.bundle import VAE_DECODER, Manifest, wan_pipeline_config
+from thor_trt.bundle import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Backend
 from thor_trt.video.geometry import Geometry, whole_number
 from thor_trt.video.images import ImageSource, first_frame, read_image
+from thor_trt.video.proportions import NOTABLE_CROP, Size, cropped_share, usual_sizes
 from thor_trt.video.sampling import EXPERTS
 
-Size = tuple[int, int]
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,11 @@ def choose_canvas(
         raise Error("this is a text-to-video model. For an image, export i2v-a14b or ti2v-5b.")
     picture = None if image is None else read_image(image)
     experts = [name for name in EXPERTS if name in manifest["parts"]]
-    built = [geometry.video_size(x[2:]) for x in backend.built_for(experts[0], "hidden_states")]
+    built = [
+        geometry.video_size(shape[2:])
+        for expert in experts
+        for shape in backend.built_for(expert, "hidden_states")
+    ]
     if frames is None:
         frames = min([config["default_frames"], *(longest for _, _, longest in built)])
     frames = whole_number("frames", frames)
@@ -51,30 +58,66 @@ def choose_canvas(
     elif width is not None or height is not None:
         raise Error("give both the width and the height, or neither.")
     else:
-        wide, tall = config["default_size"]
-        area, upright = wide * tall, picture is not None and picture.width < picture.height
-        sizes = [(wide, tall) if picture is None else geometry.size_like(*picture.size, area)]
-        sizes += sorted(
-            (size[:2] for size in built),
-            key=lambda x: ((x[0] < x[1]) != upright, abs(x[0] * x[1] - area)),
-        )
+        offered = [size[:2] for size in built]
+        for part in VAE_DECODER:  # The experts may have no engines.
+            offered += [geometry.video_size(x[2:])[:2] for x in backend.built_for(part, "latents")]
+        image_size = None if picture is None else picture.size
+        sizes = _sizes_by_fit(geometry, config["default_size"], image_size, offered)
 
     refusals = []
-    for width, height in sizes:  # Engines take only the sizes that they were built for.
+    for size in sizes:  # Engines take only the sizes that they were built for.
+        width, height = size
         shape = (1, len(config["latents_mean"]), *geometry.latent_size(width, height, frames))
         try:
             geometry.check(width, height, frames)
-            _check_engines(manifest, backend, experts, shape)
+            _check_engines(manifest, backend, experts, shape, None if picture is None else size)
         except Error as refusal:
             refusals.append(refusal)
             continue
-        first = None if picture is None else first_frame(picture, width, height)
+        first = None
+        if picture is not None:
+            first = first_frame(picture, width, height)
+            _report_crop(geometry, picture.size, size, bool(built or refusals))
         return Canvas(width, height, frames, first, shape, geometry.grid(width, height, frames))
     raise refusals[0]
 
 
+def _sizes_by_fit(
+    geometry: Geometry, default: list[int], image: Size | None, offered: list[Size]
+) -> list[Size]:
+    """The best first. `offered` has the sizes that the engines are tuned for."""
+    wide, tall = default
+    area, shape = wide * tall, image or (wide, tall)
+    if offered and image:  # One profile may take them all.
+        offered = [*offered, *usual_sizes(geometry, default)]
+
+    def misfit(size: Size) -> tuple[float, ...]:
+        """While the crop is slight, the area counts for more."""
+        crop, doublings = cropped_share(shape, size), abs(math.log2(math.prod(size) / area))
+        return max(crop, NOTABLE_CROP), round(doublings), crop, doublings
+
+    ideal = geometry.size_like(*image, area) if image else (wide, tall)
+    return [ideal, *sorted(dict.fromkeys(offered), key=misfit)]
+
+
+def _report_crop(geometry: Geometry, image: Size, video: Size, has_engines: bool) -> None:
+    if (share := cropped_share(image, video)) <= NOTABLE_CROP:
+        return
+    better = geometry.size_like(*image, math.prod(video))
+    advice = ""
+    if cropped_share(image, better) < share:
+        engines = ", if the engines are built for it" if has_engines else ""
+        advice = f" The size {better[0]}x{better[1]} keeps more{engines}."
+    message = "%.0f%% of the %dx%d image is cropped to fit %dx%d.%s"
+    logger.warning(message, 100 * share, *image, *video, advice)
+
+
 def _check_engines(
-    manifest: Manifest, backend: Backend, experts: list[str], latent_shape: tuple[int, ...]
+    manifest: Manifest,
+    backend: Backend,
+    experts: list[str],
+    latent_shape: tuple[int, ...],
+    image: Size | None,
 ) -> None:
     _, latent_channels, frames, *size = latent_shape
     channels = latent_channels
@@ -82,4 +125,8 @@ def _check_engines(
         channels = 2 * channels + manifest["config"]["vae_stride"][0]
     for expert in experts:  # First, since their refusals also give the length.
         backend.check(expert, {"hidden_states": (1, channels, frames, *size)})
-    backend.check(VAE_DECODER[0], {"latents": (1, latent_channels, 1, *size)})
+    for part in VAE_DECODER:
+        backend.check(part, {"latents": (1, latent_channels, 1, *size)})
+    for part, count in zip(VAE_ENCODER, (1, manifest["config"]["vae_stride"][0]), strict=True):
+        if image and part in manifest["parts"]:
+            backend.check(part, {"frames": (count, image[1], image[0], 3)})

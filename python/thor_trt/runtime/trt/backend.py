@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from thor_trt.bundle import Binding, Manifest
 from thor_trt.errors import Error
+from thor_trt.runtime import host_memory
 from thor_trt.runtime.backend import Backend, Graph, Port, Shapes
 from thor_trt.runtime.onnx_files import has_plugins, ports, read_model, states
 from thor_trt.runtime.trt import baking, installation, plan_file, records
@@ -21,20 +22,37 @@ from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, open_device
 from thor_trt.runtime.trt.executor import Executor
 
 
+def unusable_engines(folder: Path, manifest: Manifest) -> dict[str, records.Stale]:
+    """Why each such part has no engine that suits the bundle and this machine."""
+    found = {}
+    for part in manifest["parts"]:
+        try:
+            _checked_record(records.PartPaths.of(folder, manifest, part))
+        except records.Stale as reason:
+            found[part] = reason
+    return found
+
+
+def _checked_record(paths: records.PartPaths) -> records.Record:
+    record = records.read(paths)
+    trt = installation.import_tensorrt()
+    machine = installation.describe(trt, plugins="plugin library" in record.machine)
+    records.check_machine(paths, record, machine)
+    return record
+
+
 class TensorRtBackend(Backend):
-    """Raises Error unless every part has an engine that suits the bundle and this machine."""
+    """Raises Error unless every part, but those `without`, has an engine that can be used."""
 
     name = "tensorrt"
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, without: Collection[str] = ()) -> None:
         super().__init__(manifest["parts"])
-        self._paths = {part: records.PartPaths.of(folder, manifest, part) for part in self.parts}
-        self._records = {part: records.read(paths) for part, paths in self._paths.items()}
+        parts = (part for part in self.parts if part not in without)
+        self._paths = {part: records.PartPaths.of(folder, manifest, part) for part in parts}
+        self._records = {part: _checked_record(paths) for part, paths in self._paths.items()}
         self._trt = installation.import_tensorrt()
         self._device = open_device()
-        for part, record in self._records.items():
-            machine = installation.describe(self._trt, plugins="plugin library" in record.machine)
-            records.check_machine(self._paths[part], record, machine)
         self._pool = Pool(self._device)
         self._activations: Allocation | None = None
 
@@ -42,7 +60,7 @@ class TensorRtBackend(Backend):
         self._profile(part, shapes)
 
     def built_for(self, part: str, name: str) -> list[tuple[int, ...]]:
-        return [profile.largest[name] for profile in self._records[self._known(part)].profiles]
+        return [profile.optimum[name] for profile in self._records[self._known(part)].profiles]
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> CudaArray:
         array = self._pool.empty(shape, np.dtype(dtype), f"an array of the shape {list(shape)}")
@@ -69,6 +87,7 @@ class TensorRtBackend(Backend):
         if has_plugins(model):
             installation.load_plugins(trt)
         engine = plan_file.deserialise(trt, paths.engine)
+        host_memory.release_file_cache(paths.engine)
         if engine is None:
             reason = "was refused by TensorRT, whose messages are above"
             raise records.Stale(paths, reason, record.options, delete_first=True)
@@ -80,9 +99,14 @@ class TensorRtBackend(Backend):
         if flaw := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
             raise records.Stale(paths, flaw, record.options, delete_first=True)
         weights, addresses = self._read_weights(paths.onnx, bound)
-        executor = Executor(trt, self._device, engine, addresses, paths.engine.name)
-        self._activation_memory(engine.device_memory_size_v2)
-        return _EngineGraph(self, part, model, executor, weights, engine.device_memory_size_v2)
+        host_memory.release_file_cache(paths.data)
+        resizes = any(profile.tuned for profile in record.profiles)
+        executor = Executor(
+            trt, self._device, engine, addresses, paths.engine.name, resizes=resizes
+        )
+        if not resizes:
+            self._activation_memory(executor.activation_bytes())
+        return _EngineGraph(self, part, model, executor, weights)
 
     def _unload(self, graph: _EngineGraph) -> None:
         self._device.synchronize()
@@ -104,6 +128,8 @@ class TensorRtBackend(Backend):
                 self._device.copy(address, np.frombuffer(chunk, np.uint8).ctypes.data, len(chunk))
                 self._device.synchronize()
                 address += len(chunk)
+            file, offset, size = (bound[name]["file"], bound[name]["offset"], bound[name]["bytes"])
+            host_memory.release_file_cache(onnx_path.parent / file, offset, size)
         return memory, addresses
 
     def _activation_memory(self, size: int) -> Allocation:
@@ -138,11 +164,10 @@ class _EngineGraph(Graph):
         model: onnx.ModelProto,
         executor: Executor,
         weights: Allocation,
-        activation_bytes: int,
     ) -> None:
         graph = model.graph
         super().__init__(backend, ports(graph.input), ports(graph.output), states(graph))
-        self._part, self._activation_bytes = part, activation_bytes
+        self._part, self._activation_bytes = part, 0
         self._loaded: tuple[Executor, Allocation] | None = executor, weights
         self._last_shapes: Shapes | None = None
         self._profile, self._output_shapes = 0, dict[str, tuple[int, ...]]()
@@ -178,6 +203,7 @@ class _EngineGraph(Graph):
         if shapes != self._last_shapes:
             profile = backend._profile(self._part, shapes)
             self._output_shapes = executor.output_shapes(profile, shapes, list(self.outputs))
+            self._activation_bytes = executor.activation_bytes()
             self._profile, self._last_shapes = profile, shapes
         # An engine writes every output, wanted or not.
         results = {

@@ -12,6 +12,8 @@ from thor_trt import contracts
 from thor_trt.bundle import Binding, stays_inside
 from thor_trt.runtime.onnx_files import damaged, external_weights, read_model
 
+# Set by the self-test: plugin weights stay outside the engine however few they are.
+BIND_VARIABLE = "THOR_TRT_INTERNAL_BIND_WEIGHTS"
 _CHUNK_BYTES = 1 << 26
 
 

@@ -29,12 +29,15 @@ class Device:
             self._value(cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking))
         )
         self.index = int(self._value(cudart.cudaGetDevice()))
+        self._allocations: weakref.WeakSet[Allocation] = weakref.WeakSet()
 
     def require(self, size: int, what: str) -> None:
         """Raises OutOfMemory. Where memory is shared, taking too much can end the process."""
         advice = "Close other programs, or use a smaller model, size or context."
         if gpu_driver.shares_host_memory():
-            host_memory.require(size, what, advice)
+            with self.turn:
+                held = sum(allocation.size for allocation in self._allocations)
+            host_memory.require(size, what, advice, held=held)
         elif size > (free := self._value(self.cudart.cudaMemGetInfo())):
             raise OutOfMemory(
                 f"{what} needs at least {amount(size)} of memory, and the GPU has "
@@ -46,6 +49,8 @@ class Device:
             self.require(size, what)
         address = int(self._value(self.cudart.cudaMalloc(max(size, 1))))
         allocation = Allocation(address, size)
+        with self.turn:
+            self._allocations.add(allocation)
         self.outlast(allocation, lambda: self.cudart.cudaFree(address))
         return allocation
 

@@ -29,14 +29,22 @@ class _Capture:
 class Executor:
     """Tensors are bound where they lie, so a call repeats when its shapes and addresses do.
 
-    `weights` has the addresses of the inputs that never change.
+    `weights` has the addresses of the inputs that never change. With `resizes`, a call needs
+    activation memory for its own shapes, not for the largest of its profile.
     """
 
     def __init__(
-        self, trt: ModuleType, device: Device, engine: Any, weights: Mapping[str, int], name: str
+        self,
+        trt: ModuleType,
+        device: Device,
+        engine: Any,
+        weights: Mapping[str, int],
+        name: str,
+        *,
+        resizes: bool = False,
     ) -> None:
         self._trt, self._device, self._name = trt, device, name
-        self._engine, self._weights = engine, weights
+        self._engine, self._weights, self._resizes = engine, weights, resizes
         self._context = self._new_context()
         self._calls: dict[Hashable, _Capture | None] = {}  # Oldest first.
         self._capturable = True
@@ -52,6 +60,10 @@ class Executor:
             self._require(min(shape, default=1) > 0, f"work out the shape of {name}")
         return found
 
+    def activation_bytes(self) -> int:
+        """For the shapes that `output_shapes` was last given."""
+        return self._partition(self._context)
+
     def run(
         self, profile: int, shapes: Shapes, tensors: Mapping[str, CudaArray], memory: Allocation
     ) -> None:
@@ -63,6 +75,7 @@ class Executor:
         else:
             context = self._new_context() if repeats else self._context
             self._set_shapes(context, profile, shapes)
+            self._partition(context)
             context.set_device_memory(memory.address, memory.size)
             self._set_addresses(context, {name: array.address for name, array in tensors.items()})
             # This run also does the set-up that follows a change, which a capture forbids.
@@ -71,6 +84,14 @@ class Executor:
         self._calls[key] = capture
         if len(self._calls) > _REMEMBERED_CALLS:
             del self._calls[next(iter(self._calls))]
+
+    def _partition(self, context: Any) -> int:
+        """Each context lays out its own activations, and must do so again after a new shape."""
+        if not self._resizes:
+            return int(self._engine.device_memory_size_v2)
+        size = int(context.update_device_memory_size_for_shapes())
+        self._require(size > 0, "size its activations")
+        return size
 
     def _capture(self, context: Any) -> _Capture | None:
         if replay := self._device.capture(functools.partial(self._enqueue, context)):

@@ -15,6 +15,8 @@ from thor_trt.runtime.trt import installation
 
 # TensorRT's default is all of the GPU's memory, which on Thor is all of the system's.
 WORKSPACE_MIB = 16 * 1024
+# One run of a released model's layer is long enough to time, and a build times very many.
+TIMING_ITERATIONS = 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def parse(trt: ModuleType, model: onnx.ModelProto, path: Path) -> Parsed:
 
     config = builder.create_builder_config()
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE_MIB << 20)
+    config.avg_timing_iterations = TIMING_ITERATIONS
     if plugins:
         # Each of their kernels counts on all SMs and all of L2, and a second stream costs memory.
         config.max_aux_streams = 0

@@ -18,7 +18,7 @@ from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_RECORD_BYTES, read_limited
 from thor_trt.runtime.trt.installation import checksum
-from thor_trt.schema import Each
+from thor_trt.schema import Each, Maybe
 
 if TYPE_CHECKING:
     from thor_trt.runtime.backend import Shapes
@@ -26,10 +26,11 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError)
 _SHAPES = Each(dict, Each(list, range(2**31)))
+_PROFILE = {"label": str, "smallest": _SHAPES, "largest": _SHAPES, "tuned": Maybe(_SHAPES)}
 _SCHEMA = {
     "content_hash": str,
     "embeds_weights": bool,
-    "profiles": Each(list, {"label": str, "smallest": _SHAPES, "largest": _SHAPES}),
+    "profiles": Each(list, _PROFILE),
     "machine": Each(dict, str),
     "switches": Each(dict, str),
     "options": Each(list, str),
@@ -40,11 +41,18 @@ _SCHEMA = {
 
 @dataclass(frozen=True)
 class Profile:
-    """The shapes of the dynamic inputs. TensorRT tunes for `largest`."""
+    """The shapes of the dynamic inputs."""
 
     label: str
     smallest: dict[str, tuple[int, ...]]
     largest: dict[str, tuple[int, ...]]
+    # Only for a range of proportions, whose `largest` is both its widest and its tallest.
+    tuned: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def optimum(self) -> dict[str, tuple[int, ...]]:
+        """What TensorRT tunes for."""
+        return self.largest | self.tuned
 
     def takes(self, shapes: Shapes) -> bool:
         return all(
@@ -193,6 +201,7 @@ def _parse(path: Path) -> Record:
             profile["label"],
             {name: tuple(profile["smallest"][name]) for name in profile["largest"]},
             {name: tuple(shape) for name, shape in profile["largest"].items()},
+            {name: tuple(shape) for name, shape in (profile.get("tuned") or {}).items()},
         )
         for profile in fields["profiles"]
     ]

@@ -21,6 +21,7 @@ from .common import (
     MemoryPoolType,
     Misuse,
     NetworkDefinitionCreationFlag,
+    PreviewFeature,
     ProfilingVerbosity,
     SeekPosition,
     TensorIOMode,

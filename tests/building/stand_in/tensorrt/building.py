@@ -13,6 +13,7 @@ import onnx
 from .common import (
     LayerType,
     MemoryPoolType,
+    PreviewFeature,
     ProfilingVerbosity,
     fault,
     get_plugin_registry,
@@ -67,6 +68,9 @@ class IBuilderConfig:
     def set_memory_pool_limit(self, pool: MemoryPoolType, pool_size: int) -> None:
         self._told[pool.name.lower()] = pool_size
 
+    def set_preview_feature(self, feature: PreviewFeature, enable: bool) -> None:
+        self._told[feature.name.lower()] = enable
+
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
         if fault() == "bad-profile":
             return -1
@@ -109,6 +113,7 @@ class Builder:
         told["switches"] = os.environ.get("__LUNOWUD")
         told["verbosity"] = config.profiling_verbosity.name.lower()
         told["aux_streams"] = config.max_aux_streams
+        told["timing_iterations"] = config.avg_timing_iterations
         told["version"] = sys.modules[__package__].__version__
         if fault() == "file-too-large":
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -17,6 +17,7 @@ class IExecutionContext:
         self._shapes, self._addresses, self._memory, self._profile_stream = {}, {}, None, None
         self._version = 0  # Counts changes. A captured graph is of one version.
         self._version_run = None
+        self._partition = None  # The shapes that the activations were laid out for, and their size.
         self._destroyed = False
 
     def __del__(self):
@@ -56,9 +57,20 @@ class IExecutionContext:
         self._addresses[name] = memory
         return True
 
+    def update_device_memory_size_for_shapes(self) -> int:
+        engine, shapes = self._engine, list(self._all_shapes())
+        size = engine.device_memory_size_v2
+        if engine._told.get("runtime_activation_resize_10_10"):
+            ranges = engine._told["profiles"][self.active_optimization_profile]
+            now = sum(math.prod(self.get_tensor_shape(name)) for name in ranges)
+            size = size * now // sum(math.prod(high) for *_, high in ranges.values())
+        self._partition = shapes, size
+        return size
+
     def set_device_memory(self, memory: int, size: int) -> None:
         rule(memory % _ALIGNMENT == 0, "device memory must be aligned")
-        rule(size >= self._engine.device_memory_size_v2, "device memory is too small")
+        needed = self._partition[1] if self._partition else self._engine.device_memory_size_v2
+        rule(size >= needed, "device memory is too small")
         self._version += self._memory != (memory, size)
         self._memory = memory, size
 
@@ -68,6 +80,8 @@ class IExecutionContext:
         rule(self._profile_stream in (None, stream_handle), "select the profile on the same stream")
         rule(self._memory, "a USER_MANAGED context needs device memory")
         rule(self._addresses.keys() == engine._tensors.keys(), "every tensor needs an address")
+        laid_out = not self._partition or self._partition[0] == list(self._all_shapes())
+        rule(laid_out, "the activations were laid out for other shapes")
         tensors = {
             name: (self._addresses[name], shape, numpy_type(kind.elem_type))
             for (name, kind), shape in zip(engine._tensors.items(), self._all_shapes(), strict=True)
