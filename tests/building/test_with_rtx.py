@@ -1,9 +1,12 @@
 """`python -m engines build` with a real parser and builder: those of TensorRT-RTX."""
 
+import pickle
 import shutil
 
+from engines.planning import plan_jobs
 from tests import exports
 from tests.building import bundles
+from tests.trt import nvidia
 from tests.trt.nvidia import needs_rtx
 from thor_trt.bundle import read_manifest, write_manifest
 
@@ -29,6 +32,20 @@ def test_default_profiles_build(tmp_path):
     assert "for 832x480, up to 81 frames (" in done.stdout
     weights = (tmp_path / "transformer.onnx.data").read_bytes()
     assert weights in (tmp_path / "transformer.engine").read_bytes()
+
+
+def test_a_vae_builds_for_a_range_of_proportions(tmp_path):
+    folder = shutil.copytree(exports.bundle("i2v", "--precision", "bf16"), tmp_path / "wan")
+    jobs = {job.paths.engine.stem: job for job in plan_jobs(folder, None, None)}
+    code = """
+        import pathlib, pickle
+        from engines import builder, toolchain
+        job = pickle.loads(bytes.fromhex(sys.argv[1]))
+        builder.build_engine(toolchain.import_tensorrt(), job, pathlib.Path(sys.argv[2]))
+    """
+    job = jobs["vae_decoder_next"]
+    nvidia.python("", code, pickle.dumps(job).hex(), tmp_path, THOR_TRT_BUILDER="rtx")
+    assert job.profiles[0].tuned and (tmp_path / "engine").stat().st_size > job.baked_bytes
 
 
 def test_parsers_complaint_is_passed_on(tmp_path):

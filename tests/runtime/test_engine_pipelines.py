@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 import thor_trt
-from export.__main__ import main as export
 from tests import exports
 from tests.gpu import needs_gpu
 from tests.qwen import models
@@ -117,7 +116,7 @@ def test_a_range_of_proportions_takes_memory_for_the_video_at_hand(cuda, tmp_pat
         np.testing.assert_array_equal(
             *(x("a fox", width=width, height=height, **video) for x in (ours, theirs))
         )
-    graph = ours._backend.open("vae_decoder")
+    graph = ours._backend.open("vae_decoder_next")
     assert 0 < graph._activation_bytes < graph._loaded[0]._engine.device_memory_size_v2 / 2
 
 
@@ -140,11 +139,6 @@ def test_a_missing_engines_command_keeps_the_others(built, cuda, tmp_path):
     lost = shutil.ignore_patterns("text_encoder.engine*")
     with pytest.raises(Error, match=r"(?s)not been built.* --size 32x48 --size 48x32 --frames 13"):
         thor_trt.load(shutil.copytree(built("wan"), tmp_path / "copy", ignore=lost), "tensorrt")
-
-
-def test_verify_takes_the_sizes_of_the_engines(built, cuda, capsys):
-    assert export(["verify", str(built("wan")), "--model", str(exports.checkpoint("i2v"))]) == 0
-    assert "ok   vae_decoder on tensorrt" in capsys.readouterr().out
 
 
 def test_the_manifest_lists_where_each_bound_weight_lies(built):

@@ -94,7 +94,7 @@ def _sizes_by_fit(
     def misfit(size: Size) -> tuple[float, ...]:
         """While the crop is slight, the area counts for more."""
         crop, doublings = cropped_share(shape, size), abs(math.log2(math.prod(size) / area))
-        return max(crop, NOTABLE_CROP), round(doublings), crop, doublings
+        return max(crop, NOTABLE_CROP), round(doublings), crop, doublings, size[0] < size[1]
 
     ideal = geometry.size_like(*image, area) if image else (wide, tall)
     return [ideal, *sorted(dict.fromkeys(offered), key=misfit)]

@@ -21,5 +21,5 @@ def usual_sizes(geometry: Geometry, default: Sequence[int]) -> list[Size]:
 
 def cropped_share(image: Sequence[int], video: Sequence[int]) -> float:
     """Of an image that is scaled to cover the video. Both are a width and a height."""
-    ratio = image[0] * video[1] / (image[1] * video[0])
-    return 1 - min(ratio, 1 / ratio)
+    less, more = sorted((image[0] * video[1], image[1] * video[0]))
+    return 1 - less / more
