@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from export.messages import abridge
@@ -20,6 +20,7 @@ from thor_trt.units import amount
 # What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.
 _PART_CACHES = (".engine", ".engine.json", ".engine.json.partial")
 _TIMING_CACHE, _BUILD_SCRATCH = "timing.cache", ".building-"
+_ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 def check_destination(out: Path) -> None:
@@ -88,7 +89,14 @@ def staged(out: Path) -> Iterator[Path]:
             try:
                 clean_up()  # After an export that was killed.
                 new.mkdir()
+                if out.exists():  # First, so that a private bundle is never open to others.
+                    _copy_permissions(out, new)
                 yield new
+                for path in new.iterdir():
+                    for model in (out / path.name, out / MANIFEST_NAME):
+                        if model.exists():
+                            _copy_permissions(model, path)
+                            break
                 records.carry_over(out, new)
                 for path in (*new.rglob("*"), new):
                     _flush(path)
@@ -107,6 +115,19 @@ def staged(out: Path) -> Iterator[Path]:
         raise Error(
             f"cannot write {out}: {error.strerror}{culprit}. Fix that, or choose another --out."
         ) from None
+
+
+def _copy_permissions(source: Path, destination: Path) -> None:
+    status = source.stat()
+    # Only root may give a file away, and some file systems have no owners, modes or ACLs.
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(destination, owner, group)
+    with suppress(PermissionError):
+        shutil.copymode(source, destination)
+    for name in _ACCESS_LISTS:
+        with suppress(OSError):
+            os.setxattr(destination, name, os.getxattr(source, name))
 
 
 def _work_folder(out: Path) -> Path:

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from engines import cli as engines
-from thor_trt.bundle import FORMAT_VERSION, Manifest, PartFiles, write_manifest
+from export.replacing import check_replacement, local_checkpoint
+from thor_trt import integrity
+from thor_trt.bundle import FORMAT_VERSION, Manifest, PartFiles, read_manifest, write_manifest
 
 
 def seal(
+    args: argparse.Namespace,
     folder: Path,
     model: str,
     origin: dict[str, Any],
@@ -22,6 +25,8 @@ def seal(
     parts: dict[str, PartFiles],
 ) -> None:
     """Writes the manifest, which lists every file that is in `folder` by now."""
+    check_replacement(args, model, origin)  # Another export may have ended since this one began.
+    paths = sorted(folder.iterdir())
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         model=model,
@@ -29,7 +34,9 @@ def seal(
         options=dataclasses.asdict(options),
         config=config,
         parts=parts,
-        files={path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+        files={path.name: path.stat().st_size for path in paths},
+        checksums={x.name: digest for x, digest in integrity.checksums(paths, "Checksums").items()},
+        checkpoint=local_checkpoint(args, origin),
     )
     write_manifest(folder, manifest)
 
@@ -40,6 +47,7 @@ def will_build(args: argparse.Namespace) -> bool:
 
 def build_or_advise(args: argparse.Namespace, library: str, verify_options: Sequence[str]) -> None:
     """`verify_options` tell `verify` where the local files are."""
+    integrity.vouch_for(args.out, read_manifest(args.out))
     print(f"Wrote {args.out}.")
     if will_build(args):
         engines.build_from_args(args.out, args)

@@ -6,6 +6,7 @@ They are cached under `build/`, by a digest of the code that makes them.
 import fcntl
 import functools
 import hashlib
+import json
 import shutil
 import time
 from importlib.metadata import version
@@ -35,6 +36,14 @@ def bundle(variant="t2v", *cli_options):
         assert main(["wan22", *paths, "--no-build", *cli_options]) == 0
 
     return _cached("_".join(("bundle", variant, *cli_options)), export)
+
+
+def editable_copy(bundle, folder):
+    """Without checksums, so that a planted fault looks like one of export's own."""
+    manifest = json.loads((shutil.copytree(bundle, folder) / "manifest.json").read_text())
+    manifest.pop("checksums", None)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
 
 
 def _cached(name, make):

@@ -18,6 +18,7 @@ from export.qwen.derived import DerivedWeights
 from export.qwen.options import Options, resolve_options
 from export.qwen.precision import calibrate, choose_layers, own_precision
 from export.qwen.source import Source, open_source
+from export.replacing import check_replacement
 from export.rounding import Rounding
 from thor_trt.runtime.context import MODEL, PART
 
@@ -29,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
     out: Path = args.out
     check_destination(out)
     source = open_source(args.model)
+    if replaced := check_replacement(args, MODEL, source.origin):
+        print(replaced)
     config = source.config
     limits = {"max_positions": config.max_positions}
     qwen_profiles(limits, {}, args.size, args.frames, args.max_context)  # Refuses bad values now.
@@ -52,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         return
 
     with staged(out) as folder:
-        _write_bundle(folder, source, options, layers)
+        _write_bundle(args, folder, source, options, layers)
     is_local = source.origin["kind"] == "folder"
     build_or_advise(args, "transformers", ["--model", args.model] if is_local else [])
 
@@ -66,7 +69,13 @@ def _layer_errors(rounding: Rounding, weights: DerivedWeights) -> dict[str, floa
     return errors
 
 
-def _write_bundle(folder: Path, source: Source, options: Options, layers: dict[str, Layer]) -> None:
+def _write_bundle(
+    args: argparse.Namespace,
+    folder: Path,
+    source: Source,
+    options: Options,
+    layers: dict[str, Layer],
+) -> None:
     print("Tracing the graph.", flush=True)
     from export.qwen.graph import build_plan
 
@@ -80,4 +89,4 @@ def _write_bundle(folder: Path, source: Source, options: Options, layers: dict[s
     for name, content in source.text_files.items():
         (folder / name).write_bytes(content)
     config = {"max_positions": source.config.max_positions} | source.generation.for_manifest()
-    seal(folder, MODEL, source.origin, options, config, {PART: files})
+    seal(args, folder, MODEL, source.origin, options, config, {PART: files})

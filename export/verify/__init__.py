@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from thor_trt import integrity
 from thor_trt.bundle import read_manifest
 from thor_trt.errors import Error
 
@@ -17,7 +18,13 @@ def verify(
     base: str | None = None,
 ) -> bool:
     """Imports only the library that the bundle's model needs."""
-    if read_manifest(bundle)["model"] == "wan22":
+    manifest = read_manifest(bundle)
+    try:
+        integrity.check(bundle, manifest, again=True)
+    except Error as damage:
+        print(f"FAIL {damage}")
+        return False
+    if manifest["model"] == "wan22":
         from export.verify import wan
 
         return wan.verify(bundle, model, backend, loras, base)

@@ -17,6 +17,7 @@ from export.finishing import build_or_advise, seal, will_build
 from export.plan import Plan
 from export.precision import Layer, check_rounding_options
 from export.progress import announce_needs, write_with_bar
+from export.replacing import check_replacement
 from export.rounding import Rounding
 from export.wan import loras, notices
 from export.wan.base_parts import (
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace, options: Options) -> None:
     check_destination(out)
     requests = loras.requested(args)
     source = loras.merge(open_source(args.model, args.base), requests)
+    if replaced := check_replacement(args, "wan22", source.origin):
+        print(replaced)
     own = own_precision(*(part.weights for part in source.parts.values()))
     has_gate = any(part.has_gate for part in source.parts.values())
     options = follow_checkpoint(options, args, own, source.preset, has_gate)
@@ -76,7 +79,7 @@ def run(args: argparse.Namespace, options: Options) -> None:
     if requests:
         source.origin["loras"] = loras.records(requests)
     with staged(out) as folder:
-        _write_bundle(folder, source, options, layers)
+        _write_bundle(args, folder, source, options, layers)
     build_or_advise(args, "diffusers", _verify_options(source, requests, args))
 
 
@@ -148,7 +151,11 @@ def _plan(part: Part, source: Source, options: Options, layers: Layers | None) -
 
 
 def _write_bundle(
-    folder: Path, source: Source, options: Options, layers: dict[str, Layers]
+    args: argparse.Namespace,
+    folder: Path,
+    source: Source,
+    options: Options,
+    layers: dict[str, Layers],
 ) -> None:
     # These need no tracing, so a fault in their weights shows at once.
     write_tokenizer(folder, source)
@@ -166,4 +173,4 @@ def _write_bundle(
     if summary := write_report(folder, formats, errors):
         print(summary)
     config = _runtime_config(source, options)
-    seal(folder, "wan22", source.origin, options, config, parts | base_parts)
+    seal(args, folder, "wan22", source.origin, options, config, parts | base_parts)

@@ -50,6 +50,8 @@ class Manifest(TypedDict):
     config: dict[str, Any]
     parts: dict[str, PartFiles]
     files: dict[str, int]  # Sizes in bytes.
+    checksums: NotRequired[dict[str, str]]  # Of the same files. Release 0.1.0 wrote none.
+    checkpoint: NotRequired[str | None]  # A digest of where a local checkpoint was.
 
 
 class WanPipelineConfig(TypedDict):
@@ -71,6 +73,7 @@ _COMMON_SCHEMA = {
     "source": dict,
     "parts": Each(dict, {"onnx": str, "data": str}),
     "files": Each(dict, _BYTES),
+    "checksums": Maybe(Each(dict, str)),
 }
 _PRESET_SCHEMA = {
     **dict.fromkeys(("steps", "high_noise_steps"), Maybe(range(1001))),
@@ -115,7 +118,7 @@ _WAN_PIPELINE_SCHEMA = {
     "files": {TOKENIZER_NAME: int},
 }
 _PART_NAME = re.compile(r"\w{1,100}", re.ASCII)  # An engine's files are named after it.
-_COPY_AGAIN = "Copy the bundle again, or export it again."
+COPY_AGAIN = "Copy the bundle again, or export it again."
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
@@ -132,9 +135,9 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
             "Give the folder that `python -m export` wrote."
         ) from None
     except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}. {_COPY_AGAIN}") from None
+        raise Error(f"cannot read {path}: {error.strerror}. {COPY_AGAIN}") from None
     except ValueError as error:
-        raise Error(f"{path} is damaged: {error}. {_COPY_AGAIN}") from None
+        raise Error(f"{path} is damaged: {error}. {COPY_AGAIN}") from None
     for name, size in manifest["files"].items():
         _check_size(path.parent / name, size)
     return cast(Manifest, manifest)
@@ -181,6 +184,8 @@ def _check_manifest(manifest: Any, path: Path) -> None:
         _check_wan(manifest)
     if outside := [name for name in manifest["files"] if not stays_inside(name)]:
         raise ValueError(f"{outside[0]!r} points outside the bundle")
+    if (manifest.get("checksums", manifest["files"]) or {}).keys() != manifest["files"].keys():
+        raise ValueError("its checksums are not those of its files")
     if not manifest["parts"]:
         raise ValueError("it lists no parts")
     for name, part in manifest["parts"].items():
@@ -211,9 +216,9 @@ def _check_size(path: Path, expected: int) -> None:
     except OSError:
         size = None
     if size is None:
-        raise Error(f"{path} is missing from the bundle. {_COPY_AGAIN}")
+        raise Error(f"{path} is missing from the bundle. {COPY_AGAIN}")
     if size != expected:
         raise Error(
             f"{path} is truncated or damaged: it has {size} bytes, and the manifest says "
-            f"{expected}. {_COPY_AGAIN}"
+            f"{expected}. {COPY_AGAIN}"
         )

@@ -195,7 +195,7 @@ MISTAKES = [
 def test_a_mistake_is_status_2_and_spares_the_bundle(folder, capsys, name, damage, message):
     out = shutil.copytree(exports.bundle("ti2v", *BF16), folder.with_name("out"))
     damage(folder / name)
-    status, printed = export(capsys, folder, "--out", out)
+    status, printed = export(capsys, folder, "--force", "--out", out)
     assert status == 2 and message in printed
     assert snapshot(out) == snapshot(exports.bundle("ti2v", *BF16))
 

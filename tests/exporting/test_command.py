@@ -35,7 +35,7 @@ def out(tmp_path):
 
 
 def export(out, *options):
-    return main(["wan22", "--no-build", "--out", str(out), *map(str, options)])
+    return main(["wan22", "--no-build", "--force", "--out", str(out), *map(str, options)])
 
 
 def assert_untouched(out):
@@ -239,7 +239,7 @@ def test_engines_are_built_where_they_can_be(out, monkeypatch):
         engines, "build_from_args", lambda folder, args: built.append((read_manifest(folder), args))
     )
     assert export(out) == 0 and not built
-    assert main(["wan22", "--out", str(out), "--sparsity", "0.5", "--frames", "33"]) == 0
+    assert main(["wan22", "--force", "--out", str(out), "--sparsity", "0.5", "--frames", "33"]) == 0
     ((manifest, args),) = built
     assert (manifest["options"]["sparsity"], args.frames) == (0.5, 33)
 

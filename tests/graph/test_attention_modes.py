@@ -1,7 +1,6 @@
 """`--attention mxfp8` and `--attention vsa`, from the bundle's nodes to its results."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -90,7 +89,7 @@ def test_vsa_with_no_sparsity_and_no_gate_is_dense_attention_on_the_gpu(grid):
 
 def test_sparse_vsa_follows_the_plain_processor(tmp_path):
     """0.7 of 8 tiles keeps 3 when rounded up, and the other mode's rule would keep 1."""
-    bundle = shutil.copytree(exports.bundle("fastwan", *BF16, *VSA), tmp_path / "bundle")
+    bundle = exports.editable_copy(exports.bundle("fastwan", *BF16, *VSA), tmp_path / "bundle")
     manifest = read_manifest(bundle)
     manifest["options"]["sparsity"] = 0.7
     (bundle / "manifest.json").write_text(json.dumps(manifest))

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import shutil
 
 import pytest
 import torch
@@ -90,7 +89,7 @@ def test_tensorrt_rtx_builds_the_standard_ops():
 
 
 def test_a_damaged_tokenizer(tmp_path):
-    bundle = shutil.copytree(exports.bundle("ti2v", *BF16), tmp_path / "bundle")
+    bundle = exports.editable_copy(exports.bundle("ti2v", *BF16), tmp_path / "bundle")
     (bundle / "tokenizer.json").write_bytes(bytes((bundle / "tokenizer.json").stat().st_size))
     with pytest.raises(Error, match=r"tokenizer\.json is damaged"):
         encoder_of(bundle)

@@ -52,7 +52,7 @@ over_precisions = pytest.mark.parametrize("options", [NVFP4, FP8, BF16], ids=" "
 
 
 def copy_of(variant, options, folder, whole=False):
-    bundle = shutil.copytree(exports.bundle(variant, *options), folder / "bundle")
+    bundle = exports.editable_copy(exports.bundle(variant, *options), folder / "bundle")
     if not whole:
         manifest = read_manifest(bundle)
         parts = {name: manifest["parts"][name] for name in miniature.VARIANTS[variant].parts}

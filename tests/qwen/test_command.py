@@ -147,7 +147,7 @@ def test_a_bad_checkpoint_is_refused(tmp_path, capsys, damage, message):
     damage(folder)
     out = shutil.copytree(models.bundle("dense", "--precision", "fp8"), tmp_path / "out")
     before = snapshot(out)
-    assert main(["qwen3-next", "--model", str(folder), "--out", str(out)]) == 2
+    assert main(["qwen3-next", "--model", str(folder), "--force", "--out", str(out)]) == 2
     assert message in capsys.readouterr().err
     assert sorted(tmp_path.iterdir()) == [folder, out]
     assert snapshot(out) == before

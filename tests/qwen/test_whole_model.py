@@ -1,7 +1,6 @@
 """Exported bundles against transformers, and against themselves when fed in other ways."""
 
 import itertools
-import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import transformers
 import thor_trt
 from export.__main__ import main
 from export.qwen.tracing import plain_functions
+from tests import exports
 from tests.qwen import models
 from tests.qwen.models import BF16, NVFP4, row_errors, tokens
 from thor_trt.runtime.onnx_files import read_model
@@ -55,7 +55,7 @@ def test_verify_passes(backend, variant, options, capsys):
 
 
 def test_verify_fails_a_bundle_with_one_layer_of_experts_damaged(backend, tmp_path, capsys):
-    folder = shutil.copytree(models.bundle("next", *NVFP4), tmp_path / "bundle")
+    folder = exports.editable_copy(models.bundle("next", *NVFP4), tmp_path / "bundle")
     initializers = read_model(folder / "decoder.onnx").graph.initializer
     (scales,) = (x for x in initializers if x.name == "model.layers.1.mlp.down.global_scales")
     place = {entry.key: entry.value for entry in scales.external_data}

@@ -1,7 +1,6 @@
 """`thor_trt.load`: the choice of backend, and what a part takes and gives."""
 
 import json
-import shutil
 
 import ml_dtypes
 import numpy as np
@@ -28,7 +27,7 @@ def ti2v():
 
 @pytest.fixture
 def copy(tmp_path):
-    return shutil.copytree(exports.bundle("t2v", *BF16), tmp_path / "moved bundle é")
+    return exports.editable_copy(exports.bundle("t2v", *BF16), tmp_path / "moved bundle é")
 
 
 @pytest.fixture

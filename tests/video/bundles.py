@@ -1,7 +1,6 @@
 """The shared BF16 bundles, and copies of them that a test may change."""
 
 import json
-import shutil
 
 from tests import exports
 
@@ -13,7 +12,7 @@ def shared(variant):
 
 def small(variant, folder, **config):
     """A copy whose default video is 64x32, with 5 frames."""
-    copy = shutil.copytree(shared(variant), folder / "bundle")
+    copy = exports.editable_copy(shared(variant), folder / "bundle")
     manifest = json.loads((copy / "manifest.json").read_text())
     manifest["config"] |= {"default_size": [64, 32], "default_frames": 5} | config
     (copy / "manifest.json").write_text(json.dumps(manifest))

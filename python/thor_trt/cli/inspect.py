@@ -6,20 +6,24 @@ import argparse
 import collections
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.command_line import add_bundle, video_size
+from thor_trt.errors import Error
 from thor_trt.units import amount
 
+_CHECK_FAILED = 1
 _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_bundle(parser)
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    parser.add_argument("--check", action="store_true", help="read every file, to find damage")
     add = parser.add_argument_group("the size at which FLOPs and bytes are counted").add_argument
     add("--size", type=video_size, metavar="WxH", help="Wan: in pixels (default: the bundle's)")
     add("--frames", type=int, metavar="N", help="Wan: 4n+1 (default: the bundle's)")
@@ -29,6 +33,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     manifest = read_manifest(args.bundle)
+    if args.check and not _is_whole(args.bundle, manifest):
+        return _CHECK_FAILED
     parts = {
         name: {
             **files,
@@ -41,6 +47,20 @@ def run(args: argparse.Namespace) -> int:
     report = {**manifest, "parts": parts, "bytes": sum(manifest["files"].values())}
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
     return 0
+
+
+def _is_whole(folder: Path, manifest: Manifest) -> bool:
+    from thor_trt import integrity
+
+    if "checksums" not in manifest:
+        raise Error(f"{folder} was exported by 0.1.0, which kept no checksums. Export it again.")
+    try:
+        integrity.check(folder, manifest, again=True)
+    except Error as damage:
+        print(f"error: {damage}", file=sys.stderr)
+        return False
+    print(f"All {len(manifest['files'])} files match their checksums.", file=sys.stderr)
+    return True
 
 
 def _graph(manifest: Manifest, part: str, args: argparse.Namespace) -> dict[str, Any]:

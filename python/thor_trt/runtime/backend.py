@@ -169,12 +169,18 @@ class Backend(ABC):
 
     def __init__(self, parts: Collection[str]) -> None:
         self.parts = list(parts)
+        self.require_unchanged: Callable[[], None] = lambda: None  # An `integrity.Watch`.
         self._graphs: dict[str, Graph] = {}
 
     def open(self, part: str) -> Graph:
         """Loads the part, unless it is open already."""
         if part not in self._graphs:
-            self._graphs[part] = self._load(self._known(part))
+            self.require_unchanged()
+            try:
+                graph = self._load(self._known(part))
+            finally:  # An export that ends during the load is the cause of any failure, too.
+                self.require_unchanged()
+            self._graphs[part] = graph
         return self._graphs[part]
 
     def close(self, part: str) -> None:

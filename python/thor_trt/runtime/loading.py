@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from thor_trt import library
+from thor_trt import integrity, library
 from thor_trt.bundle import Manifest, read_manifest
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Backend
@@ -31,11 +31,16 @@ def open_backend(
     if (found := manifest["model"]) != model:
         raise Error(f"{folder} holds a {found} model. Open it with {_ENTRIES[found]}.")
     root = Path(folder).resolve()
-    if backend == "auto":
-        return manifest, _choose_backend(root, manifest)
     if backend == "cuda" and (obstacle := _why_not_cuda()):
         raise Error(f"the backend 'cuda' cannot run: {obstacle}")
-    return manifest, _create(backend, root, manifest)
+    watch = integrity.Watch(root, manifest)
+    if backend == "auto":
+        opened = _choose_backend(root, manifest)
+    else:
+        opened = _create(backend, root, manifest)
+    integrity.check(root, manifest)
+    opened.require_unchanged = watch
+    return manifest, opened
 
 
 def _create(backend: str, folder: Path, manifest: Manifest) -> Backend:
