@@ -2,22 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-
-from export.wan.names import full_name
-
-_PRESET_OF_NAME = {
-    r"t2v-a14b_nvfp4_sparse": "4step-sparse-t2v",
-    r"i2v-a14b_nvfp4_sparse": "4step-sparse-i2v",
-    r"fastwan2\.1-t2v-1\.3b": "fastwan-1.3b",
-    r"fastwan2\.1-t2v-14b": "fastwan-14b",
-    r"fastwan2\.2-ti2v-5b": "fastwan",
-    r"wan2\.1-vsa-t2v-14b": "vsa-14b",
-    r"lightx2v_4step|a14b-4steps-lora": "4step",
-}
 
 
 @dataclass(frozen=True)
@@ -54,13 +40,3 @@ def release_named(name: str) -> Release | None:
     """A file or folder of the same name wins."""
     release = RELEASES.get(name.lower())
     return None if release and Path(name).exists() else release
-
-
-def preset_named_by(models: Iterable[str]) -> str | None:
-    """A release's name is at most three from the end, as in the Hugging Face cache."""
-    for path in map(full_name, models):
-        tail = "/".join(path.lower().rstrip("/").split("/")[-3:])
-        for pattern, preset in _PRESET_OF_NAME.items():
-            if re.search(pattern, tail):
-                return preset
-    return None

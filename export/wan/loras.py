@@ -19,9 +19,9 @@ from export.checkpoints.weights import storage_of
 from export.precision import Layer
 from export.quantise import dequantise
 from export.rounding import Rounding
-from export.wan.catalogue import preset_named_by
 from export.wan.names import EXPERTS, HIGH, LOW, expert_named_by, to_original
 from export.wan.part import Part
+from export.wan.preset_names import notes_on_missing_presets, preset_named_by
 from export.wan.source import Source
 from thor_trt.errors import Error
 
@@ -89,8 +89,12 @@ def merge(source: Source, requests: Sequence[Request]) -> Source:
         ]
         if loras:
             parts[name] = replace(part, weights=MergedWeights(part.weights, loras))
-    preset = source.preset or preset_named_by(x.file for x in requests if x.strength)
-    return replace(source, parts=parts, lora_files=opened, preset=preset)
+    merged = [request.file for request in requests if request.strength]
+    preset = source.preset or preset_named_by(merged)
+    notes = () if preset else tuple(notes_on_missing_presets(merged))
+    return replace(
+        source, parts=parts, lora_files=opened, preset=preset, notes=source.notes + notes
+    )
 
 
 def records(requests: Iterable[Request]) -> list[dict[str, Any]]:

@@ -34,7 +34,11 @@ _IN_BLOCKS = (
 )
 _BLOCK = re.compile(r"blocks\.\d+\.")
 _EXPERT = re.compile(r"(high|low)[-_ ]?noise|(?<![a-z])(high|low)(?![a-z])")
-_OTHER_MEANINGS = re.compile(r"(high|low)[-_ ](rank|res|quality|poly|light|angle|speed|vram)")
+# Whole words only: "HIGH_Lightning", "LOW_LightX2V" and "HIGH_rank64" do name an expert.
+_OTHER_MEANINGS = re.compile(
+    r"(high|low)[-_ ](rank(?![-_ ]?\d)|res(olution)?|quality|poly|light(?![-_ ]?x2v)|angle|speed"
+    r"|vram)s?(?![a-z])"
+)
 
 
 def to_diffusers(key: str) -> str:

@@ -18,10 +18,11 @@ from export.wan.base_choice import (
     choose_base,
     take_base,
 )
-from export.wan.catalogue import RELEASES, Release, preset_named_by, release_named
+from export.wan.catalogue import RELEASES, Release, release_named
 from export.wan.layouts import join_experts, open_files, open_folder
 from export.wan.names import full_name
 from export.wan.part import Part
+from export.wan.preset_names import notes_on_missing_presets, preset_named_by
 from export.wan.shapes import tensor_shapes
 from export.wan.source import Source, shared_config
 from thor_trt.errors import Error
@@ -40,7 +41,9 @@ def open_source(model: str | Sequence[str] | None, base: str | None = None) -> S
     else:
         sources = [_open_one(name) for name in models]
         source = sources[0] if len(models) == 1 else join_experts(models, sources)
-        source = replace(source, preset=preset_named_by(models) or source.preset)
+        preset = preset_named_by(models) or source.preset
+        notes = () if preset else tuple(notes_on_missing_presets(models))
+        source = replace(source, preset=preset, notes=notes)
     return _with_base(source, choose_base(base, source.home, shared_config(source.parts)))
 
 
@@ -132,5 +135,9 @@ def _with_base(source: Source, choice: Choice | None) -> Source:
         notes.append("Note: this is one expert of two. A video needs --model HIGH --model LOW.")
     origin = source.origin | ({"base": choice.origin} if choice.origin else {})
     return replace(
-        source, base=choice.base, boundary_ratio=boundary, origin=origin, notes=tuple(notes)
+        source,
+        base=choice.base,
+        boundary_ratio=boundary,
+        origin=origin,
+        notes=(*source.notes, *notes),
     )

@@ -10,9 +10,9 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import load_file
 
 from export.__main__ import main
-from export.wan.catalogue import preset_named_by
 from export.wan.names import HIGH, LOW, expert_named_by
 from export.wan.opening import open_source
+from export.wan.preset_names import preset_named_by
 from tests import exports
 from tests.exporting.editing import edit_json, snapshot
 from tests.exporting.writers import plain, save, single_file

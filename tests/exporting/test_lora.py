@@ -190,6 +190,7 @@ def test_export_reports_merges_and_verifies(tmp_path, capsys):
     [
         ("--lora", "a_high_noise", pair(), "Give it to --lora-high, not --lora."),
         ("--lora-high", "a_LOW", pair(), "Give it to --lora-low, not --lora-high."),
+        ("--lora-low", "T2V_HIGH_Lightning_4steps", pair(), "Give it to --lora-high"),
         ("--lora", "low_fi", pair(), "If the name misleads, rename the file."),
         ("--lora-low", "a", pair(), "which --model does not have"),
         ("--lora", "a", pair("double_blocks.0.qkv"), "changes nothing"),
