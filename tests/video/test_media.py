@@ -14,6 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
 
+from tests.video import profiles
 from thor_trt import Error
 from thor_trt.video import mp4
 from thor_trt.video.images import first_frame, read_image
@@ -44,11 +45,15 @@ def test_prompts_are_cleaned_as_diffusers_does(prompt):
     assert clean_prompt(prompt) == prompt_clean(prompt)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "heic", "tiff"])
 def test_an_image_is_turned_upright(tmp_path, suffix):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # The camera was turned clockwise.
-    Image.fromarray(np.rot90(QUARTERS)).save(tmp_path / f"a.{suffix}", exif=exif, quality=95)
+    Image.fromarray(np.rot90(QUARTERS)).save(
+        tmp_path / f"a.{suffix}",
+        exif=exif.tobytes(),
+        **({} if suffix == "tiff" else {"quality": 95}),
+    )
     upright = np.asarray(read_image(tmp_path / f"a.{suffix}"))
     assert upright.shape == QUARTERS.shape
     np.testing.assert_allclose(upright[8::16, 12::24], COLOURS, atol=6)
@@ -78,12 +83,54 @@ def test_every_orientation_is_read_beside_a_mistyped_tag(tmp_path, orientation):
         ("RGBA", (255, 0, 0, 128), "png", (255, 127, 127)),
         ("RGBA", (0, 0, 0, 0), "webp", (255, 255, 255)),
         ("P", (10, 20, 30), "png", (10, 20, 30)),
+        ("RGB", (10, 20, 30), "bmp", (10, 20, 30)),
+        ("P", (10, 20, 30), "gif", (10, 20, 30)),
+        ("F", 0.2, "tiff", (51, 51, 51)),
         ("CMYK", (255, 0, 0, 0), "jpg", (0, 255, 255)),
     ],
 )
 def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, expected):
     Image.new(mode, (8, 8), colour).save(tmp_path / f"a.{suffix}")
     assert read_image(str(tmp_path / f"a.{suffix}")).getpixel((4, 4)) == expected
+
+
+ORANGE = (200, 110, 70)
+P3, P3_ORANGE = (
+    profiles.rgb(profiles.DISPLAY_P3, 2.2),
+    profiles.in_srgb(ORANGE, profiles.DISPLAY_P3, 2.2),
+)
+ADOBE_ORANGE = profiles.in_srgb(ORANGE, profiles.ADOBE_RGB, 2.2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "suffix", "profile", "expected"),
+    [
+        ("RGB", ORANGE, "jpg", P3, P3_ORANGE),
+        ("RGB", ORANGE, "heic", P3, P3_ORANGE),
+        ("P", ORANGE, "png", P3, P3_ORANGE),
+        ("RGBA", (*ORANGE, 128), "png", P3, (P3_ORANGE + 255) / 2),
+        ("RGB", ORANGE, "tiff", profiles.rgb(profiles.ADOBE_RGB, 2.2), ADOBE_ORANGE),
+        ("L", 51, "jpg", profiles.grey(1), profiles.encode_srgb(0.2)),
+        ("I;16", 51 * 257, "png", profiles.grey(1), profiles.encode_srgb(0.2)),
+        (
+            "CMYK",
+            (255, 0, 0, 0),
+            "jpg",
+            profiles.grey_inks(),
+            profiles.encode_srgb((56 / 116) ** 3),
+        ),
+        ("RGB", ORANGE, "png", profiles.grey_inks(), ORANGE),  # Left over from a conversion.
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_colour_profile_is_converted_to_srgb(tmp_path, mode, colour, suffix, profile, expected):
+    path = tmp_path / f"a.{suffix}"
+    Image.new(mode, (16, 16), colour).save(path, icc_profile=profile)
+    converted = read_image(path)
+    np.testing.assert_allclose(converted.getpixel((4, 4)), expected, atol=3)
+    with Image.open(path) as opened:
+        for same in opened, converted:
+            np.testing.assert_array_equal(read_image(same), converted)
 
 
 def test_an_image_is_scaled_as_diffusers_does_and_cropped_to_fit():
@@ -98,12 +145,17 @@ def test_bad_images(tmp_path, monkeypatch):
     whole = tmp_path / "whole.png"
     Image.effect_noise((64, 64), 50).save(whole)
     (tmp_path / "cut.png").write_bytes(whole.read_bytes()[:2000])
-    Image.new("RGB", (8, 8)).save(tmp_path / "a.gif")
+    (tmp_path / "text.png").write_text("no image")
+    Image.new("RGB", (8, 8)).save(tmp_path / "profile.png", icc_profile=P3[:100])
+    Image.effect_noise((64, 64), 50).save(tmp_path / "cut.heic")
+    os.truncate(tmp_path / "cut.heic", 1000)
     for source, message in [
         (tmp_path / "absent.png", "No such file"),
         (tmp_path, "Is a directory"),
         (tmp_path / "cut.png", "truncated"),
-        (tmp_path / "a.gif", "not a JPEG, PNG or WebP"),
+        (tmp_path / "cut.heic", "cut.heic"),
+        (tmp_path / "text.png", "not an image that Pillow reads"),
+        (tmp_path / "profile.png", "colour profile .* Save the image as sRGB"),
         (np.zeros((8, 8, 3)), "give uint8"),
         (Image.new("RGB", (8, 0)), "one that has pixels"),
         (b"bytes", "must be a path"),

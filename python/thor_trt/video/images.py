@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from thor_trt.errors import Error
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
-_FORMATS = ("JPEG", "PNG", "WEBP")
+pillow_heif.register_heif_opener()
+
+# Pillow's decoders report a damaged file with any of these.
+_DAMAGED = (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError)
+_GREY_MODES = ("1", "L", "LA", "F")
+_MODE_OF_COLOUR_SPACE = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 # By EXIF orientation. Pillow's `exif_transpose` writes all tags anew, and fails on a mistyped one.
 _TO_UPRIGHT = {
@@ -27,7 +34,7 @@ _TO_UPRIGHT = {
 
 
 def read_image(source: ImageSource) -> Image.Image:
-    """Upright and RGB, with white behind whatever is transparent."""
+    """Upright and sRGB, with white behind whatever is transparent."""
     if isinstance(source, np.ndarray):
         return _as_rgb(_from_array(source))
     if not isinstance(source, str | os.PathLike | Image.Image):
@@ -39,13 +46,17 @@ def read_image(source: ImageSource) -> Image.Image:
             return _as_rgb(source)
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(source, formats=_FORMATS) as image:
+            with Image.open(source) as image:
                 return _as_rgb(image)
     except UnidentifiedImageError:
-        raise Error(f"{source} is not a JPEG, PNG or WebP image. Convert it to one.") from None
+        raise Error(f"{source} is not an image that Pillow reads. Convert it to PNG.") from None
     except _TOO_LARGE:
         raise Error(f"{source} has over {Image.MAX_IMAGE_PIXELS} pixels. Scale it down.") from None
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow reports damage with all three.
+    except ImageCms.PyCMSError as error:
+        raise Error(
+            f"the colour profile of {source} cannot be used: {error}. Save the image as sRGB."
+        ) from None
+    except _DAMAGED as error:
         cause = getattr(error, "strerror", None) or error
         raise Error(f"cannot read the image {source}: {cause}. Check the file.") from None
 
@@ -70,9 +81,22 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if 0 in image.size:
         raise Error(f"the image is {image.width}x{image.height}; give one that has pixels.")
     image.load()  # A TIFF turns itself as it loads.
+    profile = image.info.get("icc_profile")
     if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _TO_UPRIGHT:
         image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    elif image.mode == "F" and np.max(image) <= 1:  # Files hold 0 to 1, and Pillow takes 0 to 255.
+        image = image.point(lambda value: value * 255 + 0.5)
+    rgba = image.convert("RGBA")
+    colours = _in_srgb(image, rgba, profile) if profile else rgba
+    return Image.composite(colours.convert("RGB"), Image.new("RGB", image.size, "white"), rgba)
+
+
+def _in_srgb(image: Image.Image, rgba: Image.Image, profile: bytes) -> Image.Image:
+    embedded = ImageCms.getOpenProfile(io.BytesIO(profile))
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in _GREY_MODES else "RGB"
+    if _MODE_OF_COLOUR_SPACE.get(embedded.profile.xcolor_space.strip()) != mode:
+        return rgba  # `Image.convert` leaves behind the profile of the mode that it came from.
+    transform = ImageCms.buildTransform(embedded, ImageCms.createProfile("sRGB"), mode, "RGB")
+    return transform.apply(image if mode == "CMYK" else rgba.convert(mode))
