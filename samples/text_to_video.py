@@ -15,11 +15,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="default: the model's")
     args = parser.parse_args()
 
-    pipeline = thor_trt.WanPipeline(args.bundle, progress=True)
-    for number, prompt in enumerate(args.prompts, 1):
-        frames = pipeline(prompt, negative_prompt="blurry, still", steps=args.steps, seed=0)
-        thor_trt.write_mp4(frames, f"video-{number}.mp4", pipeline.fps)
-        print(f"video-{number}.mp4: denoised in {pipeline.timings['denoising']:.1f} s")
+    with thor_trt.WanPipeline(args.bundle, progress=True) as pipeline:
+        for number, prompt in enumerate(args.prompts, 1):
+            frames = pipeline(prompt, steps=args.steps, seed=0)
+            thor_trt.write_mp4(frames, f"video-{number}.mp4", pipeline.fps)
+            print(f"video-{number}.mp4: denoised in {pipeline.timings['denoising']:.1f} s")
 
 
 if __name__ == "__main__":

@@ -54,7 +54,10 @@ def about_source(source: Source, options: Options, had_gate: bool) -> Iterator[s
         if trained_sparsity not in (0, options.sparsity):
             yield f"Note: the other options set the sparsity to {options.sparsity:g} instead."
     if options.sparsity and not trained_sparsity:
-        yield "Note: sparsity changes the output. It suits weights that were trained for it."
+        yield (
+            "Note: sparsity changes the output. It suits weights that were trained for it; with "
+            "others, the first third of a video's steps stay dense."
+        )
     if had_gate and options.attention != "vsa":
         yield (
             f"Note: the checkpoint was trained with VSA, and without --attention vsa its {GATE} "

@@ -16,8 +16,9 @@ def _wan(folder, backend):
     outputs = parts["transformer"](**inputs, encoder_hidden_states=_pattern(1, 7, 64))
     if "text_encoder" in parts:
         size = {"width": 32, "height": 16, "frames": 5, "steps": 2, "guidance": 1, "shift": 1}
+        as_in_0_1_0 = {"negative_prompt": "", "dense_steps": 0}
         frames = thor_trt.WanPipeline(folder, backend)(
-            "a fox", **size, latents=_pattern(16, 2, 2, 4)
+            "a fox", **size, **as_in_0_1_0, latents=_pattern(16, 2, 2, 4)
         )
         outputs["frames"] = frames.astype(np.float32) - 128
     return outputs

@@ -27,6 +27,10 @@ COMMANDS = {
     "python -m engines": "engines.__main__",
 }
 PRIVATE_VARIABLES = {"THOR_TRT_BUILDER"}  # It lets the tests build with TensorRT-RTX.
+# Defaults changed on purpose: from a release's item to today's. The changelog has the upgrade step.
+CHANGED_DEFAULTS = {
+    ("thor_trt.WanPipeline.__call__", "negative_prompt=''"): "negative_prompt=None",
+}
 
 
 def _arguments(function):
@@ -185,6 +189,7 @@ def lost(old, new):
             if (kept := new[title].get(name)) is None:
                 yield name
                 continue
+            items = [CHANGED_DEFAULTS.get((name, x), x) for x in items]
             yield from (f"{name}: {x}" for x in items if not any(_covers(y, x) for y in kept))
             by_position = items[: [*items, "*"].index("*")] if title == PYTHON else []
             if kept[: len(by_position)] != by_position:

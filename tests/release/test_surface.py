@@ -42,3 +42,16 @@ def test_a_loss_is_seen_and_an_addition_is_not(current, title, name, change, is_
     later = copy.deepcopy(current)
     later[title][name] = change(later[title][name])
     assert any(surface.lost(current, later)) == is_loss
+
+
+@pytest.mark.parametrize(
+    ("name", "now", "is_loss"),
+    [
+        ("thor_trt.WanPipeline.__call__", "negative_prompt=None", False),
+        ("thor_trt.WanPipeline.__call__", "negative_prompt='blurry'", True),
+        ("thor_trt.load", "negative_prompt=None", True),
+    ],
+)
+def test_only_a_listed_change_of_a_default_is_admitted(name, now, is_loss):
+    old, new = ({surface.PYTHON: {name: [item]}} for item in ("negative_prompt=''", now))
+    assert any(surface.lost(old, new)) == is_loss

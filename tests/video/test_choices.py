@@ -1,6 +1,7 @@
 """Defaults, presets and refusals, which need only a manifest."""
 
 import dataclasses
+import hashlib
 import json
 import re
 
@@ -13,6 +14,7 @@ from thor_trt import Error
 from thor_trt.presets import PRESETS
 from thor_trt.runtime.torch_backends import TorchBackend
 from thor_trt.video.canvas import choose_canvas
+from thor_trt.video.defaults import NEGATIVE_PROMPT
 from thor_trt.video.sampling import choose_sampling
 
 UNIPC = {"_class_name": "UniPCMultistepScheduler", "flow_shift": 3.0}
@@ -47,24 +49,38 @@ def plan(sampling):
 
 
 def test_the_defaults_are_wans():
-    assert plan(choose_sampling(manifest(), shift=12)) == [(HIGH, 4)] * 26 + [(LOW, 3)] * 14
-    assert plan(choose_sampling(manifest("i2v"), shift=5)) == [(HIGH, 3.5)] * 15 + [(LOW, 3.5)] * 25
+    assert plan(choose_sampling(manifest())) == [(HIGH, 4)] * 26 + [(LOW, 3)] * 14
+    assert plan(choose_sampling(manifest("i2v"))) == [(HIGH, 3.5)] * 15 + [(LOW, 3.5)] * 25
     assert plan(choose_sampling(manifest("ti2v"))) == [(HIGH, 5)] * 50
+    wan21 = manifest(parts=[HIGH])
+    wan21["config"]["boundary_ratio"] = None
+    assert choose_sampling(wan21).shift == 5
+    assert hashlib.sha256(NEGATIVE_PROMPT.encode()).hexdigest().startswith("ce96e0324e4b54ce")
 
 
 @pytest.mark.parametrize(
     ("model", "given", "expected"),
     [
-        (manifest(), {}, "unipc 40 3 4 then 3 0"),
-        (manifest(), {"guidance": [2, 1], "sparsity": 0.5}, "unipc 40 3 2 then none 0.5"),
+        (manifest(), {}, "unipc 40 12 4 then 3 0"),
+        (manifest(), {"shift": 3}, "unipc 40 3 4 then 3 0"),
+        (manifest(scheduler=UNIPC | {"flow_shift": 8}), {}, "unipc 40 8 4 then 3 0"),
+        (manifest("i2v"), {}, "unipc 40 5 3.5 0"),
+        (manifest(sparsity=0.5), {}, "unipc 40 12 4 then 3 0.5 from step 15"),
+        (manifest(sparsity=0.5), {"dense_steps": 0}, "unipc 40 12 4 then 3 0.5"),
+        (manifest(preset="4step"), {"sparsity": 0.5}, "euler 4 5 none 0.5 from step 3"),
+        (
+            manifest(),
+            {"guidance": [2, 1], "sparsity": 0.5},
+            "unipc 40 12 2 then none 0.5 from step 15",
+        ),
         (manifest(), {"preset": "4step-sparse-t2v"}, "euler 4 5 none 0.9"),
         (manifest("i2v", "4step-sparse-i2v"), {}, "euler 4 7 none 0.9"),
         (manifest(preset="4step"), {"steps": 6, "shift": 2, "guidance": 3}, "euler 6 2 3 0"),
-        (manifest(preset="4step-sparse-t2v"), {"preset": "none"}, "unipc 40 3 4 then 3 0"),
+        (manifest(preset="4step-sparse-t2v"), {"preset": "none"}, "unipc 40 12 4 then 3 0"),
         (manifest(preset="4step-sparse-t2v"), {"sparsity": 0}, "euler 4 5 none 0"),
         (manifest(preset="4step-sparse-t2v", sparsity=0.8), {}, "euler 4 5 none 0.8"),
         (manifest("ti2v", "fastwan", scheduler={}), {}, "dmd 3 8 none 0"),
-        (manifest("ti2v", attention="vsa"), {"preset": "vsa-14b"}, "unipc 50 3 5 0.9"),
+        (manifest("ti2v", attention="vsa"), {"preset": "vsa-14b"}, "unipc 50 5 5 0.9"),
         (
             manifest("ti2v", scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler"}),
             {},
@@ -88,6 +104,7 @@ def test_a_four_step_preset_changes_experts_half_way(steps, high):
     [
         (manifest(), {"steps": 0}, "steps must be from 1"),
         (manifest(), {"steps": 2.5}, "whole number"),
+        (manifest(), {"dense_steps": 41}, "from 0 to the video's 40 steps"),
         (manifest(), {"shift": 0}, "shift must be from"),
         (manifest(), {"guidance": float("nan")}, "finite number"),
         (manifest(), {"guidance": (1, 2, 3)}, "one or two numbers"),

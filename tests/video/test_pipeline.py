@@ -1,8 +1,10 @@
 """`WanPipeline` beside diffusers' pipelines, with the same noise."""
 
 import functools
+import gc
 import subprocess
 import sys
+import weakref
 
 import diffusers
 import numpy as np
@@ -13,7 +15,11 @@ from PIL import Image
 import thor_trt
 from tests import exports
 from tests.gpu import needs_gpu
+from tests.qwen.models import on_each_backend
+from tests.release import archive
 from tests.video import bundles
+from thor_trt.runtime.wan_transformer import kept_blocks
+from thor_trt.video.defaults import NEGATIVE_PROMPT
 
 PROMPT, NEGATIVE = "  a red &amp;amp; white\nfox ", "blurry"
 SIZE = {"width": 96, "height": 64}
@@ -42,7 +48,9 @@ def noise(variant):
 def upstream(variant, image=None, scheduler=None, **arguments):
     kind = diffusers.WanImageToVideoPipeline if image else diffusers.WanPipeline
     pipeline = kind.from_pretrained(exports.checkpoint(variant), dtype=AS_RELEASED)
-    pipeline.scheduler = scheduler or pipeline.scheduler
+    shift = 12.0 if variant == "t2v" else 5.0
+    makers = type(pipeline.scheduler).from_config(pipeline.scheduler.config, flow_shift=shift)
+    pipeline.scheduler = scheduler or makers
     arguments |= {"image": image} if image else {}
     video = pipeline(prompt=PROMPT, num_frames=FRAMES, latents=noise(variant), **SIZE, **arguments)
     return video.frames[0] * 255
@@ -103,7 +111,12 @@ def test_the_preset_that_export_recorded_drives_the_sampler(monkeypatch):
     calls = calls_of(pipeline, monkeypatch)
     first = pipeline(PROMPT, width=144, height=16, frames=1, sparsity=0.5, seed=3)
     seen = [(x["timestep"].item(), x["kept_blocks"].item()) for _, x in calls]
-    assert seen == [(1000, 2), (757, 2), (522, 2)]  # Half of three tiles, rounded up.
+    dense = kept_blocks(pipeline._manifest, [1, 1, 9], 0)  # This preset was not trained sparse.
+    assert dense != 2 and seen == [
+        (1000, dense),
+        (757, 2),
+        (522, 2),
+    ]  # Half of three tiles, rounded up.
     again = pipeline(PROMPT, width=144, height=16, frames=1, sparsity=0.5, seed=3)
     np.testing.assert_array_equal(first, again)
 
@@ -119,6 +132,39 @@ def test_a_seed_fixes_the_video_whatever_ran_before():
     latents = np.random.default_rng(1).standard_normal((16, 1, 4, 4), np.float32)
     for _ in range(2):  # The caller's array is not overwritten.
         np.testing.assert_array_equal(video(latents=latents), first)
+
+
+def test_a_random_seed_is_logged_and_kept(caplog):
+    pipeline = ours("t2v")
+    with caplog.at_level("INFO", "thor_trt"):
+        first, seed = pipeline("a fox", guidance=1, **QUICK), pipeline.seed
+    assert f"seed {seed}." in caplog.text and "no effect" not in caplog.text
+    np.testing.assert_array_equal(pipeline("a fox", guidance=1, seed=seed, **QUICK), first)
+
+
+def test_the_negative_prompt_is_wans_unless_one_is_given():
+    with thor_trt.WanPipeline(archive.bundle("wan"), "reference") as pipeline:
+        default, wans, none = (
+            pipeline("a fox", *negative, seed=0, **QUICK)
+            for negative in ([], [NEGATIVE_PROMPT], [""])
+        )
+    np.testing.assert_array_equal(default, wans)
+    assert (default != none).any()
+
+
+@on_each_backend
+def test_closing_frees_the_weights_at_once(backend, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with thor_trt.WanPipeline(archive.bundle("wan"), backend) as pipeline:
+        for _ in range(3 if backend == "cuda" else 1):  # Plain, captured and replayed.
+            pipeline("a fox", guidance=1, **QUICK)
+        graphs = list(pipeline._backend._graphs.values())
+        weights = [weakref.ref(x) for graph in graphs for x in graph._weights.values()]
+    assert weights and all(weight() is None for weight in weights)
+    pipeline.close()
+    with pytest.raises(thor_trt.Error, match="was closed"):
+        pipeline("a fox", **QUICK)
 
 
 def test_latents_that_stop_being_finite_name_the_step(monkeypatch):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import secrets
 import time
 from pathlib import Path
 
@@ -22,9 +21,16 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="what to show; repeat it for several videos with one load",
     )
-    add("--negative-prompt", default="", metavar="TEXT", help="what guidance steers away from")
     add(
-        "--image", type=command_line.path, metavar="FILE", help="the first frame: JPEG, PNG or WebP"
+        "--negative-prompt",
+        metavar="TEXT",
+        help="what guidance steers away from (default: Wan's own; '' for none)",
+    )
+    add(
+        "--image",
+        type=command_line.path,
+        metavar="FILE",
+        help="the first frame: JPEG, PNG, HEIC or any other usual format",
     )
     add(
         "--size",
@@ -50,6 +56,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--shift", type=float, metavar="F", help="a larger one spends more steps at high noise")
     add("--sparsity", type=float, metavar="F", help="the share of attention to skip, below 1")
+    add(
+        "--dense-steps",
+        type=int,
+        metavar="N",
+        help="steps before the sparsity starts (default: a third; 0 for weights trained sparse)",
+    )
     add("--seed", type=int, metavar="N", help="(default: a random one, which is printed)")
     add_backend(parser)
     add(
@@ -64,17 +76,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from thor_trt.video.mp4 import check_destination, write_mp4
+    from thor_trt.video.noise import choose_seed
     from thor_trt.video.pipeline import WanPipeline
     from thor_trt.video.prompts import clean_prompt
 
     for prompt in args.prompt:  # Or a bad one would show only after the videos before it.
         clean_prompt(checked_text(prompt, "--prompt"))
-    checked_text(args.negative_prompt, "--negative-prompt")
+    checked_text(args.negative_prompt or "", "--negative-prompt")
     paths = _numbered(args.output, len(args.prompt))
     for path in paths:
         check_destination(path)
     pipeline = WanPipeline(args.bundle, args.backend, progress=True)
-    seed = secrets.randbits(32) if args.seed is None else args.seed
+    seed = choose_seed(args.seed)
     for prompt, path in zip(args.prompt, paths, strict=True):
         frames = pipeline(
             prompt,
@@ -88,6 +101,7 @@ def run(args: argparse.Namespace) -> int:
             guidance=args.guidance,
             shift=args.shift,
             sparsity=args.sparsity,
+            dense_steps=args.dense_steps,
             seed=seed,
         )
         start = time.perf_counter()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,10 +21,13 @@ class Denoiser:
         expert: str,
         texts: Mapping[str, np.ndarray],
         condition: Condition,
-        kept_blocks: int,
+        kept_blocks: Sequence[int],
         latent_shape: tuple[int, ...],
     ) -> None:
-        """`texts` has the encoded "prompt" and, if any step is guided, the "negative" one."""
+        """`texts` has the encoded "prompt" and, if any step is guided, the "negative" one.
+
+        `kept_blocks` has a count for each step.
+        """
         ports = backend.open(expert).inputs
         self._backend = backend
         self._first_latents = condition.first_latents
@@ -32,9 +35,13 @@ class Denoiser:
             name: backend.upload(text, ports["encoder_hidden_states"].dtype)
             for name, text in texts.items()
         }
-        self._fixed: dict[str, DeviceArray] = {}
-        if "kept_blocks" in ports:
-            self._fixed["kept_blocks"] = backend.upload([kept_blocks], ports["kept_blocks"].dtype)
+        self._kept_blocks = kept_blocks
+        self._sparsity_inputs: dict[int, dict[str, DeviceArray]] = {
+            count: {"kept_blocks": backend.upload([count], ports["kept_blocks"].dtype)}
+            if "kept_blocks" in ports
+            else {}
+            for count in set(kept_blocks)
+        }
         per_frame = len(ports["timestep"].shape) == 2
         self._noisy = np.ones((1, latent_shape[2]) if per_frame else 1, np.float32)
         if condition.first_latents is not None:
@@ -58,7 +65,7 @@ class Denoiser:
         latents = self._with_first_frame(next(sampler))
         for number, step in enumerate(sampling.steps, 1):
             with np.errstate(over="ignore", invalid="ignore"):
-                latents = sampler.send(self._velocity(latents, step))
+                latents = sampler.send(self._velocity(latents, step, self._kept_blocks[number - 1]))
             if not np.isfinite(latents).all():
                 raise Error(
                     f"the latents stopped being finite at step {number} of {len(sampling.steps)} "
@@ -74,12 +81,12 @@ class Denoiser:
             latents[:, :, :1] = self._first_latents
         return latents
 
-    def _velocity(self, latents: np.ndarray, step: Step) -> np.ndarray:
+    def _velocity(self, latents: np.ndarray, step: Step, kept_blocks: int) -> np.ndarray:
         if self._input is not None:
             self._input[:, : latents.shape[1]] = latents
             latents = self._input
         graph = self._backend.open(step.expert)
-        inputs = self._fixed | {
+        inputs = self._sparsity_inputs[kept_blocks] | {
             "hidden_states": self._backend.upload(latents, self._input_type),
             "timestep": self._backend.upload(self._noisy * step.timestep, np.dtype(np.float32)),
         }

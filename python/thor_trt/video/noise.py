@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,10 +14,16 @@ from thor_trt.runtime.backend import Backend
 from thor_trt.video.geometry import whole_number
 
 
-def draw_ahead(seed: int | None, shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
-    """Draws in a thread while the device is busy: a draw takes tens of milliseconds."""
-    if seed is not None and whole_number("seed", seed) < 0:
+def choose_seed(given: int | None) -> int:
+    """A random one is short enough to type."""
+    seed = secrets.randbits(32) if given is None else whole_number("seed", given)
+    if seed < 0:
         raise Error(f"the seed must be 0 or more, not {seed}.")
+    return seed
+
+
+def draw_ahead(seed: int, shape: tuple[int, ...], count: int) -> Iterator[np.ndarray]:
+    """Draws in a thread while the device is busy: a draw takes tens of milliseconds."""
     generator, thread = np.random.default_rng(seed), ThreadPoolExecutor(1)
     noises = thread.map(lambda _: generator.standard_normal(shape, np.float32), range(count))
     thread.shutdown(wait=False)

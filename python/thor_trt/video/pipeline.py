@@ -8,12 +8,13 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from tqdm import tqdm
 
 from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
+from thor_trt.errors import Error
 from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.wan_text import TextEncoder
 from thor_trt.runtime.wan_transformer import kept_blocks
@@ -21,6 +22,7 @@ from thor_trt.runtime.wan_vae import Vae
 from thor_trt.video import noise
 from thor_trt.video.canvas import Canvas, choose_canvas
 from thor_trt.video.conditions import Condition, encode_image
+from thor_trt.video.defaults import NEGATIVE_PROMPT
 from thor_trt.video.denoising import Denoiser
 from thor_trt.video.images import ImageSource
 from thor_trt.video.prompts import clean_prompt
@@ -36,7 +38,8 @@ class WanPipeline:
     """Makes videos from a Wan bundle. The first call loads the parts, and later ones reuse them.
 
     `backend` is as for `thor_trt.load`. `progress` draws bars on standard error. `fps` is the
-    model's frame rate, and `timings` has the seconds that each stage of the last call took.
+    model's frame rate. Of the last call, `seed` is the seed and `timings` has each stage's seconds.
+    `close`, or the end of a `with` block, frees the parts.
     """
 
     def __init__(
@@ -50,11 +53,25 @@ class WanPipeline:
         self.backend = self._backend.name
         self.fps = self._config["fps"]
         self.timings: dict[str, float] = {}
+        self.seed: int | None = None
+        self._closed = False
+
+    def close(self) -> None:
+        """Frees the weights, engines and CUDA graphs. No video can be made afterwards."""
+        self._closed = True
+        self._backend.close_all()
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __call__(
         self,
         prompt: str,
-        negative_prompt: str | None = "",
+        negative_prompt: str | None = None,
         *,
         image: ImageSource | None = None,
         width: int | None = None,
@@ -65,18 +82,30 @@ class WanPipeline:
         guidance: Guidance | None = None,
         shift: float | None = None,
         sparsity: float | None = None,
+        dense_steps: int | None = None,
         seed: int | None = None,
         latents: Any = None,
     ) -> np.ndarray:
         """uint8 RGB frames [F, H, W, 3]. docs/video.md gives each argument and its default."""
-        sampling = choose_sampling(self._manifest, preset, steps, guidance, shift, sparsity)
+        self._check_open()
+        sampling = choose_sampling(
+            self._manifest, preset, steps, guidance, shift, sparsity, dense_steps
+        )
         prompts = _prompts(prompt, negative_prompt, sampling)
         canvas = choose_canvas(self._manifest, self._backend, width, height, frames, image)
         shape = canvas.latent_shape
         if latents is not None:
             latents = noise.given_noise(self._backend, latents, shape)
+        self.seed = seed = noise.choose_seed(seed)
         noises = noise.draw_ahead(seed, shape, (latents is None) + sampling.fresh_noises)
-        logger.info("%dx%d, %d frames; %s.", canvas.width, canvas.height, canvas.frames, sampling)
+        logger.info(
+            "%dx%d, %d frames; %s; seed %d.",
+            canvas.width,
+            canvas.height,
+            canvas.frames,
+            sampling,
+            seed,
+        )
         if self.backend == "reference" and math.prod(canvas.grid) > _SLOW_ON_CPU:
             logger.warning("This is very slow on a CPU. To try it out, use 96x64 and 9 frames.")
 
@@ -87,13 +116,18 @@ class WanPipeline:
             texts = {name: self._text_encoder(text) for name, text in prompts.items()}
         condition = self._condition(canvas)
         with self._stage("denoising"), self._bar("Denoising", len(sampling.steps), "steps") as bar:
-            kept = kept_blocks(self._manifest, canvas.grid, sampling.sparsity)
+            sparsities = map(sampling.sparsity_at, range(len(sampling.steps)))
+            kept = [kept_blocks(self._manifest, canvas.grid, x) for x in sparsities]
             expert = sampling.steps[0].expert
             denoiser = Denoiser(self._backend, expert, texts, condition, kept, shape)
             first = next(noises) if latents is None else latents
             latents = denoiser.run(sampling, first, noises, bar.update)
         with self._stage("VAE decoder"):
             return self._decode(latents, canvas)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Error("this pipeline was closed. Make a new WanPipeline.")
 
     def _load(self, sampling: Sampling, canvas: Canvas) -> None:
         """All at once, so that a damaged part or too little memory shows before any work."""
@@ -134,9 +168,9 @@ class WanPipeline:
 
 def _prompts(prompt: str, negative: str | None, sampling: Sampling) -> dict[str, str]:
     prompts = {"prompt": clean_prompt(prompt)}
-    negative = clean_prompt("" if negative is None else negative, "the negative prompt")
+    cleaned = clean_prompt(NEGATIVE_PROMPT if negative is None else negative, "the negative prompt")
     if any(step.guided for step in sampling.steps):
-        prompts["negative"] = negative
-    elif negative:
+        prompts["negative"] = cleaned
+    elif cleaned and negative is not None:
         logger.warning("The negative prompt has no effect, since the guidance is not above 1.")
     return prompts

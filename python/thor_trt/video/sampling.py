@@ -15,6 +15,7 @@ from thor_trt.contracts.attention import check_sparsity
 from thor_trt.errors import Error
 from thor_trt.presets import PRESETS, Preset
 from thor_trt.video import samplers, schedules
+from thor_trt.video.defaults import STOCK_SHIFT, defaults_for
 from thor_trt.video.geometry import whole_number
 from thor_trt.video.scheduler_config import read_scheduler
 from thor_trt.video.schedules import LEAST_SHIFT, MOST_SHIFT, TRAINING_TIMESTEPS, Schedule
@@ -22,9 +23,6 @@ from thor_trt.video.schedules import LEAST_SHIFT, MOST_SHIFT, TRAINING_TIMESTEPS
 Guidance = float | Sequence[float]
 
 EXPERTS = ("transformer", "transformer_2")  # For high noise, then for low.
-# Steps and each expert's guidance, as Wan's authors advise. No checkpoint records them.
-_TWO_EXPERTS = {"t2v": (40, (4.0, 3.0)), "i2v": (40, (3.5, 3.5))}
-_ONE_EXPERT = (50, (5.0, 5.0))
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,15 @@ class Sampling:
     sigmas: tuple[float, ...]
     steps: tuple[Step, ...]
     sparsity: float
+    dense_steps: int  # So many steps come before the sparsity starts.
 
     @property
     def fresh_noises(self) -> int:
         """How many the sampler takes on its way."""
         return len(self.steps) - 1 if self.sampler == "dmd" else 0
+
+    def sparsity_at(self, index: int) -> float:
+        return self.sparsity if index >= self.dense_steps else 0.0
 
     def start(self, latents: np.ndarray, noises: Iterator[np.ndarray]) -> samplers.Sampler:
         if self.sampler == "unipc":
@@ -61,9 +63,10 @@ class Sampling:
 
     def __str__(self) -> str:
         scales = dict.fromkeys(f"{s.guidance:g}" if s.guided else "none" for s in self.steps)
+        start = f" from step {self.dense_steps + 1}" if self.sparsity and self.dense_steps else ""
         return (
             f"sampler {self.sampler}, steps {len(self.steps)}, shift {self.shift:g}, "
-            f"guidance {' then '.join(scales)}, sparsity {self.sparsity:g}"
+            f"guidance {' then '.join(scales)}, sparsity {self.sparsity:g}{start}"
         )
 
 
@@ -74,19 +77,21 @@ def choose_sampling(
     guidance: Guidance | None = None,
     shift: float | None = None,
     sparsity: float | None = None,
+    dense_steps: int | None = None,
 ) -> Sampling:
     config = wan_pipeline_config(manifest)
     boundary = config["boundary_ratio"]
     chosen = _preset(manifest, preset)
-    usual_steps, scales = (
-        _ONE_EXPERT if boundary is None else _TWO_EXPERTS.get(config["variant"], _ONE_EXPERT)
-    )
-    steps = whole_number("steps", (chosen.steps or usual_steps) if steps is None else steps)
+    usual = defaults_for(config)
+    scales = usual.guidance
+    steps = whole_number("steps", (chosen.steps or usual.steps) if steps is None else steps)
     if not 1 <= steps <= TRAINING_TIMESTEPS:
         raise Error(f"steps must be from 1 to {TRAINING_TIMESTEPS}, not {steps}.")
     if (guidance := chosen.guidance if guidance is None else guidance) is not None:
         scales = _guidance(guidance, two_experts=boundary is not None)
-    sampler, order, shift, schedule = _schedule(config["scheduler"], chosen, steps, shift)
+    sampler, order, shift, schedule = _schedule(
+        config["scheduler"], chosen, steps, shift, usual.shift
+    )
 
     if boundary is None:
         high_noise_steps = steps
@@ -104,7 +109,8 @@ def choose_sampling(
             "Export both experts: --model HIGH --model LOW."
         )
     sparsity = _sparsity(manifest["options"], preset, chosen, sparsity)
-    return Sampling(sampler, order, shift, schedule.sigmas, plan, sparsity)
+    dense_steps = _dense_steps(manifest, chosen, steps, dense_steps)
+    return Sampling(sampler, order, shift, schedule.sigmas, plan, sparsity, dense_steps)
 
 
 def _preset(manifest: Manifest, name: str | None) -> Preset:
@@ -121,12 +127,18 @@ def _preset(manifest: Manifest, name: str | None) -> Preset:
 
 
 def _schedule(
-    scheduler: Mapping[str, Any], preset: Preset, steps: int, shift: float | None
+    scheduler: Mapping[str, Any],
+    preset: Preset,
+    steps: int,
+    shift: float | None,
+    makers_shift: float,
 ) -> tuple[str, int, float, Schedule]:
     """The sampler's name and order, the shift, and the schedule."""
     own = None if preset.sampler else read_scheduler(scheduler)
     if shift is None:
         shift = own.shift if own else preset.shift
+        if own and shift == STOCK_SHIFT:
+            shift = makers_shift
     shift = _number("shift", shift)
     if not LEAST_SHIFT <= shift <= MOST_SHIFT:
         raise Error(f"shift must be from {LEAST_SHIFT} to {MOST_SHIFT}, not {shift:g}.")
@@ -176,6 +188,16 @@ def _sparsity(
             "Use a sparsity of 0, or export with --attention fp8."
         )
     return sparsity
+
+
+def _dense_steps(manifest: Manifest, preset: Preset, steps: int, given: int | None) -> int:
+    """The first steps lay out the scene, and suffer most from sparsity that was not trained."""
+    if given is None:
+        recorded = manifest["config"].get("preset") or {}
+        return 0 if preset.sparsity or recorded.get("sparsity") else math.ceil(steps / 3)
+    if not 0 <= (count := whole_number("dense_steps", given)) <= steps:
+        raise Error(f"the dense steps must be from 0 to the video's {steps} steps, not {count}.")
+    return count
 
 
 def _number(name: str, value: object) -> float:
