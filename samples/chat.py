@@ -11,8 +11,11 @@ import thor_trt
 def main() -> None:
     parser = argparse.ArgumentParser(description="Hold a conversation of two turns.")
     parser.add_argument("bundle", help="a folder that `python -m export qwen3-next` wrote")
-    model = thor_trt.LanguageModel(parser.parse_args().bundle)
+    with thor_trt.LanguageModel(parser.parse_args().bundle) as model:
+        converse(model)
 
+
+def converse(model: thor_trt.LanguageModel) -> None:
     messages = []
     for question in ("Why is the sky blue?", "And at sunset?"):
         print(f"> {question}")

@@ -39,7 +39,10 @@ def read_json(repository: Repository, name: str) -> dict[str, Any]:
     try:
         content = json.loads(read_text(repository, name))
     except (ValueError, RecursionError) as error:
-        raise Error(f"{where} is not valid JSON: {error}. Download it again.") from None
+        raise Error(
+            f"{where} is not valid JSON: {error}. Correct that if you edited the file; otherwise "
+            "download it again."
+        ) from None
     if not isinstance(content, dict):
         raise Error(f"{where} does not hold a JSON object. Download it again.")
     return content

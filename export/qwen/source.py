@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from tokenizers import Tokenizer
 
 from export.checkpoints.repository import (
@@ -19,7 +18,7 @@ from export.checkpoints.repository import (
     open_repository,
 )
 from export.checkpoints.tensor_files import check_named_file, find_files, refuse_other_formats
-from export.checkpoints.text_files import read_json, read_text
+from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import StoredWeights
 from export.qwen import miniature
 from export.qwen.checkpoint import QwenCheckpoint
@@ -28,8 +27,8 @@ from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, pars
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
 from export.qwen.shapes import tensor_shapes
-from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
-from thor_trt.chat.template import compile_template
+from export.qwen.tokenizer import bundle_files, load_tokenizer
+from thor_trt.bundle import TOKENIZER_NAME
 from thor_trt.errors import Error
 
 _MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}
@@ -45,6 +44,7 @@ class Source:
     text_files: dict[str, bytes]  # The tokenizer and the chat template, where there are any.
     generation: Generation
     origin: dict[str, Any]  # The manifest's `source`.
+    tokenizer: Any = None  # transformers' own, for a checkpoint that has one.
 
     @property
     def stored(self) -> StoredWeights | None:
@@ -78,7 +78,7 @@ def open_source(model: str | None) -> Source:
         miniature.RandomWeights(tensor_shapes(miniature.CONFIG)),
     )
     name = "the miniature"
-    generation = parse_generation(miniature.GENERATION, _marker_ids(files, name), name)
+    generation = parse_generation(miniature.GENERATION, _marker_ids(files), name)
     return Source(miniature.CONFIG, weights, files, generation, _MINIATURE)
 
 
@@ -129,8 +129,9 @@ def _open_checkpoint(repository: Repository) -> Source:
     stored = read_json(repository, "config.json")
     config = parse_config(stored, where)
     check_kernel_limits(config)
-    files = _text_files(repository)
-    stops = _marker_ids(files, repository.describe(TOKENIZER_NAME))
+    tokenizer = load_tokenizer(repository, stored)
+    files = {} if tokenizer is None else bundle_files(tokenizer, repository.describe(""))
+    stops = _marker_ids(files)
     stops |= end_tokens(stored) | end_tokens(stored.get("text_config"))
     generation = parse_generation(
         _optional_json(repository, GENERATION_FILE), stops, repository.describe(GENERATION_FILE)
@@ -140,42 +141,15 @@ def _open_checkpoint(repository: Repository) -> Source:
         "config.json": stored.get("quantization_config"),
         "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),
     }
-    return Source(weights.config, weights, files, generation, repository.origin)
+    return Source(weights.config, weights, files, generation, repository.origin, tokenizer)
 
 
 def _optional_json(repository: Repository, name: str) -> dict[str, Any]:
     return read_json(repository, name) if repository.has(name) else {}
 
 
-def _text_files(repository: Repository) -> dict[str, bytes]:
-    texts = {
-        x: read_text(repository, x) for x in (TOKENIZER_NAME, TEMPLATE_NAME) if repository.has(x)
-    }
-    home, template = TEMPLATE_NAME, texts.get(TEMPLATE_NAME)
-    if template is None:
-        home = "tokenizer_config.json"
-        template = _optional_json(repository, home).get("chat_template")
-    if isinstance(template, str):
-        if not template.strip():
-            raise Error(
-                f"the chat template in {repository.describe(home)} is empty. Download it again."
-            )
-        try:
-            compile_template(template)
-        except jinja2.TemplateError as error:
-            raise Error(
-                f"the chat template in {repository.describe(home)} is damaged ({error}). "
-                "Download it again."
-            ) from None
-        texts[TEMPLATE_NAME] = template
-    return {name: text.encode(errors="replace") for name, text in texts.items()}
-
-
-def _marker_ids(files: Mapping[str, bytes], where: str) -> set[int]:
+def _marker_ids(files: Mapping[str, bytes]) -> set[int]:
     if TOKENIZER_NAME not in files:
         return set()
-    try:
-        tokenizer = Tokenizer.from_buffer(files[TOKENIZER_NAME])
-    except ValueError as error:
-        raise Error(f"{where} is damaged: {error}. Download it again.") from None
+    tokenizer = Tokenizer.from_buffer(files[TOKENIZER_NAME])
     return {index for index in map(tokenizer.token_to_id, _STOP_MARKERS) if index is not None}

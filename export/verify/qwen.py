@@ -1,4 +1,4 @@
-"""Compare a Qwen bundle's logits and greedy tokens with transformers.
+"""Compare a Qwen bundle's prompts, logits and greedy tokens with transformers.
 
 An error is a token's relative L2 distance from transformers in FP32, averaged, so that one near tie
 in a router does not decide it. A bundle may have a set multiple of the error that transformers
@@ -20,6 +20,7 @@ from export.qwen.options import Options, is_expert, is_routed
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
 from export.verify.finding import BF16_MULTIPLE, Finding, conclude, report
+from export.verify.qwen_prompts import compare_prompts
 from export.verify.qwen_upstream import run_upstream
 from thor_trt.chat.decoder import Decoder
 from thor_trt.contracts import FusedMoe
@@ -52,7 +53,7 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     yardstick = _mean_token_error(rounded, exact)
     rounds_weights = any(x.rounded and x.weight_format != "bf16" for x in layers.values())
     multiple = QUANTISED_MULTIPLE if rounded_inputs or rounds_weights else BF16_MULTIPLE
-    verdicts = []
+    verdicts = [compare_prompts(bundle, source)]
     for phase, rows in {
         "prefill": slice(PROMPT_TOKENS),
         "decode": slice(PROMPT_TOKENS, None),

@@ -1,8 +1,11 @@
 """`thor-trt chat`, and the sample."""
 
 import io
+import os
+import pty
 import re
 import runpy
+import select
 import signal
 import subprocess
 import sys
@@ -21,6 +24,11 @@ SHORT = ("--max-new-tokens", "8")
 @pytest.fixture
 def folder():
     return models.bundle("dense", *models.BF16)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_pasted(monkeypatch):
+    monkeypatch.setattr("thor_trt.cli.chat._is_pasting", lambda: False)
 
 
 def chat(folder, *words):
@@ -54,8 +62,10 @@ def test_a_file_from_windows_asks_the_same(folder, monkeypatch):
     take_turn = Mock()
     monkeypatch.setattr("thor_trt.cli.chat._take_turn", take_turn)
     monkeypatch.setattr(sys, "stdin", piped("狐\r\n\r\n/new\r\n🦊".encode("utf-8-sig")))
-    assert chat(folder) == chat(folder, "--system", "\ufeffHm", "--prompt", "\ufeffHi") == 0
-    assert [call.args[2] for call in take_turn.call_args_list] == ["狐", "🦊", "Hi"]
+    assert chat(folder) == 0
+    monkeypatch.setattr(sys, "stdin", piped("a\r\n\r\n/new\r\n".encode("utf-8-sig")))
+    assert chat(folder, "--system", "\ufeffHm", "--prompt", "\ufeffHi") == 0
+    assert [call.args[2] for call in take_turn.call_args_list] == ["狐", "🦊", "Hi\n\na\n\n/new"]
     assert take_turn.call_args.args[1] == [{"role": "system", "content": "Hm"}]
 
 
@@ -64,6 +74,63 @@ def test_input_in_another_encoding_is_refused(folder, capsys, monkeypatch, encod
     monkeypatch.setattr(sys, "stdin", piped("café\n".encode(encoding)))
     assert chat(folder, *SHORT) == 2
     assert "line 1 of the input is not UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"caf\xe9", "piped text is not UTF-8"), (b"y\n" * 10**5, "Shorten it")],
+    ids=["latin-1", "endless"],
+)
+def test_bad_piped_text_is_refused_before_the_load(folder, capsys, monkeypatch, data, message):
+    monkeypatch.setattr("thor_trt.chat.language_model.open_backend", pytest.fail)
+    monkeypatch.setattr(sys, "stdin", piped(data))
+    assert chat(folder, "--prompt", "Summarise") == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mode", [os.O_RDONLY, os.O_WRONLY], ids=["empty", "nohup"])
+def test_no_input_adds_nothing_to_the_prompt(folder, monkeypatch, mode):
+    monkeypatch.setattr("thor_trt.cli.chat._take_turn", take_turn := Mock())
+    with os.fdopen(os.open(os.devnull, mode)) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert chat(folder, "--prompt", "Hi") == 0
+    assert take_turn.call_args.args[2] == "Hi"
+
+
+ECHO_TURNS = """
+from thor_trt.cli import chat
+chat._take_turn = lambda model, messages, question, settings: print("turn", ascii(question))
+chat._converse(None, [], {})
+"""
+
+
+def test_a_paste_at_a_terminal_is_one_turn():
+    ours, theirs = pty.openpty()
+    environment = {"PYTHONPATH": str(ROOT / "python"), "TERM": "xterm", "INPUTRC": os.devnull}
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    child = subprocess.Popen([sys.executable, "-c", ECHO_TURNS], env=environment, **streams)
+
+    def reply(keys, last):
+        os.write(ours, keys)
+        shown = b""
+        while not re.search(last + rb".*> $", shown, re.DOTALL):
+            assert select.select([ours], [], [], 60)[0], shown
+            shown += os.read(ours, 4096)
+        return shown
+
+    try:
+        assert b"\x1b[?2004h" in reply(b"", b"quits")  # It asks the terminal to bracket pastes.
+        assert rb"turn 'a\n\n\tb\n/exit!'" in reply(
+            b"\x1b[200~a\r\r\tb\r/exit\x1b[201~!\r", b"turn"
+        )
+        assert rb"turn 'c\n\n\td\ne'" in reply(b"c\r\r\td\re\r", b"turn")
+        assert b"turn '" not in reply(b"/help\r", b"new conversation")
+        os.write(ours, b"/exit\r")
+        assert child.wait(60) == 0
+    finally:
+        child.kill()
+        os.close(ours)
+        os.close(theirs)
 
 
 def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypatch):

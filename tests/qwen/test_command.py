@@ -108,8 +108,8 @@ def weights_only_as(name, *removed):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (write("chat_template.jinja", "{% if"), "chat_template.jinja is damaged"),
-        (write("chat_template.jinja", ""), "chat_template.jinja is empty"),
+        (write("chat_template.jinja", "{% if"), "is damaged (unexpected"),
+        (write("chat_template.jinja", ""), "is empty. Copy it"),
         (write("chat_template.jinja", "version https://git-lfs"), "git lfs pull"),
         (write("adapter_config.json", '{"peft_type": "LORA"}'), "adds an adapter"),
         (write("hf_quant_config.json", "{"), "hf_quant_config.json is not valid JSON"),
@@ -138,7 +138,8 @@ def weights_only_as(name, *removed):
         (edit_config(hidden_size=200), "multiple of 64"),
         (edit_config(layer_types=["mamba"] * 4), "layer_types"),
         (write("model.safetensors", "cut short"), "truncated"),
-        (write("tokenizer.json", "{"), "tokenizer.json is damaged"),
+        (write("tokenizer.json", "{"), "tokenizer.json is not valid JSON"),
+        (write("tokenizer.json", "{}"), "transformers cannot load the tokenizer"),
         (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
     ],
 )

@@ -1,7 +1,11 @@
 """`LanguageModel`'s checks and text handling, and the way that it calls the kernels."""
 
+import gc
 import itertools
 import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -101,6 +105,64 @@ def test_an_answer_ends_at_a_stop_token_and_fails_at_a_full_context(model, monke
     model.logits([1])
     with pytest.raises(Error, match="a later call"):
         next(answer)
+
+
+def test_two_threads_get_their_own_answers_or_an_error(folder):
+    model = thor_trt.LanguageModel(folder, "reference", max_context=64)
+
+    def ask(question, wait=lambda: None):
+        answer = model.chat(
+            [{"role": "user", "content": question}], temperature=0, max_new_tokens=4
+        )
+        wait()
+        try:
+            list(answer)
+        except Error as error:
+            assert "a later call" in str(error)
+            return None
+        return answer.tokens
+
+    questions, together = ("Why is the sky blue?", "2 + 2"), threading.Barrier(2)
+    alone = list(map(ask, questions))
+    assert alone[0] != alone[1]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(3):
+            model.logits([0])  # So that no state is reused, which rounds differently.
+            answers = list(pool.map(ask, questions, [together.wait] * 2))
+            assert answers in (alone, [alone[0], None], [None, alone[1]])
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_memory_is_freed_without_the_cycle_collector(folder, closes):
+    model = thor_trt.LanguageModel(folder, "reference", max_context=64)
+    answer = model.chat(HELLO, temperature=0)
+    next(answer)
+    held = [weakref.ref(x.tensor) for x in model._decoder.state.values()]
+    held.append(weakref.ref(model._decoder._graph if closes else model._decoder))
+    gc.disable()
+    try:
+        if closes:
+            model.close()
+        else:
+            del model, answer
+        assert [x() for x in held if x() is not None] == []
+    finally:
+        gc.enable()
+
+
+def test_a_closed_model_refuses_everything(folder):
+    with thor_trt.LanguageModel(folder, "reference", max_context=64) as model:
+        begun, waiting = model.chat(HELLO, temperature=0), model.chat(HELLO)
+        next(begun)
+    model.close()
+    for use in (
+        begun.__next__,
+        waiting.__next__,
+        lambda: model.chat(HELLO),
+        lambda: model.logits([1]),
+    ):
+        with pytest.raises(Error, match="is closed"):
+            use()
 
 
 def test_the_checkpoint_sets_the_sampling_and_only_candidates_reach_the_host(monkeypatch):

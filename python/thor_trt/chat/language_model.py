@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import logging
 import os
+import threading
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,13 +27,15 @@ from thor_trt.runtime.loading import open_backend
 logger = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 4  # Until the CUDA graphs are captured, so that the first answer is as quick.
+_CLOSED = "this model is closed. Open the bundle again with thor_trt.LanguageModel."
 
 
 class LanguageModel:
     """The bundle in `folder`, with room for `max_context` tokens: by default 32768 or the engine's.
 
     `backend` is "tensorrt", "cuda", "reference" (any CPU) or "auto", which prints its choice.
-    The model has one state, so a call ends any answer that is still being streamed.
+    The model has one state, so a call ends any answer that is still being streamed, in any
+    thread: that answer raises Error. `close`, or the end of a `with` block, frees the memory.
     """
 
     def __init__(
@@ -43,23 +47,46 @@ class LanguageModel:
     ) -> None:
         manifest, opened = open_backend(folder, backend, MODEL)
         self.backend = opened.name
-        self._folder, self._config = Path(folder).resolve(), manifest["config"]
+        self._opened, self._config = opened, manifest["config"]
         self._sampling = Sampling().updated(self._config["sampling"])
         capacity = cache_capacity(max_context, self._config["max_positions"])
         graph = opened.open(PART)
         self.max_context = capacity if max_context else graph.largest("capacity") or capacity
         self._decoder = Decoder(graph, self.max_context)
         self._conversation = Conversation(self._decoder)
-        self._streaming: Answer | None = None
+        self._vocabulary = self._decoder.vocabulary
+        self._lock, self._closed = threading.Lock(), False
+        self._owner: object = None  # Stands for the call whose tokens the state holds.
+        self._text: ChatText | str  # Or why it cannot chat, which does not hinder `logits`.
+        try:  # Now, since a later export may replace the files.
+            self._text = ChatText(Path(folder).resolve(), self.max_context)
+        except Error as error:
+            self._text = str(error)
         for _ in range(_WARM_UP_STEPS if self.backend != "reference" else 0):
             _held = self._decoder.predict([0])  # As in chat, so that the buffers alternate alike.
+
+    def close(self) -> None:
+        """Frees the weights and the state. It waits for a step that another thread has begun."""
+        with self._lock:
+            if not self._closed:
+                self._closed, self._text = True, _CLOSED
+                del self._decoder, self._conversation  # First, so that the backend returns theirs.
+                self._opened.close_all()
+                del self._opened
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def logits(self, token_ids: Any) -> np.ndarray:
         """FP32 [T, vocabulary] for T token ids, from an empty state."""
         tokens = self._checked(token_ids)
-        self._streaming = None
-        self._conversation.forget()
-        return self._decoder.all_logits(tokens)
+        with self._state():
+            self._owner = None
+            self._conversation.forget()
+            return self._decoder.all_logits(tokens)
 
     def chat(
         self,
@@ -89,22 +116,33 @@ class LanguageModel:
             )
         limit = self._config["max_new_tokens"] if max_new_tokens is None else max_new_tokens
         check_max_new_tokens(limit)
-        prompt = self._text.prompt(messages, template_variables)
-        sampler = Sampler(sampling, self._checked(prompt.tokens), self._decoder.vocabulary, seed)
+        if isinstance(text := self._text, str):
+            raise Error(text)
+        prompt = text.prompt(messages, template_variables)
+        sampler = Sampler(sampling, self._checked(prompt.tokens), self._vocabulary, seed)
         answer = Answer(len(prompt.tokens))
-        answer._pieces = self._text.pieces(self._generate(answer, prompt, sampler, limit))
+        # Weakly, or an unfinished answer would be a cycle that keeps the model's memory.
+        answer._pieces = text.pieces(self._generate(weakref.proxy(answer), prompt, sampler, limit))
         return answer
 
-    @functools.cached_property
-    def _text(self) -> ChatText:
-        return ChatText(self._folder, self.max_context)
+    @contextlib.contextmanager
+    def _state(self, owner: object = None) -> Iterator[None]:
+        """Held for one step and never across a yield, so an abandoned answer blocks nobody."""
+        with self._lock:
+            if self._closed:
+                raise Error(_CLOSED)
+            if owner is not None and owner is not self._owner:
+                raise Error("a later call replaced this answer's state. Finish one answer first.")
+            yield
 
     def _generate(
         self, answer: Answer, prompt: Prompt, sampler: Sampler, limit: int
     ) -> Iterator[int]:
-        self._streaming, start = answer, time.perf_counter()
-        answer.reused_tokens = self._conversation.resume(prompt.tokens)
-        token = sampler(self._conversation.prefill(prompt.tokens, prompt.settled))
+        with self._state():
+            self._owner = owner = object()
+            start = time.perf_counter()
+            answer.reused_tokens = self._conversation.resume(prompt.tokens)
+            token = sampler(self._conversation.prefill(prompt.tokens, prompt.settled))
         first = time.perf_counter()
         answer.prefill_seconds = first - start
         while token not in self._config["stop_tokens"]:
@@ -113,14 +151,14 @@ class LanguageModel:
             goes_on = len(answer.tokens) < limit
             if goes_on and needed <= self.max_context:
                 # The device works on the next token while this one becomes text and is shown.
-                prediction = self._conversation.feed([token])
+                with self._state(owner):
+                    prediction = self._conversation.feed([token])
             yield token
             if not goes_on:
                 return
-            if self._streaming is not answer:
-                raise Error("a later call replaced this answer's state. Finish one answer first.")
-            self._check_room(needed)
-            token = sampler(prediction)
+            with self._state(owner):
+                self._check_room(needed)
+                token = sampler(prediction)
             answer.decode_seconds = time.perf_counter() - first
         answer.complete = True
 
@@ -131,7 +169,7 @@ class LanguageModel:
         integers = isinstance(tokens, Sequence) and all(isinstance(x, Integral) for x in tokens)
         if not integers or not tokens:
             raise Error("token_ids must be a list or a 1-D array of at least one integer.")
-        vocabulary = self._decoder.vocabulary
+        vocabulary = self._vocabulary
         if outside := [token for token in tokens if not 0 <= token < vocabulary]:
             raise Error(f"there is no token {outside[0]}; ids run from 0 to {vocabulary - 1}.")
         return list(map(int, tokens))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
+from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,15 +14,27 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
-def compile_template(source: str) -> tuple[jinja2.Template, set[str]]:
-    """The template, and the variables that it reads. Raises jinja2.TemplateError."""
-    # These are transformers' settings, which it was written for.
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.filters["tojson"] = _to_json
-    return sandbox.from_string(source), meta.find_undeclared_variables(sandbox.parse(source))
+class Template:
+    """`rewrite` is applied to each piece of text in `source`. Raises jinja2.TemplateError."""
+
+    def __init__(self, source: str, rewrite: Callable[[str], str] = str) -> None:
+        # These are transformers' settings, which it was written for.
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        sandbox.globals["raise_exception"] = _refuse
+        sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        sandbox.filters["tojson"] = _to_json
+        self.variables = meta.find_undeclared_variables(sandbox.parse(source))
+        tree = sandbox.parse(source)
+        assigned = {x.name for x in tree.find_all(nodes.Name) if x.ctx == "store"}
+        self.token_variables = {x for x in self.variables - assigned if x.endswith("_token")}
+        for data in tree.find_all(nodes.TemplateData):
+            data.data = rewrite(data.data)
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = rewrite(constant.value)
+        self.render = sandbox.from_string(tree).render
 
 
 class _GenerationTag(Extension):
@@ -37,6 +51,6 @@ def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)

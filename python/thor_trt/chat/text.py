@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
-from thor_trt.chat.template import compile_template
+from thor_trt.chat.markers import Markers, Token
+from thor_trt.chat.template import Template
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_TEXT_FILE_BYTES, read_limited
+
+# By transformers' names. It takes the second, where there is one, if tools are given.
+TEMPLATE_NAMES = {"default": TEMPLATE_NAME, "tool_use": "chat_template_tool_use.jinja"}
+SPECIAL_TOKENS_NAME = "special_tokens.json"  # The templates' `eos_token` and the like.
 
 # Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
 _LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
 _OWN_VARIABLES = ("messages", "add_generation_prompt")
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # The first that is given counts.
+
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Prompt(NamedTuple):
@@ -29,43 +40,49 @@ class Prompt(NamedTuple):
 
 class ChatText:
     def __init__(self, folder: Path, max_context: int = MAX_CONTEXT) -> None:
-        self._max_context = max_context
-        for name in (TOKENIZER_NAME, TEMPLATE_NAME):
-            if not (folder / name).is_file():
-                raise Error(
-                    f"{folder} has no {name}, so it cannot chat. Export an instruction-tuned "
-                    "checkpoint that has its tokenizer."
-                )
+        self._folder, self._max_context = folder, max_context
+        names = {purpose: x for purpose, x in TEMPLATE_NAMES.items() if (folder / x).is_file()}
+        if not (folder / TOKENIZER_NAME).is_file():
+            raise self._lacks(TOKENIZER_NAME)
+        if not names:
+            raise self._lacks(TEMPLATE_NAME)
         try:
-            tokenizer = read_limited(folder / TOKENIZER_NAME, MAX_TEXT_FILE_BYTES)
-            self._tokenizer = Tokenizer.from_buffer(tokenizer)
-            source = read_limited(folder / TEMPLATE_NAME, MAX_TEXT_FILE_BYTES).decode()
-            self._template, self._variables = compile_template(source)
-        except (OSError, ValueError, jinja2.TemplateError) as error:
+            self._tokenizer = Tokenizer.from_buffer(self._read(TOKENIZER_NAME))
+            sources = {purpose: self._read(name).decode() for purpose, name in names.items()}
+            self._markers = Markers(self._tokenizer, sources.values())
+            self._templates = {key: Template(x, self._markers.tag) for key, x in sources.items()}
+            self._special_tokens: dict[str, str] | None = None  # Release 0.1.0 stored none.
+            if (folder / SPECIAL_TOKENS_NAME).is_file():
+                self._special_tokens = dict(json.loads(self._read(SPECIAL_TOKENS_NAME)))
+        except (OSError, TypeError, ValueError, jinja2.TemplateError) as error:
             raise Error(
                 f"the tokenizer or chat template in {folder} is damaged: {error}. Export it again."
             ) from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self._tokenizer.post_processor = None  # It would only trim the tokens' offsets.
 
-    def prompt(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
-    ) -> Prompt:
+    def takes(self, variable: str) -> bool:
+        if variable == "tools" and "tool_use" in self._templates:
+            return True
+        return any(variable in template.variables for template in self._templates.values())
+
+    def prompt(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> Prompt:
         listed = isinstance(messages, list | tuple) and messages
         if not listed or not all(isinstance(x, Mapping) and _is_turn(x) for x in messages):
             raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}].')
         if not isinstance(variables, Mapping | None):
             raise Error('template_variables must be a dict such as {"enable_thinking": False}.')
-        if taken := [name for name in variables or () if name in _OWN_VARIABLES]:
-            raise Error(f"chat sets the template's {taken[0]} itself. Leave it out.")
-        if unused := [name for name in variables or () if name not in self._variables]:
-            raise Error(f"this model's chat template does not use {unused[0]}. Leave it out.")
-        render = functools.partial(self._template.render, variables or {})
+        variables = variables or {}
+        render = self._renderer(variables)
+        messages = [self._for_template(message) for message in messages]
         try:
-            text = render(messages=messages, add_generation_prompt=True)
-            text.encode()  # Names a lone surrogate, which the tokenizer would only refuse.
+            tagged = render(messages=messages, add_generation_prompt=True)
+            tagged.encode()  # Names a lone surrogate, which the tokenizer would only refuse.
         except Exception as error:  # It is the checkpoint's code, so it may raise anything.
-            raise Error(f"the chat template does not accept these messages: {error}") from None
+            reason = self._markers.untag(str(error))
+            raise Error(f"the chat template does not accept these messages: {reason}") from None
+        text = self._markers.untag(tagged)
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:  # Tokenising would take long.
             raise Error(
                 f"the context is full: it holds {self._max_context} tokens, and this has "
@@ -75,24 +92,92 @@ class ChatText:
         versions = [text]
         for added in ((), _LATER_TURNS):
             with contextlib.suppress(Exception):  # Then the snapshot is only less well placed.
-                versions.append(render(messages=[*messages, *added], add_generation_prompt=False))
+                later = render(messages=[*messages, *added], add_generation_prompt=False)
+                versions.append(self._markers.untag(later))
         unchanged = len(os.path.commonprefix(versions))  # noqa: RUF071  They are not paths.
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        if not encoding.ids:
+        tokens = self._markers.encode(tagged)
+        if not tokens:
             raise Error("the chat template makes no text of these messages.")
-        return Prompt(encoding.ids, sum(end <= unchanged for _, end in encoding.offsets))
+        if any(token.is_stray for token in tokens):
+            tokens = self._keep_assembled(tokens, messages, variables)
+            tokens = self._markers.spell_out(text, tokens)
+        return Prompt([x.id for x in tokens], sum(x.end <= unchanged for x in tokens))
 
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
         """A token that ends inside a character waits for the rest of it."""
-        waiting: list[int] = []
+        stream, waiting = DecodeStream(skip_special_tokens=True), []
         for token in tokens:
             waiting.append(token)
-            text = self._tokenizer.decode(waiting)
-            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-                waiting = []
+            if text := stream.step(self._tokenizer, token):
+                waiting.clear()
                 yield text
-        if text := self._tokenizer.decode(waiting):
+        if text := self._tokenizer.decode(waiting):  # The stream cannot be flushed.
             yield text
+
+    def _renderer(self, variables: Mapping[str, Any]) -> Callable[..., str]:
+        """The template that transformers would choose, with the variables that it would give."""
+        if taken := [name for name in variables if name in _OWN_VARIABLES]:
+            raise Error(f"chat sets the template's {taken[0]} itself. Leave it out.")
+        if unused := [name for name in variables if not self.takes(name)]:
+            raise Error(f"this model's chat template does not use {unused[0]}. Leave it out.")
+        for_tools = variables.get("tools") is not None and "tool_use" in self._templates
+        if not (template := self._templates.get("tool_use" if for_tools else "default")):
+            raise self._lacks(TEMPLATE_NAME)
+        unknown = template.token_variables - variables.keys()
+        if unknown and self._special_tokens is None:
+            raise Error(
+                f"the chat template in {self._folder} uses {min(unknown)}, which release 0.1.0 did "
+                "not store. Export the bundle again, or give its text in template_variables."
+            )
+        given = {"tools": None, "documents": None, **(self._special_tokens or {}), **variables}
+        for name in template.token_variables:
+            if isinstance(value := given.get(name), str):
+                given[name] = self._markers.tag(value)
+        return functools.partial(template.render, given)
+
+    def _for_template(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """As transformers hands it over, and with the markers that the model wrote tagged."""
+        fields = {key: value for key, value in message.items() if value is not None}
+        if fields["role"] == "assistant":
+            for key in ("content", *_REASONING):
+                if isinstance(fields.get(key), str):
+                    fields[key] = self._markers.tag_answer(fields[key])
+        if reasoning := [fields[key] for key in _REASONING if key in fields]:
+            return {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+        return fields
+
+    def _keep_assembled(
+        self, tokens: list[Token], messages: Messages, variables: Mapping[str, Any]
+    ) -> list[Token]:
+        """A template may put a marker together, as in `'<|' + role + '|>'`, and then it has no tag.
+
+        Those show in the same turns rendered without anything that users wrote.
+        """
+        roles = (x["role"] if x["role"].isidentifier() else "user" for x in messages)
+        blank = [{"role": role, "content": "Hello"} for role in roles]
+        safe = {k: x for k, x in variables.items() if isinstance(x, bool) or k.endswith("_token")}
+        if variables.get("tools") is not None:
+            safe["tools"] = []
+        assembled: Counter[int] = Counter()
+        with contextlib.suppress(Exception):  # Then every stray marker is text, which is safe.
+            rendered = self._renderer(safe)(messages=blank, add_generation_prompt=True)
+            assembled = self._markers.count_strays(rendered)
+        found = Counter(token.id for token in tokens if token.is_stray)
+        if unclear := [id_ for id_, count in assembled.items() if found[id_] != count]:
+            raise Error(
+                f"this chat template puts {self._tokenizer.id_to_token(unclear[0])} together from "
+                "pieces, so the same text in a message cannot be told from it. Remove it there."
+            )
+        return [x._replace(is_stray=False) if x.id in assembled else x for x in tokens]
+
+    def _read(self, name: str) -> bytes:
+        return read_limited(self._folder / name, MAX_TEXT_FILE_BYTES)
+
+    def _lacks(self, name: str) -> Error:
+        return Error(
+            f"{self._folder} has no {name}, so it cannot chat. Export an instruction-tuned "
+            "checkpoint that has its tokenizer."
+        )
 
 
 def _is_turn(message: Mapping[str, Any]) -> bool:

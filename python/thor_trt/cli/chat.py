@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import io
+import select
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +16,7 @@ from thor_trt.bundle import read_manifest
 from thor_trt.command_line import add_backend, add_bundle, checked_text
 from thor_trt.errors import Error
 from thor_trt.interrupts import is_kill
+from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT
 
 if TYPE_CHECKING:
     from thor_trt.chat.language_model import LanguageModel
@@ -28,7 +31,14 @@ _SETTINGS = {
     "presence_penalty": (float, "is subtracted from the logits of the answer's tokens"),
     "frequency_penalty": (float, "likewise, for each time that they occur"),
 }
-_NEW = "/new"
+_NEW, _HELP, _EXIT = "/new", "/help", "/exit"
+_HELP_TEXT = f"""\
+{_NEW}    starts a new conversation
+{_HELP}   shows this
+{_EXIT}   quits, as Ctrl-D does
+Ctrl-C  stops an answer, or drops what you are typing
+Pasted text is one turn, however many lines it has."""
+_PASTE_GAP_SECONDS = 0.05  # Nobody types the next line this soon.
 # A model's text must not give orders to the terminal.
 _CONTROLS = {
     code: "\N{REPLACEMENT CHARACTER}"
@@ -41,7 +51,9 @@ Messages = list[dict[str, str]]
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_bundle(parser)
-    parser.add_argument("--prompt", metavar="TEXT", help="answer this and exit")
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="answer this, followed by any piped text, and exit"
+    )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
         "--thinking",
@@ -69,21 +81,51 @@ def run(args: argparse.Namespace) -> int:
     prompt = None if args.prompt is None else checked_text(args.prompt, "--prompt")
     opening = [] if system is None else [{"role": "system", "content": system}]
     _try_template(args.bundle, opening, settings)
-    model = LanguageModel(args.bundle, args.backend, max_context=args.max_context)
-    if prompt is not None:
-        _take_turn(model, opening, prompt, settings)
-        return 0
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
+    if prompt is not None:
+        prompt = "\n\n".join(filter(None, (prompt, _piped_text(args.bundle))))
+    with LanguageModel(args.bundle, args.backend, max_context=args.max_context) as model:
+        if prompt is None:
+            _converse(model, opening, settings)
+        else:
+            _take_turn(model, opening, prompt, settings)
+    return 0
+
+
+def _piped_text(folder: Path) -> str:
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return ""
+    positions = read_manifest(folder)["config"].get("max_positions", MAX_CONTEXT)
+    limit = MAX_CHARACTERS_PER_TOKEN * min(positions, MAX_CONTEXT)
+    try:
+        text = sys.stdin.read(limit + 1)
+    except OSError as error:
+        if error.errno == errno.EBADF:  # As nohup leaves it.
+            return ""
+        raise Error(f"cannot read the piped text: {error.strerror}.") from None
+    if len(text) > limit:
+        raise Error(
+            f"the piped text has over {limit} characters, more than this model's context can "
+            "hold. Shorten it."
+        )
+    return checked_text(text, "the piped text").replace("\r\n", "\n").rstrip("\n")
+
+
+def _converse(model: LanguageModel, opening: Messages, settings: dict[str, Any]) -> None:
     messages, typed = opening.copy(), sys.stdin.isatty()
-    for number, line in enumerate(_typed_lines() if typed else sys.stdin, 1):
+    for number, line in enumerate(_typed_turns() if typed else sys.stdin, 1):
         with _carrying_on() if typed else contextlib.nullcontext():
             question = checked_text(line, f"line {number} of the input").rstrip("\r\n")
-            if question.strip() == _NEW:
+            command = question.strip()
+            if command == _EXIT:
+                return
+            if command == _HELP:
+                print(_HELP_TEXT, file=sys.stderr)
+            elif command == _NEW:
                 messages = opening.copy()
-            elif question.strip():
+            elif command:
                 _take_turn(model, messages, question, settings)
-    return 0
 
 
 def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -130,19 +172,33 @@ def _take_turn(
     print(answer.summary() + cut_off, file=sys.stderr)
 
 
-def _typed_lines() -> Iterator[str]:
+def _typed_turns() -> Iterator[str]:
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  Gives `input` editing, and lines of any length.
-    print(f"Ctrl-C stops an answer, {_NEW} starts again and Ctrl-D quits.", file=sys.stderr)
+        import readline  # Gives `input` editing, and lines of any length.
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Python turns it off.
+    print(f"Ctrl-C stops an answer, {_HELP} lists the commands and {_EXIT} quits.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
             try:
-                yield input("> ")
+                lines = [input("> ")]
+                try:
+                    while _is_pasting():
+                        lines.append(input())
+                except EOFError:
+                    yield "\n".join(lines)
+                    raise
+                yield "\n".join(lines)
             except KeyboardInterrupt as interrupt:  # It may be meant for an answer that just ended.
                 if is_kill(interrupt):
                     raise
                 print("\nCtrl-D quits.", file=sys.stderr)
     print()
+
+
+def _is_pasting() -> bool:
+    """For terminals that do not bracket a paste, such as a serial console."""
+    return bool(select.select([sys.stdin], [], [], _PASTE_GAP_SECONDS)[0])
 
 
 @contextlib.contextmanager
