@@ -86,7 +86,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F" and np.max(image) <= 1:  # Files hold 0 to 1, and Pillow takes 0 to 255.
+    elif image.mode == "F" and np.asarray(image).max() <= 1:  # Pillow takes white to be 255.
         image = image.point(lambda value: value * 255 + 0.5)
     rgba = image.convert("RGBA")
     colours = _in_srgb(image, rgba, profile) if profile else rgba
