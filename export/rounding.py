@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from export import quantise
-from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
+from export.checkpoints.weights import Weights, has_codes, storage_of
 from thor_trt.errors import Error
 
 # Values that were FP8 and moved a little, as under a LoRA, would round back to where they were.
@@ -33,11 +33,11 @@ class Rounding:
     ) -> quantise.QuantisedMatrix:
         storage = storage_of(weights, key)
         same_format = storage.weight_format == weight_format
-        if same_format and storage.usable and isinstance(weights, QuantisedWeights):
+        if same_format and storage.usable and has_codes(weights):
             return weights.quantised(key)
         values = weights.tensor(key)
         with blaming(part, key):
-            if same_format and storage.in_blocks and isinstance(weights, QuantisedWeights):
+            if same_format and storage.in_blocks and has_codes(weights):
                 matrix = weights.quantised(key)
             elif same_format and weight_format == "fp8":
                 matrix = quantise.quantise_fp8(values, _OFF_GRID_LARGEST_CODE)

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor
@@ -23,6 +27,7 @@ from thor_trt.runtime.trt.baking import bindings
 ALIGNMENT = 256
 
 _COPY_ELEMENTS = 1 << 22
+_BATCH_BYTES = 1 << 23
 _TORCH_TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.BFLOAT16: torch.bfloat16,
     onnx.TensorProto.FLOAT: torch.float32,
@@ -42,7 +47,7 @@ def write_part(
     advance: Callable[[int], object],
     rounding: Rounding | None = None,
 ) -> PartFiles:
-    """Memory holds one matrix at a time. `advance` is told how many more weights are done."""
+    """Memory holds a matrix or two at a time. `advance` is told how many more weights are done."""
     _check_nothing_is_dropped(name, plan, weights)
     files = PartFiles(onnx=f"{name}.onnx", data=f"{name}.onnx.data")
     model = onnx.ModelProto()
@@ -50,16 +55,17 @@ def write_part(
     initializers = {tensor.name: tensor for tensor in model.graph.initializer}
     extents: dict[str, tuple[int, int]] = {}
     done: set[str] = set()
-    with (folder / files["data"]).open("wb") as data:
+    end = 0
+    with (folder / files["data"]).open("wb") as file, _writing_behind(file) as write:
         for recipe in plan.recipes:
             for target, piece in _pieces(
                 recipe, weights, initializers, name, rounding or Rounding()
             ):
                 if target not in extents:
-                    data.write(bytes(-data.tell() % ALIGNMENT))
-                offset, length = extents.get(target, (data.tell(), 0))
-                length += data.write(piece.reshape(-1).view(torch.uint8).numpy().data)
-                extents[target] = offset, length
+                    end += write(memoryview(bytes(-end % ALIGNMENT)))
+                offset = extents[target][0] if target in extents else end
+                end += write(piece.reshape(-1).view(torch.uint8).numpy().data)
+                extents[target] = offset, end - offset
             advance(sum(math.prod(weights.shapes[key]) for key in set(recipe.keys) - done))
             done.update(recipe.keys)
     for target, (offset, length) in extents.items():
@@ -67,6 +73,29 @@ def write_part(
     (folder / files["onnx"]).write_bytes(model.SerializeToString())
     files["bindings"] = bindings(model)
     return files
+
+
+@contextmanager
+def _writing_behind(file: BinaryIO) -> Iterator[Callable[[memoryview], int]]:
+    """Gives a `write` that leaves the work to a thread, so that reading goes on meanwhile."""
+    batch: list[memoryview] = []
+    size, writing = 0, None
+
+    def write(data: memoryview) -> int:
+        nonlocal batch, size, writing
+        batch.append(data)
+        size += len(data)
+        if size >= _BATCH_BYTES:
+            if writing:
+                writing.result()
+            writing, batch, size = thread.submit(file.writelines, batch), [], 0
+        return len(data)
+
+    with ThreadPoolExecutor(1) as thread:
+        yield write
+        if writing:
+            writing.result()
+        file.writelines(batch)
 
 
 def _check_nothing_is_dropped(name: str, plan: Plan, weights: Weights) -> None:
@@ -105,9 +134,9 @@ def _quantise(recipe: Quantised, weights: Weights, part: str, rounding: Rounding
         matrix = rounding.matrix(weights, key, recipe.weight_format, part)
         yield recipe.weight, matrix.codes
         count = len(matrix.codes) if recipe.per_row else 1
-        scales = torch.full((count,), matrix.global_scale, dtype=torch.float32)
-        scales = scales if matrix.row_scales is None else scales * matrix.row_scales
-        global_scales += scales.numpy().tobytes()
+        scales = np.full(count, matrix.global_scale, np.float32)
+        scales = scales if matrix.row_scales is None else scales * matrix.row_scales.numpy()
+        global_scales += scales.tobytes()
         if matrix.block_scales is not None:
             block_scales += matrix.block_scales.numpy().tobytes()
         if recipe.hidden_bound:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class Nvfp4Matrix(ScaledMatrix):
         self.storage = Storage("nvfp4", usable=True)
 
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
-        codes = self._files.read(self.key, rows).view(torch.uint8)
+        codes = self._files.read_bytes(self.key, rows)
         if self.is_zero():
             return quantise_nvfp4(torch.zeros(len(codes), self.shape[1], dtype=torch.bfloat16))
         if self.layout.high_nibble_first:
@@ -62,12 +63,12 @@ class Nvfp4Matrix(ScaledMatrix):
             of_inputs = self._reciprocal("input_global_scale")
             scale = self._in_range("alpha", self._scalar("alpha") / of_inputs)
         block_scales = self.block_scales(self.layout.swizzled)[rows]
-        return QuantisedMatrix(codes.view(torch.int8), scale, block_scales)
+        return QuantisedMatrix(torch.from_numpy(codes).view(torch.int8), scale, block_scales)
 
     def is_zero(self) -> bool:
         """Writers divide by the largest weight, and store NaN block scales if that is 0."""
         name = next(name for name in _OF_ZEROS if name in self.parts)
-        if not (self._files.read(self.parts[name]).float() == _OF_ZEROS[name]).all():
+        if not (self._files.read_floats(self.parts[name]) == _OF_ZEROS[name]).all():
             return False
         scales = self._files.read(self.parts["weight_scale"]).view(torch.uint8) & E4M3_NAN
         return bool(((scales == E4M3_NAN) | (scales == 0)).all())  # Swizzling pads with 0.
@@ -82,7 +83,8 @@ class Nvfp4Matrix(ScaledMatrix):
             )
         if swizzled:
             scales = formats.unswizzle_scales(scales, *self._block_scales_shape(False))
-        if scales.min() < 0 or scales.max() == E4M3_NAN:
+        # Negative ones lie above NaN as bytes. torch would wake all its threads for so few.
+        if scales.numpy().view(np.uint8).max() >= E4M3_NAN:
             raise self._error(f"has a weight_scale that is negative or NaN. {DAMAGED}")
         return scales.contiguous()
 

@@ -92,12 +92,13 @@ class ScaledMatrix(StoredTensor, ABC):
         return None
 
     def _scales(self, name: str) -> Tensor:
-        scales = self._files.read(self.parts[name]).float().flatten()
-        if not (scales.isfinite() & (scales >= 0)).all():
+        scales = self._files.read_floats(self.parts[name])
+        largest = float(scales.max(initial=0))
+        if not (scales.min(initial=0) >= 0 and math.isfinite(largest)):
             raise self._error(f"has a {name} that is negative, NaN or infinite. {DAMAGED}")
-        if scales.numel() and name not in _DIVISORS:
-            self._in_range(name, scales.max().item())
-        return scales
+        if name not in _DIVISORS:
+            self._in_range(name, largest)
+        return torch.from_numpy(scales)
 
     def _scalar(self, name: str) -> float:
         if (count := math.prod(self._files.entries[self.parts[name]].shape)) != 1:

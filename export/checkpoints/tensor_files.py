@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,6 +62,7 @@ class TensorFiles:
         self.where = repository.describe(shared)
         self._repository = repository
         self._data_starts: dict[str, tuple[Path, int]] = {}
+        self._descriptors: dict[Path, int] = {}
         for name in names:
             if isinstance(repository, Hub) and repository.download_bytes([name]):
                 header = repository.safetensors_header(name)
@@ -87,21 +90,42 @@ class TensorFiles:
                 self._open(name)
 
     def read(self, key: str, rows: slice = slice(None)) -> Tensor:
-        """Read, not mapped: every page seen through a mapping would stay in resident memory."""
-        self.fetch()
+        entry, data = self.entries[key], self.read_bytes(key, rows)
+        return torch.from_numpy(data).view(TYPES[entry.dtype]).view(len(data), *entry.shape[1:])
+
+    def read_floats(self, key: str) -> np.ndarray:
+        """Flat, in FP32. For scales, on which each of torch's calls costs more than the read."""
+        if self.entries[key].dtype == "F32":
+            return self.read_bytes(key).view(np.float32).ravel()
+        return self.read(key).float().numpy().ravel()
+
+    def read_bytes(self, key: str, rows: slice = slice(None)) -> np.ndarray:
+        """[rows, bytes]. Not mapped: every page seen through a mapping would stay resident."""
         entry = self.entries[key]
         if entry.dtype not in TYPES:
             raise Error(f"{self.file_of(key)} stores {key} as {entry.dtype}. Use a float type.")
-        (path, start), dtype = self._data_starts[entry.file], TYPES[entry.dtype]
+        if entry.file not in self._data_starts:
+            self.fetch()
+        path, start = self._data_starts[entry.file]
         first, last, _ = rows.indices(entry.shape[0] if entry.shape else 1)
-        row_bytes = math.prod(entry.shape[1:]) * dtype.itemsize
-        size = (last - first) * row_bytes
-        offset = start + entry.offset + first * row_bytes
-        with _reading(self.file_of(key)):
-            data = np.fromfile(path, np.uint8, size, offset=offset)
-        if len(data) != size:
+        row_bytes = math.prod(entry.shape[1:]) * TYPES[entry.dtype].itemsize
+        data = np.empty((last - first, row_bytes), np.uint8)
+        rest, offset = data.ravel(), start + entry.offset + first * row_bytes
+        try:
+            while len(rest) and (count := os.preadv(self._descriptor(path), [rest.data], offset)):
+                rest, offset = rest[count:], offset + count
+        except OSError as error:
+            raise _unreadable(self.file_of(key), error) from None
+        if len(rest):
             raise Error(f"{path} was truncated while {key} was read. Download it again.")
-        return torch.from_numpy(data).view(dtype).view(last - first, *entry.shape[1:])
+        return data
+
+    def _descriptor(self, path: Path) -> int:
+        """A file stays open, since a mixture of experts reads it tens of thousands of times."""
+        if path not in self._descriptors:
+            self._descriptors[path] = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptors[path])
+        return self._descriptors[path]
 
     def _open(self, name: str) -> dict[str, Any]:
         """safetensors checks the header against the file, but does not tell us the offsets."""
@@ -131,13 +155,15 @@ class TensorFiles:
 
 @contextmanager
 def _reading(where: str) -> Iterator[None]:
-    """While a bundle is written, a bare OSError would be blamed on --out."""
     try:
         yield
     except OSError as error:
-        raise Error(
-            f"cannot read {where}: {error.strerror or error}. Check the file and its disk."
-        ) from None
+        raise _unreadable(where, error) from None
+
+
+def _unreadable(where: str, error: OSError) -> Error:
+    """While a bundle is written, a bare OSError would be blamed on --out."""
+    return Error(f"cannot read {where}: {error.strerror or error}. Check the file and its disk.")
 
 
 def refuse_other_formats(name: str, where: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 from torch import Tensor
 
@@ -40,8 +40,13 @@ class QuantisedWeights(Weights, Protocol):
         """The calibrated maximum of the input of the layer with this weight."""
 
 
+def has_codes(weights: Weights) -> TypeGuard[QuantisedWeights]:
+    """Asked for each matrix, for which `isinstance` with a protocol is too slow."""
+    return hasattr(weights, "quantised")
+
+
 def storage_of(weights: Weights, key: str) -> Storage:
-    return weights.storage(key) if isinstance(weights, QuantisedWeights) else Storage()
+    return weights.storage(key) if has_codes(weights) else Storage()
 
 
 def wrong_shape(files: TensorFiles, key: str, found: Shape, expected: Shape) -> Error:

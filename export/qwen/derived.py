@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from export.checkpoints.stored_tensor import Storage
-from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
+from export.checkpoints.weights import Weights, has_codes, storage_of
 from export.plan import Recipe
 from export.quantise import QuantisedMatrix, largest_magnitude
 from export.rounding import blaming
@@ -82,7 +82,7 @@ class DerivedWeights:
 
     def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
         """Scales belong to rows or to the whole matrix, so moving rows rounds nothing."""
-        assert isinstance(self._source, QuantisedWeights)
+        assert has_codes(self._source)
         if key not in self._derived:
             return self._source.quantised(key, rows)
         spans = self._derived[key][rows].spans
@@ -95,7 +95,7 @@ class DerivedWeights:
         )
 
     def input_bound(self, key: str) -> float | None:
-        assert isinstance(self._source, QuantisedWeights)
+        assert has_codes(self._source)
         return self._source.input_bound(self.origin(key))
 
 
