@@ -19,6 +19,8 @@ from engines import block, builder, preflight, toolchain
 from engines.job import Job
 from engines.planning import plan_jobs
 from engines.request import Request
+from thor_trt import integrity
+from thor_trt.bundle import read_manifest
 from thor_trt.errors import Error
 from thor_trt.runtime import host_memory
 from thor_trt.runtime.trt import baking, installation, records
@@ -37,6 +39,7 @@ def build(bundle: Path, request: Request) -> None:
     version = toolchain.version(trt)
     if any(job.plugins for job in jobs):
         preflight.check_plugin_support(trt)
+    integrity.check(bundle, read_manifest(bundle))  # Damage would be built into an engine.
     wanted = [(job, _describe(job, trt, request)) for job in jobs]
     try:
         needed = [(job, record) for job, record in wanted if not _reuse(job, record)]

@@ -49,6 +49,7 @@ class PartRunner(BaseRunner):
         if unknown := self._sizes.keys() - known:
             names = ", ".join(sorted(size for size in known if isinstance(size, str))) or "none"
             raise Error(f"{self._part} has no dynamic size {min(unknown)!r}; it has {names}.")
+        backend.close_with(self)
         self._graph = graph
 
     def get_input_metadata_impl(self) -> TensorMetadata:

@@ -138,7 +138,7 @@ def test_memory_is_freed_without_the_cycle_collector(folder, closes):
     answer = model.chat(HELLO, temperature=0)
     next(answer)
     held = [weakref.ref(x.tensor) for x in model._decoder.state.values()]
-    held.append(weakref.ref(model._decoder._graph if closes else model._decoder))
+    held.append(weakref.ref(model._decoder._graph))
     gc.disable()
     try:
         if closes:

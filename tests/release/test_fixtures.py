@@ -100,15 +100,16 @@ def test_the_fields_in_its_engines_load(version, tmp_path):
             assert facts["launches"] != [["0"]]
 
 
-def test_every_op_has_its_fields_and_a_bundle_in_this_version():
-    assert archive.VERSION in archive.RELEASES, "run `python -m tests.release`"
-    saved = archive.read_json(archive.VERSION, archive.PLUGINS).values()
-    graphs = map(read_model, archive.unpacked(archive.VERSION).glob("*/*.onnx"))
-    advice = (
-        f"see docs/compatibility.md, then run `python -m tests.release --replace {archive.VERSION}`"
-    )
-    assert not contracts.OPS.keys() - {x["op"] for x in saved}, advice
-    assert not contracts.OPS.keys() - {x.op_type for y in graphs for x in y.graph.node}, advice
+def test_a_release_has_fields_and_a_bundle_for_each_of_its_ops():
+    """A version under development stores nothing."""
+    assert ".dev" in archive.VERSION or archive.VERSION in archive.RELEASES, "store its fixtures"
+    for version in archive.RELEASES:
+        ops = archive.read_json(version, archive.SURFACE)["Tactics"].keys()
+        saved = archive.read_json(version, archive.PLUGINS).values()
+        graphs = map(read_model, archive.unpacked(version).glob("*/*.onnx"))
+        assert ops == {x["op"] for x in saved}
+        assert ops <= {x.op_type for y in graphs for x in y.graph.node}
+        assert version != archive.VERSION or ops == contracts.OPS.keys()
 
 
 @pytest.mark.parametrize(
@@ -117,10 +118,10 @@ def test_every_op_has_its_fields_and_a_bundle_in_this_version():
         (False, None, "add --replace"),
         (False, "0.0.0", "cannot write the fixtures of 0.0.0"),
         (True, None, "is released"),
-        (True, archive.VERSION, "is released"),
+        (True, "0.1.0", "is released"),
     ],
 )
 def test_fixtures_are_not_overwritten_by_accident(monkeypatch, tagged, replace, message):
     monkeypatch.setattr(command, "is_tagged", lambda _: tagged)
     with pytest.raises(Error, match=message):
-        command.check_may_write(archive.VERSION, replace)
+        command.check_may_write("0.1.0", replace)

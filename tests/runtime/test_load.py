@@ -1,6 +1,7 @@
 """`thor_trt.load`: the choice of backend, and what a part takes and gives."""
 
 import json
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import thor_trt
 from tests import exports
 from thor_trt import Error, library
+from thor_trt.runtime import collector
 
 BF16 = ("--precision", "bf16")
 
@@ -264,3 +266,22 @@ def test_a_file_that_is_not_onnx_is_refused(copy):
     path.write_bytes(b"\xff" * path.stat().st_size)
     with pytest.raises(Error, match=r"transformer\.onnx is damaged"):
         thor_trt.load(copy, "reference")["transformer"]
+
+
+@pytest.mark.parametrize("ending", ["close", "del"])
+def test_the_weights_go_with_the_bundle_and_its_last_part(copy, ending):
+    bundle = thor_trt.load(copy, "reference")
+    part = bundle["transformer"]
+    weight = weakref.ref(next(iter(part._graph._weights.values())))
+    with collector.paused():
+        if ending == "close":
+            with bundle:
+                pass
+            for use in (lambda: part(**inputs()), lambda: bundle["transformer"]):
+                with pytest.raises(Error, match="closed"):
+                    use()
+        else:
+            bundle = None
+            assert np.isfinite(sample(part, **inputs())).all()
+            part = None
+        assert weight() is None

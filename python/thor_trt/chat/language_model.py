@@ -46,6 +46,7 @@ class LanguageModel:
         max_context: int | None = None,
     ) -> None:
         manifest, opened = open_backend(folder, backend, MODEL)
+        opened.close_with(self)
         self.backend = opened.name
         self._opened, self._config = opened, manifest["config"]
         self._sampling = Sampling().updated(self._config["sampling"])

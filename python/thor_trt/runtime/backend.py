@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -191,6 +192,10 @@ class Backend(ABC):
     def close_all(self) -> None:
         for part in list(self._graphs):
             self.close(part)
+
+    def close_with(self, owner: object) -> None:
+        """A backend and its graphs form a cycle, which would keep the weights past `del owner`."""
+        weakref.finalize(owner, self.close_all).atexit = False
 
     def check(self, part: str, shapes: Shapes) -> None:
         """Raises Error if no profile of the part's engine takes `shapes`. It loads nothing."""

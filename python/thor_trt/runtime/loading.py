@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import os
 import sys
@@ -52,8 +51,6 @@ def _create(backend: str, folder: Path, manifest: Manifest) -> Backend:
         raise Error(f"the backend {backend!r} needs PyTorch. Install it, or use 'tensorrt'.")
     from thor_trt.runtime.torch_backends import TorchBackend
 
-    if backend == "cuda":
-        gc.collect()  # A backend and its graphs form a cycle, so a dropped one may hold memory.
     parts = manifest["parts"].items()
     return TorchBackend(backend, {name: folder / files["onnx"] for name, files in parts})
 

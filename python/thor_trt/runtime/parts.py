@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,8 +20,15 @@ from thor_trt.runtime.wan_transformer import WanTransformer
 Part = Callable[..., dict[str, np.ndarray]]
 
 
+class _Lease:
+    """Held by a bundle and by each of its parts. The weights go with the last of them."""
+
+
 class Bundle(Mapping[str, Part]):
-    """A bundle's parts by name. A part's weights are read when it is first asked for."""
+    """A bundle's parts by name. A part's weights are read when it is first asked for.
+
+    `close`, or the end of a `with` block, frees them all.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest, backend: Backend) -> None:
         self.backend = backend.name
@@ -29,10 +36,25 @@ class Bundle(Mapping[str, Part]):
         self._folder = folder
         self._manifest = manifest
         self._loaded: dict[str, Part] = {}
+        self._lease, self._closed = _Lease(), False
+        backend.close_with(self._lease)
+
+    def close(self) -> None:
+        self._closed = True
+        self._loaded.clear()
+        self._backend.close_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __getitem__(self, name: str) -> Part:
         if name not in self:
             raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
+        if self._closed:
+            raise Error("this bundle is closed. Open it again with thor_trt.load.")
         if name not in self._loaded:
             graph = self._backend.open(name)
             if name == TEXT_ENCODER:
@@ -42,6 +64,7 @@ class Bundle(Mapping[str, Part]):
                 self._loaded[name] = functools.partial(_call_graph, graph)
             else:
                 self._loaded[name] = WanTransformer(graph, self._manifest)
+            vars(self._loaded[name])["_lease"] = self._lease
         return self._loaded[name]
 
     def __contains__(self, name: object) -> bool:

@@ -50,6 +50,7 @@ class WanPipeline:
         self._text_encoder = TextEncoder(self._backend, self._manifest, folder)
         self._vae = Vae(self._backend, self._manifest)
         self._progress = progress
+        self._backend.close_with(self)
         self.backend = self._backend.name
         self.fps = self._config["fps"]
         self.timings: dict[str, float] = {}
