@@ -86,7 +86,8 @@ class TorchBackend(Backend):
         model = read_model(path)
         if self.device == "cpu" or gpu_driver.shares_host_memory():
             size = sum(weight["bytes"] for weight in external_weights(model).values())
-            host_memory.require(size, f"loading {path.name}")
+            held = torch.cuda.memory_reserved() if self.device == "cuda" else 0
+            host_memory.require(size, f"loading {path.name}", held=held)
         if self.device == "cuda":
             nodes = (node for node in model.graph.node if node.domain == contracts.DOMAIN)
             tactics.settle(set(map(plugin_op, nodes)))
