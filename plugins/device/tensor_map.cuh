@@ -12,6 +12,17 @@ constexpr int kSwizzledRowBytes = 128;
 
 constexpr int kScaleMapUnitBytes = 8;  // A box has at most 256 units across.
 
+// On Blackwell, drivers may set bit 85 of the descriptor for a tensor too small for it, and copies
+// then fault now and again. Clearing it is the remedy in the release notes of driver 595.71.05.
+// Drivers for CUDA 13.3 are reported to do it still, so no version is spared. Hopper ignores it.
+inline void mend_small_tensor_map(CUtensorMap& map, cuuint64_t tensor_bytes) {
+  constexpr cuuint64_t kLargeTensorBytes = 128 << 10;
+  constexpr int kLargeTensorBit = 85, kWordBits = 64;
+  if (tensor_bytes < kLargeTensorBytes) {
+    map.opaque[kLargeTensorBit / kWordBits] &= ~(cuuint64_t{1} << kLargeTensorBit % kWordBits);
+  }
+}
+
 // Sizes are in units of 1 or 8 bytes across, and rows down. There are zeros past the edges.
 inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_t (&sizes)[2],
                                      const cuuint32_t (&box)[2], CUtensorMapSwizzle swizzle) {
@@ -42,6 +53,7 @@ inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_
     status = attempt();
   }
   require(status == CUDA_SUCCESS, "the driver refused a tensor map with error ", status);
+  mend_small_tensor_map(map, pitch * sizes[1]);
   return map;
 }
 
