@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from export.checkpoints.folder import Folder
 from thor_trt.errors import Error
 
 logger = logging.getLogger(__name__)
-_LISTING_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS = 10
+# With no network, each repository costs the sum of the waits before its cached copy is used.
+_RETRIES, _FIRST_WAIT_SECONDS = 3, 0.5
+_LENGTH_BYTES = 8  # A safetensors file starts with its header's length.
+_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES = 100_000, 25_000_000
 
 
 @dataclass(frozen=True)
@@ -55,12 +61,28 @@ class Hub:
 
     def safetensors_header(self, name: str) -> dict[str, Any]:
         """As the file holds it, but without downloading the file."""
-        from huggingface_hub import HfApi
+        start = self._first_bytes(name, _USUAL_HEADER_BYTES)
+        end = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
+        if len(start) < end <= min(self.sizes[name], _MAX_HEADER_BYTES):
+            start = self._first_bytes(name, end)
+        try:
+            header = json.loads(start[_LENGTH_BYTES:end])
+            metadata = header.pop("__metadata__", None)
+            fields = ("dtype", "shape", "data_offsets")
+            entries = {key: {x: entry[x] for x in fields} for key, entry in header.items()}
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Error(
+                f"cannot read {self.describe(name)}: it is not a safetensors file. Name another "
+                "with --model."
+            ) from None
+        return entries | {"__metadata__": metadata}
+
+    def _first_bytes(self, name: str, count: int) -> bytes:
+        from huggingface_hub import hf_hub_url
 
         with _hub_errors(f"cannot read {self.describe(name)}"):
-            found = HfApi().parse_safetensors_file_metadata(self.id, name, revision=self.revision)
-        entries = {key: vars(entry) for key, entry in found.tensors.items()}
-        return entries | {"__metadata__": found.metadata}
+            url = hf_hub_url(self.id, name, revision=self.revision)
+            return _get(url, {"Range": f"bytes=0-{count - 1}"})
 
 
 def download_folder() -> Path:
@@ -70,13 +92,15 @@ def download_folder() -> Path:
 
 
 def open_hub(repo_id: str, revision: str | None) -> Hub | Folder:
-    from huggingface_hub import HfApi
+    from huggingface_hub import ModelInfo, constants
+    from huggingface_hub.utils import validate_repo_id
 
+    commit = f"/revision/{quote(revision, safe='')}" if revision else ""
     try:
         with _hub_errors(f"{repo_id} is not a folder, and cannot be read from the Hub"):
-            info = HfApi().model_info(
-                repo_id, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
-            )
+            validate_repo_id(repo_id)
+            listing = _get(f"{constants.ENDPOINT}/api/models/{repo_id}{commit}?blobs=true")
+            info = ModelInfo(**json.loads(listing))
     except _Unreachable:
         if cached := _cached_snapshot(repo_id, revision):
             logger.warning("The Hub cannot be reached: using the cached copy of %s.", repo_id)
@@ -84,6 +108,22 @@ def open_hub(repo_id: str, revision: str | None) -> Hub | Folder:
         raise
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     return Hub(repo_id, str(info.sha), sizes)
+
+
+def _get(url: str, headers: dict[str, str] | None = None) -> bytes:
+    """The client retries its downloads, but its calls for a listing or a header try only once."""
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+    response = http_backoff(
+        "GET",
+        url,
+        headers=build_hf_headers(headers=headers),
+        timeout=_TIMEOUT_SECONDS,
+        max_retries=_RETRIES,
+        base_wait_time=_FIRST_WAIT_SECONDS,
+    )
+    hf_raise_for_status(response)
+    return response.content
 
 
 def _cached_snapshot(repo_id: str, revision: str | None) -> Folder | None:
@@ -125,8 +165,6 @@ def _hub_errors(what: str) -> Iterator[None]:
         ) from None
     except errors.RevisionNotFoundError:
         raise Error(f"{what}: the commit is gone. Name a checkpoint with --model.") from None
-    except errors.SafetensorsParsingError:
-        raise Error(f"{what}: it is not a safetensors file. Name another with --model.") from None
     # Its HTTP client's exceptions share no base with OSError, and differ between its releases.
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -19,6 +19,7 @@ CONFIGS = [
     "tokenizer/tokenizer.json",
 ]
 BASE_WEIGHTS = ["text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors"]
+NO_WAITS = "from export.checkpoints import hub; hub._FIRST_WAIT_SECONDS = 0"
 OPEN_REPOSITORY = """
 import sys
 from export.checkpoints.repository import open_repository
@@ -55,6 +56,8 @@ def python(hub, tmp_path):
 
     def run(*arguments):
         command = [sys.executable, *arguments]
+        if arguments[0] == "-c":
+            command[2] = f"{NO_WAITS}\n{command[2]}"
         child = subprocess.run(
             command, env=environment, cwd=tmp_path, capture_output=True, text=True
         )
