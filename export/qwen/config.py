@@ -42,6 +42,18 @@ _FIXED = {
     "attn_output_gate": True,
     "norm_topk_prob": True,
     "use_sliding_window": False,
+    "is_causal": True,
+    "per_layer_config": {},
+    # transformers ignores these in this family, but vLLM computes another model for them.
+    "output_gate_type": "silu",
+    "qkv_bias": False,
+    "layer_scale": False,
+    "dual_chunk_attention_config": None,
+}
+_SYNONYMS = {
+    "hidden_act": ["swish"],
+    "output_gate_type": ["swish", None],
+    "per_layer_config": [None],
 }
 _FIXED_ROPE = {"rope_type": "default", "partial_rotary_factor": ROTARY_WIDTH / GATED_HEAD_WIDTH}
 _DEFAULTS = {"full_attention_interval": 4, "decoder_sparse_step": 1}
@@ -102,6 +114,7 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
         family += "_text"
     if family not in (NEXT, DENSE_3_5, MOE_3_5):
         raise Error(f"{where} describes a model of the type {family!r}. {_SUPPORTED}")
+    text |= {key: _FIXED[key] for key, others in _SYNONYMS.items() if text.get(key) in others}
     check_fixed(text, _FIXED, where, _SUPPORTED)
     check_no_rotations(stored, where)
     rope = _rope_parameters(text, where)

@@ -26,6 +26,7 @@ _TEXT_SIZES = {
 _VAE_SIZES = {"base_dim": 96, "z_dim": 16, "num_res_blocks": 2}
 # The same in every release.
 _TEXT_FIXED = {"model_type": "umt5", "feed_forward_proj": "gated-gelu", "is_decoder": False}
+_TEXT_IMPLIED = {"dense_act_fn": "gelu_new", "is_gated_act": True}  # By feed_forward_proj.
 _VAE_FIXED = {
     "_class_name": VAE_CLASS,
     "attn_scales": [],
@@ -41,6 +42,7 @@ _FIX = "Use the config that came with Wan's weights."
 def parse_text_config(stored: Mapping[str, Any], where: str) -> Config:
     """Arguments for transformers' `UMT5Config`."""
     config = _known(stored, _TEXT_SIZES | {"layer_norm_epsilon": 1e-6}, _TEXT_FIXED, where)
+    check_fixed(stored, _TEXT_IMPLIED, where, _FIX)
     _check_sizes(config, _TEXT_SIZES, where)
     positive(config, "layer_norm_epsilon", where)
     near = config["relative_attention_num_buckets"] // 4
