@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -16,16 +16,24 @@ from export.plan import Plan
 from export.surgery.editing import ONNX_TYPES, PLUGIN_IDENTITY
 from thor_trt import contracts
 from thor_trt.errors import Error
+from thor_trt.runtime.element_types import element_types
 from thor_trt.runtime.onnx_files import node_attributes
 
 DEPLOYED_OPSET = 22
 _IR_VERSION = 10
-# TensorRT 10.13 parses these, and opset 23 gave them only new types.
-_DEPLOYABLE_OPS = frozenset(
-    {"Add", "Cast", "Concat", "Cos", "Div", "Gather", "Gemm", "Identity", "MatMul", "Mul"}
-    | {"Reshape", "Shape", "Sigmoid", "Sin", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"}
-    | {"Conv", "Expand", "Gelu", "Pad", "ReduceMean", "Resize", "Softmax", "Sqrt", "TopK"}
-)
+_FP32, _BF16 = {TensorProto.FLOAT}, {TensorProto.BFLOAT16}
+_FLOATS, _INTEGERS = _FP32 | _BF16, {TensorProto.INT32, TensorProto.INT64}
+# The standard ops that a graph may hold, with the types of their data: the first input and output.
+# The ONNX parser's operator table lists each pair, and neither TensorRT 10.13's headers nor its
+# demos speak against it. They do against BF16 for Resize, Pad and reductions, which TensorRT-RTX
+# builds all the same. Opset 23 gave these ops only new types.
+DEPLOYABLE_OPS = {
+    **dict.fromkeys(("Concat", "Expand", "Gather", "Identity", "Slice"), _FLOATS | _INTEGERS),
+    **dict.fromkeys(("Reshape", "Squeeze", "Transpose", "Unsqueeze"), _FLOATS | _INTEGERS),
+    **dict.fromkeys(("Add", "Cast", "Div", "Mul", "Shape", "Sub"), _FLOATS | _INTEGERS),
+    **dict.fromkeys(("Conv", "Gelu", "Gemm", "MatMul", "Sigmoid"), _FLOATS),
+    **dict.fromkeys(("Cos", "ReduceMean", "Sin", "Softmax", "Sqrt", "TopK"), _FP32),
+}
 _BANNED_TYPES = (TensorProto.UINT8, TensorProto.DOUBLE)
 _ABSOLUTE_PATH = re.compile(r"""(^|[\s"'=])(/[\w.-]+/|[A-Za-z]:\\)""")
 
@@ -69,13 +77,27 @@ def violations(plan: Plan) -> Iterator[str]:
     for node in graph.node:
         if node.domain == contracts.DOMAIN:
             yield from _plugin_violations(node, types)
-        elif node.domain or node.op_type not in _DEPLOYABLE_OPS:
+        elif node.domain:
             yield f"{node.name} is a {node.op_type}"
+    yield from standard_op_violations(model, DEPLOYABLE_OPS)
     products = Counter(node.input[0] for node in graph.node if node.op_type in ("Gemm", "MatMul"))
     for name, count in products.items():
         if count > 1:  # TensorRT fuses such siblings, with wrong results on Thor.
             yield f"{count} native matrix products share the input {name}"
     yield from _indirect_weights(plan)
+
+
+def standard_op_violations(
+    model: onnx.ModelProto, allowed: Mapping[str, set[int]]
+) -> Iterator[str]:
+    types = element_types(model)
+    for node in (node for node in model.graph.node if not node.domain):
+        if node.op_type not in allowed:
+            yield f"{node.name} is a {node.op_type}"
+            continue
+        used = {types.get(name, TensorProto.UNDEFINED) for name in (node.input[0], node.output[0])}
+        for data_type in used - allowed[node.op_type]:
+            yield f"{node.name} is a {node.op_type} in {TensorProto.DataType.Name(data_type)}"
 
 
 def _plugin_violations(node: onnx.NodeProto, types: dict[str, int]) -> Iterator[str]:

@@ -115,15 +115,18 @@ class VaeLayers:
         y = graph.reshape(y, like.frames, times, rows, step, columns, step, x.channels)
         y = graph.transpose(y, 0, 2, 4, 6, 1, 3, 5)
         y = graph.reshape(y, 1, like.frames, rows, columns, like.channels, -1)
-        y = graph.add("ReduceMean", y, graph.integers(5), keepdims=0)
-        return graph.transpose(y, *CHANNELS_FIRST)
+        y = graph.add("ReduceMean", graph.cast(y, FP32), graph.integers(5), keepdims=0)
+        return graph.transpose(graph.cast(y, BF16), *CHANNELS_FIRST)
 
     def repeat(self, x: Video, times: int) -> str:
-        """Each pixel as 2x2, and each frame `times` over."""
-        graph = self.graph
-        sizes = graph.add("Mul", graph.add("Shape", x.name), graph.integers(1, 1, times, 2, 2))
-        nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return graph.add("Resize", x.name, "", "", sizes, **nearest)
+        """Each pixel as 2x2, and each frame `times` over. TensorRT has no BF16 Resize."""
+        graph, picture = self.graph, self.picture_of(x)
+        y = graph.reshape(graph.transpose(x.name, *CHANNELS_LAST), x.frames, picture, x.channels)
+        y = graph.add("Unsqueeze", y, graph.integers(1, 3, 5))
+        y = graph.add("Expand", y, graph.integers(1, times, 1, 2, 1, 2, 1))
+        larger = graph.add("Mul", picture, graph.integers(2))
+        y = graph.reshape(y, 1, times * x.frames, larger, x.channels)
+        return graph.transpose(y, *CHANNELS_FIRST)
 
     def plus(self, x: Video, other: str) -> Video:
         return x.named(self.graph.add("Add", x.name, other))
@@ -192,4 +195,10 @@ class VaeLayers:
         self._caches += 1
 
     def _pad_time(self, x: Video, frames: int) -> str:
-        return self.graph.add("Pad", x.name, self.graph.integers(0, 0, frames, *[0] * 7))
+        """Frames of zeros in front. TensorRT's Pad is not known to fill in BF16."""
+        graph = self.graph
+        zero = graph.cast(graph.constant(np.zeros((1,) * 5, np.float32)), BF16)
+        sizes = graph.add(
+            "Concat", graph.integers(1, x.channels, frames), self.picture_of(x), axis=0
+        )
+        return graph.add("Concat", graph.add("Expand", zero, sizes), x.name, axis=_TIME)

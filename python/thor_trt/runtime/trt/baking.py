@@ -10,6 +10,7 @@ import onnx
 
 from thor_trt import contracts
 from thor_trt.bundle import Binding, stays_inside
+from thor_trt.runtime.element_types import widen_for_tensorrt
 from thor_trt.runtime.onnx_files import damaged, external_weights, read_model
 
 # Set by the self-test: plugin weights stay outside the engine however few they are.
@@ -28,6 +29,7 @@ def bindings(model: onnx.ModelProto) -> dict[str, Binding]:
 def engine_model(path: Path, *, embed_weights: bool) -> onnx.ModelProto:
     """The graph that TensorRT parses: the bundle's, with any bound weights made inputs."""
     model = read_model(path)
+    widen_for_tensorrt(model)
     bound = {} if embed_weights else bindings(model)
     initializers = model.graph.initializer
     model.graph.input.extend(
