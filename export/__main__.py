@@ -9,6 +9,7 @@ from pathlib import Path
 
 from engines.cli import add_build_options
 from engines.profiles import refuse_max_context
+from export import imports
 from export.qwen import options as qwen_options
 from export.wan import options as wan_options
 from thor_trt import command_line
@@ -19,7 +20,12 @@ PAST_TOLERANCE = 1
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
-    return exit_status(lambda: args.run(args))
+    return exit_status(lambda: _run(args))
+
+
+def _run(args: argparse.Namespace) -> int:
+    with imports.failures_explained():
+        return args.run(args)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +90,8 @@ def _export_wan(args: argparse.Namespace) -> int:
     if not args.model:
         choice = f"--precision {options.precision}" if options.plugins else "--no-plugins"
         _announce_miniature("Wan2.2", f"wan22 --model {wan_options.EXAMPLE_MODEL} {choice}")
+    elif not args.dry_run:
+        imports.load(imports.WAN_TRACING)
     from export.wan import command
 
     command.run(args, options)
@@ -97,6 +105,8 @@ def _export_qwen(args: argparse.Namespace) -> int:
         _announce_miniature(
             "Qwen3-Next", f"qwen3-next --model {qwen_options.EXAMPLE_MODEL} {choice}"
         )
+    elif not args.dry_run:
+        imports.load(imports.QWEN_TRACING)
     from export.qwen import command
 
     command.run(args)
