@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import venv
 
 import pytest
 
@@ -61,7 +62,8 @@ def test_it_installs_into_an_environment_that_sees_tensorrt_and_then_tests(jetso
     assert done.returncode == 0 and "Jetson Linux 38.4.0" in done.stdout, done.stderr
     steps = [line for line in jetson.log.read_text().splitlines() if "import" not in line]
     assert steps == [
-        "python -m venv --system-site-packages .venv",
+        "python -m venv .venv",
+        f"python scripts/link-tensorrt {jetson.root}/usr/bin/python3",
         f"setup {jetson.root}/usr/local/cuda/bin/nvcc ",
         "python -m pip install --quiet --constraint constraints.txt cuda-python>=13",
         "thor-trt selftest",
@@ -109,3 +111,27 @@ def test_an_environment_that_hides_tensorrt_is_refused_and_kept(jetson):
         program(jetson.checkout / ".venv/bin" / name, "echo 10.16.1")
     assert "Delete .venv" in jetson.set_up().stderr
     assert (jetson.checkout / ".venv/bin/pip").exists()
+
+
+@pytest.mark.parametrize("made_by_0_1_0", [False, True])
+def test_an_environment_sees_tensorrt_and_no_other_system_package(tmp_path, made_by_0_1_0):
+    system, environment = tmp_path / "dist-packages", tmp_path / "it's ours"
+    for package in "tensorrt", "tensorrt_lean", "tensorrt-10.13.dist-info", "scipy":
+        program(system / package / "__init__.py", "")
+    program(tmp_path / "python3", f"echo {system}/tensorrt/__init__.py")
+    venv.create(environment, system_site_packages=made_by_0_1_0, symlinks=True)
+    (environment / "installed[test]").touch()
+    python = environment / "bin/python"
+
+    def link_and_list():
+        subprocess.run([python, ROOT / "scripts/link-tensorrt", tmp_path / "python3"], check=True)
+        listing = "import pkgutil; print(*(x.name for x in pkgutil.iter_modules()))"
+        return set(subprocess.check_output([python, "-Ic", listing], text=True).split())
+
+    assert link_and_list() & {"tensorrt", "tensorrt_lean", "scipy"} == {"tensorrt", "tensorrt_lean"}
+    assert "include-system-site-packages = false" in (environment / "pyvenv.cfg").read_text()
+    assert (environment / "installed[test]").exists() != made_by_0_1_0
+
+    (system / "tensorrt-10.13.dist-info").rename(system / "tensorrt-10.16.dist-info")
+    assert "tensorrt" in link_and_list()
+    assert [x.name for x in environment.glob("jetpack/*-info")] == ["tensorrt-10.16.dist-info"]

@@ -171,7 +171,7 @@ PROBLEMS = [
     ("GPU", "sm_75.*sm_80 or later", lambda t: t.set(THOR_TRT_FAKE_CAPABILITY=75)),
     ("JetPack", "36.4.3.*JetPack 7", lambda t: t.write("release", "R36 (release), REVISION: 4.3")),
     ("JetPack", "unknown version", lambda t: t.write("release", "?")),
-    ("TensorRT", "--system-site-packages", Thor.hide_tensorrt),
+    ("TensorRT", "apt install nvidia-jetpack", Thor.hide_tensorrt),
     ("TensorRT", "10.3.0 is too old", lambda t: t.tensorrt("__version__ = '10.3.0'")),
     ("TensorRT", "libnvinfer.so.10", lambda t: t.tensorrt("raise OSError('libnvinfer.so.10')")),
     ("TensorRT", "pip install cuda-python", lambda t: t.versions.pop("cuda-bindings")),
@@ -198,9 +198,18 @@ NOTES = [
     ("TensorRT", "not JetPack's", lambda t: t.patch.setattr(sys, "prefix", str(t.folder))),
     (
         "PyTorch",
-        r"\(ImportError: libcudss.so.0\).*JetPack 7",
+        r"\(ImportError: libcudss.so.0\).*PyPI's build",
         lambda t: t.patch.setattr(
             environment, "_TORCH_TRIAL", "raise ImportError('libcudss.so.0')"
+        ),
+    ),
+    (
+        "PyTorch",
+        "VERSION_MISMATCH.*--upgrade nvidia-cudnn-cu13",
+        lambda t: t.patch.setattr(
+            environment,
+            "_TORCH_TRIAL",
+            "raise RuntimeError('CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH')",
         ),
     ),
 ]
@@ -214,6 +223,23 @@ def test_each_fault_is_named_with_its_fix(thor, level, subject, pattern, change)
     change(thor)
     found, text = thor.doctor()[subject]
     assert found == level and re.search(pattern, text, re.DOTALL), text
+
+
+def test_a_link_to_jetpacks_tensorrt_is_not_taken_for_another(thor):
+    links = thor.folder / "venv/jetpack"
+    links.mkdir(parents=True)
+    (links / "tensorrt").symlink_to(thor.folder / "system/tensorrt")
+    thor.patch.syspath_prepend(links)
+    thor.patch.setattr(sys, "prefix", str(links.parent))
+    assert thor.doctor()["TensorRT"] == ("ok", f"10.13.3.9, in {links / 'tensorrt'}")
+
+
+def test_the_trial_of_pytorch_checks_a_bf16_convolution(monkeypatch):
+    on_the_cpu = environment._TORCH_TRIAL.replace("cuda", "cpu")
+    exec(on_the_cpu, {})
+    monkeypatch.setattr(torch.nn.functional, "conv3d", lambda x, _: x)
+    with pytest.raises(AssertionError, match="convolution's result is wrong"):
+        exec(on_the_cpu, {})
 
 
 def test_a_folder_of_engines_is_no_clash(thor):

@@ -14,7 +14,13 @@ from thor_trt.doctor.finding import Finding
 from thor_trt.selftest import machine
 
 _COMMON_NAMES = ("export", "engines")
-_TORCH_TRIAL = "import torch; assert (torch.ones(2, device='cuda') * 2).sum().item() == 4"
+# The VAE's convolution needs cuDNN, which can fail where PyTorch's own kernels run.
+_TORCH_TRIAL = """
+import torch
+x = torch.ones(8, 8, 3, 3, 3, dtype=torch.bfloat16, device="cuda")
+x = x.contiguous(memory_format=torch.channels_last_3d)
+assert (torch.nn.functional.conv3d(x, x) == 8 * 3**3).all(), "a convolution's result is wrong"
+"""
 _TORCH_SECONDS = 120
 
 
@@ -78,6 +84,8 @@ def check_torch_on_gpu() -> Finding:
             return Finding("PyTorch", f"{fact}, runs on this GPU")
         raised = re.findall(r"^[\w.]+Error\b.*", done.stderr, re.MULTILINE)
         failure = raised[-1] if raised else f"it ended with status {done.returncode}"
-    build = "NVIDIA's PyTorch for JetPack 7" if machine.is_jetson() else "a CUDA build of PyTorch"
-    fix = f"Export and engines do not mind. For the backend 'cuda', install {build}."
+    remedy = "install PyPI's build: `pip install --force-reinstall -c constraints.txt torch`"
+    if "SUBLIBRARY" in failure:  # Its cuDNN lacks a library, and took that of the system's.
+        remedy = "keep two cuDNNs from mixing: `pip install --upgrade nvidia-cudnn-cu13`"
+    fix = f"Export and engines do not mind. For the backend 'cuda', {remedy}."
     return Finding("PyTorch", f"{fact}, does not run on this GPU ({failure})", "note", fix)

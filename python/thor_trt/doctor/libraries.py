@@ -44,8 +44,10 @@ def check_tensorrt() -> Finding:
     fact = f"{trt.__version__}, in {folder}"
     if not machine.version("cuda-bindings"):
         return Finding("TensorRT", fact, "PROBLEM", "To run engines, `pip install cuda-python`.")
-    if machine.is_jetson() and sys.prefix != sys.base_prefix and folder.is_relative_to(sys.prefix):
-        fix = "This one is not JetPack's. Uninstall it, and use `--system-site-packages`."
+    # JetPack's own is linked into the environment.
+    own_copy = folder.resolve().is_relative_to(Path(sys.prefix).resolve())
+    if machine.is_jetson() and sys.prefix != sys.base_prefix and own_copy:
+        fix = "This one is not JetPack's. Uninstall it, and run `python scripts/link-tensorrt`."
         return Finding("TensorRT", fact, "note", fix)
     return Finding("TensorRT", fact)
 
