@@ -209,7 +209,7 @@ BROKEN_RULES = {
     "local functions": lambda m: m.functions.add(name="FusedLinear"),
     "is a RMSNormalization": lambda m: add_node(m, "RMSNormalization", ["timestep"], "y"),
     "is a Resize": lambda m: add_node(m, "Resize", ["hidden_states"], "y"),
-    "is a Pad": lambda m: add_node(m, "Pad", ["hidden_states"], "y"),
+    "is a Pad": lambda m: add_node(m, "Pad", ["hidden_states", "pads"], "y"),
     "is a ReduceMean in BFLOAT16": lambda m: add_node(m, "ReduceMean", ["hidden_states"], "y"),
     "UINT8": lambda m: add_tensor(m, TensorProto.UINT8, [4]),
     "DOUBLE": lambda m: add_tensor(m, TensorProto.DOUBLE, [4]),

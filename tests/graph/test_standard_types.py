@@ -12,6 +12,7 @@ from export.wan.vae_graph import vae_graphs
 from tests import exports
 from tests.graph.test_vae import RELEASED, config_of, random
 from tests.release import archive
+from thor_trt import Error
 from thor_trt.runtime.element_types import element_types, widen_for_tensorrt
 from thor_trt.runtime.graph_runner import GraphRunner
 from thor_trt.runtime.onnx_files import read_model
@@ -84,3 +85,11 @@ def test_widening_changes_no_result():
         for model in (stored, widened)
     )
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_graph_whose_types_cannot_be_inferred_is_called_damaged(tmp_path):
+    model = read_model(archive.unpacked("0.1.0") / "wan/vae_decoder_first.onnx")
+    del next(node for node in model.graph.node if node.op_type == "Pad").input[1]
+    (tmp_path / "part.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(Error, match="damaged"):
+        engine_model(tmp_path / "part.onnx", embed_weights=True)

@@ -29,7 +29,10 @@ def bindings(model: onnx.ModelProto) -> dict[str, Binding]:
 def engine_model(path: Path, *, embed_weights: bool) -> onnx.ModelProto:
     """The graph that TensorRT parses: the bundle's, with any bound weights made inputs."""
     model = read_model(path)
-    widen_for_tensorrt(model)
+    try:
+        widen_for_tensorrt(model)
+    except onnx.shape_inference.InferenceError as error:
+        raise damaged(path, error) from None
     bound = {} if embed_weights else bindings(model)
     initializers = model.graph.initializer
     model.graph.input.extend(
