@@ -13,12 +13,12 @@ from pathlib import Path
 from thor_trt.errors import Error
 
 # Tracing needs these, and it comes after the download. They take ten seconds to import.
-_EXPORTER = "onnxscript.function_libs.torch_lib.ops"  # torch imports it as it exports.
-WAN_TRACING = ("export.wan.graph", _EXPORTER)
+_EXPORTER = ("onnxscript.function_libs.torch_lib.ops", "networkx")  # torch imports them late.
+WAN_TRACING = ("export.wan.graph", *_EXPORTER)
 QWEN_TRACING = (
     "export.qwen.graph",
     "transformers.models.qwen3_next.modeling_qwen3_next",
-    _EXPORTER,
+    *_EXPORTER,
 )
 
 _NOT_LIBRARIES = {"export", "engines", "thor_trt", *sys.stdlib_module_names}
