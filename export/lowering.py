@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import onnx
@@ -27,7 +27,7 @@ _FLOATS, _INTEGERS = _FP32 | _BF16, {TensorProto.INT32, TensorProto.INT64}
 # The ONNX parser's operator table lists each pair, and neither TensorRT 10.13's headers nor its
 # demos speak against it. They do against BF16 for Resize, Pad and reductions, which TensorRT-RTX
 # builds all the same. Opset 23 gave these ops only new types.
-DEPLOYABLE_OPS = {
+DEPLOYABLE_OPS: Mapping[str, Set[int]] = {
     **dict.fromkeys(("Concat", "Expand", "Gather", "Identity", "Slice"), _FLOATS | _INTEGERS),
     **dict.fromkeys(("Reshape", "Squeeze", "Transpose", "Unsqueeze"), _FLOATS | _INTEGERS),
     **dict.fromkeys(("Add", "Cast", "Div", "Mul", "Shape", "Sub"), _FLOATS | _INTEGERS),
@@ -88,7 +88,7 @@ def violations(plan: Plan) -> Iterator[str]:
 
 
 def standard_op_violations(
-    model: onnx.ModelProto, allowed: Mapping[str, set[int]]
+    model: onnx.ModelProto, allowed: Mapping[str, Set[int]]
 ) -> Iterator[str]:
     types = element_types(model)
     for node in (node for node in model.graph.node if not node.domain):

@@ -50,7 +50,7 @@ _FIXED = {
     "layer_scale": False,
     "dual_chunk_attention_config": None,
 }
-_SYNONYMS = {
+_SYNONYMS: dict[str, list[str | None]] = {
     "hidden_act": ["swish"],
     "output_gate_type": ["swish", None],
     "per_layer_config": [None],
