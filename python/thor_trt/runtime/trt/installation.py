@@ -16,8 +16,8 @@ from thor_trt.runtime import gpu_driver
 
 OLDEST = (10, 13)
 HOW_TO_GET = (
-    "On Jetson Thor, run `sudo apt install nvidia-jetpack` and make the virtual environment with "
-    "`--system-site-packages`, so that it sees JetPack's TensorRT. Elsewhere, run "
+    "On Jetson Thor, run `sudo apt install nvidia-jetpack` and then `scripts/setup-thor`, which "
+    "lets the virtual environment see JetPack's TensorRT. Elsewhere, run "
     "`pip install tensorrt`. An engine runs only on the kind of machine that built it."
 )
 
