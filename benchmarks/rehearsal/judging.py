@@ -26,6 +26,7 @@ class Verdict:
     summary: str = ""
     phases: dict[str, float] = field(default_factory=dict)  # Seconds.
     failure: str | None = None
+    first_token_seconds: float | None = None
 
 
 def judge_doctor(run: Run) -> Verdict:
@@ -46,7 +47,7 @@ def judge_export(run: Run, transfers: Sequence[Transfer], bundle: Path) -> Verdi
     needless = [x.name for x in weights if x.name.partition("/")[0] in EXPERTS]
     return Verdict(
         f"Downloaded {amount(sum(x.size for x in weights))} and wrote {amount(written)}.",
-        phases | {"tracing and writing": run.seconds - sum(phases.values())},
+        phases | {"tracing, writing and checksums": run.seconds - sum(phases.values())},
         f"it downloaded the base's {needless[0]}" if needless else None,
     )
 
@@ -72,16 +73,18 @@ def judge_chat(run: Run) -> Verdict:
     answer, first = run.stdout.decode(errors="replace"), run.first_stdout_seconds
     if first is None or len(set(answer)) < _LEAST_CHARACTERS:
         return Verdict(failure=f"its answer is empty or constant: {answer[:40]!r}")
-    phases = {"to the first token": first, "answer and exit": run.seconds - first}
+    phases = {"start, loading and prefill": first}
     if prompt := re.search(r"Prompt: (\d+) tokens at ([\d.]+)", run.output):
         prefill = int(prompt[1]) / max(float(prompt[2]), 0.05)  # The rate has one decimal.
-        phases |= {"of the first, start and loading": first - prefill, "and prefill": prefill}
+        phases = {"start and loading": first - prefill, "prefill": prefill}
+    phases["answer and exit"] = run.seconds - first
     counts = re.search(r"Answer: .*?\.(?=\s)", run.output)
     return Verdict(
         f"First token after {first:.1f} s on {_backend(run)} (must {FIRST_TOKEN_MUST}, goal "
         f"{FIRST_TOKEN_GOAL}). {counts[0] if counts else ''}",
         phases,
         f"the first token took over {FIRST_TOKEN_MUST} s" if first > FIRST_TOKEN_MUST else None,
+        first,
     )
 
 
