@@ -83,7 +83,8 @@ def _as_released(config: Config) -> dict[str, Any]:
 
 
 def _tensors(config: Config) -> dict[str, Stored]:
-    pools, tensors = Pools(lambda key, shape: RandomWeights({key: shape}).tensor(key)), {}
+    pools = Pools(lambda key, shape: RandomWeights({key: shape}).tensor(key))
+    tensors: dict[str, Stored] = {}
     for key, shape in tensor_shapes(config).items():
         layer = key.removesuffix(".weight")
         if len(shape) == 2 and key != EMBEDDING and not _is_left_in_bf16(layer):

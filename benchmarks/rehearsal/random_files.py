@@ -121,7 +121,8 @@ def shards(stem: str, tensors: Mapping[str, Stored], count: int) -> dict[str, Co
     for key, tensor in tensors.items():
         groups.setdefault(done * count // total, {})[key] = tensor
         done += tensor.size
-    files, homes = {}, {}
+    files: dict[str, Content] = {}
+    homes: dict[str, str] = {}
     for number, group in enumerate(groups.values(), 1):
         name = f"{stem}-{number:05}-of-{len(groups):05}.safetensors"
         files[name] = tensor_file(group, {"format": "pt"})

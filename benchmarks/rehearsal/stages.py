@@ -127,7 +127,7 @@ def _describe(stage: str, run: Run, verdict: Verdict) -> None:
 def _environment() -> dict[str, str]:
     """Without the user's Hub settings and token, and with paths that hold in another folder."""
     kept = {key: x for key, x in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
-    paths = [readme.ROOT, readme.ROOT / "python", *kept.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [f"{readme.ROOT}", f"{readme.ROOT}/python", *kept.get("PYTHONPATH", "").split(":")]
     kept["PYTHONPATH"] = os.pathsep.join(str(Path(path).resolve()) for path in paths if path)
     for name in ("THOR_TRT_LIBRARY_DIR", "THOR_TRT_CACHE_DIR"):
         if kept.get(name):

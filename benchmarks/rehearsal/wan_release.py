@@ -51,7 +51,8 @@ def repositories(miniature: bool) -> dict[str, Repository]:
 
 def expert_file(config: Config, name: str) -> Content:
     """The original names, with the blocks' matrices in NVFP4 and their scales swizzled."""
-    pools, tensors = _pools(name), {}
+    pools = _pools(name)
+    tensors: dict[str, Stored] = {}
     for key, shape in tensor_shapes(config).items():
         stored = to_original(key)
         if key.startswith("blocks.") and len(shape) == 2:
