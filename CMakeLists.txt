@@ -47,17 +47,17 @@ list(TRANSFORM contracts REPLACE ".*/([^/]+)/contract.cpp" "THOR_TRT_OP(\\1)")
 list(JOIN contracts "\n" op_list)
 file(CONFIGURE OUTPUT generated/op_list.inc CONTENT "${op_list}\n")
 
-file(GLOB host_sources CONFIGURE_DEPENDS
-  plugins/core/*.cpp plugins/device/*.cpp plugins/ops/*/*.cpp)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
+  plugins/core/*.cpp plugins/device/*.cpp plugins/layers/*.cpp plugins/ops/*.cpp)
 add_library(thor_trt_host OBJECT ${host_sources})
 # These loop over whole tensors, which is too slow in a debug build.
-set_property(SOURCE plugins/core/comparison.cpp plugins/core/sample.cpp PROPERTY COMPILE_OPTIONS -O2)
+set_property(SOURCE plugins/core/check/comparison.cpp plugins/core/check/sample.cpp PROPERTY COMPILE_OPTIONS -O2)
 find_package(Threads REQUIRED)
 target_link_libraries(thor_trt_host PUBLIC Threads::Threads)
 target_include_directories(thor_trt_host PUBLIC plugins PRIVATE "${PROJECT_BINARY_DIR}/generated")
 
 if(THOR_TRT_FAKE_GPU)
-  file(GLOB fake_sources CONFIGURE_DEPENDS tests/fake_gpu/*.cpp)
+  file(GLOB fake_sources CONFIGURE_DEPENDS tests/support/fake_gpu/*.cpp)
   add_library(thor_trt_device OBJECT ${fake_sources})
 else()
   include(cmake/Kernels.cmake)
@@ -92,19 +92,19 @@ thor_trt_shared_library(thor_trt_kernels ABI ${abi_version}
 include(cmake/Package.cmake)
 
 if(THOR_TRT_TESTS AND "90a" IN_LIST THOR_TRT_ARCHS)
-  add_subdirectory(tests/emulator)
+  add_subdirectory(tests/support/emulator)
 endif()
 
 include(cmake/TensorRT.cmake)
 if(TARGET thor_trt_tensorrt_headers)
   add_subdirectory(plugins/tensorrt)
   if(THOR_TRT_TESTS)
-    add_subdirectory(tests/trt/host)
+    add_subdirectory(tests/support/trt_host)
   endif()
 endif()
 
 if(THOR_TRT_TESTS)
-  add_subdirectory(tests/gate/faulty)
+  add_subdirectory(tests/plugins/check/faulty)
 endif()
 if(THOR_TRT_TESTS AND THOR_TRT_FAKE_GPU AND THOR_TRT_SANITIZE)
   add_subdirectory(tests/fuzz)

@@ -9,14 +9,18 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.row import Row, write_entries
+from benchmarks.common.row import Row, write_entries
 from benchmarks.runner.child import Outcome
 from benchmarks.runner.scheduler import Scheduler
 
-# Each is a module here whose `run()` gives rows.
-NAMES = sorted(
-    path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef run(" in path.read_text()
-)
+# Each is a module whose `run()` gives rows.
+MODULES = {
+    path.stem: ".".join(filter(None, ("benchmarks", folder, path.stem)))
+    for folder in ("", "wan", "qwen", "export")
+    for path in Path(__file__).parent.joinpath(folder).glob("*.py")
+    if "\ndef run(" in path.read_text()
+}
+NAMES = sorted(MODULES)
 _SLOWEST_TO_PREPARE = (
     "wan_block_vs_diffusers",
     "deltanet_prefill",
@@ -109,7 +113,7 @@ def main() -> int:
     report = Report(args.json)
     scheduler = Scheduler(report.add_row, report.add_outcome, args.jobs, args.time_limit)
     try:
-        scheduler.run([f"benchmarks.{name}" for name in names])
+        scheduler.run([MODULES[name] for name in names])
     except KeyboardInterrupt:
         report.finish()
         print("Interrupted.", file=sys.stderr)

@@ -10,25 +10,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from benchmarks import device_weights, qwen_decode
-from benchmarks.cliffs import flags
-from benchmarks.floors import Demand, Meter, moving, with_floor
-from benchmarks.qwen_check import Checker
-from benchmarks.qwen_config import NEXT_80B
-from benchmarks.row import Row
+from benchmarks.common import device_weights
+from benchmarks.common.cliffs import flags
+from benchmarks.common.floors import Demand, Meter, moving, with_floor
+from benchmarks.common.row import Row
+from benchmarks.common.timing import Work, captured, median_ms, randn, require_gpu
+from benchmarks.qwen import qwen_decode
+from benchmarks.qwen.qwen_check import Checker
+from benchmarks.qwen.qwen_config import NEXT_80B
 from benchmarks.runner.gpu import alone, reserve_memory
 from benchmarks.runner.link import reported
-from benchmarks.timing import Work, captured, median_ms, randn, require_gpu
-from benchmarks.wan_block import Block, nvfp4_plan
-from benchmarks.wan_sizes import GRID, LARGE_GRID, SHORT_GRID, SPARSITY, reserve_rows
-from export.plan import Plan
+from benchmarks.wan.wan_block import Block, nvfp4_plan
+from benchmarks.wan.wan_sizes import GRID, LARGE_GRID, SHORT_GRID, SPARSITY, reserve_rows
 from export.qwen.graph import build_plan
+from export.surgery.plan import Plan
 from export.wan.options import Attention
-from thor_trt import Error, contracts, native
-from thor_trt.runtime.context import DEFAULT_CONTEXT, next_state
-from thor_trt.runtime.graph_runner import GraphRunner, RunPlugin
-from thor_trt.runtime.onnx_files import ports
-from thor_trt.runtime.torch_arrays import torch_type
+from thor_trt import Error, contracts
+from thor_trt.bundle.onnx_files import ports
+from thor_trt.kernels import native
+from thor_trt.models.qwen import DEFAULT_CONTEXT, next_state
+from thor_trt.runtime.eager.arrays import torch_type
+from thor_trt.runtime.eager.graph_runner import GraphRunner, RunPlugin
 
 GRIDS = (
     (1, 15, 26),

@@ -15,17 +15,17 @@ from pathlib import Path
 import onnx
 
 from benchmarks.page.regions import filled, table
-from benchmarks.qwen_config import NEXT_80B
-from benchmarks.wan_sizes import GRID, LARGE_GRID, SPARSITY, TEXT_TOKENS, TEXT_WIDTH
+from benchmarks.qwen.qwen_config import NEXT_80B
+from benchmarks.wan.wan_sizes import GRID, LARGE_GRID, SPARSITY, TEXT_TOKENS, TEXT_WIDTH
 from export.qwen import graph as qwen_graph
 from export.qwen.options import Options
-from export.wan import graph as wan_graph
-from export.wan.config import DEFAULTS
+from export.wan.source.config import DEFAULTS
+from export.wan.transformer import graph as wan_graph
 from thor_trt import contracts
+from thor_trt.bundle.shapes import dimensions
 from thor_trt.contracts import WeightFormat
 from thor_trt.costs.counting import Call
 from thor_trt.costs.graph import cost_of, plugin_calls
-from thor_trt.runtime.shapes import dimensions
 
 PAGE = Path(__file__).parents[1] / "docs" / "thor.md"
 CONTEXT = 2048

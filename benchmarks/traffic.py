@@ -115,11 +115,11 @@ def _launch() -> None:
     """Runs under ncu, which watches only the plugins and their separators."""
     import torch
 
-    from benchmarks.timing import require_gpu
-    from tests.ops.harness import is_emulated
-    from thor_trt import native
+    from benchmarks.common.timing import require_gpu
+    from tests.plugins.ops.harness import is_emulated
     from thor_trt.costs.counting import THOR, Call, hopper
     from thor_trt.costs.graph import cost_of
+    from thor_trt.kernels import native
 
     require_gpu()
     device = torch.cuda.get_device_properties(0)

@@ -26,7 +26,7 @@ if(NOT EXISTS "${CUTLASS_INCLUDE_DIR}/cute/config.hpp")
   message(FATAL_ERROR "CUTLASS is missing: pip install nvidia-cutlass, or set CUTLASS_INCLUDE_DIR.")
 endif()
 
-file(GLOB device_sources CONFIGURE_DEPENDS plugins/core/*.cu plugins/device/*.cu plugins/ops/*/*.cu)
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS plugins/*.cu)
 add_library(thor_trt_device OBJECT)
 target_include_directories(thor_trt_device SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}")
 target_compile_options(thor_trt_device PRIVATE --expt-relaxed-constexpr --ptxas-options=-warn-spills)

@@ -17,10 +17,10 @@ from typing import Any, get_args, get_type_hints
 from unittest import mock
 
 from docs.contract_notes import Notes, matrix_of, read_notes
-from tests import host_build
+from tests.support import host_build
 from thor_trt import Error, contracts
 from thor_trt.contracts import Op
-from thor_trt.selftest.node import CheckedNode
+from thor_trt.kernels.node import CheckedNode
 
 PAGE = Path(__file__).parent / "plugins" / "reference.md"
 HEADER = """\

@@ -11,8 +11,8 @@ from onnx import helper
 from engines.job import Job
 from engines.profiles import Shapes
 from thor_trt import contracts
-from thor_trt.runtime.shapes import static_shape, tensor_types
-from thor_trt.runtime.trt import baking
+from thor_trt.bundle import bound_weights
+from thor_trt.bundle.shapes import static_shape, tensor_types
 from thor_trt.runtime.trt.records import Profile
 
 Kind = tuple[type, ...]  # Two blocks are alike if they have the same ops in one order.
@@ -49,7 +49,7 @@ def kinds(job: Job) -> dict[Kind, str]:
 
 def cut(job: Job, name: str) -> Block:
     """The block's plugin nodes, over the range of the job's first profile."""
-    whole = baking.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
+    whole = bound_weights.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
     nodes = [
         node
         for node in whole.graph.node

@@ -11,12 +11,13 @@ from onnx import numpy_helper
 
 from engines.block import Block
 from engines.profiles import Shapes
+from thor_trt.bundle import bound_weights
+from thor_trt.bundle.onnx_files import external_weights, ports, read_model, states
+from thor_trt.bundle.shapes import plugin_op
 from thor_trt.contracts import GEMV_ROWS
 from thor_trt.errors import Error
-from thor_trt.runtime.context import next_state
-from thor_trt.runtime.onnx_files import external_weights, ports, read_model, states
-from thor_trt.runtime.shapes import plugin_op
-from thor_trt.runtime.trt import baking, trial
+from thor_trt.models.qwen import next_state
+from thor_trt.runtime.trt import trial
 
 # TensorRT may pick other tactics, whose last bits send later 4-bit roundings the other way. The
 # tactics have been held closely to `portable` already; what is sought here is wrong wiring.
@@ -48,7 +49,7 @@ def _weights(block: Block, onnx_path: Path) -> dict[str, np.ndarray]:
     stored = external_weights(read_model(onnx_path))
     arrays = {}
     for name in {name for node in block.model.graph.node for name in node.input} & stored.keys():
-        data = b"".join(baking.read_chunks(onnx_path, stored[name]))
+        data = b"".join(bound_weights.read_chunks(onnx_path, stored[name]))
         arrays[name] = np.frombuffer(data, stored[name]["dtype"]).reshape(stored[name]["shape"])
     inline = (tensor for tensor in block.model.graph.initializer if tensor.name not in stored)
     return arrays | {tensor.name: numpy_helper.to_array(tensor) for tensor in inline}

@@ -19,11 +19,11 @@ from engines import block, builder, preflight, toolchain
 from engines.job import Job
 from engines.planning import plan_jobs
 from engines.request import Request
-from thor_trt import integrity
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle import bound_weights, integrity
+from thor_trt.bundle.manifest import read_manifest
 from thor_trt.errors import Error
-from thor_trt.runtime import host_memory
-from thor_trt.runtime.trt import baking, installation, records
+from thor_trt.machine import host_memory
+from thor_trt.runtime.trt import installation, records
 from thor_trt.runtime.trt.records import Record
 
 
@@ -94,7 +94,7 @@ def _build_all(needed: Sequence[tuple[Job, Record]], version: toolchain.Version)
 def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
     """The record that the job's engine will have, but for what depends on the engine's file."""
     return Record(
-        content_hash=baking.content_hash(job.paths.onnx, embed_weights=job.embeds_weights),
+        content_hash=bound_weights.content_hash(job.paths.onnx, embed_weights=job.embeds_weights),
         embeds_weights=job.embeds_weights,
         profiles=job.profiles,
         machine=installation.describe(trt, plugins=bool(job.plugins)),

@@ -15,8 +15,9 @@ import onnx
 
 from engines import block, block_check, callbacks, layers, toolchain
 from engines.job import Job
+from thor_trt.bundle import bound_weights
 from thor_trt.errors import Error
-from thor_trt.runtime.trt import baking, plan_file
+from thor_trt.runtime.trt import plan_file
 from thor_trt.runtime.trt.network import parse
 
 ENGINE, CACHE, MESSAGE = "engine", "cache", "message"  # In the scratch folder.
@@ -31,7 +32,7 @@ def build_engine(trt: ModuleType, job: Job, scratch: Path, block_name: str = "")
         count = len(one.model.graph.node)
         print(f"Its {count} plugin layers match the kernels outside TensorRT (error {error:.4f})")
         return
-    model = baking.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
+    model = bound_weights.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
     _compile(trt, job, model, scratch)
     if job.plugins:
         _report_plugin_layers(trt, scratch / ENGINE, job.plugins)

@@ -9,8 +9,8 @@ from engines import toolchain
 from engines.profiles import Size
 from engines.request import Request
 from thor_trt.command_line import video_size
-from thor_trt.runtime import gpu_driver
-from thor_trt.runtime.context import DEFAULT_CONTEXT
+from thor_trt.machine import gpu_driver
+from thor_trt.models.qwen import DEFAULT_CONTEXT
 from thor_trt.runtime.trt import records
 
 

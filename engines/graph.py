@@ -9,8 +9,8 @@ import onnx
 
 from engines.profiles import DeclaredShapes, Shapes
 from thor_trt import contracts
+from thor_trt.bundle.shapes import dimensions, plugin_op, static_shape, tensor_types
 from thor_trt.errors import Error
-from thor_trt.runtime.shapes import dimensions, plugin_op, static_shape, tensor_types
 
 ELEMENT_LIMIT = 2**31  # Some of TensorRT's layers index with 32 bits.
 

@@ -11,12 +11,12 @@ import onnx
 from engines import graph, profiles
 from engines.job import Job
 from engines.profiles import Shapes, Size
-from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
-from thor_trt.runtime.onnx_files import external_weights, read_model
-from thor_trt.runtime.shapes import static_shape, tensor_types
-from thor_trt.runtime.trt import baking
+from thor_trt.bundle import bound_weights
+from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest, read_manifest
+from thor_trt.bundle.onnx_files import external_weights, read_model
+from thor_trt.bundle.shapes import static_shape, tensor_types
 from thor_trt.runtime.trt.records import PartPaths, Profile
-from thor_trt.runtime.wan_transformer import kept_blocks
+from thor_trt.video.transformer import kept_blocks
 
 LARGE_PART_BYTES = 2**28  # Of plugin weights. Every released model has more.
 
@@ -32,13 +32,13 @@ def plan_jobs(
     folder = bundle.absolute()  # The parser finds the weights from the ONNX file's path.
     paths = {part: PartPaths.of(folder, manifest, part) for part in manifest["parts"]}
     models = {part: read_model(paths[part].onnx) for part in paths}
-    jobs, large = [], 0 if os.environ.get(baking.BIND_VARIABLE) else LARGE_PART_BYTES
+    jobs, large = [], 0 if os.environ.get(bound_weights.BIND_VARIABLE) else LARGE_PART_BYTES
     for part, model in models.items():
         shapes = _profiles(manifest, part, models, sizes, frames, max_context)
         for profile in shapes:
             graph.check_volumes(model, profile.largest, profile.label)
         total = sum(weight["bytes"] for weight in external_weights(model).values())
-        bound = sum(weight["bytes"] for weight in baking.bindings(model).values())
+        bound = sum(weight["bytes"] for weight in bound_weights.bindings(model).values())
         if embed_weights or bound < large:
             bound = 0
         cache, plugins = folder / "timing.cache", graph.plugin_ops(model)

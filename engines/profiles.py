@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from thor_trt.errors import Error
-from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS, cache_capacity
+from thor_trt.models.qwen import LOGIT_ROWS, PREFILL_TOKENS, cache_capacity
 from thor_trt.runtime.trt.records import Profile
 from thor_trt.video.geometry import Geometry
 from thor_trt.video.proportions import usual_sizes

@@ -11,8 +11,8 @@ from engines import toolchain
 from engines.job import Job
 from engines.profiles import Shapes
 from thor_trt import library
+from thor_trt.bundle.onnx_files import ports, read_model
 from thor_trt.errors import Error
-from thor_trt.runtime.onnx_files import ports, read_model
 from thor_trt.runtime.trt.network import TIMING_ITERATIONS, WORKSPACE_MIB
 from thor_trt.units import amount
 

@@ -14,7 +14,7 @@ from thor_trt.errors import Error
 
 # Tracing needs these, and it comes after the download. They take ten seconds to import.
 _EXPORTER = ("onnxscript.function_libs.torch_lib.ops", "networkx")  # torch imports them late.
-WAN_TRACING = ("export.wan.graph", *_EXPORTER)
+WAN_TRACING = ("export.wan.transformer.graph", *_EXPORTER)
 QWEN_TRACING = (
     "export.qwen.graph",
     "transformers.models.qwen3_next.modeling_qwen3_next",

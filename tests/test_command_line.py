@@ -12,7 +12,7 @@ import pytest
 import engines.__main__
 import export.__main__
 from engines import cli as engines_cli
-from tests.exports import ROOT
+from tests.support.exports import ROOT
 from thor_trt import Error, cli, interrupts
 from thor_trt.cli import inspect
 

@@ -24,15 +24,18 @@ MAY_USE_ENGINES = {
     "export/__main__.py",
     "export/wan/command.py",
     "export/qwen/command.py",
-    "export/finishing.py",
+    "export/output/finishing.py",
 }
 
 CPP_MAY_USE = {
     "core": {"core", "include", "CUDA"},
+    "layers": {"layers", "device", "core"},
     "device": {"device", "core", "CUDA", "CUTLASS"},
-    "ops": {"device", "core", "CUDA"},
+    "ops": {"layers", "device", "core", "CUDA"},
     "tensorrt": {"tensorrt", "core", "TensorRT"},
 }
+# Inside plugins/device. A GEMM hands a few rows to the GEMV; packers write attention's tiles.
+DEVICE_GROUPS = ["base", "quantise", "gemv", "gemm", "attention", "packing"]
 LIBRARIES = {"TensorRT": r"Nv\w+\.h", "CUTLASS": r"(cutlass|cute)/.*", "CUDA": r"cuda.*"}
 
 
@@ -53,7 +56,7 @@ def forbidden_includes(path, source):
         owners = [name for name, pattern in LIBRARIES.items() if re.fullmatch(pattern, header)]
         if header.partition("/")[0] in (*CPP_MAY_USE, "include", ".."):
             owners.append(header.partition("/")[0])
-        own_folder = Path(header).parent == path.parent
+        own_folder = Path(header).parts[:2] == path.parts[:2]
         if not own_folder and not set(owners) <= CPP_MAY_USE[layer]:
             forbidden.append(header)
     return forbidden
@@ -98,6 +101,15 @@ def test_cpp_includes(layer):
     assert paths
     for path in paths:
         assert not forbidden_includes(path.relative_to(plugins), path.read_text()), path
+
+
+@pytest.mark.parametrize("group", DEVICE_GROUPS)
+def test_a_device_group_includes_only_earlier_ones(group):
+    device = ROOT / "plugins/device"
+    assert {path.name for path in device.iterdir()} == set(DEVICE_GROUPS)
+    sources = "".join(path.read_text() for path in (device / group).iterdir())
+    used = set(re.findall(r'#include "device/(\w+)/', sources))
+    assert max(map(DEVICE_GROUPS.index, used)) == DEVICE_GROUPS.index(group), used
 
 
 def test_the_scans_see_a_breach():

@@ -6,7 +6,7 @@ import av
 import pytest
 from PIL import Image
 
-from tests import exports, host_build
+from tests.support import exports, host_build
 from tests.video import bundles
 
 SAMPLES = host_build.ROOT / "samples"

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.common.row import write_entries
 from benchmarks.page.plots import write_plot
 from benchmarks.page.regions import filled
 from benchmarks.page.tables import Entry, by_region, region_texts
-from benchmarks.row import write_entries
 from thor_trt import Error
 
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"

@@ -10,9 +10,9 @@ from pathlib import Path
 import av
 import numpy as np
 
+from benchmarks.common.stand_in_hub import Transfer
 from benchmarks.rehearsal.child import Run
-from benchmarks.stand_in_hub import Transfer
-from export.wan.names import EXPERTS
+from export.wan.source.names import EXPERTS
 from thor_trt.units import amount
 
 FIRST_TOKEN_MUST, FIRST_TOKEN_GOAL = 60, 20  # Seconds.

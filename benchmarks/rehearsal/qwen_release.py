@@ -10,14 +10,14 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.qwen_config import NEXT_80B
+from benchmarks.common.stand_in_hub import Content, Repository
+from benchmarks.qwen.qwen_config import NEXT_80B
 from benchmarks.rehearsal.random_files import INPUT_SCALE, Pools, Stored, json_file, scalar, shards
-from benchmarks.stand_in_hub import Content, Repository
 from export.qwen.config import EMBEDDING, Config, Layer
 from export.qwen.miniature import CONFIG, GENERATION, RandomWeights, text_files
 from export.qwen.options import RELEASES
 from export.qwen.shapes import tensor_shapes
-from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.contracts import Shape
 from thor_trt.formats import NVFP4_BLOCK
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.stand_in_hub import Content, Piece
-from export.quantise import quantise_nvfp4
+from benchmarks.common.stand_in_hub import Content, Piece
+from export.rounding.quantise import quantise_nvfp4
 from thor_trt import formats
 from thor_trt.contracts import Shape
 

@@ -16,11 +16,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common.stand_in_hub import COMMIT, Content, Repository, StandInHub
 from benchmarks.rehearsal import judging, qwen_release, readme, wan_release
 from benchmarks.rehearsal.child import Run, run_child
 from benchmarks.rehearsal.judging import Verdict
-from benchmarks.stand_in_hub import COMMIT, Content, Repository, StandInHub
-from export.wan.names import EXPERTS
+from export.wan.source.names import EXPERTS
 from thor_trt.units import amount
 
 _VIDEO, _SMALL_VIDEO = (832, 480, 81), (96, 64, 9)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from benchmarks.common.stand_in_hub import Content, Repository
 from benchmarks.rehearsal.random_files import (
     INPUT_SCALE,
     Pools,
@@ -17,15 +18,14 @@ from benchmarks.rehearsal.random_files import (
     shards,
     tensor_file,
 )
-from benchmarks.stand_in_hub import Content, Repository
-from benchmarks.wan_sizes import UMT5_XXL
-from export.wan.base import text_encoder_shapes, vae_shapes
-from export.wan.base_configs import VAE_CLASS, parse_text_config, parse_vae_config
-from export.wan.catalogue import RELEASES
-from export.wan.config import CLASS_NAME, DEFAULTS, Config
-from export.wan.miniature import VARIANTS, RandomWeights
-from export.wan.names import EXPERTS, to_original
-from export.wan.shapes import tensor_shapes
+from benchmarks.wan.wan_sizes import UMT5_XXL
+from export.wan.source.base import text_encoder_shapes, vae_shapes
+from export.wan.source.base_configs import VAE_CLASS, parse_text_config, parse_vae_config
+from export.wan.source.catalogue import RELEASES
+from export.wan.source.config import CLASS_NAME, DEFAULTS, Config
+from export.wan.source.miniature import VARIANTS, RandomWeights
+from export.wan.source.names import EXPERTS, to_original
+from export.wan.source.shapes import tensor_shapes
 from thor_trt.contracts import Shape
 
 _SMALL_TEXT = {"vocab_size": 512, "d_model": 128, "d_ff": 256, "num_layers": 2, "num_heads": 2}

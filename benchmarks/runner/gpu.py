@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from benchmarks.runner import link
-from thor_trt import Error, abi
+from thor_trt import Error
+from thor_trt.kernels import abi
 
 _CONTEXT_GIB = 1  # What a process takes of the GPU besides its tensors.
 _SPARE_GIB = 3

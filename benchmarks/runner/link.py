@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec
 
-from benchmarks.row import Row
+from benchmarks.common.row import Row
 
 _Arguments = ParamSpec("_Arguments")
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-from benchmarks.row import Row
+from benchmarks.common.row import Row
 from benchmarks.runner.child import Child, Outcome
 
 _POLL_SECONDS = 0.2

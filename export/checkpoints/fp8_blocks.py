@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from export.quantise import E4M3_VALUES, QuantisedMatrix, encode_e4m3
+from export.rounding.quantise import E4M3_VALUES, QuantisedMatrix, encode_e4m3
 from thor_trt.formats import E4M3_MAX
 
 FP8_BLOCK = 128

@@ -8,7 +8,7 @@ from torch import Tensor
 from export.checkpoints.fp8_blocks import FP8_BLOCK, rescale_rows
 from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, INPUT_SCALES, ScaledMatrix, Storage
 from export.checkpoints.tensor_files import TensorFiles
-from export.quantise import QuantisedMatrix
+from export.rounding.quantise import QuantisedMatrix
 from thor_trt import formats
 
 _SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")  # All three multiply.

@@ -16,7 +16,7 @@ from export.checkpoints.stored_tensor import Storage
 from export.checkpoints.tensor_files import TensorFiles
 from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
 from export.messages import abridge
-from export.quantise import QuantisedMatrix
+from export.rounding.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

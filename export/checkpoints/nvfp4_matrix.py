@@ -10,7 +10,7 @@ from torch import Tensor
 
 from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, ScaledMatrix, Storage
 from export.checkpoints.tensor_files import TensorFiles
-from export.quantise import QuantisedMatrix, quantise_nvfp4
+from export.rounding.quantise import QuantisedMatrix, quantise_nvfp4
 from thor_trt import formats
 
 _SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale", "alpha")

@@ -12,7 +12,7 @@ from export.checkpoints.hub import (
 )
 from export.messages import abridge
 from thor_trt import command_line
-from thor_trt.bundle import MANIFEST_NAME
+from thor_trt.bundle.manifest import MANIFEST_NAME
 from thor_trt.errors import Error
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)

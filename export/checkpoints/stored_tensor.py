@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from export.checkpoints.tensor_files import FLOAT_TYPES, FP8_TYPES, TensorFiles
-from export.quantise import QuantisedMatrix, dequantise
+from export.rounding.quantise import QuantisedMatrix, dequantise
 from thor_trt.contracts import Shape, WeightFormat
 from thor_trt.errors import Error
 

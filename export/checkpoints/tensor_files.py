@@ -22,7 +22,7 @@ from export.checkpoints.hub import Hub
 from export.checkpoints.repository import Repository, contents
 from export.checkpoints.text_files import LFS_POINTER, read_json
 from export.messages import abridge
-from thor_trt.bundle import stays_inside
+from thor_trt.bundle.manifest import stays_inside
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

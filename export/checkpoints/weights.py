@@ -13,7 +13,7 @@ from export.checkpoints.nvfp4_matrix import Nvfp4Matrix
 from export.checkpoints.stored_tensor import ScaledMatrix, Storage, StoredTensor
 from export.checkpoints.tensor_files import FP8_TYPES, TensorFiles
 from export.messages import abridge
-from export.quantise import QuantisedMatrix
+from export.rounding.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

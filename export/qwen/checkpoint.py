@@ -11,11 +11,11 @@ from export.checkpoints.repository import Repository
 from export.checkpoints.stored_tensor import Storage
 from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from export.checkpoints.weights import StoredWeights
-from export.quantise import QuantisedMatrix
 from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.glance import TEXT_PREFIX, check_at_a_glance
 from export.qwen.shapes import tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
+from export.rounding.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 

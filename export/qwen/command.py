@@ -6,11 +6,11 @@ import argparse
 from pathlib import Path
 
 from engines.profiles import qwen_profiles
-from export.destination import check_destination, staged
-from export.error_report import write_report
-from export.finishing import build_or_advise, seal
-from export.precision import Layer, check_rounding_options
-from export.progress import announce_needs, write_with_bar
+from export.output.destination import check_destination, staged
+from export.output.error_report import write_report
+from export.output.finishing import build_or_advise, seal
+from export.output.progress import announce_needs, write_with_bar
+from export.output.replacing import check_replacement
 from export.qwen import notices
 from export.qwen.config import EMBEDDING, HEAD
 from export.qwen.costs import costs, memory_bytes
@@ -18,9 +18,9 @@ from export.qwen.derived import DerivedWeights
 from export.qwen.options import Options, resolve_options
 from export.qwen.precision import calibrate, choose_layers, own_precision
 from export.qwen.source import Source, open_source
-from export.replacing import check_replacement
-from export.rounding import Rounding
-from thor_trt.runtime.context import MODEL, PART
+from export.rounding.matrices import Rounding
+from export.rounding.precision import Layer, check_rounding_options
+from thor_trt.models.qwen import MODEL, PART
 
 _GRAPH_BYTES_PER_LAYER = 1 << 16  # Nodes, global scales and padding. It is generous.
 _BYTES_PER_MATRIX = 160  # Its global scale, and its lines in the report.

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from export.precision import BYTES_PER_WEIGHT, Layer
 from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.options import Options, is_routed
 from export.qwen.shapes import tensor_shapes
+from export.rounding.precision import BYTES_PER_WEIGHT, Layer
 from thor_trt.contracts import Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH

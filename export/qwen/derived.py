@@ -11,10 +11,10 @@ from torch import Tensor
 
 from export.checkpoints.stored_tensor import Storage
 from export.checkpoints.weights import Weights, has_codes, storage_of
-from export.plan import Recipe
-from export.quantise import QuantisedMatrix, largest_magnitude
-from export.rounding import blaming
-from thor_trt.runtime.context import PART
+from export.rounding.matrices import blaming
+from export.rounding.quantise import QuantisedMatrix, largest_magnitude
+from export.surgery.plan import Recipe
+from thor_trt.models.qwen import PART
 
 
 class Span(NamedTuple):

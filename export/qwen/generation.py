@@ -8,7 +8,7 @@ from typing import Any
 
 from thor_trt.chat.sampling import Sampling
 from thor_trt.errors import Error
-from thor_trt.runtime.context import check_max_new_tokens
+from thor_trt.models.qwen import check_max_new_tokens
 
 GENERATION_FILE = "generation_config.json"
 

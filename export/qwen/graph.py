@@ -7,22 +7,22 @@ from collections.abc import Mapping
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.lowering import lower
-from export.plan import Plan
-from export.precision import Layer
 from export.qwen.config import Config
 from export.qwen.derived import Derived
 from export.qwen.options import Options
 from export.qwen.rewrites import RULES
 from export.qwen.rewrites.context import BATCH_AXIS, QwenContext
 from export.qwen.tracing import layer_boundary, trace
+from export.rounding.precision import Layer
 from export.surgery.editing import Shape
 from export.surgery.leftovers import require_count
+from export.surgery.lowering import lower
+from export.surgery.plan import Plan
 from export.surgery.tensors import producer
 from export.surgery.weights import export_plan
 from thor_trt.contracts import DOMAIN
 from thor_trt.errors import Error
-from thor_trt.runtime.context import CANDIDATES
+from thor_trt.models.qwen import CANDIDATES
 
 _FIX = "This transformers release builds the model in a new way; install the pinned one."
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from export.qwen.config import NEXT, Config, Layer
-from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.contracts import Shape
 
 # Bundles record it. Raise it whenever the sizes, the draws or the tokenizer change.

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from export.checkpoints.weights import storage_of
-from export.precision import Layer, count_routes
 from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
 from export.qwen.generation import GENERATION_FILE
 from export.qwen.options import Options, is_routed
 from export.qwen.precision import own_precision
 from export.qwen.source import Source
-from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from export.rounding.precision import Layer, count_routes
+from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 
 
 def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from export.precision_options import add_precision_options
+from export.rounding.options import add_precision_options
 from thor_trt.contracts import WeightFormat
 
 EXAMPLE_MODEL = "Qwen/Qwen3-Next-80B-A3B-Instruct"

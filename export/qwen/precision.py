@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from export.checkpoints.weights import Weights, storage_of
-from export.precision import Layer, Naming, commonest_quantised
 from export.qwen.config import HEAD
 from export.qwen.options import Options, is_expert, is_routed, may_be_quantised
+from export.rounding.precision import Layer, Naming, commonest_quantised
 from thor_trt.contracts import WeightFormat
 
 _NAMING = Naming(

@@ -28,7 +28,7 @@ from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
 from export.qwen.shapes import tensor_shapes
 from export.qwen.tokenizer import bundle_files, load_tokenizer
-from thor_trt.bundle import TOKENIZER_NAME
+from thor_trt.bundle.manifest import TOKENIZER_NAME
 from thor_trt.errors import Error
 
 _MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}

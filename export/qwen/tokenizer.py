@@ -13,7 +13,7 @@ import jinja2
 
 from export.checkpoints.repository import Repository
 from export.checkpoints.text_files import read_json, read_text
-from thor_trt.bundle import TOKENIZER_NAME
+from thor_trt.bundle.manifest import TOKENIZER_NAME
 from thor_trt.chat.template import Template
 from thor_trt.chat.text import SPECIAL_TOKENS_NAME, TEMPLATE_NAMES
 from thor_trt.errors import Error

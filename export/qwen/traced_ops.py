@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from export.qwen.tracing import DELTA_RULE
 from thor_trt.definitions.gated_delta_net import L2_EPSILON, delta_rule
-from thor_trt.runtime.standard_ops import STANDARD_OPS
+from thor_trt.runtime.eager.standard_ops import STANDARD_OPS
 
 
 def _conv(

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 
 from export.qwen.config import DENSE_3_5, MOE_3_5, NEXT, Config
 from export.surgery.repeat import repeat_blocks
+from export.surgery.tracing import named, trace_without_weights
 from export.surgery.weights import import_graph
-from export.tracing import named, trace_without_weights
 
 BATCH, TOKENS = 2, 23
 LAYERS = "model.layers"

@@ -11,8 +11,8 @@ from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter, dtype_to_onn
 from torch import Tensor
 
 from export.surgery.weights import Weight
-from thor_trt.runtime.initializers import read_inline
-from thor_trt.runtime.standard_ops import STANDARD_OPS
+from thor_trt.runtime.eager.initializers import read_inline
+from thor_trt.runtime.eager.standard_ops import STANDARD_OPS
 
 
 def onnx_type(tensor: gs.Tensor) -> int:

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from export.plan import Copied, Plan, Quantised, Recipe
+from export.surgery.plan import Copied, Plan, Quantised, Recipe
 from thor_trt import formats
 from thor_trt.contracts import WeightFormat
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from thor_trt import integrity
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle import integrity
+from thor_trt.bundle.manifest import read_manifest
 from thor_trt.errors import Error
 
 
@@ -25,7 +25,7 @@ def verify(
         print(f"FAIL {damage}")
         return False
     if manifest["model"] == "wan22":
-        from export.verify import wan
+        from export.wan.verify import bundle as wan
 
         return wan.verify(bundle, model, backend, loras, base)
     models = [model] if isinstance(model, str) else list(model or ())
@@ -34,6 +34,6 @@ def verify(
             "a Qwen bundle has one checkpoint and no LoRA. Give --model once, and no --lora or "
             "--base."
         )
-    from export.verify import qwen
+    from export.qwen.verify import bundle as qwen
 
     return qwen.verify(bundle, models[0] if models else None, backend)

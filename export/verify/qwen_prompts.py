@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from export.qwen.source import Source
 from export.verify.finding import report
-from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.chat.text import ChatText, Messages
 from thor_trt.errors import Error
 

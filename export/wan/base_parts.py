@@ -10,9 +10,9 @@ from onnx import ModelProto
 from torch import Tensor
 
 from export.checkpoints.weights import Weights
-from export.plan import Plan
-from export.wan.source import Source
-from thor_trt.bundle import TOKENIZER_NAME, WanPipelineConfig
+from export.surgery.plan import Plan
+from export.wan.source.models import Source
+from thor_trt.bundle.manifest import TOKENIZER_NAME, WanPipelineConfig
 from thor_trt.contracts import Shape
 
 # Width and height, frames, and frames a second, as the models were trained.

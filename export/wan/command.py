@@ -11,15 +11,15 @@ from typing import Any
 
 from engines.graph import check_volumes, declared_inputs
 from engines.profiles import wan_profiles
-from export.destination import check_destination, staged
-from export.error_report import write_report
-from export.finishing import build_or_advise, seal, will_build
-from export.plan import Plan
-from export.precision import Layer, check_rounding_options
-from export.progress import announce_needs, write_with_bar
-from export.replacing import check_replacement
-from export.rounding import Rounding
-from export.wan import loras, notices
+from export.output.destination import check_destination, staged
+from export.output.error_report import write_report
+from export.output.finishing import build_or_advise, seal, will_build
+from export.output.progress import announce_needs, write_with_bar
+from export.output.replacing import check_replacement
+from export.rounding.matrices import Rounding
+from export.rounding.precision import Layer, check_rounding_options
+from export.surgery.plan import Plan
+from export.wan import notices
 from export.wan.base_parts import (
     base_plans,
     pipeline_config,
@@ -28,14 +28,15 @@ from export.wan.base_parts import (
 )
 from export.wan.costs import bundle_bytes, memory_bytes
 from export.wan.limits import check_kernel_limits, check_text_kernel_limits
-from export.wan.opening import open_source
 from export.wan.options import Options, follow_checkpoint
-from export.wan.part import Part
-from export.wan.precision import calibrate, choose_layers, own_precision
-from export.wan.source import Source
+from export.wan.source import loras
+from export.wan.source.models import Source
+from export.wan.source.opening import open_source
+from export.wan.source.part import Part
 from export.wan.text_graph import TEXT_TOKENS
-from thor_trt.bundle import TEXT_ENCODER
-from thor_trt.presets import PRESETS
+from export.wan.transformer.precision import calibrate, choose_layers, own_precision
+from thor_trt.bundle.manifest import TEXT_ENCODER
+from thor_trt.models.wan import PRESETS
 
 Layers = dict[str, Layer]
 
@@ -137,7 +138,7 @@ def _runtime_config(source: Source, options: Options) -> dict[str, Any]:
 
 
 def _plan(part: Part, source: Source, options: Options, layers: Layers | None) -> Plan:
-    from export.wan.graph import build_plan
+    from export.wan.transformer.graph import build_plan
 
     return build_plan(
         part.config,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from export.graph_builder import BF16
-from export.precision import BYTES_PER_WEIGHT
+from export.output.writer import ALIGNMENT
+from export.rounding.precision import BYTES_PER_WEIGHT
+from export.surgery.graph_builder import BF16
 from export.wan.base_parts import base_plans
 from export.wan.options import Options
-from export.wan.precision import choose_layers
-from export.wan.source import Source
-from export.writer import ALIGNMENT
+from export.wan.source.models import Source
+from export.wan.transformer.precision import choose_layers
 
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
 _GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from export.wan.config import Config
+from export.wan.source.config import Config
 from thor_trt.errors import Error
 
 _MAX_HEADS = 64

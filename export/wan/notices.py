@@ -8,14 +8,14 @@ from dataclasses import asdict
 
 from export.checkpoints.lora import MergedWeights
 from export.messages import abridge
-from export.precision import Layer, count_routes
-from export.wan.config import GATE
+from export.rounding.precision import Layer, count_routes
 from export.wan.options import Options
-from export.wan.part import Part
-from export.wan.precision import own_precision
-from export.wan.source import Source
+from export.wan.source.config import GATE
+from export.wan.source.models import Source
+from export.wan.source.part import Part
+from export.wan.transformer.precision import own_precision
 from thor_trt.errors import Error
-from thor_trt.presets import PRESETS
+from thor_trt.models.wan import PRESETS
 from thor_trt.video.scheduler_config import read_scheduler
 
 _A14B_HEADS = 40

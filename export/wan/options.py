@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from export.precision_options import add_precision_options
-from export.wan.catalogue import RELEASES
+from export.rounding.options import add_precision_options
+from export.wan.source.catalogue import RELEASES
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
-from thor_trt.presets import PRESETS
+from thor_trt.models.wan import PRESETS
 
 Attention = Literal["fp8", "bf16", "mxfp8", "vsa"]
 

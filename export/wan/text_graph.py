@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from export.graph_builder import BF16, FP32, GraphBuilder
-from export.wan.config import Config
-from thor_trt.bundle import TEXT_ENCODER
+from export.surgery.graph_builder import BF16, FP32, GraphBuilder
+from export.wan.source.config import Config
+from thor_trt.bundle.manifest import TEXT_ENCODER
 from thor_trt.contracts import FusedLinear, Shape
 
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.

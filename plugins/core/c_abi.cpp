@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "core/check/gate.h"
 #include "core/error.h"
-#include "core/gate.h"
 #include "core/guarded.h"
 #include "core/handle.h"
 #include "core/text.h"

@@ -5,8 +5,8 @@
 #include <map>
 #include <mutex>
 
+#include "core/check/gate.h"
 #include "core/error.h"
-#include "core/gate.h"
 #include "core/stopwatch.h"
 
 namespace thor_trt {

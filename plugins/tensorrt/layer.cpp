@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/check/gate.h"
+#include "core/check/verdicts.h"
 #include "core/error.h"
-#include "core/gate.h"
-#include "core/verdicts.h"
 #include "tensorrt/log.h"
 
 namespace thor_trt::tensorrt {

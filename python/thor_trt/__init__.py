@@ -7,8 +7,8 @@ from thor_trt.errors import Error
 
 if TYPE_CHECKING:
     from thor_trt.chat.language_model import LanguageModel
-    from thor_trt.runtime.parts import load
     from thor_trt.video.mp4 import write_mp4
+    from thor_trt.video.parts import load
     from thor_trt.video.pipeline import WanPipeline
 
 __all__ = ["Error", "LanguageModel", "WanPipeline", "load", "write_mp4"]
@@ -17,7 +17,7 @@ __all__ = ["Error", "LanguageModel", "WanPipeline", "load", "write_mp4"]
 _HOMES = {
     "LanguageModel": "thor_trt.chat.language_model",
     "WanPipeline": "thor_trt.video.pipeline",
-    "load": "thor_trt.runtime.parts",
+    "load": "thor_trt.video.parts",
     "write_mp4": "thor_trt.video.mp4",
 }
 

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from thor_trt import contracts, definitions, native
+from thor_trt import contracts, definitions
 from thor_trt.errors import Error
+from thor_trt.kernels import native
 
 
 @torch.compiler.assume_constant_result

@@ -12,7 +12,7 @@ import numpy as np
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle.manifest import read_manifest
 from thor_trt.errors import Error
 from thor_trt.runtime.host_arrays import BFLOAT16
 from thor_trt.runtime.loading import open_backend

@@ -2,13 +2,12 @@
 
 import functools
 
-from export.wan.config import DEFAULTS
-from export.wan.graph import build_plan
-from tests import exports
-from tests.qwen import models
-from thor_trt.bundle import read_manifest
+from export.wan.source.config import DEFAULTS
+from export.wan.transformer.graph import build_plan
+from tests.support import exports, qwen_models
+from thor_trt.bundle.manifest import read_manifest
+from thor_trt.bundle.onnx_files import read_model
 from thor_trt.costs.steps import Sizes, steps
-from thor_trt.runtime.onnx_files import read_model
 
 VIDEO = Sizes((832, 480), 81)
 BUNDLES = {
@@ -16,8 +15,8 @@ BUNDLES = {
     "bf16": lambda: exports.bundle("t2v", "--precision", "bf16"),
     "vsa": lambda: exports.bundle("fastwan", "--precision", "nvfp4", "--attention", "vsa"),
     "mxfp8": lambda: exports.bundle("ti2v", "--attention", "mxfp8"),
-    "qwen": lambda: models.bundle("next", *models.NVFP4),
-    "qwen-bf16": lambda: models.bundle("next", *models.BF16),
+    "qwen": lambda: qwen_models.bundle("next", *qwen_models.NVFP4),
+    "qwen-bf16": lambda: qwen_models.bundle("next", *qwen_models.BF16),
 }
 
 

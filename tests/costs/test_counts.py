@@ -7,15 +7,16 @@ import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import traffic
-from tests import host_build
 from tests.costs import graphs
-from tests.ops import cases, fp8_dual_gemm_cases
-from thor_trt import abi, contracts, definitions
+from tests.plugins.ops import cases, fp8_dual_gemm_cases
+from tests.support import host_build
+from thor_trt import contracts, definitions
 from thor_trt.contracts import Fp8DualGemm, FusedLinear, FusedMoe
 from thor_trt.costs.counting import THOR, Call, hopper
 from thor_trt.costs.graph import _COUNTERS, cost_of, plugin_calls
+from thor_trt.kernels import abi
 
-GPUS = {110: THOR, 90: hopper(32 << 20, 20)}  # As tests/fake_gpu/gpu.cpp.
+GPUS = {110: THOR, 90: hopper(32 << 20, 20)}  # As tests/support/fake_gpu/gpu.cpp.
 SMALL_VECTORS = 0.005  # Scales, modulation and the like, which the count leaves out.
 on_both_gpus = pytest.mark.parametrize("capability", GPUS)
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.costs.graphs import BUNDLES
-from tests.host_build import ROOT
+from tests.support.host_build import ROOT
 from thor_trt.cli import main
 
 

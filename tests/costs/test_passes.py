@@ -6,10 +6,10 @@ import pytest
 from onnx import helper
 
 from tests.costs import graphs
+from thor_trt.bundle.shapes import static_shape, tensor_types
 from thor_trt.contracts import DOMAIN
 from thor_trt.costs.report import summarise
 from thor_trt.costs.steps import Sizes
-from thor_trt.runtime.shapes import static_shape, tensor_types
 
 
 @pytest.mark.parametrize("size", [(832, 480), (1280, 720)])

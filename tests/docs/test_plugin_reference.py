@@ -6,8 +6,8 @@ import pytest
 
 from docs import plugin_reference
 from docs.contract_notes import read_notes
-from tests.ops.cases import named
-from tests.ops.examples import EXAMPLES
+from tests.plugins.ops.cases import named
+from tests.plugins.ops.examples import EXAMPLES
 from thor_trt import contracts
 
 

@@ -3,9 +3,9 @@
 import dataclasses
 import struct
 
-from tests.ops.examples import EXAMPLES
+from tests.plugins.ops.examples import EXAMPLES
 from tests.release import archive
-from tests.trt.driver import Field
+from tests.support.trt_driver import Field
 
 
 def nodes():

@@ -16,14 +16,14 @@ from engines.planning import plan_jobs
 from export.checkpoints.repository import open_repository
 from export.checkpoints.text_files import read_json
 from export.qwen.source import open_source
-from export.wan import config as wan_config
-from export.wan.shapes import tensor_shapes
+from export.wan.source import config as wan_config
+from export.wan.source.shapes import tensor_shapes
 from tests.fuzz.caps import capped
 from tests.fuzz.mutation import VALUES, damage_bytes, damage_json
 from tests.release import archive, tiny_bundles
 from thor_trt import cli
-from thor_trt.bundle import read_manifest
-from thor_trt.presets import PRESETS
+from thor_trt.bundle.manifest import read_manifest
+from thor_trt.models.wan import PRESETS
 from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.trt import records
 from thor_trt.video.canvas import choose_canvas

@@ -4,10 +4,10 @@
 #include <charconv>
 #include <memory>
 
+#include "core/check/verdicts.h"
 #include "core/error.h"
 #include "core/handle.h"
 #include "core/text.h"
-#include "core/verdicts.h"
 #include "include/thor_trt.h"
 
 namespace fuzz {

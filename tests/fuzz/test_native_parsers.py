@@ -7,11 +7,10 @@ import subprocess
 
 import pytest
 
-from tests import host_build
 from tests.fuzz.mutation import damage_bytes
 from tests.fuzz.native_seeds import SEEDS, with_fields
 from tests.release import archive, saved_plugins
-from tests.trt import driver
+from tests.support import host_build, trt_driver
 
 RUNS, SECONDS = 2500, 60
 MEMORY_CAPS = "hard_rss_limit_mb=1024:max_allocation_size_mb=64"
@@ -34,7 +33,7 @@ def accepted(inputs):
 @pytest.mark.parametrize("target", SEEDS)
 def test_damage_is_refused_or_harmless(target):
     if target.endswith("fields"):
-        driver.built_folder()  # Skips without TensorRT's headers.
+        trt_driver.built_folder()  # Skips without TensorRT's headers.
     seeds, generator = list(SEEDS[target]()), random.Random(0)
     damaged = [damage_bytes(generator.choice(seeds), generator) for _ in range(RUNS)]
     answers = accepted(seeds + damaged)
@@ -50,12 +49,12 @@ def test_the_text_of_attributes_has_a_limit():
 
 
 def test_saved_fields_that_only_look_sound_are_refused():
-    driver.built_folder()
+    trt_driver.built_folder()
     saved = archive.read_json(archive.RELEASES[0], archive.PLUGINS)["ffn"]
     fields = saved_plugins.plan_of(saved).fields
     grants = fields["workspace_grants"]
     changes = (
-        driver.Field.of("default_tactic", 0),
+        trt_driver.Field.of("default_tactic", 0),
         dataclasses.replace(grants, length=grants.length - 1, data=grants.data[:-1]),
     )
     inputs = [with_fields("r", saved["op"], (fields | {x.name: x}).values()) for x in changes]

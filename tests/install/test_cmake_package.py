@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import host_build
 from tests.install import contents
 from tests.install.contents import ROOT, output_of
+from tests.support import host_build
 from thor_trt import library
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]

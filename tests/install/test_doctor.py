@@ -9,14 +9,13 @@ import sys
 import pytest
 import torch
 
-from tests import host_build
-from tests.gpu import needs_gpu
+from tests.support import host_build
+from tests.support.gpu import needs_gpu
 from thor_trt import contracts, library
 from thor_trt.cli import main
 from thor_trt.doctor import environment
-from thor_trt.runtime import gpu_driver, host_memory
-from thor_trt.selftest import machine
-from thor_trt.selftest.node import CheckedNode
+from thor_trt.kernels.node import CheckedNode
+from thor_trt.machine import description, gpu_driver, host_memory
 
 DRIVER = """
 #include <stdlib.h>
@@ -64,10 +63,10 @@ class Thor:
         self.folder, self.patch, self.capsys = folder, patch, capsys
         self.versions = {"thor-trt": "0.1.0", "cuda-bindings": "13.0", "numpy": "2", "av": "14.1"}
         requirements = ["numpy>=2.0", "av>=14", 'polygraphy>=0.53; extra == "polygraphy"']
-        patch.setattr(machine, "version", lambda package="thor-trt": self.versions.get(package))
+        patch.setattr(description, "version", lambda package="thor-trt": self.versions.get(package))
         patch.setattr(importlib.metadata, "requires", lambda _: requirements)
         patch.setattr(importlib.metadata, "distributions", self.distributions)
-        patch.setattr(machine, "_TEGRA_RELEASE", folder / "release")
+        patch.setattr(description, "_TEGRA_RELEASE", folder / "release")
         patch.setattr(host_memory, "MEMINFO", folder / "meminfo")
         patch.setattr(gpu_driver, "LIBRARY", str(binaries / "libcuda.so.1"))
         patch.setattr(environment, "_TORCH_TRIAL", "pass")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.host_build import ROOT
+from tests.support.host_build import ROOT
 from thor_trt import cli
 
 SUBCOMMANDS = [name for _, name, _ in pkgutil.iter_modules(cli.__path__) if name[0] != "_"]

@@ -1,7 +1,7 @@
 // The index arithmetic that kernels share, compiled for the host so that Python can call it.
-#include "device/mxfp8.h"
-#include "device/tile_order.h"
-#include "device/vsa_grid.h"
+#include "device/attention/vsa_grid.h"
+#include "device/gemm/tile_order.h"
+#include "device/packing/mxfp8.h"
 
 using namespace thor_trt;
 

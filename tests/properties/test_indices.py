@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests import host_build
+from tests.support import host_build
 from thor_trt import formats
 from thor_trt.contracts import HEAD_WIDTH
 from thor_trt.definitions.vsa import source_index

@@ -17,13 +17,13 @@ from export.checkpoints.text_files import read_text
 from export.qwen import checkpoint
 from export.qwen.config import Layer
 from export.qwen.shapes import tensor_shapes
+from tests.plugins.tensorrt.shapes import NODES
 from tests.properties.test_shapes import node_of, shapes_at, views
 from tests.release import archive
 from tests.release.tiny_bundles import QWEN
-from tests.trt.shapes import NODES
 from thor_trt import Error, limits
-from thor_trt.bundle import read_manifest
-from thor_trt.runtime.context import cache_capacity
+from thor_trt.bundle.manifest import read_manifest
+from thor_trt.models.qwen import cache_capacity
 from thor_trt.video.geometry import Geometry
 from thor_trt.video.prompts import clean_prompt
 

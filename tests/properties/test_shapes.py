@@ -7,9 +7,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests import host_build
-from tests.trt.shapes import NODES, input_shapes
-from thor_trt import abi
+from tests.plugins.tensorrt.shapes import NODES, input_shapes
+from tests.support import host_build
+from thor_trt.kernels import abi
 
 every_node = pytest.mark.parametrize("op", NODES.values(), ids=NODES)
 # A batch, frames, a height and a width. Tiny ones straddle the switch from GEMV to GEMM.

@@ -3,9 +3,8 @@
 import dataclasses
 import tempfile
 
-from tests import host_build
-from tests.trt import driver
-from tests.trt.shapes import NODES, profile
+from tests.plugins.tensorrt.shapes import NODES, profile
+from tests.support import host_build, trt_driver
 from thor_trt import Error, contracts
 
 
@@ -13,7 +12,7 @@ def thor(cache):
     folder = host_build.build()
     if not (folder / "trt_host").exists():
         raise Error("this needs TensorRT's headers. Install them, or set TENSORRT_ROOT.")
-    return driver.Host(folder, THOR_TRT_FAKE_CAPABILITY="110", THOR_TRT_CACHE_DIR=str(cache))
+    return trt_driver.Host(folder, THOR_TRT_FAKE_CAPABILITY="110", THOR_TRT_CACHE_DIR=str(cache))
 
 
 def _describe(op, host):
@@ -37,6 +36,6 @@ def describe_all():
 
 
 def plan_of(saved):
-    fields = {x[0]: driver.Field(*x[:3], bytes.fromhex(x[3])) for x in saved["fields"]}
+    fields = {x[0]: trt_driver.Field(*x[:3], bytes.fromhex(x[3])) for x in saved["fields"]}
     op = contracts.make_op(saved["op"], saved["attributes"])
-    return driver.Plan(op, fields, saved["choices"], facts={})
+    return trt_driver.Plan(op, fields, saved["choices"], facts={})

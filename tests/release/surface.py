@@ -13,10 +13,12 @@ import typing
 from unittest import mock
 
 import thor_trt
-from export.error_report import REPORT_VERSION
-from tests import host_build
+from export.output.error_report import REPORT_VERSION
 from tests.release.archive import ROOT
-from thor_trt import abi, bundle, contracts, library
+from tests.support import host_build
+from thor_trt import contracts, library
+from thor_trt.bundle import manifest
+from thor_trt.kernels import abi
 from thor_trt.polygraphy import PartRunner
 from thor_trt.runtime.trt import records
 
@@ -149,7 +151,7 @@ def _tactics():
 
 
 def _formats():
-    yield "manifest.json", [str(bundle.FORMAT_VERSION)]
+    yield "manifest.json", [str(manifest.FORMAT_VERSION)]
     yield "A node's `plugin_version`", [contracts.PLUGIN_VERSION]
     yield "quantisation.json", [str(REPORT_VERSION)]
     yield (
@@ -159,7 +161,7 @@ def _formats():
     yield "<part>.engine.json", [str(records.FORMAT_VERSION)]
     yield (
         "A verdict in `THOR_TRT_CACHE_DIR`",
-        _find(r"verdict, format (\d+)", "plugins/core/verdicts.cpp"),
+        _find(r"verdict, format (\d+)", "plugins/core/check/verdicts.cpp"),
     )
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from engines.planning import plan_jobs
-from tests import host_build
-from tests.qwen.models import on_each_backend
 from tests.release import __main__ as command
 from tests.release import archive, outputs, saved_plugins
-from tests.trt import driver
-from thor_trt import Error, abi, cli, contracts, definitions, formats, native
-from thor_trt.bundle import read_manifest
-from thor_trt.runtime.onnx_files import read_model
+from tests.support import host_build, trt_driver
+from tests.support.qwen_models import on_each_backend
+from thor_trt import Error, cli, contracts, definitions, formats
+from thor_trt.bundle.manifest import read_manifest
+from thor_trt.bundle.onnx_files import read_model
+from thor_trt.kernels import abi, native
 
 each_release = pytest.mark.parametrize("version", archive.RELEASES)
 # Relative. Another CPU may round a few activations the other way, and a GPU has another arithmetic.
@@ -89,12 +89,12 @@ def test_its_nodes_keep_their_ports_shapes_and_tactics(version):
 
 @each_release
 def test_the_fields_in_its_engines_load(version, tmp_path):
-    driver.built_folder(sanitize=False)  # Skips without TensorRT's headers.
+    trt_driver.built_folder(sanitize=False)  # Skips without TensorRT's headers.
     for saved in archive.read_json(version, archive.PLUGINS).values():
         shapes = {name: tuple(shape) for name, shape in saved["input_shapes"].items()}
         try:
             facts = saved_plugins.thor(tmp_path).run(saved_plugins.plan_of(saved), [shapes])
-        except driver.Refused as refusal:  # A later kernel may need more, and must then say so.
+        except trt_driver.Refused as refusal:  # A later kernel may need more, and must then say so.
             assert version != archive.VERSION and "bytes of workspace" in str(refusal)
         else:
             assert facts["launches"] != [["0"]]

@@ -13,7 +13,7 @@ from export.__main__ import main
 from export.qwen import miniature as qwen
 from export.qwen.config import Layer
 from export.qwen.shapes import tensor_shapes
-from export.wan import miniature as wan
+from export.wan.source import miniature as wan
 from tests.release import outputs
 
 WAN_SIZES = {"num_attention_heads": 1, "ffn_dim": 64, "num_layers": 1}

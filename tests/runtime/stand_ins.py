@@ -7,10 +7,10 @@ import sys
 
 from engines import build, builder, planning, preflight
 from engines.__main__ import main
-from tests.building.stand_in import tensorrt
-from tests.runtime.fake_cuda import FakeCuda
+from tests.support.fake_cuda import FakeCuda
+from tests.support.stand_in import tensorrt
 from thor_trt import library
-from thor_trt.runtime import gpu_driver
+from thor_trt.machine import gpu_driver
 from thor_trt.runtime.trt import device
 
 

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.gpu import on_gpu
-from tests.qwen import models
 from tests.runtime import stand_ins
+from tests.support import qwen_models
+from tests.support.gpu import on_gpu
 from thor_trt import Error
 from thor_trt.runtime.loading import open_backend
 
@@ -16,7 +16,7 @@ BACKENDS = ["reference", "tensorrt on a fake", on_gpu("cuda"), on_gpu("tensorrt"
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request, tmp_path_factory, plugins):
     name, _, fake = request.param.partition(" ")
-    folder = models.bundle("dense", "--precision", "fp8")
+    folder = qwen_models.bundle("dense", "--precision", "fp8")
     with pytest.MonkeyPatch.context() as patch:
         if name == "tensorrt":
             stand_ins.install(patch, plugins, fake_cuda=bool(fake))

@@ -9,17 +9,15 @@ import torch
 from PIL import Image
 
 import thor_trt
-from tests import exports
-from tests.gpu import needs_gpu
-from tests.qwen import models
 from tests.runtime import stand_ins
-from tests.trt import nvidia
+from tests.support import exports, nvidia, qwen_models
+from tests.support.gpu import needs_gpu
 from thor_trt import Error
-from thor_trt.bundle import read_manifest, write_manifest
-from thor_trt.runtime import gpu_driver
+from thor_trt.bundle.manifest import read_manifest, write_manifest
+from thor_trt.bundle.onnx_files import read_model
+from thor_trt.machine import gpu_driver
+from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.loading import open_backend
-from thor_trt.runtime.onnx_files import read_model
-from thor_trt.runtime.torch_backends import read_weights
 from thor_trt.runtime.trt import device
 from thor_trt.video.canvas import choose_canvas
 
@@ -40,7 +38,10 @@ def built(tmp_path_factory, plugins):
                 bundle = exports.bundle("i2v", *BF16)
                 options = "--size", "32x48", "--size", "48x32", "--frames", "13"
             else:
-                bundle, options = models.bundle("next", *models.NVFP4), ("--max-context", "128")
+                bundle, options = (
+                    qwen_models.bundle("next", *qwen_models.NVFP4),
+                    ("--max-context", "128"),
+                )
             with pytest.MonkeyPatch.context() as patch:
                 stand_ins.install(patch, plugins, fake_cuda=fake_cuda)
                 folder = tmp_path_factory.mktemp(model) / "bundle"

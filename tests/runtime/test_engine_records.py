@@ -15,12 +15,12 @@ import pytest
 import thor_trt
 from engines import planning
 from engines.__main__ import main
-from export.destination import staged
-from tests.building import bundles
-from tests.building.stand_in import tensorrt
+from export.output.destination import staged
+from tests.engines import bundles
 from tests.runtime import stand_ins
+from tests.support.stand_in import tensorrt
 from thor_trt import Error, library
-from thor_trt.runtime import gpu_driver, host_memory
+from thor_trt.machine import gpu_driver, host_memory
 from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.trt import device
 

@@ -9,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import thor_trt
-from tests import exports
-from tests.gpu import needs_gpu
-from thor_trt import Error, definitions, native
-from thor_trt.runtime.cuda_graphs import Replayer
-from thor_trt.runtime.graph_runner import GraphRunner
-from thor_trt.runtime.torch_backends import read_model, read_weights
+from tests.support import exports
+from tests.support.gpu import needs_gpu
+from thor_trt import Error, definitions
+from thor_trt.kernels import native
+from thor_trt.runtime.eager.backend import read_model, read_weights
+from thor_trt.runtime.eager.cuda_graphs import Replayer
+from thor_trt.runtime.eager.graph_runner import GraphRunner
 
 NVFP4 = ("--precision", "nvfp4")
 SHARED = ["modulation", "context", "kept_blocks"]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import thor_trt
-from tests import exports
+from tests.support import exports
 from thor_trt import Error, library
 from thor_trt.runtime import collector
 

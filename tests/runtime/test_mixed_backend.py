@@ -8,13 +8,12 @@ import pytest
 import thor_trt
 from engines import build
 from engines.__main__ import main
-from tests import exports
-from tests.gpu import on_gpu
-from tests.qwen import models
 from tests.runtime import stand_ins
 from tests.runtime.test_engine_pipelines import BF16, PICTURE, VIDEO, conversation
+from tests.support import exports, qwen_models
+from tests.support.gpu import on_gpu
 from thor_trt import Error
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle.manifest import read_manifest
 from thor_trt.chat import language_model
 from thor_trt.runtime import loading
 from thor_trt.runtime.trt import dlpack
@@ -72,7 +71,7 @@ def test_a_failed_part_stops_neither_the_other_builds_nor_the_video(
 
 
 def test_states_are_updated_in_place_and_in_order_across_backends(other, monkeypatch):
-    folder = models.bundle("next", *models.NVFP4)
+    folder = qwen_models.bundle("next", *qwen_models.NVFP4)
     expected = conversation(folder, other)
     manifest, guest = loading.open_backend(folder, other, "qwen3-next")
     mixed = MixedBackend(folder, manifest, guest)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from thor_trt import definitions
-from thor_trt.runtime.graph_runner import GraphRunner
+from thor_trt.runtime.eager.graph_runner import GraphRunner
 
 generator = np.random.default_rng(0)
 

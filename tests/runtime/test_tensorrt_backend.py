@@ -10,12 +10,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.building import bundles
+from tests.engines import bundles
 from tests.runtime import stand_ins
 from thor_trt import Error
+from thor_trt.bundle import bound_weights
 from thor_trt.errors import OutOfMemory
 from thor_trt.runtime.loading import open_backend
-from thor_trt.runtime.trt import baking, dlpack, plan_file
+from thor_trt.runtime.trt import dlpack, plan_file
 from thor_trt.runtime.trt.arrays import _size_class
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -24,7 +25,9 @@ SIZES = "--size", "64x32", "--size", "32x64", "--frames", "9"
 
 @pytest.fixture
 def folder(cuda, tmp_path, monkeypatch):
-    monkeypatch.setattr(baking, "_CHUNK_BYTES", 100)  # So that files are read in many pieces.
+    monkeypatch.setattr(
+        bound_weights, "_CHUNK_BYTES", 100
+    )  # So that files are read in many pieces.
     monkeypatch.setattr(plan_file, "_CHUNK_BYTES", 100)
     return stand_ins.with_engines(
         bundles.write(tmp_path / "a", plugin=True), tmp_path / "b", *SIZES

@@ -2,7 +2,7 @@
 
 import json
 
-from tests import exports
+from tests.support import exports
 
 
 def shared(variant):

@@ -11,8 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from thor_trt import Error
-from thor_trt.presets import PRESETS
-from thor_trt.runtime.torch_backends import TorchBackend
+from thor_trt.models.wan import PRESETS
+from thor_trt.runtime.eager.backend import TorchBackend
 from thor_trt.video.canvas import choose_canvas
 from thor_trt.video.defaults import NEGATIVE_PROMPT
 from thor_trt.video.sampling import choose_sampling

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.video import bundles
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle.manifest import read_manifest
 from thor_trt.cli import main
 from thor_trt.runtime.trt import records
 from thor_trt.video import mp4

@@ -8,15 +8,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.precision import Layer
 from export.qwen.config import Config
 from export.qwen.derived import Derived, Span
 from export.qwen.options import Options
+from export.rounding.precision import Layer
 from export.surgery.editing import ONNX_TYPES, Editor, Shape
 from export.surgery.tensors import producer
 from export.surgery.weights import Weight, matrix
 from thor_trt.contracts import Op
-from thor_trt.runtime.context import next_state
+from thor_trt.models.qwen import next_state
 
 BATCH_AXIS = "batch"
 

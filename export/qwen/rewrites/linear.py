@@ -8,10 +8,10 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import torch
 
-from export.precision import Layer
 from export.qwen.config import EMBEDDING
 from export.qwen.derived import Derived, Span
 from export.qwen.rewrites.context import QwenContext
+from export.rounding.precision import Layer
 from export.surgery.patterns import (
     Found,
     Pattern,

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.precision import Layer
+from export.rounding.precision import Layer
 from export.surgery.editing import ONNX_TYPES, Editor, Shape
 from export.surgery.tensors import aliases, origin, producer
-from export.wan.tracing import TEXT_TOKENS, VIDEO_AXES
+from export.wan.transformer.tracing import TEXT_TOKENS, VIDEO_AXES
 from thor_trt.contracts import DOMAIN, Op, WeightFormat
 
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.plan import Copied
-from export.precision import Layer
+from export.rounding.precision import Layer
 from export.surgery.patterns import (
     Found,
     Rule,
@@ -20,6 +19,7 @@ from export.surgery.patterns import (
     reshaped,
     weight,
 )
+from export.surgery.plan import Copied
 from export.surgery.tensors import producer, readers
 from export.surgery.weights import Weight, matrix
 from export.wan.rewrites.context import WanContext

@@ -8,10 +8,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from export.surgery.patterns import Found, require
-from export.wan.config import GATE
 from export.wan.rewrites.context import WanContext
 from export.wan.rewrites.qk_norm_rope import rotated_projections
 from export.wan.rewrites.sparse_attention import SELF_ATTENTION, attention_name
+from export.wan.source.config import GATE
 from thor_trt.contracts import Vsa64Tile, VsaAttention
 
 

@@ -1,9 +1,9 @@
 // y = activation(h @ gate.T + gate_bias) * (h @ up.T + up_bias), where h = quantise(norm(x))
 #pragma once
 
-#include "device/gemm.h"
-#include "device/gemv.h"
-#include "device/linear_contract.h"
+#include "device/gemm/gemm.h"
+#include "device/gemv/gemv.h"
+#include "layers/linear_contract.h"
 
 namespace thor_trt::fp8_dual_gemm {
 

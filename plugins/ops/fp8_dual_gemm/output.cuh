@@ -1,9 +1,9 @@
 // What every dual GEMM kernel shares: the order of its tiles, and how it stores.
 #pragma once
 
-#include "device/chunk_scales.cuh"
-#include "device/tile_order.h"
-#include "device/weight_strip.cuh"
+#include "device/gemm/tile_order.h"
+#include "device/gemv/chunk_scales.cuh"
+#include "device/gemv/weight_strip.cuh"
 #include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
 
 namespace thor_trt::fp8_dual_gemm {

@@ -2,7 +2,7 @@
 //
 // E4M3 is exact in BF16, so the product is the one that FP8 tensor cores compute. A warp holds the
 // same 16 columns of both products, and so gates them in registers.
-#include "device/token_tile.cuh"
+#include "device/gemv/token_tile.cuh"
 #include "ops/fp8_dual_gemm/output.cuh"
 
 namespace thor_trt::fp8_dual_gemm {

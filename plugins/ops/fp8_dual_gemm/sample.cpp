@@ -1,4 +1,4 @@
-#include "device/linear_sample.h"
+#include "layers/linear_sample.h"
 #include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
 
 namespace thor_trt {

@@ -3,7 +3,7 @@
 // A tile's weights are gate rows and then the same up rows, so one product makes both.
 #pragma once
 
-#include "device/gemm_sm110_pipeline.cuh"
+#include "device/gemm/gemm_sm110_pipeline.cuh"
 #include "ops/fp8_dual_gemm/output.cuh"
 
 namespace thor_trt::fp8_dual_gemm {

@@ -4,7 +4,7 @@
 // products, and a panel of sums reaches the epilogue with all that it needs.
 #pragma once
 
-#include "device/gemm_sm90_pipeline.cuh"
+#include "device/gemm/gemm_sm90_pipeline.cuh"
 #include "ops/fp8_dual_gemm/output.cuh"
 
 namespace thor_trt::fp8_dual_gemm {

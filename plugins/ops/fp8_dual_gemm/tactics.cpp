@@ -2,7 +2,7 @@
 #include <iterator>
 #include <utility>
 
-#include "device/linear.h"
+#include "layers/linear.h"
 #include "ops/fp8_dual_gemm/fp8_dual_gemm.h"
 
 namespace thor_trt::fp8_dual_gemm {

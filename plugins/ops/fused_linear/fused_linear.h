@@ -1,7 +1,7 @@
 // y = epilogue(quantise(norm(x)) @ weight.T + bias)
 #pragma once
 
-#include "device/linear_contract.h"
+#include "layers/linear_contract.h"
 
 namespace thor_trt::fused_linear {
 

@@ -1,4 +1,4 @@
-#include "device/linear_sample.h"
+#include "layers/linear_sample.h"
 #include "ops/fused_linear/fused_linear.h"
 
 namespace thor_trt {

@@ -1,9 +1,9 @@
 // One pass normalises and quantises the rows; one GEMM does the rest. A few rows take a GEMV.
 #include <algorithm>
 
-#include "device/cublaslt.h"
-#include "device/cublaslt_api.h"
-#include "device/linear.h"
+#include "layers/linear.h"
+#include "ops/fused_linear/cublaslt/cublaslt.h"
+#include "ops/fused_linear/cublaslt/cublaslt_api.h"
 #include "ops/fused_linear/fused_linear.h"
 
 namespace thor_trt::fused_linear {

@@ -3,7 +3,7 @@
 // In the first, each multiprocessor's one block routes the tokens for itself, which is quicker than
 // another launch; its teams of warps then take gate and up strips of the chosen experts. In the
 // second a block owns 16 output columns and its warps take whole experts, so no sum crosses blocks.
-#include "device/few_rows.cuh"
+#include "device/gemv/few_rows.cuh"
 #include "ops/fused_moe/route.cuh"
 
 namespace thor_trt::fused_moe {

@@ -1,8 +1,8 @@
 // y = x + sum(p * expert(h)) + sigmoid(shared_router @ h) * shared(h), where h = rms_norm(x)
 #pragma once
 
-#include "device/gemv.h"
-#include "device/linear_contract.h"
+#include "device/gemv/gemv.h"
+#include "layers/linear_contract.h"
 
 namespace thor_trt::fused_moe {
 

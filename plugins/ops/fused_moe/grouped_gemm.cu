@@ -4,7 +4,7 @@
 // each, so the weights stream from memory once and the MMA work follows the tile's true size.
 #include <algorithm>
 
-#include "device/token_tile.cuh"
+#include "device/gemv/token_tile.cuh"
 #include "ops/fused_moe/fused_moe.h"
 
 namespace thor_trt::fused_moe {

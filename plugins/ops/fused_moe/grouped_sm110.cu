@@ -3,9 +3,9 @@
 // Rows are sorted by expert with no padding. A tile multiplies an aligned block of 128 rows, as the
 // block scales demand, by one of the experts in it, and stores only that expert's rows. The wasted
 // products are free: reading the weights sets the pace.
-#include "device/chunk_scales.cuh"
-#include "device/gemm_sm110_pipeline.cuh"
-#include "device/weight_strip.cuh"
+#include "device/gemm/gemm_sm110_pipeline.cuh"
+#include "device/gemv/chunk_scales.cuh"
+#include "device/gemv/weight_strip.cuh"
 #include "ops/fused_moe/fused_moe.h"
 
 namespace thor_trt::fused_moe {

@@ -1,9 +1,9 @@
 // A warp's choice of one token's experts.
 #pragma once
 
-#include "device/rows.cuh"
-#include "device/top_k.cuh"
-#include "device/weight_strip.cuh"
+#include "device/base/rows.cuh"
+#include "device/base/top_k.cuh"
+#include "device/gemv/weight_strip.cuh"
 #include "ops/fused_moe/fused_moe.h"
 
 namespace thor_trt::fused_moe {

@@ -1,4 +1,4 @@
-#include "device/linear_sample.h"
+#include "layers/linear_sample.h"
 #include "ops/fused_moe/fused_moe.h"
 
 namespace thor_trt {

@@ -1,7 +1,7 @@
 // A few tokens take three GEMV launches. More are sorted by expert for grouped GEMMs.
 #include <algorithm>
 
-#include "device/linear.h"
+#include "layers/linear.h"
 #include "ops/fused_moe/fused_moe.h"
 
 namespace thor_trt::fused_moe {

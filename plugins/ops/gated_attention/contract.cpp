@@ -1,4 +1,4 @@
-#include "device/sequences.h"
+#include "layers/sequences.h"
 #include "ops/gated_attention/gated_attention.h"
 #include "ops/gated_attention/kernels.h"
 

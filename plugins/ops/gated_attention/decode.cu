@@ -6,7 +6,7 @@
 // also appends the token, which saves a launch.
 #include <cfloat>
 
-#include "device/early_launch.cuh"
+#include "device/base/early_launch.cuh"
 #include "ops/gated_attention/attend.cuh"
 
 namespace thor_trt::gated_attention {

@@ -1,7 +1,7 @@
 // Finds, norms and rotates one head of one token.
 #pragma once
 
-#include "device/fragments.cuh"
+#include "device/base/fragments.cuh"
 #include "ops/gated_attention/kernels.h"
 
 namespace thor_trt::gated_attention {

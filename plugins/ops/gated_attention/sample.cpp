@@ -1,4 +1,4 @@
-#include "core/sample.h"
+#include "core/check/sample.h"
 #include "ops/gated_attention/kernels.h"
 
 namespace thor_trt {

@@ -1,4 +1,4 @@
-#include "device/sequences.h"
+#include "layers/sequences.h"
 #include "ops/gated_delta_net/gated_delta_net.h"
 #include "ops/gated_delta_net/kernels.h"
 

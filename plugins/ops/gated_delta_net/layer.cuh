@@ -1,8 +1,8 @@
 // The parts of the layer's formula that more than one kernel needs.
 #pragma once
 
-#include "device/early_launch.cuh"
-#include "device/fragments.cuh"
+#include "device/base/early_launch.cuh"
+#include "device/base/fragments.cuh"
 #include "ops/gated_delta_net/kernels.h"
 
 namespace thor_trt::gated_delta_net {

@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "device/attention_contract.h"
+#include "layers/attention_contract.h"
 #include "ops/mxfp8_attention/mxfp8_attention.h"
 
 namespace thor_trt {

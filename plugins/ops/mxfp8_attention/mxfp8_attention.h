@@ -1,7 +1,7 @@
 // Dense attention on MXFP8 operands. They are exact in BF16, so it widens them for the BF16 core.
 #pragma once
 
-#include "device/mxfp8.h"
+#include "device/packing/mxfp8.h"
 
 namespace thor_trt::mxfp8_attention {
 

@@ -1,5 +1,5 @@
 // tiles = payload * 2^(scale - 127), in BF16.
-#include "device/pack_tiles.cuh"
+#include "device/packing/pack_tiles.cuh"
 #include "ops/mxfp8_attention/mxfp8_attention.h"
 
 namespace thor_trt::mxfp8_attention {

@@ -1,5 +1,5 @@
-#include "device/attention_sample.h"
-#include "device/mxfp8.h"
+#include "device/packing/mxfp8.h"
+#include "layers/attention_sample.h"
 
 namespace thor_trt {
 namespace {

@@ -1,4 +1,4 @@
-#include "device/attention_tactics.h"
+#include "layers/attention_tactics.h"
 #include "ops/mxfp8_attention/mxfp8_attention.h"
 
 namespace thor_trt::mxfp8_attention {

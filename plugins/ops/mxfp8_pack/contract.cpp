@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "device/head_sources.h"
+#include "layers/head_sources.h"
 #include "ops/mxfp8_pack/mxfp8_pack.h"
 
 namespace thor_trt {

@@ -1,7 +1,7 @@
 // BF16 Q, K and V to cuDNN's MXFP8 payloads and scales, in one launch.
 #pragma once
 
-#include "device/mxfp8.h"
+#include "device/packing/mxfp8.h"
 
 namespace thor_trt::mxfp8_pack {
 

@@ -3,8 +3,8 @@
 // A block takes 128 tokens of one head of one operand, and a warp 32 tokens by 64 channels. That
 // holds whole blocks along either axis, so Q, K and V differ only in which lanes share a maximum.
 // All loads are in flight at once, and the scales leave as one 512-byte tile.
-#include "device/head_rows.cuh"
-#include "device/launch.cuh"
+#include "device/base/launch.cuh"
+#include "device/packing/head_rows.cuh"
 #include "ops/mxfp8_pack/mxfp8_pack.h"
 
 namespace thor_trt::mxfp8_pack {

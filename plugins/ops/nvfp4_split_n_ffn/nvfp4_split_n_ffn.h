@@ -1,7 +1,7 @@
 // y = x + gate * down(gelu(up(modulate(norm(x)))))
 #pragma once
 
-#include "device/linear_contract.h"
+#include "layers/linear_contract.h"
 
 namespace thor_trt::nvfp4_split_n_ffn {
 

@@ -1,4 +1,4 @@
-#include "device/linear_sample.h"
+#include "layers/linear_sample.h"
 #include "ops/nvfp4_split_n_ffn/nvfp4_split_n_ffn.h"
 
 namespace thor_trt {

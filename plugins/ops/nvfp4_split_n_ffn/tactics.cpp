@@ -1,6 +1,6 @@
 // One pass over x, then two GEMMs. The hidden values never exist in BF16: that pass bounds them, so
 // the first GEMM's epilogue can write the second's operand.
-#include "device/linear.h"
+#include "layers/linear.h"
 #include "ops/nvfp4_split_n_ffn/nvfp4_split_n_ffn.h"
 
 namespace thor_trt::nvfp4_split_n_ffn {

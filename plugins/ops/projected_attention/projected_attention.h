@@ -2,8 +2,8 @@
 // cross: y = x + out(attention(query(norm(x)), context))
 #pragma once
 
-#include "device/attention_contract.h"
-#include "device/linear_contract.h"
+#include "layers/attention_contract.h"
+#include "layers/linear_contract.h"
 
 namespace thor_trt::projected_attention {
 

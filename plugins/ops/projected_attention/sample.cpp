@@ -1,5 +1,5 @@
-#include "device/attention_sample.h"
-#include "device/linear_sample.h"
+#include "layers/attention_sample.h"
+#include "layers/linear_sample.h"
 #include "ops/projected_attention/projected_attention.h"
 
 namespace thor_trt {

@@ -5,8 +5,8 @@
 // `sm90` makes the launches of the separate ops.
 #include <optional>
 
-#include "device/linear.h"
-#include "device/normed_attention.h"
+#include "layers/linear.h"
+#include "layers/normed_attention.h"
 #include "ops/projected_attention/projected_attention.h"
 
 namespace thor_trt::projected_attention {

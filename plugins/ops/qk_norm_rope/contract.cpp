@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
-#include "device/attention_contract.h"
+#include "layers/attention_contract.h"
 #include "ops/qk_norm_rope/qk_norm_rope.h"
 
 namespace thor_trt {

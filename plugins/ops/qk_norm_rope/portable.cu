@@ -1,5 +1,5 @@
 // For each run of tokens, one block streams Q, one K, and one copies the other columns.
-#include "device/norm_rope.cuh"
+#include "device/packing/norm_rope.cuh"
 #include "ops/qk_norm_rope/qk_norm_rope.h"
 
 namespace thor_trt::qk_norm_rope {

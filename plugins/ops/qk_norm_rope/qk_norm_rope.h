@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/op.h"
-#include "device/attention.h"
+#include "device/attention/attention.h"
 
 namespace thor_trt::qk_norm_rope {
 

@@ -1,4 +1,4 @@
-#include "device/attention_tactics.h"
+#include "layers/attention_tactics.h"
 #include "ops/qk_norm_rope/qk_norm_rope.h"
 
 namespace thor_trt::qk_norm_rope {

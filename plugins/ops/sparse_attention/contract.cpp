@@ -1,5 +1,5 @@
 #include "core/error.h"
-#include "device/attention_contract.h"
+#include "layers/attention_contract.h"
 #include "ops/sparse_attention/sparse_attention.h"
 
 namespace thor_trt {

@@ -1,4 +1,4 @@
-#include "device/attention_sample.h"
+#include "layers/attention_sample.h"
 
 namespace thor_trt {
 namespace {

@@ -1,6 +1,6 @@
 // The tactics differ only in the core that attends.
-#include "device/attention_tactics.h"
-#include "device/normed_attention.h"
+#include "layers/attention_tactics.h"
+#include "layers/normed_attention.h"
 #include "ops/sparse_attention/sparse_attention.h"
 
 namespace thor_trt::sparse_attention {

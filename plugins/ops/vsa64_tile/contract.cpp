@@ -1,5 +1,5 @@
-#include "device/head_sources.h"
-#include "device/vsa_contract.h"
+#include "layers/head_sources.h"
+#include "layers/vsa_contract.h"
 #include "ops/vsa64_tile/vsa64_tile.h"
 
 namespace thor_trt {

@@ -1,7 +1,7 @@
 // A block gathers 16 slots of one head of one operand: 256 bytes from each token, all in flight at
 // once, into 4 KiB of output in a row. Neighbouring blocks take neighbouring heads of those tokens.
-#include "device/head_rows.cuh"
-#include "device/launch.cuh"
+#include "device/base/launch.cuh"
+#include "device/packing/head_rows.cuh"
 #include "ops/vsa64_tile/vsa64_tile.h"
 
 namespace thor_trt::vsa64_tile {

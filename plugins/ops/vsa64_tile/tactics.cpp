@@ -1,6 +1,6 @@
-#include "device/attention_tactics.h"
-#include "device/head_sources.h"
-#include "device/vsa_contract.h"
+#include "layers/attention_tactics.h"
+#include "layers/head_sources.h"
+#include "layers/vsa_contract.h"
 #include "ops/vsa64_tile/vsa64_tile.h"
 
 namespace thor_trt::vsa64_tile {

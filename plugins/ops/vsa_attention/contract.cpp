@@ -1,4 +1,4 @@
-#include "device/vsa_contract.h"
+#include "layers/vsa_contract.h"
 #include "ops/vsa_attention/vsa_attention.h"
 
 namespace thor_trt {

@@ -1,5 +1,5 @@
-#include "device/attention_sample.h"
-#include "device/vsa_contract.h"
+#include "layers/attention_sample.h"
+#include "layers/vsa_contract.h"
 
 namespace thor_trt {
 namespace {

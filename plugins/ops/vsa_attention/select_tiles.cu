@@ -3,9 +3,9 @@
 // A block scores eight query tiles of one head on the tensor cores, its warps taking turns at 16
 // key tiles; then each warp chooses for one query tile. Both operands take their channels in the
 // order of one 16-byte load, so neither passes through shared memory.
-#include "device/attention_tiles.cuh"
-#include "device/mma.cuh"
-#include "device/top_k.cuh"
+#include "device/attention/attention_tiles.cuh"
+#include "device/base/mma.cuh"
+#include "device/base/top_k.cuh"
 #include "ops/vsa_attention/vsa_attention.h"
 
 namespace thor_trt::vsa_attention {

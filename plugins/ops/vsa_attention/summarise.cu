@@ -1,7 +1,7 @@
 // Each tile's mean and largest magnitude, and from those each head's typical key and E4M3 scales.
-#include "device/attention_tiles.cuh"
-#include "device/head_rows.cuh"
-#include "device/rows.cuh"
+#include "device/attention/attention_tiles.cuh"
+#include "device/base/rows.cuh"
+#include "device/packing/head_rows.cuh"
 #include "ops/vsa_attention/vsa_attention.h"
 
 namespace thor_trt::vsa_attention {

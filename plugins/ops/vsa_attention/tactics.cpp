@@ -1,5 +1,5 @@
-#include "device/attention_tactics.h"
-#include "device/vsa_contract.h"
+#include "layers/attention_tactics.h"
+#include "layers/vsa_contract.h"
 #include "ops/vsa_attention/vsa_attention.h"
 
 namespace thor_trt::vsa_attention {

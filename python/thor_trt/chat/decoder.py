@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from thor_trt.errors import Error, OutOfMemory
+from thor_trt.models.qwen import LOGIT_ROWS, PREFILL_TOKENS
 from thor_trt.runtime.backend import DeviceArray, Graph
-from thor_trt.runtime.context import LOGIT_ROWS, PREFILL_TOKENS
 
 _INPUTS = ("input_ids", "lengths", "positions", "logit_rows")
 _PREDICTION = ("candidates", "logits")

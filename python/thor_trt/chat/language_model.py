@@ -21,7 +21,7 @@ from thor_trt.chat.decoder import Decoder
 from thor_trt.chat.sampling import Sampler, Sampling
 from thor_trt.chat.text import ChatText, Prompt
 from thor_trt.errors import Error
-from thor_trt.runtime.context import MODEL, PART, cache_capacity, check_max_new_tokens
+from thor_trt.models.qwen import MODEL, PART, cache_capacity, check_max_new_tokens
 from thor_trt.runtime.loading import open_backend
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ import jinja2
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from thor_trt.bundle import TEMPLATE_NAME, TOKENIZER_NAME
+from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.chat.markers import Markers, Token
 from thor_trt.chat.template import Template
 from thor_trt.errors import Error

@@ -23,9 +23,9 @@ class _PrintVersion(argparse.Action):
     """Unlike argparse's own, it looks the version up only when asked."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from thor_trt.selftest import machine
+        from thor_trt.machine import description
 
-        print(f"thor-trt {machine.version() or '(not installed)'}")
+        print(f"thor-trt {description.version() or '(not installed)'}")
         parser.exit()
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from thor_trt.bundle import read_manifest
+from thor_trt.bundle.manifest import read_manifest
 from thor_trt.command_line import add_backend, add_bundle, checked_text
 from thor_trt.errors import Error
 from thor_trt.interrupts import is_kill
@@ -131,7 +131,7 @@ def _converse(model: LanguageModel, opening: Messages, settings: dict[str, Any])
 def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Before the model is loaded, which can take minutes."""
     from thor_trt.chat.sampling import Sampling, check_seed
-    from thor_trt.runtime.context import check_max_new_tokens
+    from thor_trt.models.qwen import check_max_new_tokens
 
     settings = {name: getattr(args, name) for name in (*_SETTINGS, "seed")}
     Sampling().updated(settings)
@@ -146,7 +146,7 @@ def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
 def _try_template(folder: Path, opening: Messages, settings: dict[str, Any]) -> None:
     """Also before the load: what the template refuses here would fail every turn."""
     from thor_trt.chat.text import ChatText
-    from thor_trt.runtime.context import MODEL
+    from thor_trt.models.qwen import MODEL
 
     if read_manifest(folder)["model"] == MODEL:  # LanguageModel refuses any other.
         messages = [*opening, {"role": "user", "content": "Hello"}]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from thor_trt import command_line
 from thor_trt.command_line import add_backend, add_bundle, checked_text, video_size
-from thor_trt.presets import PRESETS
+from thor_trt.models.wan import PRESETS
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

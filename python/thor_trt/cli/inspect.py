@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thor_trt.bundle import Manifest, read_manifest
+from thor_trt.bundle.manifest import Manifest, read_manifest
 from thor_trt.command_line import add_bundle, video_size
 from thor_trt.errors import Error
 from thor_trt.units import amount
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _is_whole(folder: Path, manifest: Manifest) -> bool:
-    from thor_trt import integrity
+    from thor_trt.bundle import integrity
 
     if "checksums" not in manifest:
         raise Error(f"{folder} was exported by 0.1.0, which kept no checksums. Export it again.")
@@ -64,10 +64,10 @@ def _is_whole(folder: Path, manifest: Manifest) -> bool:
 
 
 def _graph(manifest: Manifest, part: str, args: argparse.Namespace) -> dict[str, Any]:
+    from thor_trt.bundle.onnx_files import damaged, ports, read_model
     from thor_trt.contracts import DOMAIN
     from thor_trt.costs.report import summarise
     from thor_trt.costs.steps import Sizes, steps
-    from thor_trt.runtime.onnx_files import damaged, ports, read_model
 
     path = args.bundle / manifest["parts"][part]["onnx"]
     model = read_model(path)

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 
 from thor_trt import contracts
+from thor_trt.bundle.shapes import Shapes, plugin_op, static_shape, tensor_types
 from thor_trt.costs import attention, linear, stateful
 from thor_trt.costs.counting import THOR, Call, Cost
-from thor_trt.runtime.shapes import Shapes, plugin_op, static_shape, tensor_types
 
 _COUNTERS: dict[type[contracts.Op], Callable[[Any, Call], Cost]] = {
     contracts.FusedLinear: linear.fused_linear,

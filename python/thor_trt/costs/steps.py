@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import onnx
 
 from thor_trt import contracts
-from thor_trt.bundle import TEXT_ENCODER, Manifest
+from thor_trt.bundle.manifest import TEXT_ENCODER, Manifest
+from thor_trt.bundle.shapes import Shapes, dimensions
 from thor_trt.errors import Error
-from thor_trt.runtime.context import MODEL, PREFILL_TOKENS, cache_capacity
-from thor_trt.runtime.shapes import Shapes, dimensions
+from thor_trt.models.qwen import MODEL, PREFILL_TOKENS, cache_capacity
 from thor_trt.video.geometry import Geometry
 
 _VIDEO_SIZE = (832, 480)  # For a bundle of transformers alone, which states none.

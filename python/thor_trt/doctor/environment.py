@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from thor_trt.doctor.finding import Finding
-from thor_trt.selftest import machine
+from thor_trt.machine import description
 
 _COMMON_NAMES = ("export", "engines")
 # The VAE's convolution needs cuDNN, which can fail where PyTorch's own kernels run.
@@ -26,13 +26,13 @@ _TORCH_SECONDS = 120
 
 def check_packages() -> Finding:
     """Each is needed by some commands only: running an engine takes few of them."""
-    if machine.version() is None:
+    if description.version() is None:
         return Finding("Packages", "unknown", "note", "Install thor-trt: `pip install .`")
     lacking = {}
     for requirement in importlib.metadata.requires("thor-trt") or ():
         if found := re.fullmatch(r"([\w.-]+)>=([\d.]+)", requirement):  # So not an extra's.
             name, oldest = found.groups()
-            installed = machine.version(name)
+            installed = description.version(name)
             if installed is None:
                 lacking[requirement] = f"{name} is missing"
             elif _numbers(installed) < _numbers(oldest):
@@ -71,7 +71,7 @@ def check_names() -> list[Finding]:
 
 def check_torch_on_gpu() -> Finding:
     """In a child, since a PyTorch for another machine can crash as it is imported."""
-    fact = machine.version("torch") or "not installed"
+    fact = description.version("torch") or "not installed"
     try:
         trial = [sys.executable, "-P", "-c", _TORCH_TRIAL]
         done = subprocess.run(

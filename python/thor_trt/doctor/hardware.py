@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 
 from thor_trt.doctor.finding import Finding, problem_if
-from thor_trt.runtime import host_memory
-from thor_trt.runtime.gpu_driver import Driver
-from thor_trt.selftest import machine
+from thor_trt.machine import description, host_memory
+from thor_trt.machine.gpu_driver import Driver
 from thor_trt.units import amount
 
 OLDEST_CAPABILITY = 80
@@ -20,15 +19,15 @@ _WITHOUT_GPU = "Export and the backend 'reference' work without one."
 def check_gpu(driver: Driver | None) -> Finding:
     if driver is None:
         fix = f"The other backends need an NVIDIA GPU. {_WITHOUT_GPU}"
-        if machine.is_jetson():
+        if description.is_jetson():
             fix = "Fix the driver, as the next line says."
-        return Finding("GPU", "none", problem_if(machine.is_jetson()), fix)
+        return Finding("GPU", "none", problem_if(description.is_jetson()), fix)
     if driver.gpu is None:
         fact = f"none: the driver says {driver.failure}"
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             return Finding("GPU", fact, "PROBLEM", f"Unset CUDA_VISIBLE_DEVICES ({visible!r}).")
         fix = "Reboot if the driver was updated; in a container, pass `--gpus all`. "
-        if machine.is_jetson():
+        if description.is_jetson():
             fix = "Run `sudo usermod -aG video,render $USER` and log in again, or else reboot. "
         return Finding("GPU", fact, "PROBLEM", fix + _WITHOUT_GPU)
     if driver.capability < OLDEST_CAPABILITY:
@@ -40,29 +39,31 @@ def check_gpu(driver: Driver | None) -> Finding:
 
 
 def check_driver(driver: Driver | None) -> Finding:
-    jetson = machine.is_jetson()
+    jetson = description.is_jetson()
     fix = "Install JetPack 7." if jetson else "With an NVIDIA GPU, install driver 580 or later."
     if driver is None:
         container = " In a container, pass `--runtime nvidia`." if jetson else ""
         return Finding("Driver", "libcuda.so.1 does not load", problem_if(jetson), fix + container)
     major, minor = driver.cuda_version
-    fact = f"{machine.driver_release() or 'of unknown release'}, for CUDA {major}.{minor}"
+    fact = f"{description.driver_release() or 'of unknown release'}, for CUDA {major}.{minor}"
     if major < OLDEST_CUDA:
         return Finding("Driver", fact, "PROBLEM", f"The kernels need CUDA {OLDEST_CUDA}. {fix}")
     return Finding("Driver", fact)
 
 
 def check_jetpack() -> Finding:
-    fact, linux = machine.describe_jetpack(), machine.jetson_linux()
-    if machine.is_jetson() and not (linux and int(linux.partition(".")[0]) >= OLDEST_JETSON_LINUX):
+    fact, linux = description.describe_jetpack(), description.jetson_linux()
+    if description.is_jetson() and not (
+        linux and int(linux.partition(".")[0]) >= OLDEST_JETSON_LINUX
+    ):
         fix = f"Install JetPack 7, which has Jetson Linux {OLDEST_JETSON_LINUX} or later."
         return Finding("JetPack", fact, "PROBLEM", fix)
     return Finding("JetPack", fact)
 
 
 def check_power_mode() -> Finding:
-    mode = machine.power_mode()
-    if mode is None and not machine.is_jetson():
+    mode = description.power_mode()
+    if mode is None and not description.is_jetson():
         return Finding("Power mode", "none: this is not a Jetson")
     if mode is None:
         fix = "Run `sudo nvpmodel -q`, outside any container."

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from thor_trt import abi, contracts, library
+from thor_trt import contracts, library
 from thor_trt.doctor.finding import Finding, problem_if
 from thor_trt.doctor.hardware import OLDEST_CAPABILITY
 from thor_trt.errors import Error
+from thor_trt.kernels import abi
+from thor_trt.kernels.node import CheckedNode
+from thor_trt.machine import description
 from thor_trt.runtime.trt import installation
-from thor_trt.selftest import machine
-from thor_trt.selftest.node import CheckedNode
 
 
 def check_all(capability: int) -> Iterator[Finding]:
@@ -25,7 +26,7 @@ def check_all(capability: int) -> Iterator[Finding]:
     yield check_tensorrt()
     kernels = check_library("kernels", capability, needed=runs_kernels)
     yield kernels
-    needed = runs_kernels and (has_tensorrt or machine.is_jetson())
+    needed = runs_kernels and (has_tensorrt or description.is_jetson())
     yield check_library("plugins", capability, needed=needed)
     if runs_kernels and kernels.level == "ok":
         yield check_tactics()
@@ -33,7 +34,7 @@ def check_all(capability: int) -> Iterator[Finding]:
 
 def check_tensorrt() -> Finding:
     if find_spec("tensorrt") is None:
-        level = problem_if(machine.is_jetson())
+        level = problem_if(description.is_jetson())
         return Finding("TensorRT", "not installed", level, installation.HOW_TO_GET)
     try:
         trt = installation.import_tensorrt()
@@ -42,11 +43,11 @@ def check_tensorrt() -> Finding:
         return Finding("TensorRT", "unusable", "PROBLEM", str(error))
     folder = Path(trt.__file__ or "").parent
     fact = f"{trt.__version__}, in {folder}"
-    if not machine.version("cuda-bindings"):
+    if not description.version("cuda-bindings"):
         return Finding("TensorRT", fact, "PROBLEM", "To run engines, `pip install cuda-python`.")
     # JetPack's own is linked into the environment.
     own_copy = folder.resolve().is_relative_to(Path(sys.prefix).resolve())
-    if machine.is_jetson() and sys.prefix != sys.base_prefix and own_copy:
+    if description.is_jetson() and sys.prefix != sys.base_prefix and own_copy:
         fix = "This one is not JetPack's. Uninstall it, and run `python scripts/link-tensorrt`."
         return Finding("TensorRT", fact, "note", fix)
     return Finding("TensorRT", fact)
@@ -71,7 +72,7 @@ def check_library(kind: library.Kind, capability: int, *, needed: bool) -> Findi
 
 
 def _require_fit(label: library.Label, capability: int) -> None:
-    installed = machine.version()
+    installed = description.version()
     if installed and label.version != installed:
         raise Error(
             f"it is from thor-trt {label.version}, and this is {installed}. Reinstall thor-trt, "

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from thor_trt.doctor import environment, hardware, libraries
 from thor_trt.doctor.finding import Finding
-from thor_trt.runtime import gpu_driver
-from thor_trt.selftest import machine
+from thor_trt.machine import description, gpu_driver
 
 _LEVEL_WIDTH, _SUBJECT_WIDTH = 9, 12
 
@@ -25,7 +24,7 @@ def run() -> bool:
 
 
 def examine() -> Iterator[Finding]:
-    yield Finding("thor-trt", machine.describe()["thor-trt"])
+    yield Finding("thor-trt", description.describe()["thor-trt"])
     driver = gpu_driver.query()
     yield hardware.check_gpu(driver)
     yield hardware.check_driver(driver)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from thor_trt.errors import Error
-from thor_trt.runtime.context import next_state
+from thor_trt.models.qwen import next_state
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -7,8 +7,9 @@ import os
 import sys
 from pathlib import Path
 
-from thor_trt import integrity, library
-from thor_trt.bundle import Manifest, read_manifest
+from thor_trt import library
+from thor_trt.bundle import integrity
+from thor_trt.bundle.manifest import Manifest, read_manifest
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Backend
 
@@ -49,7 +50,7 @@ def _create(backend: str, folder: Path, manifest: Manifest) -> Backend:
         return TensorRtBackend(folder, manifest)
     if not importlib.util.find_spec("torch"):
         raise Error(f"the backend {backend!r} needs PyTorch. Install it, or use 'tensorrt'.")
-    from thor_trt.runtime.torch_backends import TorchBackend
+    from thor_trt.runtime.eager.backend import TorchBackend
 
     parts = manifest["parts"].items()
     return TorchBackend(backend, {name: folder / files["onnx"] for name, files in parts})

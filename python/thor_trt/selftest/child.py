@@ -15,7 +15,7 @@ from typing import Any
 
 from thor_trt import contracts
 from thor_trt.errors import Error
-from thor_trt.selftest.node import CheckedNode
+from thor_trt.kernels.node import CheckedNode
 
 
 def _answers(node: CheckedNode, action: str, subject: str) -> Iterator[dict[str, Any]]:

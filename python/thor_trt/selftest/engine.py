@@ -12,8 +12,8 @@ from onnx import helper, numpy_helper
 
 from thor_trt import contracts
 from thor_trt.errors import Error
+from thor_trt.kernels.node import CheckedNode, HostTensor
 from thor_trt.runtime.trt import installation, network, trial
-from thor_trt.selftest.node import CheckedNode, HostTensor
 
 
 def _sample(node: CheckedNode) -> dict[str, np.ndarray]:

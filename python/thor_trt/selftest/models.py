@@ -16,9 +16,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from thor_trt.bundle import read_manifest, write_manifest
-from thor_trt.runtime.trt.baking import BIND_VARIABLE
-from thor_trt.selftest.children import Result
+from thor_trt.bundle.bound_weights import BIND_VARIABLE
+from thor_trt.bundle.manifest import read_manifest, write_manifest
+from thor_trt.kernels.children import Result
 
 logger = logging.getLogger(__name__)
 

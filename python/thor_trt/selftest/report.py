@@ -12,9 +12,10 @@ from pathlib import Path
 
 from thor_trt import contracts
 from thor_trt.errors import Error
-from thor_trt.selftest import children, machine, tactics
-from thor_trt.selftest.children import Check, Result
-from thor_trt.selftest.node import CheckedNode
+from thor_trt.kernels import children, tactics
+from thor_trt.kernels.children import Check, Result
+from thor_trt.kernels.node import CheckedNode
+from thor_trt.machine import description
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def run(*, quick: bool = False) -> bool:
     nodes = [CheckedNode(CheckedNode(op()).cases()[0]) for op in contracts.OPS.values()]
     subject, folder = nodes[0].verdict_place()
     rows = _check_tactics(nodes)
-    facts = machine.describe() | {"GPU": subject, "Verdicts": folder}
+    facts = description.describe() | {"GPU": subject, "Verdicts": folder}
     if left_out := _left_out(nodes):
         facts["Left out"] = left_out
     has_engines, facts["TensorRT"] = _find_tensorrt()

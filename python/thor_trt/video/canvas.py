@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from thor_trt.bundle import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
+from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Backend
 from thor_trt.video.geometry import Geometry, whole_number

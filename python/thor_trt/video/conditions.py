@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from thor_trt.runtime.wan_vae import Vae
+from thor_trt.video.vae import Vae
 
 
 @dataclass(frozen=True)

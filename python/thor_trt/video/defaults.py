@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from thor_trt.bundle import WanPipelineConfig
+from thor_trt.bundle.manifest import WanPipelineConfig
 
 # `sample_neg_prompt` in Wan2.2's wan/configs/shared_config.py. It lists faults, such as garish
 # colours, a still picture, subtitles and extra fingers, with full-width commas between them.

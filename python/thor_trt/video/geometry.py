@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from thor_trt.bundle import Manifest
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_POSITIONS, fits_attention
 

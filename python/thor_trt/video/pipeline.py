@@ -13,12 +13,9 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from thor_trt.bundle import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
+from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
 from thor_trt.errors import Error
 from thor_trt.runtime.loading import open_backend
-from thor_trt.runtime.wan_text import TextEncoder
-from thor_trt.runtime.wan_transformer import kept_blocks
-from thor_trt.runtime.wan_vae import Vae
 from thor_trt.video import noise
 from thor_trt.video.canvas import Canvas, choose_canvas
 from thor_trt.video.conditions import Condition, encode_image
@@ -27,6 +24,9 @@ from thor_trt.video.denoising import Denoiser
 from thor_trt.video.images import ImageSource
 from thor_trt.video.prompts import clean_prompt
 from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
+from thor_trt.video.text_encoder import TextEncoder
+from thor_trt.video.transformer import kept_blocks
+from thor_trt.video.vae import Vae
 
 logger = logging.getLogger(__name__)
 

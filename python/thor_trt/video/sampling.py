@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from thor_trt.bundle import Manifest, wan_pipeline_config
+from thor_trt.bundle.manifest import Manifest, wan_pipeline_config
 from thor_trt.contracts.attention import check_sparsity
 from thor_trt.errors import Error
-from thor_trt.presets import PRESETS, Preset
+from thor_trt.models.wan import PRESETS, Preset
 from thor_trt.video import samplers, schedules
 from thor_trt.video.defaults import STOCK_SHIFT, defaults_for
 from thor_trt.video.geometry import whole_number

@@ -11,12 +11,13 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from thor_trt.bundle import Binding, Manifest
+from thor_trt.bundle import bound_weights
+from thor_trt.bundle.manifest import Binding, Manifest
+from thor_trt.bundle.onnx_files import has_plugins, ports, read_model, states
 from thor_trt.errors import Error
-from thor_trt.runtime import host_memory
+from thor_trt.machine import host_memory
 from thor_trt.runtime.backend import Backend, Graph, Port, Shapes
-from thor_trt.runtime.onnx_files import has_plugins, ports, read_model, states
-from thor_trt.runtime.trt import baking, installation, plan_file, records
+from thor_trt.runtime.trt import installation, plan_file, records
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
 from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, open_device
 from thor_trt.runtime.trt.executor import Executor
@@ -81,7 +82,7 @@ class TensorRtBackend(Backend):
         # The bundle may have been exported or built again since it was opened.
         record = self._records[part] = records.read(paths, self._records[part])
         model = read_model(paths.onnx)
-        bound = {} if record.embeds_weights else baking.bindings(model)
+        bound = {} if record.embeds_weights else bound_weights.bindings(model)
         size = paths.engine.stat().st_size + sum(weight["bytes"] for weight in bound.values())
         self._pool.require(size, f"loading {paths.engine.name}")
         if has_plugins(model):
@@ -124,7 +125,7 @@ class TensorRtBackend(Backend):
         memory = self._pool.allocate(size, f"the weights of {onnx_path.name}")
         addresses = {name: memory.address + offset for name, offset in offsets.items()}
         for name, address in addresses.items():
-            for chunk in baking.read_chunks(onnx_path, bound[name]):
+            for chunk in bound_weights.read_chunks(onnx_path, bound[name]):
                 self._device.copy(address, np.frombuffer(chunk, np.uint8).ctypes.data, len(chunk))
                 self._device.synchronize()
                 address += len(chunk)

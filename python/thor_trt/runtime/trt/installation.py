@@ -12,7 +12,7 @@ from typing import Any
 
 from thor_trt import contracts, library
 from thor_trt.errors import Error
-from thor_trt.runtime import gpu_driver
+from thor_trt.machine import gpu_driver
 
 OLDEST = (10, 13)
 HOW_TO_GET = (

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from thor_trt.bundle import Manifest
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.runtime.backend import Backend, DeviceArray, Graph, Shapes
 from thor_trt.runtime.trt.backend import TensorRtBackend
 

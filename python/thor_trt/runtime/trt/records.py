@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from thor_trt import schema
-from thor_trt.bundle import Manifest, read_manifest
+from thor_trt.bundle.manifest import Manifest, read_manifest
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_RECORD_BYTES, read_limited
 from thor_trt.runtime.trt.installation import checksum
@@ -128,7 +128,7 @@ def read(paths: PartPaths, checked: Record | None = None) -> Record:
 
     `checked` is what an earlier call gave, and spares hashing the same files again.
     """
-    from thor_trt.runtime.trt import baking  # It imports onnx, which `--help` must not wait for.
+    from thor_trt.bundle import bound_weights
 
     record = _read_file(paths)
     try:
@@ -140,7 +140,10 @@ def read(paths: PartPaths, checked: Record | None = None) -> Record:
         raise Stale(paths, f"cannot be read ({error.strerror})", record.options) from None
     if not whole:
         raise Stale(paths, "is damaged, or is not the engine that was built", record.options)
-    if baking.content_hash(paths.onnx, embed_weights=record.embeds_weights) != record.content_hash:
+    if (
+        bound_weights.content_hash(paths.onnx, embed_weights=record.embeds_weights)
+        != record.content_hash
+    ):
         raise Stale(paths, "was built from another graph or other weights", record.options)
     return dataclasses.replace(record, stamps=stamps)
 

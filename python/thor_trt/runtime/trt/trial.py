@@ -10,10 +10,10 @@ from types import ModuleType
 import numpy as np
 import onnx
 
-from thor_trt import abi
-from thor_trt.runtime.context import next_state
-from thor_trt.runtime.onnx_files import ports, states
-from thor_trt.runtime.shapes import plugin_op
+from thor_trt.bundle.onnx_files import ports, states
+from thor_trt.bundle.shapes import plugin_op
+from thor_trt.kernels import abi
+from thor_trt.models.qwen import next_state
 from thor_trt.runtime.trt import plan_file
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
 from thor_trt.runtime.trt.device import open_device

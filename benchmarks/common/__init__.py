@@ -1,0 +1,1 @@
+"""What benchmarks share: timing, floors and the rows of results."""

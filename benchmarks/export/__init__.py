@@ -1,0 +1,1 @@
+"""Benchmarks of the exporter. They need no GPU."""

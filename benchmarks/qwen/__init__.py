@@ -1,0 +1,1 @@
+"""Benchmarks of Qwen's layers, and of the whole model."""

@@ -1,0 +1,1 @@
+"""Benchmarks of Wan's layers, and of whole videos."""

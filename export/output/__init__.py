@@ -1,0 +1,1 @@
+"""Writing a bundle: its folder, its weights and its manifest."""

@@ -1,0 +1,1 @@
+"""Holds a Qwen bundle to transformers."""

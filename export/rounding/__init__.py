@@ -1,0 +1,1 @@
+"""Which number format each layer gets, and bringing its weights into it."""

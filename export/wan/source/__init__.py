@@ -1,0 +1,1 @@
+"""Finding and reading a Wan checkpoint, with its base and its LoRAs."""

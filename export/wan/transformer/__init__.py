@@ -1,0 +1,1 @@
+"""The graph of a Wan transformer, traced from diffusers."""

@@ -1,0 +1,1 @@
+"""The graphs of Wan's VAE, written node by node."""

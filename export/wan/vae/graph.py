@@ -1,0 +1,85 @@
+"""The graphs of Wan2.1's and Wan2.2's VAE. `thor_trt.video.vae` says how they chain."""
+
+from __future__ import annotations
+
+from export.surgery.graph_builder import BF16, GraphBuilder
+from export.wan.source.config import Config
+from export.wan.vae.layers import CHANNELS_FIRST, CHANNELS_LAST, VaeLayers, Video, picture_sizes
+from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER
+
+COLOURS = 3
+
+
+def vae_graphs(config: Config, with_encoder: bool = True) -> dict[str, GraphBuilder]:
+    """By part."""
+    graphs = {}
+    for parts, build in {VAE_DECODER: _decoder, VAE_ENCODER: _encoder}.items():
+        for part in parts if with_encoder or parts == VAE_DECODER else ():
+            graphs[part] = GraphBuilder(part)
+            build(VaeLayers(graphs[part], first=part == parts[0]), config)
+    return graphs
+
+
+def _decoder(layers: VaeLayers, config: Config) -> None:
+    graph, latent, patch = layers.graph, config["z_dim"], config["patch_size"]
+    widths = [config["decoder_base_dim"] * factor for factor in reversed(config["dim_mult"])]
+    in_time = config["temperal_downsample"][::-1]
+    x = Video(graph.input("latents", BF16, (1, latent, 1, *picture_sizes(1))), latent, 1, 1)
+    x = layers.causal(layers.pointwise(x, "post_quant_conv", latent), "decoder.conv_in", widths[0])
+    x = layers.middle(x, "decoder.mid_block")
+    for level, width in enumerate(widths):
+        block, entry = f"decoder.up_blocks.{level}", x
+        for index in range(config["num_res_blocks"] + 1):
+            x = layers.residual(x, f"{block}.resnets.{index}", width)
+        if level < len(in_time) and config["is_residual"]:
+            x = layers.upsample(x, f"{block}.upsampler", width, in_time[level])
+            x = layers.plus(x, layers.upsampled_shortcut(entry, x, in_time[level]))
+        elif level < len(in_time):
+            x = layers.upsample(x, f"{block}.upsamplers.0", width // 2, in_time[level])
+    x = layers.activated(x, "decoder.norm_out")
+    x = layers.causal(x, "decoder.conv_out", COLOURS * patch**2)
+
+    # A patch's channels run over colour, then column, then row.
+    picture = layers.picture_of(x)
+    pixels = graph.transpose(x.name, *CHANNELS_LAST)
+    pixels = graph.reshape(pixels, x.frames, picture, COLOURS, patch, patch)
+    pixels = graph.transpose(pixels, 0, 1, 5, 2, 4, 3)
+    size = graph.add("Mul", picture, graph.integers(patch))
+    pixels = graph.reshape(pixels, x.frames, size, COLOURS)
+    graph.output("frames", pixels, (x.frames, *picture_sizes(x.zoom * patch), COLOURS))
+
+
+def _encoder(layers: VaeLayers, config: Config) -> None:
+    graph, latent, patch = layers.graph, config["z_dim"], config["patch_size"]
+    frames = 1 if layers.first else config["scale_factor_temporal"]
+    zoom, in_time = config["scale_factor_spatial"], config["temperal_downsample"]
+    pixels = graph.input("frames", BF16, (frames, *picture_sizes(zoom), COLOURS))
+    rows, columns = (
+        graph.add(
+            "Div", graph.add("Shape", pixels, start=axis, end=axis + 1), graph.integers(patch)
+        )
+        for axis in (1, 2)
+    )
+    pixels = graph.reshape(pixels, frames, rows, patch, columns, patch, COLOURS)
+    pixels = graph.reshape(graph.transpose(pixels, 0, 1, 3, 5, 4, 2), 1, frames, rows, columns, -1)
+    x = Video(graph.transpose(pixels, *CHANNELS_FIRST), COLOURS * patch**2, frames, zoom // patch)
+
+    x = layers.causal(x, "encoder.conv_in", config["base_dim"])
+    blocks = config["num_res_blocks"]
+    for level, factor in enumerate(config["dim_mult"]):
+        if config["is_residual"]:
+            block = f"encoder.down_blocks.{level}"
+            names = [f"{block}.resnets.{i}" for i in range(blocks)] + [f"{block}.downsampler"]
+        else:  # Wan2.1 numbers all its layers in one run.
+            names = [f"encoder.down_blocks.{level * (blocks + 1) + i}" for i in range(blocks + 1)]
+        entry, shrinks = x, level < len(in_time)
+        for name in names[:-1]:
+            x = layers.residual(x, name, config["base_dim"] * factor)
+        if shrinks:
+            x = layers.downsample(x, names[-1], in_time[level])
+        if config["is_residual"]:
+            x = layers.plus(x, layers.downsampled_shortcut(entry, x, shrinks and in_time[level]))
+    x = layers.activated(layers.middle(x, "encoder.mid_block"), "encoder.norm_out")
+    x = layers.pointwise(layers.causal(x, "encoder.conv_out", 2 * latent), "quant_conv", 2 * latent)
+    mean = graph.slice(x.name, 1, 0, latent)  # The rest is the variance, which Wan does not use.
+    graph.output("latents", mean, (1, latent, 1, *picture_sizes(1)))

@@ -1,0 +1,1 @@
+"""Holds a Wan bundle to diffusers and transformers."""

@@ -1,0 +1,177 @@
+"""Compare a Wan bundle with diffusers.
+
+An error is the relative L2 distance from diffusers in FP32. A bundle may have a set multiple of the
+error that diffusers itself has when it plainly rounds what the bundle rounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from export.verify.finding import (
+    BF16_MULTIPLE,
+    Finding,
+    conclude,
+    library_device,
+    relative_error,
+)
+from export.wan.options import Options
+from export.wan.source.base_choice import NO_BASE
+from export.wan.source.loras import merge_recorded
+from export.wan.source.models import Source
+from export.wan.source.names import EXPERTS
+from export.wan.source.opening import reopen_source
+from export.wan.source.part import Part
+from export.wan.verify import base as wan_base
+from export.wan.verify.standard_graph import Fp32Session
+from export.wan.verify.upstream import run_exact, run_rounded
+from thor_trt.bundle.manifest import TEXT_ENCODER
+from thor_trt.bundle.onnx_files import read_model
+from thor_trt.errors import Error
+from thor_trt.runtime.eager.backend import read_weights
+from thor_trt.runtime.loading import open_backend
+from thor_trt.video.transformer import WanTransformer
+
+QUANTISED_MULTIPLE = 1.25
+ONNXRUNTIME_LIMIT = 1e-4
+
+_LATENT_PICTURE = [2, 3]  # The rows and columns at which the VAE is compared.
+
+
+@dataclass(frozen=True)
+class Case:
+    grid: tuple[int, int, int]
+    text_tokens: int
+    batch: int  # A small grid needs several samples for a steady error.
+
+
+CASES = (Case((5, 6, 7), text_tokens=512, batch=1), Case((1, 1, 5), text_tokens=19, batch=8))
+
+
+def verify(
+    bundle: Path,
+    model: str | Sequence[str] | None,
+    backend_name: str,
+    loras: Sequence[str] = (),
+    base: str | None = None,
+) -> bool:
+    """Prints a line for each comparison, and returns whether all were within their limits."""
+    manifest, backend = open_backend(bundle, backend_name, "wan22")
+    options, is_whole = manifest["options"], TEXT_ENCODER in manifest["parts"]
+    if not is_whole and base is not None and base.lower() != NO_BASE:
+        raise Error("this bundle has no text encoder or VAE to compare. Leave out --base.")
+    source = reopen_source(manifest["source"], model, base if is_whole else NO_BASE)
+    source = merge_recorded(source, manifest["source"].get("loras", []), loras)
+    source.prepare(Options.of_manifest(options))
+    experts = [name for name in EXPERTS if name in manifest["parts"]]
+    for name in experts:
+        _check_same_model(name, bundle / manifest["parts"][name]["onnx"], source)
+    rest = wan_base.check_same_base(manifest, source.base) if is_whole else None
+    source.fetch()
+    per_frame_timestep = manifest["config"]["per_frame_timestep"]
+    cases, picture = list(CASES), _LATENT_PICTURE
+    if built := backend.built_for(experts[0], "hidden_states"):  # It takes no other sizes.
+        _, _, frames, *picture = min(built, key=math.prod)
+        _, down, across = manifest["config"]["patch"]
+        grid = (min(frames, 2), picture[0] // down, picture[1] // across)
+        cases = [Case(grid, manifest["config"]["text_tokens"], batch=1)]
+    if options["sparsity"]:
+        print("A near tie can change a choice of blocks, so this comparison keeps every key block.")
+
+    def transformer_findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
+        part = source.parts[name]
+        inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in cases}
+        ours = WanTransformer(backend.open(name), manifest)
+        for case in cases:
+            yield backend.name, case, compare(ours, part, inputs[case], options, backend.name)
+        backend.close(name)  # So that one part is in memory at a time.
+        if not options["plugins"]:
+            path = bundle / manifest["parts"][name]["onnx"]
+            graph = read_model(path)
+            session = Fp32Session(graph, read_weights(graph, path, "cpu"))
+            for case in cases:
+                yield "onnxruntime", case, _compare_standard(session, part, inputs[case], case)
+
+    def findings() -> Iterator[tuple[str, Finding]]:
+        for name in experts:
+            for runner, case, finding in transformer_findings(name):
+                yield f"{name} on {runner}, grid {case.grid}", finding
+        if rest:
+            for name, finding in wan_base.findings(backend, manifest, bundle, rest, picture):
+                yield f"{name} on {backend.name}", finding
+
+    return conclude([finding.report(subject) for subject, finding in findings()], "diffusers")
+
+
+def _check_same_model(name: str, path: Path, source: Source) -> None:
+    fix = "Give --model the checkpoint that the bundle was exported from."
+    if name not in source.parts:
+        raise Error(f"the bundle has a {name} and the checkpoint has none. {fix}")
+    graph = read_model(path).graph
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in (*graph.input, *graph.output)}
+    for key, size in {
+        "in_channels": shapes["hidden_states"][1].dim_value,
+        "out_channels": shapes["sample"][1].dim_value,
+        "text_dim": shapes["encoder_hidden_states"][2].dim_value,
+    }.items():
+        if (theirs := source.parts[name].config[key]) != size:
+            raise Error(f"{name} has {key} {size}, and the checkpoint's has {theirs}. {fix}")
+
+
+def random_inputs(
+    config: Mapping[str, Any], case: Case, per_frame_timestep: bool
+) -> dict[str, Tensor]:
+    """As diffusers takes them. Each frame of a per-token timestep has its own value."""
+    generator = torch.Generator().manual_seed(0)
+    frames, rows, columns = case.grid
+    size = [cells * step for cells, step in zip(case.grid, config["patch_size"], strict=True)]
+    latents = torch.randn(case.batch, config["in_channels"], *size, generator=generator)
+    text = torch.randn(case.batch, case.text_tokens, config["text_dim"], generator=generator)
+    times = 1000 * torch.rand(case.batch, frames, generator=generator)
+    return {
+        "hidden_states": latents.bfloat16(),
+        "timestep": times.repeat_interleave(rows * columns, 1)
+        if per_frame_timestep
+        else times[:, 0],
+        "encoder_hidden_states": text.bfloat16(),
+    }
+
+
+def compare(
+    ours: WanTransformer,
+    part: Part,
+    inputs: Mapping[str, Tensor],
+    options: Mapping[str, Any],
+    backend: str,
+) -> Finding:
+    """`options` are the manifest's."""
+    dense = {"kept_blocks": 0} if options["plugins"] and options["attention"] != "mxfp8" else {}
+    actual = torch.from_numpy(ours(**inputs, **dense)["sample"])
+    device = library_device(backend)
+    precision, attention = options["precision"], options["attention"]
+    exact = run_exact(part, inputs, device)
+    rounded = run_rounded(part, inputs, device, Options.of_manifest(options))
+    yardstick = relative_error(rounded, exact)
+    if precision == "bf16" and attention in ("bf16", "vsa"):
+        multiple, how = BF16_MULTIPLE, "in bf16"
+    else:
+        multiple, how = QUANTISED_MULTIPLE, f"with {precision} layers and {attention} attention"
+    rule = f"{multiple} times diffusers' {yardstick:.3g} {how}"
+    return Finding(relative_error(actual, exact), multiple * yardstick, rule)
+
+
+def _compare_standard(
+    session: Fp32Session, part: Part, inputs: Mapping[str, Tensor], case: Case
+) -> Finding:
+    first = {name: x[:1] for name, x in inputs.items()}
+    exact = run_exact(part, first, "cpu", bf16_weights=True)
+    if first["timestep"].ndim == 2:
+        first["timestep"] = first["timestep"].view(1, case.grid[0], -1)[..., 0]
+    return Finding(relative_error(session(first), exact), ONNXRUNTIME_LIMIT, "both in FP32")

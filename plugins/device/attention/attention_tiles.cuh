@@ -1,0 +1,61 @@
+// The 64-token tiles in which the attention cores find Q, K and V. A tile in global memory is
+// already the image that tensor cores read, so one linear copy loads it.
+#pragma once
+
+#include "device/attention/attention.h"
+#include "device/base/numbers.cuh"
+
+namespace thor_trt {
+
+constexpr int kRunTokens = 16, kRunsPerTile = kTileTokens / kRunTokens;
+constexpr int kRunsPerStep = kKeyBlock / kRunTokens;
+
+template <Format kFormat>
+struct Tiles {
+  static constexpr int kElementBytes = element_bits(kFormat) / 8;
+  static constexpr int kBytes = kTileTokens * kHeadWidth * kElementBytes;
+
+  // Q and K: groups of eight tokens, each in pieces of 128 bytes per token. Tiles stack seamlessly.
+  static constexpr int kTokenBytes = kHeadWidth * kElementBytes;
+  static constexpr int kGroupBytes = 8 * kTokenBytes;
+  __device__ static uint32_t token_offset(uint32_t token, uint32_t chunk) {
+    return token / 8 * kGroupBytes + chunk / 8 * 1024 + token % 8 * 128 +
+           (chunk % 8 ^ token % 8) * kChunkBytes;
+  }
+
+  // V: transposed and not swizzled, so that it too can be cut between runs of 16 tokens. Each chunk
+  // of tokens has all its slots in a row.
+  static constexpr int kSlotBytes = kTileTokens * kElementBytes;
+  static constexpr int kChunkPitch = kHeadWidth * kChunkBytes;
+  __device__ static uint32_t slot_offset(uint32_t slot, uint32_t chunk) {
+    return chunk * kChunkPitch + slot * kChunkBytes;
+  }
+
+  // `head` counts through the batch.
+  __device__ static uint8_t* at(const HeadTiles& tiles, int head, int token) {
+    return tiles.data + (int64_t{head} * tiles.padded_tokens + token) * kTokenBytes;
+  }
+};
+
+// V's channels are ordered so that each thread's sums are runs of eight, one store each.
+__device__ inline int channel_slot(int channel) {
+  return channel / 32 * 32 + channel % 8 / 2 * 8 + channel / 8 % 4 * 2 + channel % 2;
+}
+
+// In E4M3, each 16 of V's tokens are ordered as a thread holds their scores, so the softmax
+// weights need no shuffle.
+constexpr int token_at_position(int position) {
+  return position / 4 * 2 + position % 4 / 2 * 8 + position % 2;
+}
+
+__device__ inline int kept_count(const BlockChoice& choice, int key_blocks) {
+  const int kept = choice.kept ? *choice.kept : 0;
+  return kept <= 0 ? key_blocks : min(kept, key_blocks);
+}
+
+__device__ inline float e4m3_scale(float bound) {
+  constexpr float kSmallestBound = 0x1p-30f;  // Keeps the ratio of two scales finite.
+  return max_or_nan(bound, kSmallestBound) * (1 / kE4m3Max);
+}
+
+}  // namespace thor_trt

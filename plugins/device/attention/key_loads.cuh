@@ -1,0 +1,48 @@
+// What the loading warps of Hopper's and Thor's attention cores share. A whole warp makes each
+// call.
+#pragma once
+
+#include "device/attention/key_runs.cuh"
+#include "device/base/pipeline.cuh"
+
+namespace thor_trt {
+
+// As KeyRuns, outside VSA. Each lane looks one step up, so that 32 steps share the latency.
+class KeyBlocks {
+ public:
+  __device__ KeyBlocks(const Attention& attention, int head, int query_block, int kept)
+      : schedule_(attention), head_(head), query_block_(query_block), kept_(kept) {}
+
+  __device__ KeyStep next() {
+    if (taken_ % kWarp == 0) {
+      const int index = min(taken_ + static_cast<int>(threadIdx.x % kWarp), kept_ - 1);
+      mine_ = bit_cast<Words<4>>(schedule_.step(head_, query_block_, kept_, index));
+    }
+    Words<4> step;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) step[i] = __shfl_sync(kAllLanes, mine_[i], taken_ % kWarp);
+    ++taken_;
+    return bit_cast<KeyStep>(step);
+  }
+
+ private:
+  Schedule<false> schedule_;
+  int head_, query_block_, kept_, taken_ = 0;
+  Words<4> mine_ = {};
+};
+
+// Each of the first `kSteps` * 8 lanes has a run, counted through the heads of its `source`, for
+// its own place in `target`. A step's runs that follow each other go in one copy.
+template <Format kFormat, int kSteps>
+__device__ void copy_runs(void* target, const uint8_t* source, uint32_t run, Barrier& full) {
+  constexpr uint32_t kBytes = Tiles<kFormat>::kBytes / kRunsPerTile;
+  const int lane = threadIdx.x % kWarp;
+  const bool follows = __shfl_up_sync(kAllLanes, run, 1) + 1 == run && lane % kRunsPerStep != 0;
+  const uint32_t starts = __ballot_sync(kAllLanes, !follows);
+  if (lane < kSteps * kRunsPerStep && !follows) {
+    bulk_copy(static_cast<uint8_t*>(target) + lane * kBytes, source + uint64_t{run} * kBytes,
+              __ffs(starts >> (lane + 1)) * kBytes, full);
+  }
+}
+
+}  // namespace thor_trt

@@ -1,0 +1,66 @@
+// For each query block, the key blocks whose means have the largest product with its own.
+//
+// A block scores eight query blocks of one head, one key block per thread; then each warp chooses
+// for one of them.
+#include "device/attention/attention_tiles.cuh"
+#include "device/base/top_k.cuh"
+
+namespace thor_trt {
+namespace {
+
+constexpr int kQueryBlocks = 8, kThreads = kQueryBlocks * kWarp, kQuads = kHeadWidth / 4;
+
+__global__ __launch_bounds__(kThreads, 2) void select_blocks_kernel(const PackQueriesAndKeys packed,
+                                                                    const BlockChoice choice) {
+  extern __shared__ uint32_t ranks[];  // [kQueryBlocks, key blocks]
+  __shared__ float4 queries[kQueryBlocks][kQuads];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int key_blocks = packed.key.tiles.padded_tokens / kKeyBlock;
+  const int query_blocks = packed.query.tiles.padded_tokens / kQueryBlock;
+  const int query_block = blockIdx.x * kQueryBlocks + warp, kept = kept_count(choice, key_blocks);
+  const int64_t head = blockIdx.y;
+
+  if (kept < key_blocks) {
+    // Sums serve as well as means here: they scale a whole row of scores alike.
+    const int64_t index =
+        (head * kQuads + lane) * query_blocks + min(query_block, query_blocks - 1);
+    const auto halves = load<Floats<8>>(packed.query.sums + 8 * index);
+    queries[warp][lane] = {halves[0] + halves[4], halves[1] + halves[5], halves[2] + halves[6],
+                           halves[3] + halves[7]};
+    __syncthreads();
+    for (int block = threadIdx.x; block < key_blocks; block += kThreads) {
+      float scores[kQueryBlocks] = {};
+#pragma unroll 4
+      for (int quad = 0; quad < kQuads; ++quad) {
+        const auto k =
+            load<float4>(packed.key.sums + 4 * ((head * kQuads + quad) * key_blocks + block));
+#pragma unroll
+        for (int i = 0; i < kQueryBlocks; ++i) {
+          const float4 q = queries[i][quad];
+          scores[i] = fmaf(q.x, k.x, fmaf(q.y, k.y, fmaf(q.z, k.z, fmaf(q.w, k.w, scores[i]))));
+        }
+      }
+      const float weight = 1.0f / min(kKeyBlock, packed.key.rows.tokens - block * kKeyBlock);
+#pragma unroll
+      for (int i = 0; i < kQueryBlocks; ++i)
+        ranks[i * key_blocks + block] = score_rank(scores[i] * weight);
+    }
+    __syncthreads();
+  }
+
+  if (query_block >= query_blocks) return;
+  write_block_choice(ranks + warp * key_blocks, key_blocks, kept,
+                     choice.blocks + (head * query_blocks + query_block) * key_blocks);
+}
+
+}  // namespace
+
+void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream stream) {
+  const dim3 grid(ceil_div(packed.query.tiles.padded_tokens / kQueryBlock, kQueryBlocks),
+                  packed.layout.batch * packed.layout.heads);
+  const int shared_bytes =
+      kQueryBlocks * packed.key.tiles.padded_tokens / kKeyBlock * sizeof(uint32_t);
+  launch_kernel(select_blocks_kernel, grid, kThreads, shared_bytes, stream, packed, choice);
+}
+
+}  // namespace thor_trt

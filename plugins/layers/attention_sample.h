@@ -1,0 +1,41 @@
+// Sample inputs for the ports of attention_contract.h and head_sources.h.
+#pragma once
+
+#include <algorithm>
+
+#include "core/check/sample.h"
+#include "layers/head_sources.h"
+
+namespace thor_trt {
+
+// 867 tokens to check, and 4680 to time.
+inline Shape sample_grid(Purpose purpose, int64_t features) {
+  return purpose == Purpose::kCheck ? Shape{2, 3, 17, 17, features} : Shape{1, 3, 30, 52, features};
+}
+
+// Enough for the first `count` of Q, K, V and the gate, at their offsets.
+inline int64_t fused_features(const Attributes& attributes, int count) {
+  int32_t last = 0;
+  for (int i = 0; i < count; ++i)
+    last = std::max(last, attributes.integer(head_sources::kOffsets[i]));
+  return last + head_features(attributes);
+}
+
+inline void add_gains(Sample& sample, const Attributes& attributes) {
+  for (const char* port : {"query_gain", "key_gain"}) {
+    sample.push_back({port, {head_features(attributes)}, Fill::normal(0.2f, 1.1f)});
+  }
+}
+
+// Fused or strided.
+inline Sample sample_heads(const Attributes& attributes, Purpose purpose, int count) {
+  const Shape x = sample_grid(purpose, fused_features(attributes, count));
+  Sample sample{{"x", x, Fill::normal(1)}};
+  for (const char* port : head_sources::kPorts) {
+    sample.push_back(
+        {port, {x[0], count_tokens(x), attributes.integer("heads"), kHeadWidth}, Fill::normal(1)});
+  }
+  return sample;
+}
+
+}  // namespace thor_trt

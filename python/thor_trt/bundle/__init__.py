@@ -1,0 +1,1 @@
+"""What an export writes: the manifest, the ONNX files and their weights. Imports no torch."""

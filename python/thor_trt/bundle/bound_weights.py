@@ -1,0 +1,74 @@
+"""What goes into an engine, and which weights may stay in the bundle and be bound at load time."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from thor_trt import contracts
+from thor_trt.bundle.manifest import Binding, stays_inside
+from thor_trt.bundle.onnx_files import damaged, external_weights, read_model
+from thor_trt.runtime.element_types import widen_for_tensorrt
+
+# Set by the self-test: plugin weights stay outside the engine however few they are.
+BIND_VARIABLE = "THOR_TRT_INTERNAL_BIND_WEIGHTS"
+_CHUNK_BYTES = 1 << 26
+
+
+def bindings(model: onnx.ModelProto) -> dict[str, Binding]:
+    """The external weights that plugins alone read. TensorRT could only pass them on unchanged."""
+    nodes = model.graph.node
+    own = {name for node in nodes if node.domain == contracts.DOMAIN for name in node.input}
+    own -= {name for node in nodes if node.domain != contracts.DOMAIN for name in node.input}
+    return {name: place for name, place in external_weights(model).items() if name in own}
+
+
+def engine_model(path: Path, *, embed_weights: bool) -> onnx.ModelProto:
+    """The graph that TensorRT parses: the bundle's, with any bound weights made inputs."""
+    model = read_model(path)
+    try:
+        widen_for_tensorrt(model)
+    except onnx.shape_inference.InferenceError as error:
+        raise damaged(path, error) from None
+    bound = {} if embed_weights else bindings(model)
+    initializers = model.graph.initializer
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in initializers
+        if tensor.name in bound
+    )
+    for index in reversed(range(len(initializers))):
+        if initializers[index].name in bound:
+            del initializers[index]
+    return model
+
+
+def content_hash(path: Path, *, embed_weights: bool) -> str:
+    """Of the graph and of the weights that its engine holds, wherever in their file those lie."""
+    model = engine_model(path, embed_weights=embed_weights)
+    digest = hashlib.sha256()
+    for weight in external_weights(model).values():
+        for chunk in read_chunks(path, weight):
+            digest.update(chunk)
+    for tensor in model.graph.initializer:
+        tensor.ClearField("external_data")
+    digest.update(model.SerializeToString(deterministic=True))
+    return digest.hexdigest()
+
+
+def read_chunks(onnx_path: Path, weight: Binding) -> Iterator[bytes]:
+    if not stays_inside(weight["file"]):
+        raise damaged(onnx_path, "a weight points outside the bundle")
+    try:
+        with (onnx_path.parent / weight["file"]).open("rb") as file:
+            file.seek(weight["offset"])
+            for start in range(0, weight["bytes"], _CHUNK_BYTES):
+                size = min(_CHUNK_BYTES, weight["bytes"] - start)
+                if len(chunk := file.read(size)) != size:
+                    raise damaged(onnx_path, f"a weight lies beyond the end of {weight['file']}")
+                yield chunk
+    except OSError as error:
+        raise damaged(onnx_path, error) from None

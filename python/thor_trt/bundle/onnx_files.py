@@ -1,0 +1,111 @@
+"""Read a part's ONNX file and find its weights, without torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from thor_trt import contracts
+from thor_trt.bundle.manifest import Binding
+from thor_trt.errors import Error
+from thor_trt.models.qwen import next_state
+from thor_trt.runtime.backend import Port
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """Without its external data."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (OSError, DecodeError) as error:
+        raise damaged(path, error) from None
+    if not model.graph.output:
+        raise damaged(path, "it holds no graph")
+    if not _is_text(model.graph):
+        raise damaged(path, "a name in it is not text")
+    try:
+        external_weights(model), ports(model.graph.input), ports(model.graph.output)
+        for tensor in model.graph.initializer:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                onnx.numpy_helper.to_array(tensor)
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"a tensor's type, size or place is unreadable ({error})") from None
+    return model
+
+
+def _is_text(message: Any) -> bool:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    for field, value in message.ListFields():
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        for x in [value] if isinstance(value, str | bytes | Message) else value:
+            if isinstance(x, bytes) or (isinstance(x, Message) and not _is_text(x)):
+                return False
+    return True
+
+
+def numpy_type(element_type: int) -> np.dtype:
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def ports(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
+    tensors = {value.name: value.type.tensor_type for value in values}
+    return {
+        name: Port(
+            numpy_type(tensor.elem_type),
+            tuple(
+                size.dim_value or size.dim_param or f"{name}.{axis}"
+                for axis, size in enumerate(tensor.shape.dim)
+            ),
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def external_weights(model: onnx.ModelProto) -> dict[str, Binding]:
+    weights = {}
+    for tensor in model.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            place = {entry.key: entry.value for entry in tensor.external_data}
+            dtype = numpy_type(tensor.data_type)
+            weights[tensor.name] = Binding(
+                file=place.get("location", ""),
+                offset=int(place.get("offset", 0)),
+                bytes=math.prod(tensor.dims) * dtype.itemsize,
+                dtype=dtype.name,
+                shape=list(tensor.dims),
+            )
+    return weights
+
+
+def has_plugins(model: onnx.ModelProto) -> bool:
+    return any(node.domain == contracts.DOMAIN for node in model.graph.node)
+
+
+def states(graph: onnx.GraphProto) -> list[str]:
+    """The inputs that go through one plugin to an output, and so may share its buffer."""
+    outputs = {value.name for value in graph.output}
+    passed = {
+        name
+        for node in graph.node
+        if node.domain == contracts.DOMAIN
+        for name in node.input
+        if next_state(name) in node.output
+    }
+    return [x.name for x in graph.input if x.name in passed and next_state(x.name) in outputs]
+
+
+def damaged(path: Path, cause: object) -> Error:
+    return Error(f"{path} is damaged: {cause}. Copy the bundle again, or export it again.")
+
+
+def node_attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+    return {
+        key: x.decode(errors="replace") if isinstance(x, bytes) else x for key, x in values.items()
+    }

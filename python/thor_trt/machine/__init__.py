@@ -1,0 +1,1 @@
+"""What the driver and the system say of this machine. Imports no torch."""

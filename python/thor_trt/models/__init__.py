@@ -1,0 +1,1 @@
+"""All that is known of each model beside its graphs."""

@@ -1,0 +1,112 @@
+"""`thor_trt.load`: a Wan bundle's parts, each a function from named inputs to named outputs."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest
+from thor_trt.bundle.onnx_files import read_model
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Backend, Graph
+from thor_trt.runtime.loading import open_backend
+from thor_trt.video.transformer import WanTransformer
+
+Part = Callable[..., dict[str, np.ndarray]]
+
+
+class _Lease:
+    """Held by a bundle and by each of its parts. The weights go with the last of them."""
+
+
+class Bundle(Mapping[str, Part]):
+    """A bundle's parts by name. A part's weights are read when it is first asked for.
+
+    `close`, or the end of a `with` block, frees them all.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, backend: Backend) -> None:
+        self.backend = backend.name
+        self._backend = backend
+        self._folder = folder
+        self._manifest = manifest
+        self._loaded: dict[str, Part] = {}
+        self._lease, self._closed = _Lease(), False
+        backend.close_with(self._lease)
+
+    def close(self) -> None:
+        self._closed = True
+        self._loaded.clear()
+        self._backend.close_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> Part:
+        if name not in self:
+            raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
+        if self._closed:
+            raise Error("this bundle is closed. Open it again with thor_trt.load.")
+        if name not in self._loaded:
+            graph = self._backend.open(name)
+            if name == TEXT_ENCODER:
+                tokens = _vocabulary(self._folder / self._manifest["parts"][name]["onnx"])
+                self._loaded[name] = functools.partial(_encode_text, graph, tokens)
+            elif name in (*VAE_DECODER, *VAE_ENCODER):
+                self._loaded[name] = functools.partial(_call_graph, graph)
+            else:
+                self._loaded[name] = WanTransformer(graph, self._manifest)
+            vars(self._loaded[name])["_lease"] = self._lease
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._manifest["parts"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._manifest["parts"])
+
+    def __len__(self) -> int:
+        return len(self._manifest["parts"])
+
+
+def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
+    return {name: x.numpy().astype("float32") for name, x in graph.run(inputs).items()}
+
+
+def _encode_text(graph: Graph, vocabulary: int, /, **inputs: Any) -> dict[str, np.ndarray]:
+    """Both inputs index tables, where a wrong value would fault the GPU or give nonsense."""
+    for name, count in {"input_ids": vocabulary, "attention_mask": 2}.items():
+        if inputs.get(name) is not None:
+            values = graph.backend.upload(inputs[name], graph.inputs[name].dtype, name=name).numpy()
+            if (outside := values[(values < 0) | (values >= count)]).size:
+                raise Error(f"{name} holds {outside[0]}; give values from 0 to {count - 1}.")
+    return _call_graph(graph, **inputs)
+
+
+def _vocabulary(text_encoder: Path) -> int:
+    graph = read_model(text_encoder).graph
+    tables = {node.input[0] for node in graph.node if "input_ids" in node.input}
+    return next(int(tensor.dims[0]) for tensor in graph.initializer if tensor.name in tables)
+
+
+class _NoSuchPart(Error, KeyError):
+    """Also a KeyError, as `Mapping.get` expects."""
+
+    __str__ = Error.__str__
+
+
+def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
+    """The parts of the bundle in `folder`, each a function from named inputs to named outputs.
+
+    `backend` is "tensorrt", "cuda", "reference" (PyTorch on the CPU) or "auto", which takes the
+    first of those that can run and prints its choice.
+    """
+    return Bundle(Path(folder).resolve(), *open_backend(folder, backend, "wan22"))

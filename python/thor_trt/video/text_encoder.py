@@ -1,0 +1,52 @@
+"""A prompt as Wan's transformers take it: tokenised, then encoded by UMT5."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from thor_trt.bundle.manifest import TEXT_ENCODER, TOKENIZER_NAME, Manifest, wan_pipeline_config
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Backend
+
+logger = logging.getLogger(__name__)
+
+
+class TextEncoder:
+    """The part is opened when a prompt needs it, so the caller may free it between prompts."""
+
+    def __init__(
+        self, backend: Backend, manifest: Manifest, folder: str | os.PathLike[str]
+    ) -> None:
+        wan_pipeline_config(manifest)
+        self._backend = backend
+        self._length: int = manifest["config"]["text_tokens"]
+        path = Path(folder) / TOKENIZER_NAME
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise Error(f"{path} is damaged ({error}). Copy the bundle again.") from None
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(self._length)
+
+    def __call__(self, cleaned_prompt: str) -> np.ndarray:
+        """FP32 [1, text_tokens, width], zero past the prompt's end."""
+        try:
+            encoding = self._tokenizer.encode(cleaned_prompt)
+        except (TypeError, UnicodeError):
+            raise Error("the prompt is not valid Unicode text. Give it in UTF-8.") from None
+        if encoding.overflowing:
+            logger.warning("The prompt is cut to the %d tokens that Wan reads.", self._length)
+        count = len(encoding.ids)
+        ids, mask = np.zeros((2, 1, self._length), np.int32)
+        ids[0, :count], mask[0, :count] = encoding.ids, 1
+        outputs = self._backend.open(TEXT_ENCODER).run({"input_ids": ids, "attention_mask": mask})
+        states = outputs["last_hidden_state"].numpy().astype(np.float32)
+        states[:, count:] = 0
+        if not np.isfinite(states).all():
+            raise Error("the text encoder gave NaN or infinity. Run `python -m export verify`.")
+        return states

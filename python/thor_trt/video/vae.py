@@ -1,0 +1,107 @@
+"""Wan's VAE, one latent frame at a time, so that memory does not grow with a video's length.
+
+A video's first frame has a graph of its own. Each graph leaves `next_cache.N`, the frames that its
+causal convolutions need again, and the next call takes them as `cache.N`. Those are
+[1, frames, height, width, channels], and stay on the device.
+
+    decoder: latents [1, C, 1, h, w] -> frames [1 or 4, H, W, 3], in [-1, 1] but not clamped
+    encoder: frames [1 or 4, H, W, 3] -> latents [1, C, 1, h, w], the posterior's mean
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+
+import ml_dtypes
+import numpy as np
+
+from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
+from thor_trt.errors import Error
+from thor_trt.runtime.backend import Backend, DeviceArray
+
+_NEXT = "next_"
+_BF16_MAGNITUDE, _BF16_INFINITY = 0x7FFF, 0x7F80
+
+
+class Vae:
+    """Parts are opened when they are needed, so the caller may free them between videos."""
+
+    def __init__(self, backend: Backend, manifest: Manifest) -> None:
+        config = wan_pipeline_config(manifest)
+        self._backend = backend
+        self._has_encoder = manifest["parts"].keys() >= set(VAE_ENCODER)
+        self._stride: list[int] = manifest["config"]["vae_stride"]
+        self._mean = np.array(config["latents_mean"], np.float32).reshape(1, -1, 1, 1, 1)
+        self._std = np.array(config["latents_std"], np.float32).reshape(1, -1, 1, 1, 1)
+
+    def decode(self, latents: np.ndarray) -> Iterator[np.ndarray]:
+        """From normalised latents [1, C, F, h, w]: uint8 [1, H, W, 3], then [4, H, W, 3] each."""
+        latents = np.asarray(latents, np.float32)
+        if latents.ndim != 5 or latents.shape[:2] != self._mean.shape[:2] or not latents.size:
+            raise Error(
+                f"the latents have the shape {list(latents.shape)}; "
+                f"give [1, {self._mean.size}, frames, height, width]."
+            )
+        chunks = (x * self._std + self._mean for x in np.split(latents, latents.shape[2], 2))
+        return map(_to_bytes, self._stream(VAE_DECODER, "latents", chunks, "frames"))
+
+    def encode(self, frames: Iterable[np.ndarray]) -> np.ndarray:
+        """From 4n+1 frames [H, W, 3] in [-1, 1]: normalised FP32 latents [1, C, n+1, h, w]."""
+        if not self._has_encoder:
+            raise Error("this model takes no image, so its bundle has no VAE encoder.")
+        chunks = self._stream(VAE_ENCODER, "frames", self._chunks(iter(frames)), "latents")
+        latents = np.concatenate(list(chunks), 2).astype(np.float32)
+        return (latents - self._mean) / self._std
+
+    def _stream(
+        self, parts: tuple[str, str], source: str, chunks: Iterable[np.ndarray], result: str
+    ) -> Iterator[np.ndarray]:
+        """Yields one call late, so that the caller's work on a result overlaps the next call."""
+        cache: dict[str, DeviceArray] = {}
+        waiting = None
+        for index, chunk in enumerate(chunks):
+            outputs = self._backend.open(parts[index > 0]).run({source: chunk, **cache})
+            cache = {name.removeprefix(_NEXT): x for name, x in outputs.items() if name != result}
+            if waiting is not None:
+                yield waiting
+            waiting = outputs[result].numpy()
+        if waiting is not None:
+            yield waiting
+
+    def _chunks(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        step = self._stride[0]
+        if (first := next(frames, None)) is None:
+            raise Error("there are no frames to encode.")
+        shape = np.shape(first)
+        if len(shape) != 3 or shape[2] != 3:
+            raise Error(f"a frame has the shape {list(shape)}; give [height, width, 3].")
+        self._check_size(shape[1], shape[0])
+        yield np.asarray(first, np.float32)[None]
+        while chunk := list(itertools.islice(frames, step)):
+            if len(chunk) < step or any(np.shape(frame) != shape for frame in chunk):
+                raise Error(f"the VAE encodes {step}n+1 frames, all of one size.")
+            yield np.array(chunk, np.float32)
+
+    def _check_size(self, width: int, height: int) -> None:
+        _, down, across = self._stride
+        if min(width, height) < 1 or width % across or height % down:
+            raise Error(
+                f"the VAE cannot take {width}x{height}. Use a width that is a multiple of "
+                f"{across} and a height of {down}."
+            )
+
+
+def _to_bytes(frames: np.ndarray) -> np.ndarray:
+    """BF16 has so few values that a table beats any arithmetic."""
+    bits = frames.view(np.uint16)
+    if (bits & _BF16_MAGNITUDE).max() >= _BF16_INFINITY:
+        raise Error("the VAE gave NaN or infinity. Run `python -m export verify`.")
+    return _byte_table().take(bits)
+
+
+@functools.cache
+def _byte_table() -> np.ndarray:
+    values = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+    return np.rint((np.nan_to_num(values).clip(-1, 1) + 1) * 127.5).astype(np.uint8)

@@ -1,0 +1,269 @@
+"""LoRAs: each key style, what is reported, and what is refused."""
+
+import json
+
+import pytest
+import torch
+from diffusers import WanTransformer3DModel
+
+from export.__main__ import main
+from export.wan.source.loras import Request, merge
+from export.wan.source.names import HIGH, LOW
+from export.wan.source.opening import open_source
+from tests.export import writers
+from tests.export.writers import plain, save
+from tests.support import exports
+from thor_trt import formats
+from thor_trt.bundle.manifest import read_manifest, write_manifest
+from thor_trt.runtime.eager.backend import read_model, read_weights
+
+LAYER, KEY = "blocks.1.self_attn.o", "blocks.1.attn1.to_out.0.weight"
+RANK = 4
+
+
+def random(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+UP, DOWN = random(256, RANK), random(RANK, 256, seed=1)
+
+
+def pair(layer=LAYER, size=0.01):
+    return {f"{layer}.lora_up.weight": size * UP, f"{layer}.lora_down.weight": DOWN}
+
+
+def changes(*requests, part=HIGH):
+    merged = merge(open_source(str(exports.checkpoint())), requests).parts[part].state_dict()
+    deltas = {key: merged[key].float() - before for key, before in plain("t2v", part).items()}
+    return {key: delta for key, delta in deltas.items() if delta.any()}
+
+
+def run(capsys, *options, model=None):
+    capsys.readouterr()
+    model = model or exports.checkpoint("ti2v")
+    status = main(["wan22", "--no-build", *map(str, ("--model", model, *options))])
+    printed = capsys.readouterr()
+    return status, printed.err if status else printed.out
+
+
+@pytest.mark.parametrize(
+    ("layer", "up", "down"),
+    [
+        (f"diffusion_model.{LAYER}", "lora_up", "lora_down"),
+        (f"model.diffusion_model.{LAYER}", "lora_B", "lora_A"),
+        (f"unet.{LAYER}", "lora_B", "lora_A"),
+        (LAYER, "lora_B.default", "lora_A.default"),
+        ("lora_unet_blocks_1_self_attn_o", "lora_up", "lora_down"),
+        ("transformer.blocks.1.attn1.to_out.0", "lora_B", "lora_A"),
+    ],
+)
+@pytest.mark.parametrize("alpha", [None, 2])
+def test_key_styles_alpha_and_strength(tmp_path, layer, up, down, alpha):
+    tensors = {f"{layer}.{up}.weight": UP, f"{layer}.{down}.weight": DOWN}
+    if alpha:
+        tensors[f"{layer}.alpha"] = torch.tensor(alpha)
+    actual = changes(Request(save(tmp_path / "a.safetensors", tensors), -0.5, None))
+    torch.testing.assert_close(actual, {KEY: -0.5 * (alpha or RANK) / RANK * UP @ DOWN})
+
+
+@pytest.mark.parametrize("rank_stabilised", [False, True])
+def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank_stabilised):
+    from peft import LoraConfig
+
+    model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
+    config = LoraConfig(
+        r=RANK,
+        lora_alpha=12,
+        alpha_pattern={"attn2.to_q": 3, r"^blocks\.\d+\.attn1\.to_(q|k)": 5},
+        use_rslora=rank_stabilised,
+        target_modules=["to_q", "ffn.net.2", "proj_out"],
+        init_lora_weights=False,
+    )
+    model.add_adapter(config)
+    model.save_lora_adapter(tmp_path)
+    model.fuse_lora(lora_scale=0.7)
+    model.unload_lora()
+    (file,) = tmp_path.glob("*.safetensors")
+    source = merge(open_source(str(exports.checkpoint())), [Request(str(file), 0.7, None)])
+    ours = {key: x.float() for key, x in source.parts[HIGH].state_dict().items()}
+    torch.testing.assert_close(ours, dict(model.state_dict()))
+    assert not torch.equal(ours["proj_out.weight"], plain("t2v")["proj_out.weight"].float())
+
+
+def save_with_peft(folder, **settings):
+    """The file, and the change that PEFT makes to a fresh model when it loads that file."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    def fresh():
+        return WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
+
+    torch.manual_seed(0)
+    config = LoraConfig(r=RANK, lora_alpha=16, target_modules=["to_out.0"], **settings)
+    adapted = get_peft_model(fresh(), config)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.01 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    merged = PeftModel.from_pretrained(fresh(), folder).merge_and_unload().state_dict()
+    return str(folder / "adapter_model.safetensors"), merged[KEY] - plain("t2v")[KEY]
+
+
+@pytest.mark.parametrize("start", [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"])
+def test_a_lora_that_peft_saved_merges_as_peft_merges_it(tmp_path, start):
+    lora, theirs = save_with_peft(tmp_path, init_lora_weights=start)
+    torch.testing.assert_close(changes(Request(lora, 1, None))[KEY], theirs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights='olora'"),
+        ({"modules_to_save": ["proj_out"]}, "replaces base_model.model.proj_out.bias"),
+        ({"bias": "lora_only"}, "to_out.0.base_layer.bias"),
+    ],
+    ids=["pissa", "olora", "module", "bias"],
+)
+def test_a_peft_adapter_that_changes_more_than_its_pairs(tmp_path, capsys, settings, reason):
+    lora, _ = save_with_peft(tmp_path, **settings)
+    status, printed = run(capsys, "--lora", lora, "--dry-run", model=exports.checkpoint())
+    assert status == 2 and reason in printed and "not a plain LoRA" in printed
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"lora_alpha": "many"},
+        {"lora_alpha": float("nan")},
+        {"lora_alpha": 10**400},
+        {"alpha_pattern": {"to_(q": 1}},
+        {"alpha_pattern": {"q{99999999999}": 1}},
+        {"alpha_pattern": {"(" * 2000 + ")" * 2000: 1}},
+    ],
+    ids=["word", "nan", "huge", "unclosed", "long", "deep"],
+)
+def test_a_damaged_peft_config(tmp_path, capsys, config):
+    lora = save(tmp_path / "adapter_model.safetensors", pair())
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    status, printed = run(capsys, "--lora", lora, "--dry-run")
+    assert status == 2 and "a damaged adapter_config.json" in printed
+
+
+def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
+    targets = {
+        "blocks.0.norm3.diff": "blocks.0.norm2.weight",
+        "blocks.0.ffn.0.diff_b": "blocks.0.ffn.net.0.proj.bias",
+        "blocks.0.diff_m": "blocks.0.scale_shift_table",
+        "head.diff_m": "scale_shift_table",
+        "patch_embedding.diff": "patch_embedding.weight",
+    }
+    expected = {key: random(*plain("t2v")[key].shape) for key in targets.values()}
+    deltas = {f"diffusion_model.{name}": expected[key] for name, key in targets.items()}
+    first = save(tmp_path / "a.safetensors", deltas | pair(size=1))
+    second = save(tmp_path / "b.safetensors", pair(size=1))
+    requests = Request(first, 1, HIGH), Request(second, 2, None)
+    torch.testing.assert_close(changes(*requests), expected | {KEY: 3 * UP @ DOWN})
+    torch.testing.assert_close(changes(*requests, part=LOW), {KEY: 2 * UP @ DOWN})
+
+
+def test_export_reports_merges_and_verifies(tmp_path, capsys):
+    tensors = pair(size=0.1) | pair("blocks.0.cross_attn.k_img") | pair("blocks.1.cross_attn.k_img")
+    lora, out = save(tmp_path / "a:b_lightx2v_4step.safetensors", tensors), tmp_path / "out"
+    status, printed = run(capsys, "--lora", f"{lora}:0.5", "--base", "none", "--out", out)
+    assert status == 0 and "changes 1 tensors of transformer, at strength 0.5" in printed
+    assert "4 of its keys match nothing here: blocks.N.cross_attn.k_img.lora_down" in printed
+    manifest = read_manifest(out)
+    assert manifest["options"]["preset"] == "4step" and "Preset 4step" in printed
+    assert [lora["strength"] for lora in manifest["source"]["loras"]] == [0.5]
+
+    verify = ["verify", str(out), "--model", str(exports.checkpoint("ti2v"))]
+    verify += ["--backend", "reference"]
+    assert main([*verify, "--lora", lora]) == 0
+    assert main(verify) == 2 and "Give each with --lora" in capsys.readouterr().err
+    manifest["source"]["loras"] = []
+    write_manifest(out, manifest)
+    assert main(verify) == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "tensors", "message"),
+    [
+        ("--lora", "a_high_noise", pair(), "Give it to --lora-high, not --lora."),
+        ("--lora-high", "a_LOW", pair(), "Give it to --lora-low, not --lora-high."),
+        ("--lora-low", "T2V_HIGH_Lightning_4steps", pair(), "Give it to --lora-high"),
+        ("--lora", "low_fi", pair(), "If the name misleads, rename the file."),
+        ("--lora-low", "a", pair(), "which --model does not have"),
+        ("--lora", "a", pair("double_blocks.0.qkv"), "changes nothing"),
+        ("--lora", "a", pair("blocks.0.ffn.0"), "[256, 256], but blocks.0.ffn.net.0.proj.weight"),
+        ("--lora", "a", {f"{LAYER}.lora_up.weight": UP}, "two halves"),
+        ("--lora", "a", pair() | {f"{LAYER}.dora_scale": UP}, "not a plain LoRA"),
+        ("--lora", "a", pair(size=torch.nan), "lora_up.weight holds NaN"),
+    ],
+)
+def test_a_wrong_lora(tmp_path, capsys, flag, name, tensors, message):
+    lora = save(tmp_path / f"{name}.safetensors", tensors)
+    status, printed = run(capsys, flag, lora, "--out", tmp_path / "out")
+    assert status == 2 and message in printed
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("lora", "message"),
+    [("./a.safetensors:x", "no strength"), ("./a:inf", "no strength"), ("./a.sft", "no file")],
+)
+def test_a_wrong_argument(capsys, lora, message):
+    status, printed = run(capsys, "--lora", lora, "--dry-run")
+    assert status == 2 and message in printed
+
+
+def share_of_weights(share):
+    return share * plain()[KEY].float().norm() / (UP @ DOWN).norm()
+
+
+def survival(printed):
+    return int(printed.partition("% of the LoRAs'")[0].split()[-1])
+
+
+def test_a_small_change_to_nvfp4_is_refused_and_a_large_one_is_not(tmp_path, capsys):
+    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
+    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.02)))
+    status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
+    assert status == 2 and "would survive" in printed and "BF16 checkpoint" in printed
+    assert run(capsys, "--lora", lora, "--dry-run", "--precision", "bf16", model=model)[0] == 0
+
+    status, printed = run(capsys, "--lora", f"{lora}:20", "--out", tmp_path / "out", model=model)
+    assert status == 0 and "19 in nvfp4 carried over" in printed
+    assert "0 of 20 layers use" in printed and "survives its quantisation" in printed
+
+
+@pytest.mark.parametrize("writer", [writers.fp8_comfyui, writers.fp8_per_channel])
+def test_a_small_change_to_fp8_survives(tmp_path, capsys, writer):
+    model = writers.single_file(tmp_path / "model.safetensors", writer)
+    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.01)))
+    status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
+    assert status == 0
+    assert 80 <= survival(printed) <= 120
+
+
+def test_a_small_change_to_nvfp4_does_not_survive_in_fp8_either(tmp_path, capsys):
+    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
+    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.003)))
+    options = ("--precision", "fp8", "--dry-run")
+    status, printed = run(capsys, "--lora", lora, *options, model=model)
+    assert status == 2 and "already NVFP4" in printed
+    status, printed = run(capsys, "--lora", f"{lora}:10", *options, model=model)
+    assert status == 0 and survival(printed) >= 80
+
+
+def test_the_survival_is_that_of_the_bundle_under_the_scale_search(tmp_path, capsys):
+    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
+    size = share_of_weights(0.07)
+    lora, out = save(tmp_path / "a.safetensors", pair(size=size)), tmp_path / "out"
+    status, printed = run(capsys, "--lora", lora, "--scale-search", "--out", out, model=model)
+    assert status == 0
+    graph = out / "transformer.onnx"
+    ours, layer = read_weights(read_model(graph), graph, "cpu"), KEY.removesuffix("weight")
+    after = formats.decode_nvfp4(ours[KEY], ours[f"{layer}block_scales"])
+    moved = after * ours[f"{layer}global_scales"] - open_source(model).parts[HIGH].tensor(KEY)
+    change = size * UP @ DOWN
+    assert survival(printed) == round(100 * float((moved * change).sum() / change.square().sum()))

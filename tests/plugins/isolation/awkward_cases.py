@@ -1,0 +1,102 @@
+"""Tiny cases, in sizes that fill no tile, which between them reach every kernel and path."""
+
+import dataclasses
+import json
+import re
+from functools import partial
+
+import torch
+
+from tests.plugins.ops import cases
+from tests.plugins.ops.examples import EXAMPLES
+from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
+from tests.plugins.ops.fused_moe_cases import moe_case
+from tests.plugins.ops.gated_attention_cases import gated_attention_case
+from tests.plugins.ops.gated_delta_net_cases import delta_case
+from thor_trt.kernels import abi
+
+FORMATS = ("bf16", "fp8", "nvfp4")
+GRID = (1, 3, 5, 9)  # 135 tokens: a block of keys and a few more.
+
+
+def _linear():
+    for weight_format in FORMATS:
+        linear = partial(cases.linear_case, inputs=192, outputs=136, weight_format=weight_format)
+        for path, shape in (("gemv", (1, 3)), ("gemm", (1, 3, 43))):
+            yield f"{path}-{weight_format}", partial(linear, shape, epilogue="gelu")
+            gated = {"norm": "modulated", "epilogue": "gated_residual", "per_frame": True}
+            yield f"{path}-{weight_format}-gated", partial(linear, shape, outputs=192, **gated)
+        yield f"gemv-{weight_format}-rms", partial(linear, (1, 1), norm="rms", epilogue="residual")
+    # More steps of depth than a pipeline has stages.
+    yield "gemm-deep", partial(cases.linear_case, (1, 17), 1088, 264, weight_format="fp8", shards=2)
+    yield "gemv-deep", partial(cases.linear_case, (1, 8), 4160, 24, weight_format="nvfp4")
+    yield "gemm-rms", partial(cases.linear_case, (1, 9), 64, 8, weight_format="fp8", norm="rms")
+    yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
+    yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")
+    yield "dual-gemv-ragged", partial(dual_gemm_case, (1, 7), 192, 144, output_format="fp8")
+
+
+def _attention():
+    for precision in ("fp8", "bf16"):
+        attend = partial(cases.attention_case, heads=1, precision=precision)
+        yield f"dense-{precision}", partial(attend, GRID)
+        yield f"sparse-{precision}", partial(attend, (1, 1, 1, 259), kept=2, output_blocks=1)
+        yield f"cross-{precision}", partial(attend, (2, 5), context_tokens=129)
+        vsa = partial(cases.vsa_attention_case, (1, 5, 3, 5), 1, precision=precision)
+        yield f"vsa-{precision}", partial(vsa, kept=3)
+        yield f"vsa-{precision}-ungated", partial(vsa, has_gate=0)
+    projected = partial(cases.projected_attention_case, heads=1, width=64)
+    yield "projected-self-ragged", partial(projected, GRID, per_frame=True)
+    yield "projected-cross-ragged", partial(projected, (2, 67), context_tokens=5)
+    yield "mxfp8-attention-ragged", partial(cases.mxfp8_attention_case, (1, 129), 1)
+    for layout in cases.LAYOUTS:
+        yield f"mxfp8-pack-{layout}", partial(cases.mxfp8_pack_case, (2, 129), layout=layout)
+        yield f"vsa-tile-{layout}", partial(cases.vsa_tile_case, GRID, layout=layout)
+
+
+def _qwen():
+    for weight_format in FORMATS:
+        moe = partial(moe_case, width=192, hidden=64, experts=5, top_k=2)
+        for path, shape in (("decode", (1, 1)), ("prefill", (1, 67))):
+            yield f"moe-{path}-{weight_format}", partial(moe, shape, expert_format=weight_format)
+    yield "moe-passes", partial(moe_case, (1, 9), width=64, hidden=64, experts=24, top_k=2)
+    full = partial(gated_attention_case, capacity=67, heads=(2, 1))
+    yield "gated-attention-decode-fills-cache", partial(full, (1, 1), (66, 31))
+    yield "gated-attention-prefill-fills-cache", partial(full, (5, 0), (62, 3))
+    yield "gated-attention-prefill-split", partial(full, (5, 3), (258, 3), capacity=263)
+    yield "gated-attention-past-the-end", partial(full, (9, -1), (64, 1 << 30), tokens=5)
+    # The scan takes wider blocks as the sequences' heads outnumber the multiprocessors.
+    for batch in (9, 17):
+        yield f"delta-prefill-{batch}", partial(delta_case, (2,) * batch, heads=(1, 4))
+    for group in (1, 3, 5):  # A block, a cluster, and a block that takes its heads in turn.
+        yield f"delta-decode-{group}", partial(delta_case, (1, 1), heads=(2, 2 * group))
+    yield "delta-many-chunks", partial(delta_case, (259,), heads=(1, 1))
+    yield "delta-bad-lengths", partial(delta_case, (9, -1), tokens=5, heads=(1, 2))
+
+
+AWKWARD = {**EXAMPLES, **dict(_linear()), **dict(_attention()), **dict(_qwen())}
+del AWKWARD["self-attention"]  # It reaches nothing more, and takes racecheck long.
+
+
+def _describe(tensor):
+    """With the bytes from its first element to its last, gaps included."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    span = tensor.as_strided((last + 1,), (1,)).clone()
+    description = {
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "shape": tuple(tensor.shape),
+        "strides": tensor.stride(),
+        "misalignment": tensor.data_ptr() % abi.ALIGNMENT,
+        "size": span.nbytes,
+    }
+    return description, span.view(torch.uint8).numpy().tobytes()
+
+
+def write(folder, name, op, inputs):
+    """Stores a case for `replay`, which does without torch. Gives the path of its description."""
+    path = folder / (re.sub(r"\W", "-", name) + ".json")
+    descriptions, contents = zip(*map(_describe, inputs), strict=True)
+    case = {"op": type(op).__name__, "attributes": dataclasses.asdict(op), "inputs": descriptions}
+    path.write_text(json.dumps(case))
+    path.with_suffix(".bin").write_bytes(b"".join(contents))
+    return path

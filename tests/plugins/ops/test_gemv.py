@@ -1,0 +1,93 @@
+"""FusedLinear's small-batch path and its RMS norm."""
+
+import pytest
+import torch
+
+from tests.plugins.ops import harness
+from tests.plugins.ops.cases import linear_case, named
+from tests.support.gpu import needs_gpu
+from thor_trt import definitions
+from thor_trt.contracts import GEMV_ROWS
+
+pytestmark = pytest.mark.parametrize("weight_format", ["nvfp4", "fp8", "bf16"])
+
+
+def case(shape, inputs=1024, outputs=512, **options):
+    return linear_case(shape, inputs, outputs, device="cuda", **options)
+
+
+def check(op, inputs, tactic="portable"):
+    """As closely as BF16 allows, whatever the weights' format."""
+    (y,) = harness.run_guarded(op, inputs, harness.find_tactic(op, tactic))
+    residual = named(op, inputs).get("residual", 0)
+    harness.assert_close(y, definitions.run(op, inputs)[0], "bf16", residual)
+
+
+@needs_gpu
+@pytest.mark.parametrize("tactic", harness.TACTICS)
+@pytest.mark.parametrize("rows", [1, 2, 5, GEMV_ROWS])
+def test_row_counts(weight_format, tactic, rows):
+    check(*case((rows, 1), 2048, 12288, weight_format=weight_format, norm="rms", parts=3), tactic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("norm", ["none", "plain", "affine", "modulated", "rms"])
+@pytest.mark.parametrize("epilogue", ["none", "gelu", "residual", "gated_residual"])
+def test_norms_and_epilogues(weight_format, norm, epilogue):
+    options = {"weight_format": weight_format, "norm": norm, "epilogue": epilogue}
+    check(*case((2, 2, 2), outputs=1024, per_frame=True, **options))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "norm"),
+    [(64, 8, "rms"), (192, 296, "none"), (8192, 72, "rms"), (24576, 136, "none")],
+)
+def test_widths_with_a_scale_for_each_feature(weight_format, inputs, outputs, norm):
+    inputs -= 0 if weight_format == "nvfp4" else 48
+    options = {"weight_format": weight_format, "norm": norm, "parts": outputs}
+    check(*case((1, GEMV_ROWS), inputs, outputs, **options))
+
+
+@needs_gpu
+def test_every_code_is_widened_exactly(weight_format):
+    op, inputs = case((1, 8), 64, 256, weight_format=weight_format, has_bias=0)
+    tensors, codes = named(op, inputs), torch.arange(256, device="cuda").to(torch.int8)
+    finite = torch.where(codes & 0x7F == 0x7F, 0, codes)
+    tensors["x"][0] = torch.eye(64, device="cuda")[::9]
+    if weight_format == "fp8":
+        tensors["weight"][:] = finite.unsqueeze(1)
+    if weight_format == "nvfp4":
+        tensors["weight"][:] = codes.unsqueeze(1)
+        tensors["block_scales"].view(4, 256)[:] = finite & 0x7F
+    tensors.get("global_scales", torch.empty(1)).fill_(1)
+    (y,) = harness.run_guarded(op, inputs, harness.find_tactic(op, "portable"))
+    assert torch.equal(y, definitions.run(op, inputs)[0])
+
+
+@needs_gpu
+def test_awkward_rows(weight_format):
+    op, inputs = case((1, 6), weight_format=weight_format, has_bias=0)
+    rows = inputs[0][0]
+    rows[0] = 0
+    rows[1] *= 1e6
+    rows[2] /= 1e12
+    check(op, inputs)
+    rows[4, 100] = torch.nan
+    (y,) = harness.run_guarded(op, inputs, harness.find_tactic(op, "portable"))
+    assert y[0].isnan().sum(1).tolist() == [0, 0, 0, 0, 512, 0]
+
+
+@needs_gpu
+@pytest.mark.parametrize("tactic", harness.TACTICS)
+@pytest.mark.parametrize("rows", [GEMV_ROWS + 1, 2 * GEMV_ROWS, 300])
+def test_the_rms_norm_before_a_gemm(weight_format, tactic, rows):
+    op, inputs = case((1, rows), 1088, weight_format=weight_format, norm="rms")
+    inputs[0][0, :3] += 60
+    harness.check((op, inputs), tactic)
+
+
+@needs_gpu
+def test_graph_replay(weight_format):
+    options = {"weight_format": weight_format, "norm": "rms", "epilogue": "residual"}
+    harness.check_replay(*(case((2, 1), seed=seed, **options) for seed in (0, 1)), "portable")
