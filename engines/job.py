@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from thor_trt.contracts import Op
+from thor_trt.errors import amount
 from thor_trt.runtime.trt.records import PartPaths, Profile
-from thor_trt.units import amount
 
 _BUILDER_BYTES = 2**30  # TensorRT's libraries and CUDA's context.
 

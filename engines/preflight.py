@@ -11,12 +11,11 @@ from types import ModuleType
 from engines import toolchain
 from engines.job import Job
 from thor_trt.contracts import Op
-from thor_trt.errors import Error
+from thor_trt.errors import Error, amount
 from thor_trt.kernels import tactics
 from thor_trt.kernels.node import CheckedNode
 from thor_trt.machine import gpu_driver, host_memory
 from thor_trt.runtime.trt import installation
-from thor_trt.units import amount
 
 
 def check_plugin_support(trt: ModuleType) -> None:

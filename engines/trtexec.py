@@ -12,9 +12,8 @@ from engines.job import Job
 from engines.profiles import Shapes
 from thor_trt import library
 from thor_trt.bundle.onnx_files import ports, read_model
-from thor_trt.errors import Error
+from thor_trt.errors import Error, amount
 from thor_trt.runtime.trt.network import TIMING_ITERATIONS, WORKSPACE_MIB
-from thor_trt.units import amount
 
 
 def script(jobs: Sequence[Job]) -> str:

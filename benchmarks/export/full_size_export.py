@@ -33,7 +33,7 @@ from export.wan.source.shapes import tensor_shapes
 from thor_trt import Error, formats
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.contracts import Nvfp4SplitNFfn
-from thor_trt.units import amount
+from thor_trt.errors import amount
 
 _MEMORY_LIMIT = 4 << 30
 _ERROR_LIMIT = 0.1  # NVFP4 rounds Gaussian values with a relative error of 0.095.

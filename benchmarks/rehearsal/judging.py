@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.common.stand_in_hub import Transfer
 from benchmarks.rehearsal.child import Run
 from export.wan.source.names import EXPERTS
-from thor_trt.units import amount
+from thor_trt.errors import amount
 
 FIRST_TOKEN_MUST, FIRST_TOKEN_GOAL = 60, 20  # Seconds.
 

@@ -6,9 +6,8 @@ import json
 from typing import Any
 
 from export.checkpoints.repository import Repository, contents
-from thor_trt.errors import Error
+from thor_trt.errors import Error, amount
 from thor_trt.limits import MAX_TEXT_FILE_BYTES, read_limited
-from thor_trt.units import amount
 
 LFS_POINTER = b"version https://git-lfs"  # How one starts.
 _ANOTHER = "Check the file, or use another checkpoint."

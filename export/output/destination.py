@@ -13,9 +13,8 @@ from pathlib import Path
 
 from export.messages import abridge
 from thor_trt.bundle.manifest import MANIFEST_NAME
-from thor_trt.errors import Error
+from thor_trt.errors import Error, amount
 from thor_trt.runtime.trt import records
-from thor_trt.units import amount
 
 # What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.
 _PART_CACHES = (".engine", ".engine.json", ".engine.json.partial")

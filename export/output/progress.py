@@ -15,7 +15,7 @@ from export.output.writer import write_part
 from export.rounding.matrices import Rounding
 from export.surgery.plan import Plan
 from thor_trt.bundle.manifest import PartFiles
-from thor_trt.units import amount
+from thor_trt.errors import amount
 
 _LIBRARY_MEMORY = 1 << 30
 

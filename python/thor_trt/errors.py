@@ -1,4 +1,4 @@
-"""The one exception that a user's mistake raises."""
+"""The exceptions that a user's mistake raises, and the wording that messages share."""
 
 
 class Error(Exception):
@@ -7,3 +7,8 @@ class Error(Exception):
 
 class OutOfMemory(Error):
     """An Error of its own, so that a caller can name the option that needs less."""
+
+
+def amount(size: int) -> str:
+    """A count of bytes, as messages give it."""
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-from thor_trt.units import amount
+from thor_trt.errors import amount
 
 MAX_VIDEO_TOKENS, MAX_VSA_TILES = 2**18, 3072  # The attention kernels' limits.
 MAX_POSITIONS = 1024  # Along one axis of a video: the length of Wan's RoPE tables.

@@ -13,8 +13,7 @@ from typing import Any
 
 from thor_trt.bundle.manifest import Manifest, read_manifest
 from thor_trt.command_line import add_bundle, video_size
-from thor_trt.errors import Error
-from thor_trt.units import amount
+from thor_trt.errors import Error, amount
 
 _CHECK_FAILED = 1
 _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.

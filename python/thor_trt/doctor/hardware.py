@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from thor_trt.doctor.finding import Finding, problem_if
+from thor_trt.errors import amount
 from thor_trt.machine import description, host_memory
 from thor_trt.machine.gpu_driver import Driver
-from thor_trt.units import amount
 
 OLDEST_CAPABILITY = 80
 OLDEST_CUDA = 13

@@ -12,9 +12,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from thor_trt.errors import OutOfMemory
+from thor_trt.errors import OutOfMemory, amount
 from thor_trt.machine import gpu_driver
-from thor_trt.units import amount
 
 MEMINFO = Path("/proc/meminfo")
 DROP_CACHES = "sudo sysctl -w vm.drop_caches=3"

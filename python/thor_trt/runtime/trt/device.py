@@ -10,10 +10,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from thor_trt.errors import Error, OutOfMemory
+from thor_trt.errors import Error, OutOfMemory, amount
 from thor_trt.machine import gpu_driver, host_memory
 from thor_trt.runtime import collector
-from thor_trt.units import amount
 
 ALIGNMENT = 256  # What TensorRT asks of every address, and what cudaMalloc gives.
 _WORTH_CHECKING = 1 << 26  # Bytes.
