@@ -1,8 +1,9 @@
 """Checks the method behind `thor-trt inspect`'s bytes against Nsight Compute's DRAM counters.
 
-Run it on Hopper with the emulated library (docs/emulation.md): `python -m benchmarks.traffic`. Each
-plugin of an NVFP4 block of A14B runs once at 480x832x81, and its `sm90` launches are counted as
-Thor's are. That library gives them Thor's 20 SMs, and shards that fill as much of L2 as on Thor.
+Run it on Hopper with the emulated library (docs/develop/emulation.md): `python -m
+benchmarks.traffic`. Each plugin of an NVFP4 block of A14B runs once at 480x832x81, and its `sm90`
+launches are counted as Thor's are. That library gives them Thor's 20 SMs, and shards that fill as
+much of L2 as on Thor.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Writes docs/plugins/reference.md from the contracts: `python -m docs.plugin_reference`.
+"""Writes docs/reference/plugins/reference.md from the contracts: `python -m docs.plugin_reference`.
 
 Ports and their conditions come from calling each contract with every choice of its attributes,
 shapes and notes from its docstring, and tactics from the library's host code on a fake GPU.
@@ -22,7 +22,7 @@ from thor_trt import Error, contracts
 from thor_trt.contracts import Op
 from thor_trt.kernels.node import CheckedNode
 
-PAGE = Path(__file__).parent / "plugins" / "reference.md"
+PAGE = Path(__file__).parent / "reference/plugins/reference.md"
 HEADER = """\
 # Plugin reference
 
@@ -30,7 +30,8 @@ HEADER = """\
 
 Ports are in the node's order. In a shape, a capital letter is a size that is the same throughout an
 op, and `...` is one run of axes. A *matrix* is stored as [Weights](linear.md#weights) describes.
-[Plugins](../plugins.md) explains the arithmetics, and [Architecture](../architecture.md#tactics)
+[Plugins](../plugins.md) explains the arithmetics, and
+[Architecture](../../develop/architecture.md#tactics)
 how a tactic is chosen. "By" an attribute means in the order of its choices.
 """
 TYPE_NAMES = {"bfloat16": "BF16", "float32": "FP32", "int8": "INT8", "int32": "INT32"}

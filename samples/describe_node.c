@@ -2,7 +2,7 @@
  *
  *   cc samples/describe_node.c -Iplugins/include -LLIBRARY_DIR -lthor_trt_kernels
  *
- * With CMake, link thor_trt::kernels; see docs/install.md. Choosing a tactic needs a GPU.
+ * With CMake, link thor_trt::kernels; see docs/guide/install.md. Choosing a tactic needs a GPU.
  */
 #include <inttypes.h>
 #include <stdio.h>

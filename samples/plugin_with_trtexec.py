@@ -2,7 +2,7 @@
 
     python samples/plugin_with_trtexec.py
 
-Without trtexec it prints the command. docs/plugins/reference.md lists the other ops.
+Without trtexec it prints the command. docs/reference/plugins/reference.md lists the other ops.
 """
 
 import shlex

@@ -1,4 +1,4 @@
-"""What each folder may use, as docs/architecture.md states it."""
+"""What each folder may use, as docs/develop/architecture.md states it."""
 
 import ast
 import graphlib

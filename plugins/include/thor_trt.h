@@ -1,4 +1,4 @@
-/* The C interface of libthor_trt_kernels.so. docs/plugins.md lists the ops.
+/* The C interface of libthor_trt_kernels.so. docs/reference/plugins.md lists the ops.
  *
  * A function that returns int gives 0 on success; otherwise thor_trt_last_error() says why.
  * A node is immutable, so threads may share it. */

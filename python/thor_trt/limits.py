@@ -1,4 +1,4 @@
-"""The largest inputs that are taken, and reading a file within its limit. See docs/limits.md."""
+"""The largest inputs, and reading a file within its limit. See docs/reference/limits.md."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Every kernel as a torch custom op.
 
 An op takes its tensors in the contract's order, then its attributes by keyword. On a GPU it runs
-the kernel; on the CPU, the definition. docs/plugins/reference.md has the contracts.
+the kernel; on the CPU, the definition. docs/reference/plugins/reference.md has the contracts.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def _run_definition(op: contracts.Op, inputs: Sequence[Tensor]) -> list[Tensor]:
     except (RuntimeError, IndexError, ValueError) as error:
         shapes = ", ".join(f"{port} {list(x.shape)}" for port, x in tensors.items())
         raise Error(
-            f"{name} cannot take {shapes}: {error}. See docs/plugins/reference.md."
+            f"{name} cannot take {shapes}: {error}. See docs/reference/plugins/reference.md."
         ) from error
 
 

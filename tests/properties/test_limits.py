@@ -1,4 +1,4 @@
-"""Each limit in docs/limits.md: what is at it is taken, and what is past it is refused unread."""
+"""Each limit in docs/reference/limits.md: input at it is taken, and past it refused unread."""
 
 import dataclasses
 import json
@@ -27,7 +27,7 @@ from thor_trt.models.qwen import cache_capacity
 from thor_trt.video.geometry import Geometry
 from thor_trt.video.prompts import clean_prompt
 
-PAGE = (archive.ROOT / "docs/limits.md").read_text()
+PAGE = (archive.ROOT / "docs/reference/limits.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def main(arguments=None):
         print(f"error: {error}", file=sys.stderr)
         return 2
     size = sum(path.stat().st_size for path in destination.iterdir())
-    print(f"Wrote {destination} ({size / 1e6:.2f} MB) and the lists in docs/compatibility.md.")
+    print(f"Wrote {destination} ({size / 1e6:.2f} MB) and updated docs/reference/compatibility.md.")
     return 0
 
 

@@ -1,9 +1,9 @@
-"""Writes the lists in docs/compatibility.md: python -m tests.release.page"""
+"""Writes the lists in docs/reference/compatibility.md: python -m tests.release.page"""
 
 from tests.release import surface
 from tests.release.archive import ROOT
 
-PATH = ROOT / "docs/compatibility.md"
+PATH = ROOT / "docs/reference/compatibility.md"
 MARK = "<!-- `python -m tests.release.page` writes all that follows. -->\n"
 HEADINGS = {
     "Python": "Name | Arguments or members",

@@ -1,4 +1,4 @@
-"""docs/compatibility.md lists what the code has, and no release's surface has shrunk."""
+"""docs/reference/compatibility.md lists what the code has, and no release's surface has shrunk."""
 
 import copy
 

@@ -6,7 +6,8 @@
 namespace thor_trt {
 
 // Until this returns, the previous kernel may still be running; all before that one have ended.
-// It then lets the next kernel start.
+// It then lets the next kernel start. Load nothing before it, not even weights: they are inputs
+// like any other, so the previous kernel may be the one that writes them.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");

@@ -18,7 +18,7 @@ TEMPLATE_NAME = "chat_template.jinja"  # A language model's.
 FORMAT_VERSION = 1
 
 # Wan's parts beside its transformers. Each pair is the graph for a video's first frame, then the
-# graph for every later latent frame. docs/bundle.md gives their inputs and outputs.
+# graph for every later latent frame. docs/reference/bundle.md gives their inputs and outputs.
 TEXT_ENCODER = "text_encoder"
 VAE_DECODER = ("vae_decoder_first", "vae_decoder_next")
 VAE_ENCODER = ("vae_encoder_first", "vae_encoder_next")  # Only in models that take an image.

@@ -64,7 +64,7 @@ class Decoder:
         self._token, self._position = (self._backend.zeros(x, np.int32) for x in ([1, 1], [1]))
 
     def __call__(self, *inputs: Any, outputs: Sequence[str]) -> dict[str, DeviceArray]:
-        """Takes `input_ids`, `lengths`, `positions` and `logit_rows`: see docs/bundle.md."""
+        """Takes `input_ids`, `lengths`, `positions`, `logit_rows`: docs/reference/bundle.md."""
         return self._bind(inputs, outputs)()
 
     def all_logits(self, tokens: Sequence[int], position: int = 0) -> np.ndarray:

@@ -9,7 +9,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quick", action="store_true", help="leave out the miniatures, which take minutes"
     )
-    parser.epilog = "It downloads nothing. The exit status is 1 if a check fails. See docs/thor.md."
+    parser.epilog = (
+        "It downloads nothing. The exit status is 1 if a check fails. See docs/guide/thor.md."
+    )
 
 
 def run(args: argparse.Namespace) -> int:

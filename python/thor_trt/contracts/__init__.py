@@ -4,8 +4,8 @@ A class is an ONNX op type and its fields are the node's attributes. The attribu
 inputs exist, so a node never has an empty input. `plugins/ops/*/contract.cpp` states the same
 contracts for C++. This package does not import torch.
 
-docs/plugins/reference.md is generated from these classes, with the shapes and notes in their
-docstrings. A matrix is listed by its `weight` alone.
+docs/reference/plugins/reference.md is generated from these classes, with the shapes and notes in
+their docstrings. A matrix is listed by its `weight` alone.
 """
 
 from __future__ import annotations

@@ -18,7 +18,7 @@ MODULATION_PORTS: Ports = {"modulation_table": "float32", "modulation": "float32
 
 
 def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
-    """The tensors of one matrix, as docs/plugins/linear.md lays them out."""
+    """The tensors of one matrix, as docs/reference/plugins/linear.md lays them out."""
     if weight_format == "bf16":
         return {f"{prefix}weight": "bfloat16"}
     ports: Ports = {f"{prefix}weight": "int8"}

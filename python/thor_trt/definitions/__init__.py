@@ -41,7 +41,7 @@ _DEFINITIONS: dict[type[contracts.Op], Callable[..., list[Tensor]]] = {
 def run(op: contracts.Op, inputs: Sequence[Tensor], arithmetic: str | None = None) -> list[Tensor]:
     """The outputs of `op` for `inputs` in the contract's order, on the inputs' device.
 
-    `arithmetic` is a tactic's (see docs/plugins.md), or "exact" to leave activations unrounded.
+    `arithmetic` is a tactic's (docs/reference/plugins.md), or "exact" for unrounded activations.
     The default is Thor's.
     """
     return _DEFINITIONS[type(op)](op, dict(zip(op.inputs(), inputs, strict=True)), arithmetic)

@@ -87,7 +87,7 @@ class WanPipeline:
         seed: int | None = None,
         latents: Any = None,
     ) -> np.ndarray:
-        """uint8 RGB frames [F, H, W, 3]. docs/video.md gives each argument and its default."""
+        """uint8 RGB frames [F, H, W, 3]. docs/guide/video.md gives the arguments and defaults."""
         self._check_open()
         sampling = choose_sampling(
             self._manifest, preset, steps, guidance, shift, sparsity, dense_steps

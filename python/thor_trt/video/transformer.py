@@ -32,7 +32,7 @@ class WanTransformer:
         self._per_frame_timestep: bool = manifest["config"]["per_frame_timestep"]
 
     def __call__(self, **inputs: Any) -> dict[str, np.ndarray]:
-        """{"sample": FP32 [B, C, frames, height, width]}; docs/runtime.md lists the inputs."""
+        """{"sample": FP32 [B, C, frames, height, width]}. Inputs: docs/reference/runtime.md."""
         if unknown := inputs.keys() - self._graph.inputs.keys():
             raise Error(
                 f"this part has no input {min(unknown)!r}; "
@@ -86,7 +86,7 @@ class WanTransformer:
         if not fits_attention(grid, tiled=self._manifest["options"]["attention"] == "vsa"):
             raise Error(
                 f"hidden_states has the frames, height and width {list(shape[2:])}, which is too "
-                "large for attention. docs/limits.md gives the largest."
+                "large for attention. docs/reference/limits.md gives the largest."
             )
         return grid
 

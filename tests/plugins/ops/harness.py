@@ -129,7 +129,7 @@ def require_gpu_for(tactic_name):
     if tactic_name.startswith("sm90") and capability != (9, 0):
         pytest.skip("needs a Hopper GPU, and the library that is not emulated")
     if tactic_name.startswith("sm110") and capability != (11, 0):
-        pytest.skip("needs a Thor, or the emulated library on Hopper (docs/emulation.md)")
+        pytest.skip("needs a Thor, or the emulated library on Hopper (docs/develop/emulation.md)")
 
 
 def skip_if_too_slow(tactic, inputs):
