@@ -27,8 +27,9 @@ from export.surgery.plan import Plan
 from export.wan.options import Attention
 from thor_trt import Error, contracts
 from thor_trt.bundle.onnx_files import ports
+from thor_trt.bundle.ports import next_state
 from thor_trt.kernels import native
-from thor_trt.models.qwen import DEFAULT_CONTEXT, next_state
+from thor_trt.models.qwen import DEFAULT_CONTEXT
 from thor_trt.runtime.eager.arrays import torch_type
 from thor_trt.runtime.eager.graph_runner import GraphRunner, RunPlugin
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from engines import cli
+from thor_trt import models
 from thor_trt.command_line import add_bundle, exit_status
 
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     build.add_argument(
         "--dry-run", action="store_true", help="check the bundle and print the trtexec commands"
     )
-    cli.add_build_options(build)
+    cli.add_build_options(build, models.all_options("build_options"))
     args = parser.parse_args(argv)
     return exit_status(lambda: _build(args))
 
@@ -28,9 +29,7 @@ def _build(args: argparse.Namespace) -> int:
     if args.dry_run:
         from engines import planning, trtexec
 
-        jobs = planning.plan_jobs(
-            args.bundle, args.size, args.frames, args.max_context, args.embed_weights
-        )
+        jobs = planning.plan_jobs(args.bundle, vars(args), args.embed_weights)
         print(trtexec.script(jobs))
     else:
         cli.build_from_args(args.bundle, args)

@@ -9,11 +9,10 @@ import onnx
 from onnx import helper
 
 from engines.job import Job
-from engines.profiles import Shapes
 from thor_trt import contracts
 from thor_trt.bundle import bound_weights
 from thor_trt.bundle.shapes import static_shape, tensor_types
-from thor_trt.runtime.trt.records import Profile
+from thor_trt.models.description import Profile, Shapes
 
 Kind = tuple[type, ...]  # Two blocks are alike if they have the same ops in one order.
 

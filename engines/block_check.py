@@ -10,13 +10,13 @@ import numpy as np
 from onnx import numpy_helper
 
 from engines.block import Block
-from engines.profiles import Shapes
 from thor_trt.bundle import bound_weights
 from thor_trt.bundle.onnx_files import external_weights, ports, read_model, states
+from thor_trt.bundle.ports import next_state
 from thor_trt.bundle.shapes import plugin_op
 from thor_trt.contracts import GEMV_ROWS
 from thor_trt.errors import Error
-from thor_trt.models.qwen import next_state
+from thor_trt.models.description import Shapes
 from thor_trt.runtime.trt import trial
 
 # TensorRT may pick other tactics, whose last bits send later 4-bit roundings the other way. The

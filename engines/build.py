@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import dataclasses
 import os
@@ -18,7 +19,6 @@ from types import ModuleType
 from engines import block, builder, preflight, toolchain
 from engines.job import Job
 from engines.planning import plan_jobs
-from engines.request import Request
 from thor_trt.bundle import bound_weights, integrity
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.errors import Error
@@ -27,24 +27,22 @@ from thor_trt.runtime.trt import installation, records
 from thor_trt.runtime.trt.records import Record
 
 
-def build(bundle: Path, request: Request) -> None:
-    """Writes each `<part>.engine` that is missing or stale.
+def build(bundle: Path, args: argparse.Namespace, words: list[str]) -> None:
+    """Writes each `<part>.engine` that is missing or stale. `words` spell `args`, for its record.
 
     A part that fails keeps its old engine and does not stop the others. It raises Error at the end.
     """
-    jobs = plan_jobs(
-        bundle, request.sizes, request.frames, request.max_context, request.embed_weights
-    )
+    jobs = plan_jobs(bundle, vars(args), args.embed_weights)
     trt = toolchain.import_tensorrt()
     version = toolchain.version(trt)
     if any(job.plugins for job in jobs):
         preflight.check_plugin_support(trt)
     integrity.check(bundle, read_manifest(bundle))  # Damage would be built into an engine.
-    wanted = [(job, _describe(job, trt, request)) for job in jobs]
+    wanted = [(job, _describe(job, trt, words)) for job in jobs]
     try:
         needed = [(job, record) for job, record in wanted if not _reuse(job, record)]
         if ops := {op for job, _ in needed for op in job.plugins.values()}:
-            preflight.check_tactics(ops, allow_portable=request.allow_portable)
+            preflight.check_tactics(ops, allow_portable=args.allow_portable)
         failed = _build_all(needed, version)
     except BrokenPipeError:  # From a print, so the folder is not at fault.
         raise
@@ -91,7 +89,7 @@ def _build_all(needed: Sequence[tuple[Job, Record]], version: toolchain.Version)
     return failed
 
 
-def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
+def _describe(job: Job, trt: ModuleType, words: list[str]) -> Record:
     """The record that the job's engine will have, but for what depends on the engine's file."""
     return Record(
         content_hash=bound_weights.content_hash(job.paths.onnx, embed_weights=job.embeds_weights),
@@ -99,7 +97,7 @@ def _describe(job: Job, trt: ModuleType, request: Request) -> Record:
         profiles=job.profiles,
         machine=installation.describe(trt, plugins=bool(job.plugins)),
         switches=_switches(job, toolchain.version(trt)),
-        options=request.words(),
+        options=words,
     )
 
 

@@ -3,40 +3,21 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from engines import toolchain
-from engines.profiles import Size
-from engines.request import Request
-from thor_trt.command_line import video_size
+from thor_trt import models
 from thor_trt.machine import gpu_driver
-from thor_trt.models.qwen import DEFAULT_CONTEXT
+from thor_trt.models.description import Option
 from thor_trt.runtime.trt import records
 
 
-def add_build_options(parser: argparse.ArgumentParser) -> None:
+def add_build_options(parser: argparse.ArgumentParser, sizes: Sequence[Option]) -> None:
     """Adds all but `--dry-run`, which each command defines for itself."""
     group = parser.add_argument_group("engine options")
-    group.add_argument(
-        "--size",
-        action="append",
-        type=_size,
-        metavar="WxH",
-        help="a video size in pixels; repeat it for more (default: the model's own size; for "
-        "image-to-video, every usual proportion at that area)",
-    )
-    group.add_argument(
-        "--frames",
-        type=int,
-        metavar="N",
-        help="the longest video, in frames (default: 81, or 121 for TI2V)",
-    )
-    group.add_argument(
-        "--max-context",
-        type=int,
-        metavar="N",
-        help=f"the tokens that a language model's cache holds (default: {DEFAULT_CONTEXT})",
-    )
+    for option in sizes:
+        option.add_to(group)
     group.add_argument(
         "--embed-weights",
         action="store_true",
@@ -50,10 +31,16 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _request(args: argparse.Namespace) -> Request:
-    return Request(
-        args.size, args.frames, args.max_context, args.embed_weights, args.allow_portable
-    )
+def _words(args: argparse.Namespace) -> list[str]:
+    """The options of the build, as they are given on the command line."""
+    words = []
+    for option in models.all_options("build_options"):
+        if (value := getattr(args, option.name, None)) is not None:
+            words += [
+                y for x in (value if option.repeats else [value]) for y in (option.flag, str(x))
+            ]
+    words += ["--embed-weights"] * args.embed_weights
+    return words + ["--allow-portable"] * args.allow_portable
 
 
 def can_build() -> bool:
@@ -64,13 +51,9 @@ def can_build() -> bool:
 def build_from_args(bundle: Path, args: argparse.Namespace) -> None:
     from engines.build import build
 
-    build(bundle, _request(args))
+    build(bundle, args, _words(args))
 
 
 def build_command(bundle: Path, args: argparse.Namespace) -> str:
     """The command to run on Thor."""
-    return records.build_command(bundle, _request(args).words())
-
-
-def _size(text: str) -> Size:
-    return Size(*video_size(text))
+    return records.build_command(bundle, _words(args))

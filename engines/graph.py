@@ -7,21 +7,12 @@ import math
 
 import onnx
 
-from engines.profiles import DeclaredShapes, Shapes
 from thor_trt import contracts
-from thor_trt.bundle.shapes import dimensions, plugin_op, static_shape, tensor_types
+from thor_trt.bundle.shapes import plugin_op, static_shape, tensor_types
 from thor_trt.errors import Error
+from thor_trt.models.description import Shapes
 
 ELEMENT_LIMIT = 2**31  # Some of TensorRT's layers index with 32 bits.
-
-
-def declared_inputs(model: onnx.ModelProto) -> DeclaredShapes:
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return {
-        value.name: dimensions(value.type)
-        for value in model.graph.input
-        if value.name not in weights
-    }
 
 
 def plugin_ops(model: onnx.ModelProto) -> dict[str, contracts.Op]:

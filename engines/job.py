@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from thor_trt.contracts import Op
 from thor_trt.errors import amount
-from thor_trt.runtime.trt.records import PartPaths, Profile
+from thor_trt.models.description import Profile
+from thor_trt.runtime.trt.records import PartPaths
 
 _BUILDER_BYTES = 2**30  # TensorRT's libraries and CUDA's context.
 
@@ -20,7 +22,8 @@ class Job:
     plugins: dict[str, Op]  # By node name.
     baked_bytes: int  # Of the weights that go into the engine.
     bound_bytes: int  # Of those that stay in the bundle.
-    kept_blocks: int = 0  # The default of that input, at the size that is tuned first.
+    # Of the integer inputs, at the size that is tuned first.
+    typical_values: Mapping[str, int | range] = field(default_factory=dict)
 
     @property
     def embeds_weights(self) -> bool:

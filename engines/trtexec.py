@@ -9,10 +9,10 @@ from pathlib import Path
 
 from engines import toolchain
 from engines.job import Job
-from engines.profiles import Shapes
 from thor_trt import library
 from thor_trt.bundle.onnx_files import ports, read_model
 from thor_trt.errors import Error, amount
+from thor_trt.models.description import Shapes
 from thor_trt.runtime.trt.network import TIMING_ITERATIONS, WORKSPACE_MIB
 
 
@@ -53,20 +53,19 @@ def _integer_inputs(job: Job) -> dict[str, str]:
     graph = read_model(job.paths.onnx).graph
     inputs = {name: port for name, port in ports(graph.input).items() if port.dtype.kind == "i"}
     tuned = job.profiles[0].optimum if job.profiles else {}
-    shapes = {name: tuned.get(name, port.shape) for name, port in inputs.items()}
-    constants = {"kept_blocks": job.kept_blocks, "attention_mask": 1}
-    if "input_ids" in shapes:
-        constants["lengths"] = int(shapes["input_ids"][-1])
-    tables = {node.input[0] for node in graph.node if "input_ids" in node.input}
-    vocabulary = min((x.dims[0] for x in graph.initializer if x.name in tables), default=1)
-    # Equal tokens would all go to the same experts.
-    counts = {"input_ids": vocabulary, "logit_rows": constants.get("lengths", 1)}
-    return {
-        name: f'np.resize(np.arange({counts[name]}, dtype="{port.dtype}"), {shapes[name]})'
-        if name in counts
-        else f'np.full({shapes[name]}, {constants.get(name, 0)}, "{port.dtype}")'
-        for name, port in inputs.items()
-    }
+    rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+    expressions = {}
+    for name, port in inputs.items():
+        tables = [rows[x.input[0]] for x in graph.node if name in x.input and x.input[0] in rows]
+        # Indices differ, since equal tokens would all go to the same experts.
+        value = job.typical_values.get(name, range(min(tables)) if tables else 0)
+        shape = tuned.get(name, port.shape)
+        expressions[name] = (
+            f'np.resize(np.arange({len(value)}, dtype="{port.dtype}"), {shape})'
+            if isinstance(value, range)
+            else f'np.full({shape}, {value}, "{port.dtype}")'
+        )
+    return expressions
 
 
 def _write_inputs(values: dict[str, str]) -> str:

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engines.cli import add_build_options
-from engines.profiles import refuse_max_context
 from export import imports
 from export.qwen import options as qwen_options
 from export.wan import options as wan_options
 from thor_trt import command_line
 from thor_trt.command_line import add_backend, add_bundle, exit_status
+from thor_trt.models import qwen as qwen_model
+from thor_trt.models import wan as wan_model
+from thor_trt.models.description import Model
 
 PAST_TOLERANCE = 1
 
@@ -38,14 +40,14 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    wan = command("wan22", "Export Wan2.2: its transformers, text encoder and VAE.")
+    wan = command(wan_model.MODEL, "Export Wan2.2: its transformers, text encoder and VAE.")
     wan_options.add_options(wan)
-    _add_output_options(wan, Path("out/wan22"))
+    _add_output_options(wan, wan_model.DESCRIPTION, Path("out/wan22"))
     wan.set_defaults(run=_export_wan)
 
-    qwen = command("qwen3-next", "Export Qwen3-Next, or the text model of Qwen3.5.")
+    qwen = command(qwen_model.MODEL, "Export Qwen3-Next, or the text model of Qwen3.5.")
     qwen_options.add_options(qwen)
-    _add_output_options(qwen, Path("out/qwen"))
+    _add_output_options(qwen, qwen_model.DESCRIPTION, Path("out/qwen"))
     qwen.set_defaults(run=_export_qwen)
 
     verify = command(
@@ -64,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_output_options(parser: argparse.ArgumentParser, default_out: Path) -> None:
+def _add_output_options(parser: argparse.ArgumentParser, model: Model, default_out: Path) -> None:
     parser.add_argument(
         "--out",
         type=command_line.path,
@@ -81,12 +83,11 @@ def _add_output_options(parser: argparse.ArgumentParser, default_out: Path) -> N
     parser.add_argument(
         "--no-build", action="store_true", help="build no engines, even where TensorRT is present"
     )
-    add_build_options(parser)
+    add_build_options(parser, model.build_options)
 
 
 def _export_wan(args: argparse.Namespace) -> int:
     options = wan_options.resolve_options(args)
-    refuse_max_context(args.max_context)
     if not args.model:
         choice = f"--precision {options.precision}" if options.plugins else "--no-plugins"
         _announce_miniature("Wan2.2", f"wan22 --model {wan_options.EXAMPLE_MODEL} {choice}")

@@ -26,6 +26,18 @@ MAY_USE_ENGINES = {
     "export/qwen/command.py",
     "export/output/finishing.py",
 }
+# Inside thor_trt. Each may use only those on earlier lines.
+PACKAGES = [
+    {"errors", "interrupts", "formats"},
+    {"contracts", "library", "machine", "command_line"},
+    {"limits", "definitions", "kernels"},
+    {"models", "ops"},
+    {"bundle"},
+    {"runtime", "costs"},
+    {"video", "chat", "polygraphy", "doctor", "selftest"},
+    {"server"},
+    {"cli"},
+]
 
 CPP_MAY_USE = {
     "core": {"core", "include", "CUDA"},
@@ -47,6 +59,19 @@ def imported_packages(source):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             found.add(node.module.partition(".")[0])
     return found
+
+
+def used_modules(source):
+    """Also those that a string names, as when one is started as a program."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[a-z_.]+", str(node.value)):
+            found.add(node.value)
+    return {name.removeprefix("thor_trt.") for name in found if str(name).startswith("thor_trt.")}
 
 
 def forbidden_includes(path, source):
@@ -71,6 +96,23 @@ def test_python_imports(folder):
         if folder == "export" and name not in MAY_USE_ENGINES:
             banned = banned | {"engines"}
         assert not imported_packages(path.read_text()) & banned, name
+
+
+def test_a_package_of_thor_trt_uses_only_earlier_ones():
+    home = ROOT / "python/thor_trt"
+    rank = {name: index for index, names in enumerate(PACKAGES) for name in names}
+    for path in set(home.rglob("*.py")) - set(home.glob("__*__.py")):
+        own = path.relative_to(home).parts[0].removesuffix(".py")
+        assert own in rank, f"give {own} a place in PACKAGES"
+        used = {name.partition(".")[0] for name in used_modules(path.read_text())} - {own}
+        assert not {name for name in used if rank[name] >= rank[own]}, path
+
+
+@pytest.mark.parametrize("folder", ["engines", "python/thor_trt/runtime", "python/thor_trt/bundle"])
+def test_what_serves_every_model_names_none(folder):
+    own = re.compile(r"\b(wan|qwen|wan22|geometry)\b|thor_trt\.(video|chat)")
+    for path in (ROOT / folder).rglob("*.py"):
+        assert not own.search(path.read_text()), path
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -114,6 +156,8 @@ def test_a_device_group_includes_only_earlier_ones(group):
 
 def test_the_scans_see_a_breach():
     assert imported_packages("def f():\n    from torch.nn import Linear") == {"torch"}
+    hidden = 'from thor_trt import cli\nrun("-m", "thor_trt.selftest.engine")'
+    assert used_modules(hidden) == {"cli", "selftest.engine"}
     headers = ["ops/b/x.h", "NvInfer.h", "cute/tensor.hpp", "../b/x.h", "tensorrt/log.h"]
     source = "\n".join(f'#include "{name}"' for name in [*headers, "ops/a/y.h", "core/op.h"])
     assert forbidden_includes(Path("ops/a/sm90.cu"), source) == headers

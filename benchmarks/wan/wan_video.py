@@ -37,10 +37,10 @@ from export.surgery.plan import Plan
 from export.wan.transformer.graph import build_plan
 from thor_trt import contracts
 from thor_trt.bundle.manifest import Manifest
+from thor_trt.models.wan import EXPERTS
 from thor_trt.runtime.eager.backend import TorchBackend
 from thor_trt.runtime.eager.graph_runner import GraphRunner
 from thor_trt.video import pipeline as pipeline_module
-from thor_trt.video.sampling import EXPERTS
 from thor_trt.video.text_encoder import TextEncoder
 from thor_trt.video.vae import Vae
 

@@ -19,11 +19,10 @@ from export.wan.source.base_configs import parse_text_config, parse_vae_config
 from export.wan.source.config import DEFAULTS, Config
 from export.wan.text_graph import text_encoder_graph
 from export.wan.vae.graph import vae_graphs
-from thor_trt.bundle.manifest import FORMAT_VERSION, TEXT_ENCODER, TOKENIZER_NAME, Manifest
-from thor_trt.models.wan import PRESETS
+from thor_trt.bundle.manifest import FORMAT_VERSION, TOKENIZER_NAME, Manifest
+from thor_trt.models.wan import EXPERTS, PRESETS, TEXT_ENCODER
 from thor_trt.runtime.eager.backend import TorchBackend
 from thor_trt.runtime.eager.standard_ops import TORCH_TYPES
-from thor_trt.video.sampling import EXPERTS
 
 PRESET = "4step-sparse-t2v"
 _BOUNDARY = 0.875

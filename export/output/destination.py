@@ -177,7 +177,7 @@ def _bundle_files(folder: Path) -> set[str] | None:
         if {"format_version", "model", "parts"} <= manifest.keys():
             caches = (part + suffix for part in manifest["parts"] for suffix in _PART_CACHES)
             return {MANIFEST_NAME, *manifest["files"].keys(), _TIMING_CACHE, *caches}
-    except (OSError, ValueError, RecursionError, AttributeError, KeyError, TypeError):
+    except (OSError, ValueError, AttributeError, KeyError, TypeError):
         pass
     return None
 

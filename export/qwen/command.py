@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from engines.profiles import qwen_profiles
 from export.output.destination import check_destination, staged
 from export.output.error_report import write_report
 from export.output.finishing import build_or_advise, seal
@@ -20,7 +19,8 @@ from export.qwen.precision import calibrate, choose_layers, own_precision
 from export.qwen.source import Source, open_source
 from export.rounding.matrices import Rounding
 from export.rounding.precision import Layer, check_rounding_options
-from thor_trt.models.qwen import MODEL, PART
+from thor_trt.models import given_sizes
+from thor_trt.models.qwen import DECODER_KIND, MODEL, PART
 
 _GRAPH_BYTES_PER_LAYER = 1 << 16  # Nodes, global scales and padding. It is generous.
 _BYTES_PER_MATRIX = 160  # Its global scale, and its lines in the report.
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
     if replaced := check_replacement(args, MODEL, source.origin):
         print(replaced)
     config = source.config
-    limits = {"max_positions": config.max_positions}
-    qwen_profiles(limits, {}, args.size, args.frames, args.max_context)  # Refuses bad values now.
+    sizes = given_sizes(MODEL, "build_options", vars(args))  # Bad ones are refused now.
+    DECODER_KIND.profiles({"config": {"max_positions": config.max_positions}}, {}, **sizes)
     options = resolve_options(args, own_precision(source.weights))
     layers = choose_layers(source.weights, options)
     check_rounding_options(args, layers.values(), [source.weights])

@@ -15,9 +15,9 @@ from onnx import TensorProto
 from export.surgery.editing import ONNX_TYPES, PLUGIN_IDENTITY
 from export.surgery.plan import Plan
 from thor_trt import contracts
+from thor_trt.bundle.element_types import element_types
 from thor_trt.bundle.onnx_files import node_attributes
 from thor_trt.errors import Error
-from thor_trt.runtime.element_types import element_types
 
 DEPLOYED_OPSET = 22
 _IR_VERSION = 10

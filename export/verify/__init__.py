@@ -8,6 +8,7 @@ from pathlib import Path
 from thor_trt.bundle import integrity
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.errors import Error
+from thor_trt.models import qwen, wan
 
 
 def verify(
@@ -24,16 +25,29 @@ def verify(
     except Error as damage:
         print(f"FAIL {damage}")
         return False
-    if manifest["model"] == "wan22":
-        from export.wan.verify import bundle as wan
-
-        return wan.verify(bundle, model, backend, loras, base)
     models = [model] if isinstance(model, str) else list(model or ())
+    return _VERIFIERS[manifest["model"]](bundle, models, backend, loras, base)
+
+
+def _wan(
+    bundle: Path, models: list[str], backend: str, loras: Sequence[str], base: str | None
+) -> bool:
+    from export.wan.verify.bundle import verify
+
+    return verify(bundle, models or None, backend, loras, base)
+
+
+def _qwen(
+    bundle: Path, models: list[str], backend: str, loras: Sequence[str], base: str | None
+) -> bool:
     if len(models) > 1 or loras or base:
         raise Error(
             "a Qwen bundle has one checkpoint and no LoRA. Give --model once, and no --lora or "
             "--base."
         )
-    from export.qwen.verify import bundle as qwen
+    from export.qwen.verify.bundle import verify
 
-    return qwen.verify(bundle, models[0] if models else None, backend)
+    return verify(bundle, models[0] if models else None, backend)
+
+
+_VERIFIERS = {wan.MODEL: _wan, qwen.MODEL: _qwen}

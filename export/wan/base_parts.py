@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import ModelProto
 from torch import Tensor
 
 from export.checkpoints.weights import Weights
 from export.surgery.plan import Plan
 from export.wan.source.models import Source
-from thor_trt.bundle.manifest import TOKENIZER_NAME, WanPipelineConfig
+from thor_trt.bundle.manifest import TOKENIZER_NAME
 from thor_trt.contracts import Shape
+from thor_trt.models.wan import WanPipelineConfig
 
 # Width and height, frames, and frames a second, as the models were trained.
 _DEFAULT_VIDEOS = {
@@ -41,21 +41,6 @@ def base_plans(source: Source, plugins: bool) -> dict[str, tuple[Plan, Selection
     return {
         name: (graph.plan(), Selection(model.weights, graph.shapes))
         for name, (graph, model) in graphs.items()
-    }
-
-
-def vae_inputs(model: ModelProto, rows: int, columns: int) -> dict[str, Shape]:
-    """The shapes of a VAE graph's inputs, for latents of this size."""
-
-    def size(name: str) -> int:
-        zoom, _, side = name.rpartition("*")
-        return int(zoom or 1) * {"height": rows, "width": columns}[side]
-
-    return {
-        value.name: tuple(
-            x.dim_value or size(x.dim_param) for x in value.type.tensor_type.shape.dim
-        )
-        for value in model.graph.input
     }
 
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from engines.graph import check_volumes, declared_inputs
-from engines.profiles import wan_profiles
+from engines.graph import check_volumes
 from export.output.destination import check_destination, staged
 from export.output.error_report import write_report
 from export.output.finishing import build_or_advise, seal, will_build
@@ -23,7 +21,6 @@ from export.wan import notices
 from export.wan.base_parts import (
     base_plans,
     pipeline_config,
-    vae_inputs,
     write_tokenizer,
 )
 from export.wan.costs import bundle_bytes, memory_bytes
@@ -35,8 +32,10 @@ from export.wan.source.opening import open_source
 from export.wan.source.part import Part
 from export.wan.text_graph import TEXT_TOKENS
 from export.wan.transformer.precision import calibrate, choose_layers, own_precision
-from thor_trt.bundle.manifest import TEXT_ENCODER
-from thor_trt.models.wan import PRESETS
+from thor_trt.bundle.onnx_files import declared_inputs
+from thor_trt.models import given_sizes
+from thor_trt.models.description import Inputs, Profile
+from thor_trt.models.wan import DESCRIPTION, MODEL, PRESETS
 
 Layers = dict[str, Layer]
 
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace, options: Options) -> None:
     check_destination(out)
     requests = loras.requested(args)
     source = loras.merge(open_source(args.model, args.base), requests)
-    if replaced := check_replacement(args, "wan22", source.origin):
+    if replaced := check_replacement(args, MODEL, source.origin):
         print(replaced)
     own = own_precision(*(part.weights for part in source.parts.values()))
     has_gate = any(part.has_gate for part in source.parts.values())
@@ -103,27 +102,31 @@ def _check_options(
             check_kernel_limits(part.config, options.precision, name)
         if source.base:
             check_text_kernel_limits(source.base.text_encoder.config)
-    config = _runtime_config(source, options)
-    wan_profiles(config, {}, args.size, args.frames, options.attention)  # Refuses bad ones.
+    _profiles(next(iter(source.parts)), {}, source, options, args)  # Refuses bad sizes.
     every_layer = [layer for part in layers.values() for layer in part.values()]
     check_rounding_options(args, every_layer, [part.weights for part in source.parts.values()])
 
 
 def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:
     """Refuses now the sizes that the engine build would refuse. One block shows them all."""
-    config = _runtime_config(source, options)
-    plans = base_plans(source, options.plugins)
-    vae = [plans[name][0].outline() for name in plans if name != TEXT_ENCODER]
-    for part in source.parts.values():
+    plans = {}
+    for name, part in source.parts.items():
         one_block = dataclasses.replace(part, config=part.config | {"num_layers": 1})
-        model = _plan(one_block, source, options, None).outline()
-        inputs = declared_inputs(model)
-        profiles = wan_profiles(config, inputs, args.size, args.frames, options.attention)
-        for profile in profiles:
-            check_volumes(model, profile.largest, profile.label)
-    for profile, model in itertools.product(profiles, vae):
-        shapes = vae_inputs(model, *profile.largest["hidden_states"][3:])
-        check_volumes(model, shapes, f"{profile.label}, in {model.graph.name}")
+        plans[name] = _plan(one_block, source, options, None)
+    plans |= {name: plan for name, (plan, _) in base_plans(source, options.plugins).items()}
+    for name, plan in plans.items():
+        model = plan.outline()
+        for profile in _profiles(name, declared_inputs(model), source, options, args):
+            place = "" if name in source.parts else f", in {model.graph.name}"
+            check_volumes(model, profile.largest, profile.label + place)
+
+
+def _profiles(
+    part: str, inputs: Inputs, source: Source, options: Options, args: argparse.Namespace
+) -> list[Profile]:
+    manifest = {"config": _runtime_config(source, options), "options": dataclasses.asdict(options)}
+    sizes = given_sizes(MODEL, "build_options", vars(args))
+    return DESCRIPTION.parts[part].profiles(manifest, inputs, **sizes)
 
 
 def _runtime_config(source: Source, options: Options) -> dict[str, Any]:
@@ -174,4 +177,4 @@ def _write_bundle(
     if summary := write_report(folder, formats, errors):
         print(summary)
     config = _runtime_config(source, options)
-    seal(args, folder, "wan22", source.origin, options, config, parts | base_parts)
+    seal(args, folder, MODEL, source.origin, options, config, parts | base_parts)

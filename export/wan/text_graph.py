@@ -10,8 +10,8 @@ from onnx import TensorProto
 
 from export.surgery.graph_builder import BF16, FP32, GraphBuilder
 from export.wan.source.config import Config
-from thor_trt.bundle.manifest import TEXT_ENCODER
 from thor_trt.contracts import FusedLinear, Shape
+from thor_trt.models.wan import TEXT_ENCODER
 
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
 EMBEDDING = "shared.weight"

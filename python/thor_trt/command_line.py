@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from thor_trt import interrupts
 from thor_trt.errors import Error
@@ -98,11 +99,19 @@ def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=path, metavar="DIR", help="what `python -m export` wrote")
 
 
-def video_size(text: str) -> tuple[int, int]:
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+def video_size(text: str) -> Size:
     width, _, height = text.lower().partition("x")
     if not (width.isdecimal() and height.isdecimal()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; write it like 832x480")
-    return int(width), int(height)
+    return Size(int(width), int(height))
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 
-from thor_trt.bundle.manifest import read_manifest
 from thor_trt.errors import Error
 from thor_trt.runtime.host_arrays import BFLOAT16
 from thor_trt.runtime.loading import open_backend
@@ -42,8 +41,7 @@ class PartRunner(BaseRunner):
         self._sizes, self._outputs = dict(sizes or {}), outputs
 
     def activate_impl(self) -> None:
-        model = read_manifest(self._folder)["model"]
-        _, backend = open_backend(self._folder, self._backend_name, model)
+        _, backend = open_backend(self._folder, self._backend_name)
         graph = backend.open(self._part)
         known = {size for port in graph.inputs.values() for size in port.shape}
         if unknown := self._sizes.keys() - known:

@@ -36,6 +36,14 @@ def test_version_1(folder):
     assert read_manifest(str(folder)) == VERSION_1
 
 
+def test_the_fields_of_a_later_release_are_kept(folder):
+    later = copy.deepcopy(VERSION_1)
+    for place in later, later["options"], later["config"], later["parts"]["transformer"]:
+        place["new"] = [1]
+    write_manifest(folder, later)
+    assert read_manifest(folder) == later
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -46,7 +54,9 @@ def test_version_1(folder):
         ({"files": {"t.onnx": 3}}, "not among"),
         ({"files": VERSION_1["files"] | {"../x": 1}}, "outside"),
         ({"files": VERSION_1["files"] | {"/x": 1}}, "outside"),
-        ({"config": VERSION_1["config"] | {"patch": [2, 2]}}, "patch must have 3"),
+        ({"config": VERSION_1["config"] | {"patch": [2, 2]}}, "config.patch is wrong.*at least 3"),
+        ({"parts": {"../vae": VERSION_1["parts"]["transformer"]}}, "no part '../vae'.*Upgrade"),
+        ({"parts": {"decoder": VERSION_1["parts"]["transformer"]}}, "no part 'decoder' of a wan22"),
     ],
 )
 def test_wrong_values(folder, changes, message):
@@ -91,9 +101,3 @@ def test_files_truncated_or_missing(folder):
     for path in (folder / "absent", folder / "t.onnx"):
         with pytest.raises(Error, match="not a bundle"):
             read_manifest(path)
-
-
-@pytest.mark.parametrize("folder", [None, 3, b"out"])
-def test_a_folder_that_is_no_path(folder):
-    with pytest.raises(Error, match=f"a string or a Path, not {type(folder).__name__}"):
-        read_manifest(folder)

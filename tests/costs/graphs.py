@@ -7,9 +7,9 @@ from export.wan.transformer.graph import build_plan
 from tests.support import exports, qwen_models
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.bundle.onnx_files import read_model
-from thor_trt.costs.steps import Sizes, steps
+from thor_trt.costs.steps import steps
 
-VIDEO = Sizes((832, 480), 81)
+VIDEO = {"size": (832, 480), "frames": 81}
 BUNDLES = {
     "nvfp4": lambda: exports.bundle("t2v", "--precision", "nvfp4"),
     "bf16": lambda: exports.bundle("t2v", "--precision", "bf16"),
@@ -23,7 +23,7 @@ BUNDLES = {
 def miniature(name):
     """The main graph and its steps."""
     folder = BUNDLES[name]()
-    part, sizes = ("decoder", Sizes()) if name.startswith("qwen") else ("transformer", VIDEO)
+    part, sizes = ("decoder", {}) if name.startswith("qwen") else ("transformer", VIDEO)
     model = read_model(folder / f"{part}.onnx")
     return model, steps(read_manifest(folder), part, model, sizes)
 

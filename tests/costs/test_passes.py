@@ -9,12 +9,11 @@ from tests.costs import graphs
 from thor_trt.bundle.shapes import static_shape, tensor_types
 from thor_trt.contracts import DOMAIN
 from thor_trt.costs.report import summarise
-from thor_trt.costs.steps import Sizes
 
 
 @pytest.mark.parametrize("size", [(832, 480), (1280, 720)])
 def test_an_nvfp4_block_of_a14b_moves_at_most_28_units(size):
-    block = summarise(graphs.a14b(), graphs.a14b_step(Sizes(size, 81)))["block"]
+    block = summarise(graphs.a14b(), graphs.a14b_step({"size": size, "frames": 81}))["block"]
     tokens = 21 * math.prod(size) // 16**2
     assert block["unit_bytes"] == 2 * tokens * 5120
     assert block["activation_bytes"] <= 28 * block["unit_bytes"]

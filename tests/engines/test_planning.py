@@ -14,18 +14,24 @@ import pytest
 from engines import cli, layers, toolchain
 from engines.__main__ import main
 from engines.planning import plan_jobs
-from engines.profiles import Size, wan_profiles
 from tests.engines import bundles
 from tests.support import exports, qwen_models
 from thor_trt import Error
+from thor_trt.command_line import Size
+from thor_trt.models.wan import TRANSFORMER_KIND
 
 TI2V = {**bundles.CONFIG, "vae_stride": [4, 16, 16], "per_frame_timestep": True}
 INPUTS = {
-    "hidden_states": (1, 16, None, None, None),
+    "hidden_states": (1, 16, "frames", "height", "width"),
     "timestep": (1,),
-    "encoder_hidden_states": (1, None, 4096),
+    "encoder_hidden_states": (1, "tokens", 4096),
     "kept_blocks": (1,),
 }
+
+
+def wan_profiles(config, inputs, sizes, frames):
+    manifest = {"config": config, "options": {"attention": "fp8"}}
+    return TRANSFORMER_KIND.profiles(manifest, inputs, size=sizes, frames=frames)
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def no_tensorrt(monkeypatch):
 
 
 def test_default_profiles_of_a14b():
-    profiles = wan_profiles(bundles.CONFIG, INPUTS, None, None, "fp8")
+    profiles = wan_profiles(bundles.CONFIG, INPUTS, None, None)
     grids = [profile.largest["hidden_states"][2:] for profile in profiles]
     assert grids == [(21, 60, 104)]
     assert profiles[0].smallest == {
@@ -54,7 +60,7 @@ def test_default_profiles_of_a14b():
 
 
 def test_default_profiles_of_ti2v_suit_its_vae():
-    profiles = wan_profiles(TI2V, {**INPUTS, "timestep": (1, None)}, None, None, "fp8")
+    profiles = wan_profiles(TI2V, {**INPUTS, "timestep": (1, "frames")}, None, None)
     grids = [profile.largest["hidden_states"][2:] for profile in profiles]
     assert grids == [(31, 44, 80)]
     assert (profiles[0].smallest["timestep"], profiles[0].largest["timestep"]) == ((1, 1), (1, 31))
@@ -62,19 +68,19 @@ def test_default_profiles_of_ti2v_suit_its_vae():
 
 def test_image_to_video_has_one_profile_for_the_usual_proportions():
     config = bundles.CONFIG | {"variant": "i2v", "default_size": [832, 480]}
-    (profile,) = wan_profiles(config, INPUTS, None, None, "fp8")
+    (profile,) = wan_profiles(config, INPUTS, None, None)
     for wide, tall in (832, 464), (832, 480), (768, 512), (720, 544), (624, 624):
         for rows, columns in (tall // 8, wide // 8), (wide // 8, tall // 8):
             assert profile.takes({"hidden_states": (1, 16, 21, rows, columns)})
     assert profile.optimum["hidden_states"] == (1, 16, 21, 60, 104)
     assert profile.largest["hidden_states"] == (1, 16, 21, 104, 104)
-    (exact,) = wan_profiles(config, INPUTS, [Size(832, 480)], None, "fp8")
+    (exact,) = wan_profiles(config, INPUTS, [Size(832, 480)], None)
     assert exact.largest == profile.optimum and not exact.tuned
 
 
 def test_the_builders_memory_counts_the_weights_that_are_bound(tmp_path, monkeypatch):
     monkeypatch.setattr("engines.planning.LARGE_PART_BYTES", 1)
-    (job,) = plan_jobs(bundles.write(tmp_path, plugin=True), None, None)
+    (job,) = plan_jobs(bundles.write(tmp_path, plugin=True))
     assert not job.baked_bytes and job.memory_bytes == 2**30 + bundles.weight().nbytes
 
 
@@ -110,7 +116,7 @@ def test_trtexec_gets_a_real_prefill(tmp_path, capsys, no_tensorrt):
 
 
 def test_repeated_size_is_one_profile():
-    assert len(wan_profiles(TI2V, INPUTS, [Size(64, 32), Size(64, 32)], 1, "fp8")) == 1
+    assert len(wan_profiles(TI2V, INPUTS, [Size(64, 32), Size(64, 32)], 1)) == 1
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,7 @@ def test_repeated_size_is_one_profile():
 )
 def test_unsuitable_size_or_length_gets_the_nearest(sizes, frames, advice):
     with pytest.raises(Error, match=advice):
-        wan_profiles(TI2V, INPUTS, sizes, frames, "fp8")
+        wan_profiles(TI2V, INPUTS, sizes, frames)
 
 
 @pytest.mark.parametrize(("attention", "longest"), [("fp8", 125), ("vsa", 93)])
@@ -141,7 +147,7 @@ def test_the_longest_video_follows_the_bundles_attention(tmp_path, fails, attent
 
 def test_unknown_dynamic_input_is_refused():
     with pytest.raises(Error, match="'mask' is not one of"):
-        wan_profiles(TI2V, {"mask": (1, None)}, None, None, "fp8")
+        wan_profiles(TI2V, {"mask": (1, "frames")}, None, None)
 
 
 @pytest.mark.parametrize("text", ["832", "832x", "-16x16", "1.5x2", "16x16x16"])
@@ -154,9 +160,9 @@ def test_malformed_size_is_a_usage_error(text, capsys):
 @pytest.mark.parametrize("plugin", [False, True])
 def test_element_limit_is_exact(plugin, tmp_path):
     bundles.write(tmp_path, plugin=plugin, features=2**11)
-    assert plan_jobs(tmp_path, [Size(8192, 8192 - 16)], 1)
+    assert plan_jobs(tmp_path, {"size": [Size(8192, 8192 - 16)], "frames": 1})
     with pytest.raises(Error, match=r"'y' has the shape \[1, 1, 1024, 1024, 2048\].*2\^31"):
-        plan_jobs(tmp_path, [Size(8192, 8192)], 1)
+        plan_jobs(tmp_path, {"size": [Size(8192, 8192)], "frames": 1})
 
 
 def test_absurd_size_is_refused_plainly(tmp_path, fails):

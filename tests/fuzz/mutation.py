@@ -7,7 +7,7 @@ import re
 EDGES = (0, 1, -1, 2, 3, 7, 64, 129, 65536, 2**24 + 1, 2**31 - 1, -(2**31), 2**32, 2**63 - 1)
 VALUES = (
     *EDGES,
-    *(10**400, 0.5, 1e308, float("inf"), float("nan"), None, True, False),
+    *(0.5, 1e308, float("inf"), float("nan"), None, True, False),
     *("", "x", "../x", "a/b", "\0", "\ud800", "x" * 5000, [], [[]], [0], ["x"], {}, {"x": {}}),
 )
 

@@ -72,7 +72,7 @@ def _inspect(folder):
 
 def _describe(folder):
     with contextlib.suppress(thor_trt.Error):
-        plan_jobs(folder, None, None, None, False)
+        plan_jobs(folder)
     _inspect(folder)
 
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from export.__main__ import main as export
 from tests.support.host_build import ROOT
 from thor_trt import cli
 
@@ -29,3 +30,14 @@ def test_help_needs_no_installed_package(command):
         text=True,
     )
     assert done.returncode == 0 and done.stdout.startswith("usage:"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "own", "foreign"),
+    [("wan22", "--frames", "--max-context"), ("qwen3-next", "--max-context", "--size")],
+)
+def test_an_export_lists_only_its_own_models_sizes(model, own, foreign, capsys):
+    with pytest.raises(SystemExit):
+        export([model, "--help"])
+    said = capsys.readouterr().out
+    assert own in said and foreign not in said

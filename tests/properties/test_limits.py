@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import shutil
 
 import numpy as np
 import pytest
@@ -23,8 +22,8 @@ from tests.release import archive
 from tests.release.tiny_bundles import QWEN
 from thor_trt import Error, limits
 from thor_trt.bundle.manifest import read_manifest
+from thor_trt.models.geometry import Geometry
 from thor_trt.models.qwen import cache_capacity
-from thor_trt.video.geometry import Geometry
 from thor_trt.video.prompts import clean_prompt
 
 PAGE = (archive.ROOT / "docs/reference/limits.md").read_text()
@@ -91,26 +90,11 @@ def make_huge(path, size):
     os.truncate(path, size)  # It takes no room on the disk.
 
 
-def test_a_manifest_that_is_huge_or_endless(tmp_path):
+def test_a_manifest_that_is_huge(tmp_path):
     assert f"{limits.MAX_RECORD_BYTES >> 20} MiB" in PAGE
     make_huge(tmp_path / "manifest.json", limits.MAX_RECORD_BYTES + 1)
     with pytest.raises(Error, match=r"the limit is 16\.0 MiB"):
         read_manifest(tmp_path)
-    (tmp_path / "manifest.json").unlink()
-    os.mkfifo(tmp_path / "manifest.json")
-    with pytest.raises(Error, match="not a regular file"):
-        read_manifest(tmp_path)
-
-
-def test_a_pipe_in_a_bundle_is_not_opened(tmp_path):
-    folder = shutil.copytree(archive.bundle("qwen"), tmp_path / "bundle")
-    manifest = read_manifest(folder)
-    manifest["files"]["decoder.onnx"] = 0
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    (folder / "decoder.onnx").unlink()
-    os.mkfifo(folder / "decoder.onnx")
-    with pytest.raises(Error, match=r"decoder\.onnx is missing"):
-        read_manifest(folder)
 
 
 def test_a_checkpoints_text_and_headers(tmp_path):

@@ -33,6 +33,12 @@ PRIVATE_VARIABLES = {"THOR_TRT_BUILDER"}  # It lets the tests build with TensorR
 CHANGED_DEFAULTS = {
     ("thor_trt.WanPipeline.__call__", "negative_prompt=''"): "negative_prompt=None",
 }
+# Options that a release listed, but refused whatever their value, since they are another model's.
+NEVER_TAKEN = {
+    ("python -m export wan22", "--max-context"),
+    ("python -m export qwen3-next", "--size"),
+    ("python -m export qwen3-next", "--frames"),
+}
 
 
 def _arguments(function):
@@ -191,7 +197,9 @@ def lost(old, new):
             if (kept := new[title].get(name)) is None:
                 yield name
                 continue
-            items = [CHANGED_DEFAULTS.get((name, x), x) for x in items]
+            items = [
+                CHANGED_DEFAULTS.get((name, x), x) for x in items if (name, x) not in NEVER_TAKEN
+            ]
             yield from (f"{name}: {x}" for x in items if not any(_covers(y, x) for y in kept))
             by_position = items[: [*items, "*"].index("*")] if title == PYTHON else []
             if kept[: len(by_position)] != by_position:

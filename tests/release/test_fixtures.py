@@ -56,7 +56,7 @@ def test_its_bundles_can_be_inspected_and_planned_as_engines(version, capsys):
         manifest = read_manifest(folder)
         assert cli.main(["inspect", str(folder), "--json"]) == 0
         assert json.loads(capsys.readouterr().out).keys() >= {*manifest, "bytes"}
-        assert len(plan_jobs(folder, None, None, None, False)) == len(manifest["parts"])
+        assert len(plan_jobs(folder)) == len(manifest["parts"])
 
 
 @each_release

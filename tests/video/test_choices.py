@@ -11,10 +11,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from thor_trt import Error
-from thor_trt.models.wan import PRESETS
+from thor_trt.models.wan import NEGATIVE_PROMPT, PRESETS
 from thor_trt.runtime.eager.backend import TorchBackend
 from thor_trt.video.canvas import choose_canvas
-from thor_trt.video.defaults import NEGATIVE_PROMPT
 from thor_trt.video.sampling import choose_sampling
 
 UNIPC = {"_class_name": "UniPCMultistepScheduler", "flow_shift": 3.0}

@@ -18,8 +18,7 @@ from tests.support import exports
 from tests.support.gpu import needs_gpu
 from tests.support.qwen_models import on_each_backend
 from tests.video import bundles
-from thor_trt.video.defaults import NEGATIVE_PROMPT
-from thor_trt.video.transformer import kept_blocks
+from thor_trt.models.wan import NEGATIVE_PROMPT, kept_blocks
 
 PROMPT, NEGATIVE = "  a red &amp;amp; white\nfox ", "blurry"
 SIZE = {"width": 96, "height": 64}

@@ -15,8 +15,8 @@ from export.rounding.precision import Layer
 from export.surgery.editing import ONNX_TYPES, Editor, Shape
 from export.surgery.tensors import producer
 from export.surgery.weights import Weight, matrix
+from thor_trt.bundle.ports import next_state
 from thor_trt.contracts import Op
-from thor_trt.models.qwen import next_state
 
 BATCH_AXIS = "batch"
 

@@ -18,9 +18,10 @@ from export.wan.source.config import Config, variant_of
 from export.wan.source.part import Part
 from export.wan.text_graph import EMBEDDING, text_encoder_graph
 from export.wan.vae.graph import vae_graphs
-from thor_trt.bundle.manifest import TEXT_ENCODER, TOKENIZER_NAME
+from thor_trt.bundle.manifest import TOKENIZER_NAME
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
+from thor_trt.models.wan import TEXT_ENCODER
 
 TIED_EMBEDDING = "encoder.embed_tokens.weight"
 

@@ -14,8 +14,8 @@ from export.wan.source.base import Base, open_base
 from export.wan.source.catalogue import RELEASES, release_named
 from export.wan.source.config import Config, variant_of
 from export.wan.source.names import HIGH
-from thor_trt.bundle.manifest import TEXT_ENCODER
 from thor_trt.errors import Error
+from thor_trt.models.wan import TEXT_ENCODER
 
 INDEX = "model_index.json"
 DISTILLED_PIPELINE = "WanDMDPipeline"

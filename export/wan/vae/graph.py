@@ -5,7 +5,7 @@ from __future__ import annotations
 from export.surgery.graph_builder import BF16, GraphBuilder
 from export.wan.source.config import Config
 from export.wan.vae.layers import CHANNELS_FIRST, CHANNELS_LAST, VaeLayers, Video, picture_sizes
-from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER
+from thor_trt.models.wan import VAE_DECODER, VAE_ENCODER
 
 COLOURS = 3
 

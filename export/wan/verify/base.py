@@ -19,8 +19,9 @@ from export.verify.streaming import stream_weights
 from export.wan.source.base import Base
 from export.wan.source.part import Part
 from export.wan.text_graph import EMBEDDING
-from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
+from thor_trt.models.wan import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
 from thor_trt.runtime.backend import Backend
 from thor_trt.video.text_encoder import TextEncoder
 from thor_trt.video.vae import Vae

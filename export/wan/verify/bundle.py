@@ -32,9 +32,9 @@ from export.wan.source.part import Part
 from export.wan.verify import base as wan_base
 from export.wan.verify.standard_graph import Fp32Session
 from export.wan.verify.upstream import run_exact, run_rounded
-from thor_trt.bundle.manifest import TEXT_ENCODER
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.errors import Error
+from thor_trt.models.wan import TEXT_ENCODER
 from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer

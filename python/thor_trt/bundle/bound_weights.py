@@ -9,9 +9,9 @@ from pathlib import Path
 import onnx
 
 from thor_trt import contracts
+from thor_trt.bundle.element_types import widen_for_tensorrt
 from thor_trt.bundle.manifest import Binding, stays_inside
 from thor_trt.bundle.onnx_files import damaged, external_weights, read_model
-from thor_trt.runtime.element_types import widen_for_tensorrt
 
 # Set by the self-test: plugin weights stay outside the engine however few they are.
 BIND_VARIABLE = "THOR_TRT_INTERNAL_BIND_WEIGHTS"

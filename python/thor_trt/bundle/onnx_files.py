@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError, Message
 
 from thor_trt import contracts
 from thor_trt.bundle.manifest import Binding
+from thor_trt.bundle.ports import Port, next_state
 from thor_trt.errors import Error
-from thor_trt.models.qwen import next_state
-from thor_trt.runtime.backend import Port
+from thor_trt.models.description import Inputs
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -65,6 +65,11 @@ def ports(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
         )
         for name, tensor in tensors.items()
     }
+
+
+def declared_inputs(model: onnx.ModelProto) -> Inputs:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return {name: x.shape for name, x in ports(model.graph.input).items() if name not in weights}
 
 
 def external_weights(model: onnx.ModelProto) -> dict[str, Binding]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -39,10 +38,8 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (allowed, advice) in _RANGES.items():
             value: Any = getattr(self, name)
-            if isinstance(value, np.floating):  # The largest float would overflow in its type.
-                value = float(value)
             is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if not (is_number and allowed(value) and value <= sys.float_info.max):
+            if not (is_number and allowed(value) and math.isfinite(value)):
                 raise Error(f"{name} is {value!r}; give {advice}.")
 
     def updated(self, values: Mapping[str, Any]) -> Sampling:

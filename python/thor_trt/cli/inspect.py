@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from thor_trt import models
 from thor_trt.bundle.manifest import Manifest, read_manifest
-from thor_trt.command_line import add_bundle, video_size
+from thor_trt.command_line import add_bundle
 from thor_trt.errors import Error, amount
 
 _CHECK_FAILED = 1
@@ -23,11 +24,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_bundle(parser)
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     parser.add_argument("--check", action="store_true", help="read every file, to find damage")
-    add = parser.add_argument_group("the size at which FLOPs and bytes are counted").add_argument
-    add("--size", type=video_size, metavar="WxH", help="Wan: in pixels (default: the bundle's)")
-    add("--frames", type=int, metavar="N", help="Wan: 4n+1 (default: the bundle's)")
-    add("--sparsity", type=float, metavar="F", help="Wan: below 1 (default: the bundle's)")
-    add("--context", type=int, metavar="N", help="Qwen: tokens so far (default: 2048)")
+    sizes = parser.add_argument_group("the size at which FLOPs and bytes are counted")
+    for option in models.all_options("count_options"):
+        option.add_to(sizes)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,13 +65,11 @@ def _graph(manifest: Manifest, part: str, args: argparse.Namespace) -> dict[str,
     from thor_trt.bundle.onnx_files import damaged, ports, read_model
     from thor_trt.contracts import DOMAIN
     from thor_trt.costs.report import summarise
-    from thor_trt.costs.steps import Sizes, steps
+    from thor_trt.costs.steps import steps
 
     path = args.bundle / manifest["parts"][part]["onnx"]
     model = read_model(path)
-    counted = steps(
-        manifest, part, model, Sizes(args.size, args.frames, args.sparsity, args.context)
-    )
+    counted = steps(manifest, part, model, vars(args))
     graph = model.graph
     plugins = collections.Counter(node.op_type for node in graph.node if node.domain == DOMAIN)
     try:

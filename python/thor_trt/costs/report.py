@@ -12,7 +12,7 @@ import onnx
 
 from thor_trt.costs.counting import Cost
 from thor_trt.costs.graph import cost_of, plugin_calls
-from thor_trt.costs.steps import Step
+from thor_trt.models.description import Step
 
 _BLOCK = re.compile(r"\b(?:blocks|layers)\.(\d+)\.")
 _FIRST_INDEX = re.compile(r"\.\d+(?=\.|$)")

@@ -28,6 +28,7 @@ class Check:
     action: Literal["judge", "time", "build", "run"]
     op: str
     subject: str  # A tactic's name, or an engine's path.
+    module: str = "thor_trt.kernels.child"  # It is run as a program, and calls `child.serve`.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _start(check: Check) -> subprocess.Popen[str]:
         folders = [*_cublaslt_folders(), os.environ.get("LD_LIBRARY_PATH")]
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     return subprocess.Popen(
-        [*python, "-m", "thor_trt.selftest.child", check.action, check.op, check.subject],
+        [*python, "-m", check.module, check.action, check.op, check.subject],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=environment,

@@ -1,11 +1,23 @@
-"""What the exporter, the engines and the runtime agree on for a language model. No torch."""
-
-from __future__ import annotations
+"""Qwen3-Next: its parts, its manifest, its defaults, and the shapes that it runs at."""
 
 from numbers import Integral
+from typing import Annotated, Any
 
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_CONTEXT
+from thor_trt.models.description import (
+    Bounds,
+    Fields,
+    Inputs,
+    Kind,
+    Model,
+    Option,
+    Profile,
+    Shapes,
+    Step,
+    TypedDict,
+    resolve,
+)
 
 MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
 DEFAULT_CONTEXT = 32768
@@ -14,9 +26,26 @@ LOGIT_ROWS = 256  # The most that one call gives.
 CANDIDATES = 128  # The best logits that the graph picks. It leaves room for ties and penalties.
 
 
-def next_state(name: str) -> str:
-    """The output, of a graph or of a plugin, that may share a buffer with the input `name`."""
-    return f"next_{name}"
+class _Options(TypedDict):
+    precision: str
+    dense: str
+
+
+class _Config(TypedDict):
+    max_positions: Annotated[int, Bounds(ge=1, lt=2**31)]
+    stop_tokens: list[int]
+    sampling: dict[str, Any]
+    max_new_tokens: int
+
+
+class _Manifest(TypedDict):
+    options: _Options
+    config: _Config
+
+
+def _check(manifest: Fields) -> None:
+    if PART not in manifest["parts"]:
+        raise ValueError(f"it lists no {PART}")
 
 
 def cache_capacity(max_context: int | None, max_positions: int) -> int:
@@ -37,3 +66,61 @@ def check_max_new_tokens(limit: int) -> None:
 
 def _is_count(value: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and value >= 1
+
+
+def _decoder_shapes(inputs: Inputs, capacity: int, tokens: int, rows: int) -> Shapes:
+    dynamic = {"input_ids": (1, tokens), "logit_rows": (rows,)}
+    state = (1, None, capacity, None)  # Only the caches have a second dynamic size.
+    return {
+        name: resolve(name, declared, dynamic.get(name, state[: len(declared)]))
+        for name, declared in inputs.items()
+    }
+
+
+def _decoder_profiles(
+    manifest: Fields, inputs: Inputs, max_context: int | None = None
+) -> list[Profile]:
+    """Prefill, then decode, for one sequence. They share the state, so its size is fixed."""
+    capacity = cache_capacity(max_context, manifest["config"]["max_positions"])
+    tokens = min(PREFILL_TOKENS, capacity)
+    longest = _decoder_shapes(inputs, capacity, tokens, min(LOGIT_ROWS, tokens))
+    single = _decoder_shapes(inputs, capacity, 1, 1)
+    return [
+        Profile(f"prefill, up to {tokens} tokens a call", single, longest),
+        Profile(f"decode, in a context of {capacity}", single, single),
+    ]
+
+
+def _decoder_steps(manifest: Fields, inputs: Inputs, context: int | None = None) -> list[Step]:
+    longest = manifest["config"]["max_positions"]
+    context = min(PREFILL_TOKENS, longest) if context is None else cache_capacity(context, longest)
+    prompt = min(context, PREFILL_TOKENS)
+    return [
+        Step(f"{label}, to a context of {context}", _decoder_shapes(inputs, context, tokens, 1))
+        for label, tokens in (("a decode step", 1), (f"a prefill of {prompt} tokens", prompt))
+    ]
+
+
+def _typical_prefill(manifest: Fields, shapes: Shapes) -> dict[str, int | range]:
+    _, tokens = shapes["input_ids"]
+    return {"lengths": tokens, "logit_rows": range(tokens)}
+
+
+DECODER_KIND = Kind(_decoder_profiles, _decoder_steps, _typical_prefill)
+
+DESCRIPTION = Model(
+    name=MODEL,
+    title="Qwen",
+    subject="language models",
+    entries="`thor-trt chat` or thor_trt.LanguageModel",
+    parts={PART: DECODER_KIND},
+    schema=lambda _: _Manifest,
+    check=_check,
+    build_options=(
+        Option(
+            "max_context",
+            f"the tokens that a language model's cache holds (default: {DEFAULT_CONTEXT})",
+        ),
+    ),
+    count_options=(Option("context", f"Qwen: tokens so far (default: {PREFILL_TOKENS})"),),
+)

@@ -5,24 +5,15 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from thor_trt.bundle.ports import Port, next_state
 from thor_trt.errors import Error
-from thor_trt.models.qwen import next_state
 
 Shapes = Mapping[str, Sequence[int]]
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output of a graph. BF16 is `ml_dtypes.bfloat16`."""
-
-    dtype: np.dtype
-    shape: tuple[int | str, ...]  # A dynamic size has a name, such as "height" or "8*height".
 
 
 class DeviceArray(ABC):

@@ -11,25 +11,22 @@ from thor_trt import library
 from thor_trt.bundle import integrity
 from thor_trt.bundle.manifest import Manifest, read_manifest
 from thor_trt.errors import Error
+from thor_trt.models import MODELS
 from thor_trt.runtime.backend import Backend
 
 BACKENDS = ("auto", "tensorrt", "cuda", "reference")
-_ENTRIES = {
-    "wan22": "`thor-trt generate`, thor_trt.WanPipeline or thor_trt.load",
-    "qwen3-next": "`thor-trt chat` or thor_trt.LanguageModel",
-}
 _LARGEST_PART_FOR_CPU = 2**28  # Bytes. Every released model is larger, even in NVFP4.
 
 
 def open_backend(
-    folder: str | os.PathLike[str], backend: str, model: str
+    folder: str | os.PathLike[str], backend: str, model: str | None = None
 ) -> tuple[Manifest, Backend]:
-    """The manifest of a bundle of `model` ("wan22" or "qwen3-next"), and what runs its parts."""
+    """The manifest of a bundle and what runs its parts. It must be of `model`, if given."""
     if backend not in BACKENDS:
         raise Error(f"there is no backend {backend!r}; use one of {', '.join(BACKENDS)}.")
     manifest = read_manifest(folder)
-    if (found := manifest["model"]) != model:
-        raise Error(f"{folder} holds a {found} model. Open it with {_ENTRIES[found]}.")
+    if model not in (None, found := manifest["model"]):
+        raise Error(f"{folder} holds a {found} model. Open it with {MODELS[found].entries}.")
     root = Path(folder).resolve()
     if backend == "cuda" and (obstacle := _why_not_cuda()):
         raise Error(f"the backend 'cuda' cannot run: {obstacle}")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  It gives NumPy the name bfloat16.
 import numpy as np
@@ -12,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from thor_trt import contracts
 from thor_trt.errors import Error
+from thor_trt.kernels import child
 from thor_trt.kernels.node import CheckedNode, HostTensor
 from thor_trt.runtime.trt import installation, network, trial
 
@@ -74,3 +77,12 @@ def run(node: CheckedNode, path: Path) -> str:
     actual = [HostTensor(x.dtype.name, x.shape, bytearray(x.tobytes())) for x in outputs.values()]
     error = node.compare(node.best_tactic(), actual, node.run_sample(node.tactics[-1]))
     return f"built, saved, reloaded and run, error {error:.4f}"
+
+
+def _check(node: CheckedNode, action: str, subject: str) -> Iterator[dict[str, Any]]:
+    step = {"build": build, "run": run}[action]
+    yield {"passed": True, "detail": step(node, Path(subject))}
+
+
+if __name__ == "__main__":
+    child.serve(_check)

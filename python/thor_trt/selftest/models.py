@@ -27,7 +27,7 @@ Steps = Iterator[tuple[str, Result]]
 STEP_SECONDS = 1800
 _END_SECONDS = 10
 # Image-to-video has every kind of part, and engines for a range of sizes.
-_WRITE_WAN = "import sys; from export.wan import miniature; miniature.write(sys.argv[1], 'i2v')"
+_WRITE_WAN = "import sys; from export.wan.source.miniature import write; write(sys.argv[1], 'i2v')"
 _SMALL_VIDEO = {"default_size": [96, 64], "default_frames": 9}
 _EXPORT_OPTIONS = ("--precision", "nvfp4", "--no-build")
 

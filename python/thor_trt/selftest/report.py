@@ -19,6 +19,7 @@ from thor_trt.machine import description
 
 logger = logging.getLogger(__name__)
 
+_ENGINE_CHECKS = "thor_trt.selftest.engine"
 _WORDS = {True: "passed", False: "FAILED", None: "ERROR"}
 
 
@@ -104,9 +105,9 @@ def _check_engines(nodes: Sequence[CheckedNode]) -> list[Row]:
     with tempfile.TemporaryDirectory(prefix="thor-trt-") as folder:
         for node in nodes:
             path = str(Path(folder, f"{node.name}.engine"))
-            (result,) = children.run([Check("build", node.name, path)])
+            (result,) = children.run([Check("build", node.name, path, _ENGINE_CHECKS)])
             if result.passed:
-                (result,) = children.run([Check("run", node.name, path)])
+                (result,) = children.run([Check("run", node.name, path, _ENGINE_CHECKS)])
             rows.append(
                 Row(node.name, "TensorRT engine", "", Result(bool(result.passed), result.detail))
             )

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
+from thor_trt.models.geometry import Geometry, whole_number
+from thor_trt.models.wan import EXPERTS, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
 from thor_trt.runtime.backend import Backend
-from thor_trt.video.geometry import Geometry, whole_number
 from thor_trt.video.images import ImageSource, first_frame, read_image
-from thor_trt.video.proportions import NOTABLE_CROP, Size, cropped_share, usual_sizes
-from thor_trt.video.sampling import EXPERTS
+
+Size = tuple[int, int]
+
+NOTABLE_CROP = 0.1
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +93,7 @@ def _sizes_by_fit(
     wide, tall = default
     area, shape = wide * tall, image or (wide, tall)
     if offered and image:  # One profile may take them all.
-        offered = [*offered, *usual_sizes(geometry, default)]
+        offered = [*offered, *geometry.usual_sizes(default)]
 
     def misfit(size: Size) -> tuple[float, ...]:
         """While the crop is slight, the area counts for more."""
@@ -130,3 +134,9 @@ def _check_engines(
     for part, count in zip(VAE_ENCODER, (1, manifest["config"]["vae_stride"][0]), strict=True):
         if image and part in manifest["parts"]:
             backend.check(part, {"frames": (count, image[1], image[0], 3)})
+
+
+def cropped_share(image: Sequence[int], video: Sequence[int]) -> float:
+    """Of an image that is scaled to cover the video. Both are a width and a height."""
+    less, more = sorted((image[0] * video[1], image[1] * video[0]))
+    return 1 - less / more

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from thor_trt.errors import Error
+from thor_trt.models.geometry import whole_number
 from thor_trt.runtime.backend import Backend
-from thor_trt.video.geometry import whole_number
 
 
 def choose_seed(given: int | None) -> int:

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, Manifest
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.errors import Error
+from thor_trt.models.wan import MODEL, TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
 from thor_trt.runtime.backend import Backend, Graph
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
@@ -109,4 +110,4 @@ def load(folder: str | os.PathLike[str], backend: str = "auto") -> Bundle:
     `backend` is "tensorrt", "cuda", "reference" (PyTorch on the CPU) or "auto", which takes the
     first of those that can run and prints its choice.
     """
-    return Bundle(Path(folder).resolve(), *open_backend(folder, backend, "wan22"))
+    return Bundle(Path(folder).resolve(), *open_backend(folder, backend, MODEL))

@@ -13,19 +13,25 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
 from thor_trt.errors import Error
+from thor_trt.models.wan import (
+    MODEL,
+    NEGATIVE_PROMPT,
+    TEXT_ENCODER,
+    VAE_DECODER,
+    VAE_ENCODER,
+    kept_blocks,
+    wan_pipeline_config,
+)
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video import noise
 from thor_trt.video.canvas import Canvas, choose_canvas
 from thor_trt.video.conditions import Condition, encode_image
-from thor_trt.video.defaults import NEGATIVE_PROMPT
 from thor_trt.video.denoising import Denoiser
 from thor_trt.video.images import ImageSource
 from thor_trt.video.prompts import clean_prompt
 from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
 from thor_trt.video.text_encoder import TextEncoder
-from thor_trt.video.transformer import kept_blocks
 from thor_trt.video.vae import Vae
 
 logger = logging.getLogger(__name__)
@@ -45,7 +51,7 @@ class WanPipeline:
     def __init__(
         self, folder: str | os.PathLike[str], backend: str = "auto", *, progress: bool = False
     ) -> None:
-        self._manifest, self._backend = open_backend(folder, backend, "wan22")
+        self._manifest, self._backend = open_backend(folder, backend, MODEL)
         self._config = wan_pipeline_config(self._manifest)
         self._text_encoder = TextEncoder(self._backend, self._manifest, folder)
         self._vae = Vae(self._backend, self._manifest)

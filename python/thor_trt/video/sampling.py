@@ -10,19 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from thor_trt.bundle.manifest import Manifest, wan_pipeline_config
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.contracts.attention import check_sparsity
 from thor_trt.errors import Error
-from thor_trt.models.wan import PRESETS, Preset
+from thor_trt.models.geometry import whole_number
+from thor_trt.models.wan import (
+    EXPERTS,
+    PRESETS,
+    STOCK_SHIFT,
+    Preset,
+    defaults_for,
+    wan_pipeline_config,
+)
 from thor_trt.video import samplers, schedules
-from thor_trt.video.defaults import STOCK_SHIFT, defaults_for
-from thor_trt.video.geometry import whole_number
 from thor_trt.video.scheduler_config import read_scheduler
 from thor_trt.video.schedules import LEAST_SHIFT, MOST_SHIFT, TRAINING_TIMESTEPS, Schedule
 
 Guidance = float | Sequence[float]
-
-EXPERTS = ("transformer", "transformer_2")  # For high noise, then for low.
 
 
 @dataclass(frozen=True)

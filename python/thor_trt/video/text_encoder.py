@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from thor_trt.bundle.manifest import TEXT_ENCODER, TOKENIZER_NAME, Manifest, wan_pipeline_config
+from thor_trt.bundle.manifest import TOKENIZER_NAME, Manifest
 from thor_trt.errors import Error
+from thor_trt.models.wan import TEXT_ENCODER, wan_pipeline_config
 from thor_trt.runtime.backend import Backend
 
 logger = logging.getLogger(__name__)

@@ -8,20 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from thor_trt import contracts
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
 from thor_trt.limits import fits_attention
+from thor_trt.models.wan import kept_blocks
 from thor_trt.runtime.backend import DeviceArray, Graph
 
 _REQUIRED = ("hidden_states", "timestep", "encoder_hidden_states")
-
-
-def kept_blocks(manifest: Manifest, grid: Sequence[int], sparsity: float) -> int:
-    """The graph's input of that name, for a grid of tokens."""
-    if manifest["options"]["attention"] == "vsa":
-        return contracts.kept_tiles(grid, sparsity)
-    return contracts.kept_blocks(math.prod(grid), sparsity)
 
 
 class WanTransformer:

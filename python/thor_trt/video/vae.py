@@ -17,8 +17,9 @@ from collections.abc import Iterable, Iterator
 import ml_dtypes
 import numpy as np
 
-from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER, Manifest, wan_pipeline_config
+from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
+from thor_trt.models.wan import VAE_DECODER, VAE_ENCODER, wan_pipeline_config
 from thor_trt.runtime.backend import Backend, DeviceArray
 
 _NEXT = "next_"

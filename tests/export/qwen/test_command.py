@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from benchmarks.qwen import qwen_decode
 from benchmarks.qwen.qwen_config import NEXT_80B
 from engines.planning import plan_jobs
-from engines.profiles import Size
 from export.__main__ import main
 from export.qwen.config import parse_config
 from export.qwen.costs import costs
@@ -24,6 +23,7 @@ from tests.export.qwen.quantised import export, initializers
 from tests.support import qwen_models
 from thor_trt import Error, LanguageModel
 from thor_trt.bundle.manifest import read_manifest
+from thor_trt.command_line import Size
 
 NORM = "model.language_model.norm.weight"
 EXPERTS = "model.language_model.layers.0.mlp.experts.down_proj"
@@ -206,9 +206,7 @@ def test_links_accents_and_files_from_windows(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["qwen3-next", "--size", "64x64"], "are for video"),
         (["qwen3-next", "--max-context", "0"], "1 to 4096"),
-        (["wan22", "--max-context", "64"], "for language models"),
         (["qwen3-next", "--keep", "layers.9"], "matches none"),
         (["qwen3-next", "--scale-search"], "rounds no layer to NVFP4"),
         (["qwen3-next", "--model", "qwen3.5-9b"], "or one of qwen3-next, qwen3.5-0.8b"),
@@ -265,7 +263,7 @@ def test_a_hub_that_cannot_be_reached(hub, tmp_path, capsys):
 
 def test_an_engine_has_a_prefill_and_a_decode_profile():
     folder = qwen_models.bundle("next", *qwen_models.NVFP4)
-    (job,) = plan_jobs(folder, None, None, 3000)
+    (job,) = plan_jobs(folder, {"max_context": 3000})
     prefill, decode = job.profiles
     assert prefill.smallest == decode.smallest == decode.largest
     assert (decode.largest["input_ids"], decode.largest["logit_rows"]) == ((1, 1), (1,))
@@ -273,9 +271,9 @@ def test_an_engine_has_a_prefill_and_a_decode_profile():
     assert decode.largest["key_cache.3"] == (1, 2, 3000, 256)
     assert decode.largest["state.0"] == (1, 4, 128, 128)
     with pytest.raises(Error, match="1 to 4096"):
-        plan_jobs(folder, None, None, 4097)
+        plan_jobs(folder, {"max_context": 4097})
     with pytest.raises(Error, match="for video"):
-        plan_jobs(folder, [Size(64, 64)], None)
+        plan_jobs(folder, {"size": [Size(64, 64)]})
 
 
 def test_the_benchmark_runs_at_a_small_size():

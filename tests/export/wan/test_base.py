@@ -14,7 +14,8 @@ from export.wan.text_graph import EMBEDDING
 from tests.export.editing import copy_checkpoint, edit_json, edit_tensors, snapshot
 from tests.support import exports
 from thor_trt import Error
-from thor_trt.bundle.manifest import read_manifest, wan_pipeline_config, write_manifest
+from thor_trt.bundle.manifest import read_manifest, write_manifest
+from thor_trt.models.wan import wan_pipeline_config
 
 TEXT, VAE = "text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors"
 TEXT_CONFIG, VAE_CONFIG = "text_encoder/config.json", "vae/config.json"

@@ -24,7 +24,8 @@ from export.wan.source import miniature
 from export.wan.source.opening import open_source
 from tests.export.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, edit_tensors, snapshot
 from tests.support import exports
-from thor_trt.bundle.manifest import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER, read_manifest
+from thor_trt.bundle.manifest import read_manifest
+from thor_trt.models.wan import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
 
 NVFP4 = ("--precision", "nvfp4")
 
@@ -248,7 +249,7 @@ def test_engines_are_built_where_they_can_be(out, monkeypatch):
 
 
 def test_what_an_engine_build_leaves_goes_with_the_bundle(out):
-    for job in plan_jobs(out, None, None):
+    for job in plan_jobs(out):
         for path in job.paths.engine, job.paths.record, job.timing_cache:
             path.touch()
     assert export(out) == 0

@@ -14,10 +14,10 @@ from tests.release import archive
 from tests.support import exports
 from thor_trt import Error
 from thor_trt.bundle.bound_weights import engine_model
+from thor_trt.bundle.element_types import element_types, widen_for_tensorrt
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.eager.graph_runner import GraphRunner
-from thor_trt.runtime.element_types import element_types, widen_for_tensorrt
 
 FP32, BF16, INT64 = TensorProto.FLOAT, TensorProto.BFLOAT16, TensorProto.INT64
 VAE_OPS = {

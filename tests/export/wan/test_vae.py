@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engines.graph import check_volumes
 from export.verify.finding import relative_error
-from export.wan.base_parts import vae_inputs
 from export.wan.source.base import vae_shapes
 from export.wan.source.base_configs import parse_vae_config
 from export.wan.source.miniature import RandomWeights
@@ -20,7 +19,9 @@ from tests.support import exports
 from tests.support.gpu import needs_gpu
 from tests.support.nvidia import needs_rtx
 from thor_trt import Error
-from thor_trt.bundle.manifest import VAE_DECODER, VAE_ENCODER
+from thor_trt.bundle.onnx_files import declared_inputs
+from thor_trt.command_line import Size
+from thor_trt.models.wan import VAE_DECODER, VAE_ENCODER, VAE_KIND
 from thor_trt.runtime.eager.standard_ops import STANDARD_OPS
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.vae import Vae
@@ -58,13 +59,19 @@ def test_the_released_shapes_are_diffusers(release):
 @over_releases
 def test_no_tensor_reaches_2_to_the_31_at_720p(release):
     config = config_of(release)
-    rows, columns = (size // config["scale_factor_spatial"] for size in (720, 1280))
+    stride = [4, *[config["scale_factor_spatial"]] * 2]
+    settings = {"vae_stride": stride, "patch": [1, 1, 1], "per_frame_timestep": False}
+    manifest = {"config": settings, "options": {"attention": "fp8"}}
+
+    def check(model, size):
+        (profile,) = VAE_KIND.profiles(manifest, declared_inputs(model), size=[size])
+        check_volumes(model, profile.largest, profile.label)
+
     models = {part: graph.plan().outline() for part, graph in vae_graphs(config).items()}
     for model in models.values():
-        check_volumes(model, vae_inputs(model, rows, columns), "720p")
-    largest = models[VAE_DECODER[1]]
+        check(model, Size(1280, 720))
     with pytest.raises(Error, match=r"2\^31"):
-        check_volumes(largest, vae_inputs(largest, 3 * rows, 3 * columns), "2160p")
+        check(models[VAE_DECODER[1]], Size(3840, 2160))
 
 
 @over_releases

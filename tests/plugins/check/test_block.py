@@ -9,11 +9,11 @@ import torch
 
 from engines import block, build, builder, planning
 from engines.__main__ import main
-from engines.profiles import Size
 from tests.runtime import stand_ins
 from tests.support import exports, qwen_models
 from tests.support.stand_in import tensorrt
 from thor_trt import Error, definitions
+from thor_trt.command_line import Size
 from thor_trt.kernels import abi
 from thor_trt.kernels.node import CheckedNode
 from thor_trt.runtime.eager.backend import TorchBackend
@@ -92,7 +92,7 @@ def test_each_kind_of_qwen_layer_is_verified(board, tmp_path, capsys):
 def test_an_engine_that_spoils_a_state_through_its_output_is_found(
     board, tmp_path, monkeypatch, kind
 ):
-    (job,) = planning.plan_jobs(qwen_models.bundle("next", *qwen_models.NVFP4), None, None, 64)
+    (job,) = planning.plan_jobs(qwen_models.bundle("next", *qwen_models.NVFP4), {"max_context": 64})
     name = list(block.kinds(job).values())[kind]
     monkeypatch.setenv("STAND_IN", "outputs-as-scratch")
     with pytest.raises(Error, match="is off by"):
@@ -100,7 +100,7 @@ def test_an_engine_that_spoils_a_state_through_its_output_is_found(
 
 
 def test_a_block_keeps_the_range_of_its_part():
-    one = block.cut(planning.plan_jobs(wan(), [Size(64, 32)], 9)[0], "blocks.0")
+    one = block.cut(planning.plan_jobs(wan(), {"size": [Size(64, 32)], "frames": 9})[0], "blocks.0")
     (profile,), stream = one.profiles, one.model.graph.node[0].input[0]
     assert (profile.smallest[stream][1], profile.largest[stream][1]) == (1, 3)
     assert len(one.model.graph.output) == 1

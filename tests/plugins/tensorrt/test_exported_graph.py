@@ -11,9 +11,10 @@ from onnx import TensorProto, helper, numpy_helper
 from engines import build, builder, graph
 from engines.job import Job
 from engines.planning import plan_jobs
-from engines.profiles import Profile, Size
 from tests.support import exports, nvidia, qwen_models, trt_driver
 from thor_trt.bundle.onnx_files import read_model
+from thor_trt.command_line import Size
+from thor_trt.models.description import Profile
 
 BUNDLES = {
     "t2v": ("t2v", "--precision", "nvfp4"),
@@ -40,9 +41,9 @@ class Exported:
 @functools.cache
 def load(name):
     if name == "qwen":
-        (first,) = plan_jobs(qwen_models.bundle("next", *qwen_models.NVFP4), None, None, 64)
+        (first,) = plan_jobs(qwen_models.bundle("next", *qwen_models.NVFP4), {"max_context": 64})
     else:
-        first = plan_jobs(exports.bundle(*BUNDLES[name]), [Size(96, 64)], 9)[0]
+        first = plan_jobs(exports.bundle(*BUNDLES[name]), {"size": [Size(96, 64)], "frames": 9})[0]
     model, profile = read_model(first.paths.onnx), first.profiles[0]
     ends = (dict(graph.tensor_types(model, end)) for end in (profile.smallest, profile.largest))
     return Exported(first, model, *ends)

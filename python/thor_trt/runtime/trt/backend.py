@@ -14,9 +14,10 @@ from numpy.typing import DTypeLike
 from thor_trt.bundle import bound_weights
 from thor_trt.bundle.manifest import Binding, Manifest
 from thor_trt.bundle.onnx_files import has_plugins, ports, read_model, states
+from thor_trt.bundle.ports import Port
 from thor_trt.errors import Error
 from thor_trt.machine import host_memory
-from thor_trt.runtime.backend import Backend, Graph, Port, Shapes
+from thor_trt.runtime.backend import Backend, Graph, Shapes
 from thor_trt.runtime.trt import installation, plan_file, records
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
 from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, open_device

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from thor_trt.bundle.ports import Port
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import Port
+from thor_trt.models.description import Profile
 from thor_trt.runtime.trt import installation
-from thor_trt.runtime.trt.records import Profile
 
 _CHUNK_BYTES = 1 << 26  # The bindings copy each read, so a whole engine would be held twice.
 _TYPES = {

@@ -5,65 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import math
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from thor_trt import schema
-from thor_trt.bundle.manifest import Manifest, read_manifest
+from thor_trt.bundle.manifest import Manifest, Versioned, read_manifest, validated
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_RECORD_BYTES, read_limited
+from thor_trt.models.description import Profile
 from thor_trt.runtime.trt.installation import checksum
-from thor_trt.schema import Each, Maybe
-
-if TYPE_CHECKING:
-    from thor_trt.runtime.backend import Shapes
 
 FORMAT_VERSION = 1
-_UNREADABLE = (OSError, ValueError, TypeError, KeyError)
-_SHAPES = Each(dict, Each(list, range(2**31)))
-_PROFILE = {"label": str, "smallest": _SHAPES, "largest": _SHAPES, "tuned": Maybe(_SHAPES)}
-_SCHEMA = {
-    "content_hash": str,
-    "embeds_weights": bool,
-    "profiles": Each(list, _PROFILE),
-    "machine": Each(dict, str),
-    "switches": Each(dict, str),
-    "options": Each(list, str),
-    "engine_checksum": str,
-    "stamps": Each(list, Each(list, int)),
-}
-
-
-@dataclass(frozen=True)
-class Profile:
-    """The shapes of the dynamic inputs."""
-
-    label: str
-    smallest: dict[str, tuple[int, ...]]
-    largest: dict[str, tuple[int, ...]]
-    # Only for a range of proportions, whose `largest` is both its widest and its tallest.
-    tuned: dict[str, tuple[int, ...]] = field(default_factory=dict)
-
-    @property
-    def optimum(self) -> dict[str, tuple[int, ...]]:
-        """What TensorRT tunes for."""
-        return self.largest | self.tuned
-
-    def takes(self, shapes: Shapes) -> bool:
-        return all(
-            len(shape) == len(self.largest[name])
-            and all(map(_between, self.smallest[name], shape, self.largest[name]))
-            for name, shape in shapes.items()
-            if name in self.largest
-        )
-
-    def volume(self) -> int:
-        return sum(map(math.prod, self.largest.values()))
+_UNREADABLE = (OSError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -194,22 +149,10 @@ def _read_file(paths: PartPaths) -> Record:
 
 
 def _parse(path: Path) -> Record:
-    fields = schema.parse(read_limited(path, MAX_RECORD_BYTES))
-    schema.check(fields, {"format_version": int}, "it")
-    if (version := fields.pop("format_version")) != FORMAT_VERSION:
+    fields = json.loads(read_limited(path, MAX_RECORD_BYTES))
+    if (version := validated(Versioned, fields)["format_version"]) != FORMAT_VERSION:
         raise ValueError(f"it has format version {version}; this release reads {FORMAT_VERSION}")
-    schema.check(fields, _SCHEMA, "record")
-    fields["profiles"] = [
-        Profile(
-            profile["label"],
-            {name: tuple(profile["smallest"][name]) for name in profile["largest"]},
-            {name: tuple(shape) for name, shape in profile["largest"].items()},
-            {name: tuple(shape) for name, shape in (profile.get("tuned") or {}).items()},
-        )
-        for profile in fields["profiles"]
-    ]
-    return Record(**fields)
-
-
-def _between(low: int, size: int, high: int) -> bool:
-    return low <= size <= high
+    record: Record = validated(Record, fields, strict=False)  # Lists become tuples.
+    if any(x.smallest.keys() != x.largest.keys() for x in record.profiles):
+        raise ValueError("a profile's ends are of different inputs")
+    return record

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 
 from thor_trt.bundle.onnx_files import ports, states
+from thor_trt.bundle.ports import next_state
 from thor_trt.bundle.shapes import plugin_op
 from thor_trt.kernels import abi
-from thor_trt.models.qwen import next_state
 from thor_trt.runtime.trt import plan_file
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
 from thor_trt.runtime.trt.device import open_device

@@ -1,4 +1,4 @@
-"""The sizes and lengths that a model takes, and the latents' shape for each."""
+"""The sizes and lengths that a video model takes, and the latents' shape for each."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from thor_trt.bundle.manifest import Manifest
+from thor_trt.command_line import Size
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_POSITIONS, fits_attention
+from thor_trt.models.description import Fields
+
+_USUAL_PROPORTIONS = ((16, 9), (3, 2), (4, 3), (1, 1))  # Of photos.
 
 
 def whole_number(name: str, value: object) -> int:
@@ -27,7 +30,7 @@ class Geometry:
     tiled: bool
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Geometry:
+    def of(cls, manifest: Fields) -> Geometry:
         config = manifest["config"]
         return cls(config["vae_stride"], config["patch"], manifest["options"]["attention"] == "vsa")
 
@@ -54,6 +57,12 @@ class Geometry:
         columns = max(1, math.isqrt(area * width // height) // across)
         rows = max(1, math.isqrt(area * height // width) // down)
         return columns * across, rows * down
+
+    def usual_sizes(self, default: Sequence[int]) -> list[Size]:
+        """The default size and the usual proportions at its area, each wide and tall."""
+        width, height = default
+        wide = [(width, height), *(self.size_like(*x, width * height) for x in _USUAL_PROPORTIONS)]
+        return list(dict.fromkeys([*(Size(*x) for x in wide), *(Size(*x[::-1]) for x in wide)]))
 
     def check(self, width: int, height: int, frames: int) -> None:
         """Raises Error with the nearest values that the model takes."""

@@ -9,8 +9,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from thor_trt import contracts
@@ -18,13 +17,7 @@ from thor_trt.errors import Error
 from thor_trt.kernels.node import CheckedNode
 
 
-def _answers(node: CheckedNode, action: str, subject: str) -> Iterator[dict[str, Any]]:
-    if action in ("build", "run"):
-        from thor_trt.selftest import engine
-
-        step = engine.build if action == "build" else engine.run
-        yield {"passed": True, "detail": step(node, Path(subject))}
-        return
+def _judge(node: CheckedNode, action: str, subject: str) -> Iterator[dict[str, Any]]:
     tactic = next(tactic for tactic in node.tactics if tactic.name == subject)
     passed, detail = node.judge(tactic)
     yield {"passed": passed, "detail": detail}
@@ -37,7 +30,9 @@ def _answers(node: CheckedNode, action: str, subject: str) -> Iterator[dict[str,
             yield {"passed": False, "detail": f"at a model's size, {error}"}
 
 
-def _main(action: str, op_name: str, subject: str) -> None:
+def serve(check: Callable[[CheckedNode, str, str], Iterator[dict[str, Any]]]) -> None:
+    """Answers with `check(node, action, subject)`, and ends the process."""
+    action, op_name, subject = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports it, and ends this process.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Kernels and TensorRT may print.
@@ -45,7 +40,7 @@ def _main(action: str, op_name: str, subject: str) -> None:
         node = CheckedNode(CheckedNode(contracts.OPS[op_name]()).cases()[0])
         node.open_device()
         if sys.stdin.readline():
-            for answer in _answers(node, action, subject):
+            for answer in check(node, action, subject):
                 print(json.dumps(answer), file=answers, flush=True)
     except Error as error:
         print(json.dumps({"passed": None, "detail": str(error)}), file=answers, flush=True)
@@ -54,4 +49,4 @@ def _main(action: str, op_name: str, subject: str) -> None:
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    serve(_judge)
