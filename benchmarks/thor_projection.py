@@ -24,8 +24,8 @@ from export.wan.transformer import graph as wan_graph
 from thor_trt import contracts
 from thor_trt.bundle.shapes import dimensions
 from thor_trt.contracts import WeightFormat
-from thor_trt.costs.counting import Call
-from thor_trt.costs.graph import cost_of, plugin_calls
+from thor_trt.costs.calls import Call, plugin_calls
+from thor_trt.costs.traffic import cost_of
 
 PAGE = Path(__file__).parents[1] / "docs/guide/thor.md"
 CONTEXT = 2048
@@ -41,9 +41,11 @@ class Rates:
     overlaps: bool  # Whether a plugin's traffic hides behind its products.
 
     def seconds(self, call: Call) -> float:
-        cost = cost_of(call)
-        in_layers = _layer_flops(call) if isinstance(call.op, contracts.ProjectedAttention) else 0
-        products = (cost.flops - in_layers) / self.teraflops[_kind(call.op)] / 1e12
+        op, cost = call.op, cost_of(call)
+        in_layers = (
+            op.layer_flops(call.shapes) if isinstance(op, contracts.ProjectedAttention) else 0
+        )
+        products = (cost.flops - in_layers) / self.teraflops[_kind(op)] / 1e12
         products += in_layers / self.teraflops["nvfp4"] / 1e12
         traffic = cost.bytes / self.gigabytes / 1e9
         return max(products, traffic) if self.overlaps else products + traffic
@@ -61,11 +63,6 @@ def _kind(op: contracts.Op) -> str:
     if isinstance(op, contracts.SparseAttention | contracts.ProjectedAttention):
         return "attention"
     return "nvfp4" if isinstance(op, contracts.Nvfp4SplitNFfn) else "bf16"
-
-
-def _layer_flops(call: Call) -> int:
-    """Of the NVFP4 layers in a `ProjectedAttention`. A byte holds two weights."""
-    return 2 * call.rows() * 2 * call.bytes("query_weight", "out_weight")
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -118,18 +118,17 @@ def _launch() -> None:
 
     from benchmarks.common.timing import require_gpu
     from tests.plugins.ops.harness import is_emulated
-    from thor_trt.costs.counting import THOR, Call, hopper
-    from thor_trt.costs.graph import cost_of
+    from thor_trt.costs.calls import Call
+    from thor_trt.costs.traffic import Gpu, cost_of
     from thor_trt.kernels import native
 
     require_gpu()
-    device = torch.cuda.get_device_properties(0)
-    l2_bytes, multiprocessors = device.L2_cache_size, device.multi_processor_count
+    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
     if is_emulated():
         # Hopper keeps what all SMs read in both halves of its L2. A third of this is half of one.
-        l2_bytes, multiprocessors = l2_bytes * 3 // 4, THOR.multiprocessors
+        l2_bytes = l2_bytes * 3 // 4
         os.environ["THOR_TRT_TEST_SMALL_HOPPER_L2"] = str(l2_bytes)
-    gpu = hopper(l2_bytes, multiprocessors)
+    gpu = Gpu(shard_bytes=l2_bytes // 3, has_fp4=False)
     kept = 25  # A tenth of the key blocks.
 
     def tensor(shape: Shape, dtype: str) -> torch.Tensor:
@@ -143,13 +142,13 @@ def _launch() -> None:
         tactic = native.tactic(op)
         if tactic.name != "sm90":
             raise Error(f"this counts the tactic sm90, but this GPU takes {tactic.name}.")
-        call = Call(op, {port: shapes[port] for port in op.inputs()}, gpu, kept)
+        call = Call(op, {port: shapes[port] for port in op.inputs()}, kept)
         inputs = [tensor(shapes[port], dtype) for port, dtype in op.inputs().items()]
         with torch.cuda.profiler.profile():
             native.run(op, inputs, tactic)
             torch.cuda._sleep(1)
             torch.cuda.synchronize()
-        print(_COUNTED, name, cost_of(call).bytes, flush=True)
+        print(_COUNTED, name, cost_of(call, gpu).bytes, flush=True)
 
 
 if __name__ == "__main__":

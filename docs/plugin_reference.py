@@ -32,7 +32,8 @@ Ports are in the node's order. In a shape, a capital letter is a size that is th
 op, and `...` is one run of axes. A *matrix* is stored as [Weights](linear.md#weights) describes.
 [Plugins](../plugins.md) explains the arithmetics, and
 [Architecture](../../develop/architecture.md#tactics)
-how a tactic is chosen. "By" an attribute means in the order of its choices.
+how a tactic is chosen. "By" an attribute means in the order of its choices. Among the limits,
+`rows` counts all axes of x but the last, and `tokens` and `tiles` are for one entry of the batch.
 """
 TYPE_NAMES = {"bfloat16": "BF16", "float32": "FP32", "int8": "INT8", "int32": "INT32"}
 GPUS = {80: "Ampere and later", 90: "Hopper", 110: "Thor"}  # The first to run it names a tactic's.
@@ -159,6 +160,18 @@ def _is_matrix(name: str, port_lists: Iterable[Iterable[str]]) -> bool:
     return any(matrix_of(port) == name for ports in port_lists for port in ports)
 
 
+def _limits(ops: Sequence[Op], choices: Choices) -> str:
+    def row(size: str) -> tuple[str, ...]:
+        having = [op for op in ops if size in op.limits()]
+        most = _by_case(having, choices, lambda op: str(op.limits()[size].most))
+        step = _by_case(having, choices, lambda op: str(op.limits()[size].step))
+        only_if = _condition(ops, choices, having.__contains__)
+        return f"`{size}`", most, "" if step == "1" else step, only_if
+
+    rows = [row(size) for size in _in_order(op.limits() for op in ops)]
+    return _table(("Size", "At most", "A multiple of", "Only if"), rows)
+
+
 def _tactics(nodes: Mapping[Op, CheckedNode], choices: Choices) -> str:
     ops, node = list(nodes), next(iter(nodes.values()))
 
@@ -194,6 +207,7 @@ def _section(op_type: type[Op], library: Path) -> str:
         _attributes(op_type, choices, notes),
         _ports("Input", ops, choices, notes, strided),
         _ports("Output", ops, choices, notes, set()),
+        _limits(ops, choices),
         _tactics(nodes, choices),
     )
     return "\n\n".join(filter(None, parts))

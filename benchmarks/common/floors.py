@@ -18,8 +18,8 @@ from benchmarks.runner.gpu import alone
 from tests.plugins.ops.cases import named
 from tests.plugins.ops.fused_moe_cases import router_logits
 from thor_trt.contracts import FusedMoe, GatedAttention, Op
-from thor_trt.costs.counting import Call
-from thor_trt.costs.graph import cost_of
+from thor_trt.costs.calls import Call
+from thor_trt.costs.traffic import cost_of, weight_bytes
 from thor_trt.kernels import native
 
 _COPY_BYTES = 1 << 30
@@ -60,9 +60,7 @@ def plugin_demand(op: Op, inputs: Sequence[Tensor]) -> Demand:
     if isinstance(op, GatedAttention):  # A key is read or written, and need not be both.
         size = cost.weight_bytes + call.bytes("key_cache", "value_cache")
     if isinstance(op, FusedMoe):  # An expert counts once, however many tokens choose it.
-        routed = [port for port in shapes if port.startswith(("gate_up", "down"))]
-        each = call.bytes(*routed) // len(tensors["router"])
-        size = call.bytes_of_inputs_but("x", *routed) + each * chosen_experts(op, inputs)
+        size = weight_bytes(call, chosen_experts(op, inputs))
     return Demand(+Counter({native.tactic(op).arithmetic: cost.flops}), size)
 
 

@@ -10,7 +10,7 @@ from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.options import Options, is_routed
 from export.qwen.shapes import tensor_shapes
 from export.rounding.precision import BYTES_PER_WEIGHT, Layer
-from thor_trt.contracts import Shape
+from thor_trt.contracts import GatedDeltaNet, Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 
@@ -37,7 +37,7 @@ def costs(config: Config, options: Options, layers: Mapping[str, Layer] | None =
     stored = sum(sizes.values())
     routed = sum(size for key, size in sizes.items() if is_routed(key))
     attentions = sum(layer.has_attention for layer in config.layers)
-    conv_width = (2 * config.delta_key_heads + config.delta_value_heads) * DELTA_HEAD_WIDTH
+    conv_width = GatedDeltaNet(config.delta_key_heads, config.delta_value_heads).conv_width
     state = 4 * config.delta_value_heads * DELTA_HEAD_WIDTH**2 + 2 * (CONV_TAPS - 1) * conv_width
     return Costs(
         stored=stored,

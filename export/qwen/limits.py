@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 from export.qwen.config import Config
+from thor_trt.contracts import FusedLinear, FusedMoe, Limit
+from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
+from thor_trt.contracts.gated_delta_net import DELTA_HEAD_WIDTH
 from thor_trt.errors import Error
 
 
 def check_kernel_limits(config: Config) -> None:
-    # A size, the multiple that it must be, and its limit.
+    linear, moe = FusedLinear("nvfp4").limits(), FusedMoe().limits()  # The strictest format.
+    # The output projections bound the heads. DeltaNet's gates are two outputs for each head.
+    heads = Limit(linear["K"].most // GATED_HEAD_WIDTH)
+    delta_heads = Limit(linear["K"].most // DELTA_HEAD_WIDTH, linear["N"].step // 2)
     limits = {
-        "hidden_size": (config.width, 64, 8192),
-        "vocab_size": (config.vocabulary, 8, 2**20),
-        "intermediate_size": (config.mlp_width, 64, 24576),
-        "moe_intermediate_size": (config.expert_width, 64, 8192),
-        "shared_expert_intermediate_size": (config.shared_width, 64, 8192),
-        "num_experts_per_tok": (config.chosen_experts, 1, 16),
-        "num_attention_heads": (config.heads, 1, 256),
-        "linear_num_value_heads": (config.delta_value_heads, 4, 128),
+        "hidden_size": (config.width, moe["C"]),
+        "vocab_size": (config.vocabulary, linear["N"]),
+        "intermediate_size": (config.mlp_width, linear["K"]),
+        # No expert is exported that is wider than the widest model.
+        "moe_intermediate_size": (config.expert_width, moe["C"]),
+        "shared_expert_intermediate_size": (config.shared_width, moe["C"]),
+        "num_experts": (config.experts, moe["E"]),
+        "num_experts_per_tok": (config.chosen_experts, moe["top_k"]),
+        "num_attention_heads": (config.heads, heads),
+        "linear_num_value_heads": (config.delta_value_heads, delta_heads),
     }
-    for key, (size, multiple, largest) in limits.items():
-        if size % multiple or size > largest:
-            steps = f"a multiple of {multiple} " if multiple > 1 else ""
+    for key, (size, limit) in limits.items():
+        if not limit.takes(size):
             raise Error(
-                f"this model has {key} {size}; the kernels take {steps}up to {largest}. "
+                f"this model has {key} {size}; the kernels take {limit}. "
                 "Use another size of Qwen3-Next or Qwen3.5."
             )

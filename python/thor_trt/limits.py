@@ -8,11 +8,12 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from thor_trt.contracts import GatedAttention, SparseAttention, VsaAttention
+from thor_trt.contracts.vsa import count_tiles
 from thor_trt.errors import amount
 
-MAX_VIDEO_TOKENS, MAX_VSA_TILES = 2**18, 3072  # The attention kernels' limits.
 MAX_POSITIONS = 1024  # Along one axis of a video: the length of Wan's RoPE tables.
-MAX_CONTEXT = 2**22  # The caches' limit in the kernels.
+MAX_CONTEXT = GatedAttention().limits()["L"].most
 MAX_PROMPT_CHARACTERS = 100_000  # Of a video's prompt.
 MAX_CHARACTERS_PER_TOKEN = 32  # Of a chat, on average over the whole context.
 MAX_RECORD_BYTES = 16 << 20  # A manifest, or an engine's record.
@@ -21,11 +22,11 @@ MAX_TEXT_FILE_BYTES = 128 << 20  # A config, an index of shards, a tokenizer or 
 
 def fits_attention(grid: Sequence[int], tiled: bool) -> bool:
     """For a video's frames, height and width in tokens."""
-    from thor_trt.contracts.vsa import count_tiles  # `--help` must not wait for the contracts.
-
-    if max(grid) > MAX_POSITIONS or math.prod(grid) > MAX_VIDEO_TOKENS:
+    if max(grid) > MAX_POSITIONS:
         return False
-    return not tiled or count_tiles(grid) <= MAX_VSA_TILES
+    if tiled:
+        return VsaAttention().limits()["tiles"].takes(count_tiles(grid))
+    return SparseAttention().limits()["tokens"].takes(math.prod(grid))
 
 
 def read_limited(path: Path, limit: int) -> bytes:

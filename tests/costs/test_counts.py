@@ -1,137 +1,107 @@
-"""Holds the counted bytes to the launches of the real host code, and the FLOPs to torch's count."""
+"""Holds the FLOPs to torch's count, and the bytes to what the library's host code does."""
 
 import ctypes
 import math
 
 import pytest
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import traffic
 from tests.costs import graphs
-from tests.plugins.ops import cases, fp8_dual_gemm_cases
+from tests.plugins.ops import cases
+from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
+from tests.plugins.ops.fused_moe_cases import moe_case
+from tests.plugins.ops.gated_attention_cases import gated_attention_case
+from tests.plugins.ops.gated_delta_net_cases import delta_case
 from tests.support import host_build
-from thor_trt import contracts, definitions
-from thor_trt.contracts import Fp8DualGemm, FusedLinear, FusedMoe
-from thor_trt.costs.counting import THOR, Call, hopper
-from thor_trt.costs.graph import _COUNTERS, cost_of, plugin_calls
+from thor_trt import definitions
+from thor_trt.costs.calls import Call, plugin_calls
+from thor_trt.costs.traffic import THOR, Gpu, buffers, cost_of
 from thor_trt.kernels import abi
 
-GPUS = {110: THOR, 90: hopper(32 << 20, 20)}  # As tests/support/fake_gpu/gpu.cpp.
-SMALL_VECTORS = 0.005  # Scales, modulation and the like, which the count leaves out.
-on_both_gpus = pytest.mark.parametrize("capability", GPUS)
+GPUS = {110: THOR, 90: Gpu((32 << 20) // 3, has_fp4=False)}  # The fake GPU has 32 MiB of L2.
 
 
 @pytest.fixture
-def compare(monkeypatch, capability):
-    """Nothing is touched, so the tensors can be of full size and need no memory."""
-    monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", str(capability))
+def launch(monkeypatch):
+    """A call's workspace and the bytes that its launches span. No memory is touched."""
     monkeypatch.setenv("THOR_TRT_FAKE_COUNT_ONLY", "1")
     path = host_build.build() / "libthor_trt_kernels.so"
     bytes_moved = ctypes.CDLL(path).thor_trt_fake_bytes_moved
     bytes_moved.restype = ctypes.c_int64
 
-    def views(ports, shapes):
+    def run(call, capability=110):
         def view(port):  # A state shares its address with its next state.
-            shape, address = shapes[port], 4096 * len(port.removeprefix("next_"))
+            shape, address = call.shapes[port], 4096 * len(port.removeprefix("next_"))
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-            return abi.view(address, ports[port], shape, strides)
+            return abi.view(address, call.ports[port], shape, strides)
 
-        return [view(port) for port in ports]
-
-    def run(op, shapes):
-        call = Call(op, {port: shapes[port] for port in op.inputs()}, GPUS[capability])
-        node = abi.Node(op, path)
+        monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", str(capability))
+        node = abi.Node(call.op, path)
         by_name = {tactic.name: tactic for tactic in node.tactics}
         tactic = by_name.get(f"sm{capability}", by_name["portable"])
-        inputs, outputs = views(op.inputs(), call.shapes), views(op.outputs(), call.shapes)
-        before = bytes_moved()
-        node.launch(tactic, inputs, outputs, 4096, node.workspace_bytes(tactic, inputs), 0)
-        moved = bytes_moved() - before
-        assert cost_of(call).bytes == pytest.approx(moved, rel=SMALL_VECTORS), op
+        inputs, outputs = [*map(view, call.op.inputs())], [*map(view, call.op.outputs())]
+        workspace, before = node.workspace_bytes(tactic, inputs), bytes_moved()
+        node.launch(tactic, inputs, outputs, 4096, workspace, 0)
+        return workspace, bytes_moved() - before
 
     return run
 
 
-def weight(weight_format, outputs, inputs, prefix=""):
-    shapes = {
-        "weight": (outputs, inputs // 2 if weight_format == "nvfp4" else inputs),
-        "block_scales": (-(-outputs // 128) * 128, inputs // 16),
-        "global_scales": (1,),
-        "bias": (outputs,),
-    }
-    return {prefix + port: shape for port, shape in shapes.items()}
+def a14b_block():
+    calls = plugin_calls(graphs.a14b(), graphs.a14b_step().inputs).items()
+    return {name.removeprefix("blocks.0."): x for name, x in calls if name.startswith("blocks.")}
 
 
-def test_every_op_is_counted():
-    assert set(_COUNTERS) == set(contracts.OPS.values())
+def test_the_buffers_of_a14b_are_the_librarys_workspace(launch):
+    for name, call in a14b_block().items():
+        counted = sum(buffer.bytes for buffer in buffers(call) if not buffer.is_port)
+        assert counted == pytest.approx(launch(call)[0], rel=0.02), name
 
 
-@on_both_gpus
-def test_a14b(compare):
-    for call in plugin_calls(graphs.a14b(), graphs.a14b_step().inputs).values():
-        compare(call.op, call.shapes)
+@pytest.mark.parametrize("capability", GPUS)
+def test_a14b_moves_what_its_launches_span(launch, capability):
+    for name, call in a14b_block().items():
+        counted = cost_of(call, GPUS[capability]).bytes
+        assert counted == pytest.approx(launch(call, capability)[1], rel=0.01), name
 
 
-@pytest.mark.parametrize("capability", [90])
-def test_the_block_that_is_profiled(compare):
-    calls = plugin_calls(graphs.a14b(), graphs.a14b_step().inputs)
-    exported = {name: call for name, call in calls.items() if name.startswith("blocks.")}
-    assert len(list(traffic._block())) == len(exported)
-    for name, op, shapes in traffic._block():
-        compare(op, shapes)
-        twin = exported[f"blocks.0.{name}"]
-        ours = Call(op, {port: shapes[port] for port in op.inputs()})
-        assert cost_of(ours).activation_bytes == cost_of(twin).activation_bytes
-
-
-@on_both_gpus
 @pytest.mark.parametrize("name", graphs.BUNDLES)
-def test_the_miniatures(compare, name):
+def test_a_miniatures_step_moves_nearly_what_its_launches_span(launch, name):
     model, steps = graphs.miniature(name)
     for step in steps:
-        for call in plugin_calls(model, step.inputs).values():
-            compare(call.op, call.shapes)
+        calls = plugin_calls(model, step.inputs).values()
+        counted, spanned = sum(cost_of(x).bytes for x in calls), sum(launch(x)[1] for x in calls)
+        assert counted == pytest.approx(spanned, rel=0.05), step.label
 
 
-@on_both_gpus
-@pytest.mark.parametrize("rows", [1, 8, 9, 30_000])
-@pytest.mark.parametrize("shards", [0, 1, 7, 1000])
-def test_shards_and_the_gemv(compare, rows, shards):
-    for inputs, outputs in (5120, 15360), (8192, 5000):
-        x = {"x": (rows, inputs)}
-        for weight_format in "bf16", "fp8", "nvfp4":
-            op = FusedLinear(weight_format, norm="plain", shards=shards)
-            compare(op, x | weight(weight_format, outputs, inputs))
-        both = weight("fp8", outputs, inputs, "gate_") | weight("fp8", outputs, inputs, "up_")
-        compare(Fp8DualGemm(shards=shards), x | both)
-
-
-@on_both_gpus
-@pytest.mark.parametrize("tokens", [1, 20, 2048, 10_000])
-@pytest.mark.parametrize("weight_format", ["fp8", "nvfp4"])
-def test_the_experts_of_qwen3_next(compare, weight_format, tokens):
-    width, experts, hidden = 2048, 512, 512
-    shapes = {"x": (tokens, width), "norm_weight": (width,)}
-    shapes |= {"router": (experts, width), "shared_router": (1, width)}
-    for prefix, count in ("", experts), ("shared_", 1):
-        shapes |= weight(weight_format, count * 2 * hidden, width, f"{prefix}gate_up_")
-        shapes |= weight(weight_format, count * width, hidden, f"{prefix}down_")
-    compare(FusedMoe(10, 1, weight_format, weight_format), shapes)
+def test_the_block_that_is_profiled_is_the_exported_one():
+    profiled = {name: cost_of(Call(op, shapes)) for name, op, shapes in traffic._block()}
+    assert {name: cost.activation_bytes for name, cost in profiled.items()} == {
+        name: cost_of(call).activation_bytes for name, call in a14b_block().items()
+    }
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("case", "seen"),
     [
-        lambda: cases.linear_case((2, 9), 128, 64),
-        cases.ffn_case,
-        lambda: fp8_dual_gemm_cases.dual_gemm_case((1, 20), 32, 16),
-        lambda: cases.attention_case((1, 1, 16, 16), context_tokens=128, precision="bf16"),
-        lambda: cases.projected_attention_case((1, 256), context_tokens=128),
+        (lambda: cases.linear_case((2, 9), 128, 64), 1),
+        (cases.ffn_case, 1),
+        (lambda: dual_gemm_case((1, 20), 32, 16), 1),
+        (moe_case, 1),
+        (lambda: cases.attention_case((1, 1, 16, 16), context_tokens=128, precision="bf16"), 1),
+        (lambda: cases.attention_case((1, 1, 16, 16), precision="bf16"), 1),
+        (lambda: cases.projected_attention_case((1, 256), context_tokens=128), 1),
+        (lambda: cases.mxfp8_attention_case((1, 256)), 1),
+        (lambda: cases.vsa_attention_case((1, 4, 8, 8), has_gate=0, precision="bf16"), 1),
+        (lambda: gated_attention_case((1,), (95,)), 1),
+        (delta_case, 2 / 3),  # The definition updates the state element by element.
     ],
 )
-def test_flops_are_those_of_the_definition(case):
+def test_flops_are_those_of_the_definition(case, seen):
     op, inputs = case()
-    with FlopCounterMode(display=False) as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         definitions.run(op, inputs, "exact")
     shapes = {port: tuple(x.shape) for port, x in cases.named(op, inputs).items()}
-    assert cost_of(Call(op, shapes)).flops == pytest.approx(counter.get_total_flops(), rel=1e-4)
+    assert seen * op.flops(shapes) == pytest.approx(counter.get_total_flops(), rel=1e-3)

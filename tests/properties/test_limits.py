@@ -16,8 +16,6 @@ from export.checkpoints.text_files import read_text
 from export.qwen import checkpoint
 from export.qwen.config import Layer
 from export.qwen.shapes import tensor_shapes
-from tests.plugins.tensorrt.shapes import NODES
-from tests.properties.test_shapes import node_of, shapes_at, views
 from tests.release import archive
 from tests.release.tiny_bundles import QWEN
 from thor_trt import Error, limits
@@ -27,25 +25,6 @@ from thor_trt.models.qwen import cache_capacity
 from thor_trt.video.prompts import clean_prompt
 
 PAGE = (archive.ROOT / "docs/reference/limits.md").read_text()
-
-
-@pytest.mark.parametrize(
-    ("name", "largest", "past", "stated"),
-    [
-        ("self-attention", (1, 1, 512, 512), (1, 1, 1, 2**18 + 1), "262,144"),
-        ("mxfp8-attention", (1, 1, 512, 512), (1, 1, 1, 2**18 + 1), "262,144"),
-        ("vsa-attention", (1, 4, 4, 4 * 3072), (1, 4, 4, 4 * 3072 + 1), "3,072"),
-        ("self-attention", (1023, 1, 1, 1), (1024, 1, 1, 1), "1,023"),
-        ("linear-fp8", (1, 1, 1, 2**24), (1, 1, 1, 2**24 + 1), "16,777,216"),
-        ("delta-prefill", (1, 1, 1, 2**22), (1, 1, 1, 2**22 + 1), "4,194,304"),
-        ("gated-attention-prefill", (65535, 1, 1, 1), (65536, 1, 1, 1), "65,535"),
-    ],
-)
-def test_a_kernels_sizes(name, largest, past, stated):
-    op = NODES[name]
-    assert stated in PAGE and node_of(op).outputs(views(op, shapes_at(op, largest)))
-    with pytest.raises(Error, match=stated.replace(",", "")):
-        node_of(op).outputs(views(op, shapes_at(op, past)))
 
 
 @pytest.mark.parametrize(("tiled", "frames"), [(False, 285), (True, 189)])

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.sizes import (
+    Limit,
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+    ceil_div,
+    count_tokens,
+)
 from thor_trt.errors import Error
 
 HEAD_WIDTH = 128
 QUERY_BLOCK = 256
 KEY_BLOCK = 128
+
+ATTENTION_LIMITS = {"heads": Limit(64), "B": Limit(1023), "tokens": Limit(2**18)}
 
 
 @dataclass(frozen=True)
@@ -20,7 +29,6 @@ class SparseAttention:
     """RMS norm of Q and K across all heads, then attention with heads of 128.
 
     Attributes:
-        heads: At most 64.
         mode: `self`: Q and K get 3D RoPE, and each block of 256 queries attends to the blocks of
             128 keys whose means have the largest product with its own. `cross`: dense, no RoPE.
         precision: Of the products.
@@ -59,13 +67,25 @@ class SparseAttention:
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "blocks": "int32"} if self.output_blocks else {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         batch, *grid, _ = shapes["x"]
         result = [(batch, *grid, self.heads * HEAD_WIDTH)]
         if self.output_blocks:
             tokens = math.prod(grid)
-            result.append((batch, self.heads, -(-tokens // QUERY_BLOCK), -(-tokens // KEY_BLOCK)))
+            result.append((batch, self.heads, *count_blocks(tokens)))
         return result
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        tokens = count_tokens(shapes["x"])
+        if self.mode == "cross":
+            products = 2 * tokens * shapes["context"][1]
+        else:  # Each pair of blocks also gets a score.
+            keys = min(tokens, kept_blocks * KEY_BLOCK) if kept_blocks > 0 else tokens
+            products = 2 * tokens * keys + math.prod(count_blocks(tokens))
+        return 2 * shapes["x"][0] * self.heads * HEAD_WIDTH * products
+
+    def limits(self) -> Limits:
+        return ATTENTION_LIMITS
 
 
 @dataclass(frozen=True)
@@ -92,8 +112,19 @@ class QkNormRope:
     def outputs(self) -> Ports:
         return {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes["x"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 0
+
+    def limits(self) -> Limits:
+        return ATTENTION_LIMITS
+
+
+def count_blocks(tokens: int) -> tuple[int, int]:
+    """Of queries, and of keys."""
+    return ceil_div(tokens, QUERY_BLOCK), ceil_div(tokens, KEY_BLOCK)
 
 
 def check_sparsity(sparsity: float) -> None:
@@ -106,4 +137,4 @@ def kept_blocks(tokens: int, sparsity: float) -> int:
     check_sparsity(sparsity)
     if sparsity == 0:
         return 0
-    return max(1, int((1 - sparsity) * -(-tokens // KEY_BLOCK)))
+    return max(1, int((1 - sparsity) * ceil_div(tokens, KEY_BLOCK)))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.linear import weight_ports
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.linear import OUTPUT_FEATURES, ROWS, input_features, weight_ports
+from thor_trt.contracts.sizes import (
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Fp8DualGemm:
         shards: As in `FusedLinear`.
 
     Inputs:
-        x [..., K]: K is at most 24576, or 8192 with a norm.
+        x [..., K]
         gate_weight, up_weight [N, K]
         gate_bias, up_bias [N]
         norm_weight [K]
@@ -64,5 +69,11 @@ class Fp8DualGemm:
     def outputs(self) -> Ports:
         return {"y": "int8" if self.output_format == "fp8" else "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes["x"][:-1], shapes["gate_weight"][0])]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 4 * math.prod(shapes["x"]) * shapes["up_weight"][0]
+
+    def limits(self) -> Limits:
+        return {"rows": ROWS, "K": input_features("fp8", self.norm != "none"), "N": OUTPUT_FEATURES}

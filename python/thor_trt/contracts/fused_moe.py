@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 
-from thor_trt.contracts.linear import WeightFormat, weight_ports
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.linear import (
+    OUTPUT_FEATURES,
+    ROWS,
+    WeightFormat,
+    input_features,
+    weight_ports,
+)
+from thor_trt.contracts.sizes import (
+    Limit,
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+)
 
 
 @dataclass(frozen=True)
@@ -20,20 +32,20 @@ class FusedMoe:
     The sum runs over the highest router logits. Ties go to the earlier expert.
 
     Attributes:
-        top_k: Experts for each token, 1 to 16.
+        top_k: Experts for each token.
         renormalise: 1: p is the softmax of the chosen logits. 0: of all logits.
         epsilon: Of the norm.
 
     Inputs:
-        x [..., C]: C is a multiple of 64, and at most 8192.
+        x [..., C]
         norm_weight [C]: A zero-centred weight has its 1 added already.
-        router [E, C]: E is at most 1024.
+        router [E, C]
         shared_router [1, C]
         gate_up_weight [E * 2 * I, C]: Each expert's I gate rows, then its I up rows. 2 * E global
             scales give each of those its own.
-        down_weight [E * C, I]: I is a multiple of 64.
+        down_weight [E * C, I]
         shared_gate_up_weight [2 * J, C]
-        shared_down_weight [C, J]: J is a multiple of 64.
+        shared_down_weight [C, J]
 
     Outputs:
         y [..., C]
@@ -60,5 +72,20 @@ class FusedMoe:
     def outputs(self) -> Ports:
         return {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes["x"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        routers = shapes["router"][0] + 1
+        return 2 * math.prod(shapes["x"]) * (routers + 3 * sum(self.hidden_features(shapes)))
+
+    def hidden_features(self, shapes: Shapes) -> tuple[int, int]:
+        """Of one token: in all its chosen experts, and in the shared one."""
+        each = shapes["gate_up_weight"][0] // (2 * shapes["router"][0])
+        return self.top_k * each, shapes["shared_gate_up_weight"][0] // 2
+
+    def limits(self) -> Limits:
+        width = input_features("nvfp4", has_norm=True)  # Every format has the step of NVFP4.
+        hidden = Limit(OUTPUT_FEATURES.most // 2, width.step)
+        sizes = {"rows": ROWS, "C": width, "E": Limit(1024), "I": hidden, "J": hidden}
+        return {"top_k": Limit(16), **sizes}

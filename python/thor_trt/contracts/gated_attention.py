@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.sizes import (
+    SEQUENCE_HEADS,
+    SEQUENCE_LIMITS,
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+)
 
 GATED_HEAD_WIDTH = 256
 ROTARY_WIDTH = 64
@@ -20,7 +26,6 @@ class GatedAttention:
     scaled by 1/16, is multiplied by the sigmoid of the gate.
 
     Attributes:
-        heads: At most 256.
         key_heads: Must divide `heads`. Neighbouring heads share a key head.
         epsilon: Of the norms.
         rope_theta: 1 or more.
@@ -58,6 +63,15 @@ class GatedAttention:
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "next_key_cache": "bfloat16", "next_value_cache": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         y = (*shapes["x"][:-1], self.heads * GATED_HEAD_WIDTH)
         return [y, shapes["key_cache"], shapes["value_cache"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        """For a call whose last token fills the caches."""
+        (batch, tokens, _), context = shapes["x"], shapes["key_cache"][2]
+        scores = tokens * context - tokens * (tokens - 1) // 2
+        return 4 * batch * self.heads * GATED_HEAD_WIDTH * scores
+
+    def limits(self) -> Limits:
+        return {"heads": SEQUENCE_HEADS, **SEQUENCE_LIMITS, "L": SEQUENCE_LIMITS["T"]}

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.sizes import (
+    SEQUENCE_HEADS,
+    SEQUENCE_LIMITS,
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+    count_rows,
+)
 
 DELTA_HEAD_WIDTH = 128
 CONV_TAPS = 4
@@ -24,7 +31,6 @@ class GatedDeltaNet:
 
     Attributes:
         key_heads: Must divide `value_heads`. Neighbouring value heads share a key head.
-        value_heads: At most 256.
         gates_offset: The column of `gates` where b starts.
         epsilon: Of the gated norm. The L2 norm's is always 1e-6.
 
@@ -74,6 +80,13 @@ class GatedDeltaNet:
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "next_conv_state": "bfloat16", "next_state": "float32"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         y = (*shapes["x"][:-1], self.value_heads * DELTA_HEAD_WIDTH)
         return [y, shapes["conv_state"], shapes["state"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        """As the recurrence has them: the state meets k, its update and q."""
+        return 3 * 2 * count_rows(shapes["x"]) * self.value_heads * DELTA_HEAD_WIDTH**2
+
+    def limits(self) -> Limits:
+        return {"value_heads": SEQUENCE_HEADS, **SEQUENCE_LIMITS}

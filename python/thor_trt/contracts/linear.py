@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.sizes import (
+    Limit,
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+)
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4"]
 
 # With at most this many rows in x, over all its leading axes, `FusedLinear` and `Fp8DualGemm` only
 # stream their weights. Activations are then rounded to BF16 and not quantised, in every tactic.
 GEMV_ROWS = 8
+
+NVFP4_BLOCK = 16  # Values that share a scale.
+
+ROWS = Limit(2**24)
+OUTPUT_FEATURES = Limit(2**20, 8)
 
 MODULATION_PORTS: Ports = {"modulation_table": "float32", "modulation": "float32"}
 
@@ -26,6 +37,12 @@ def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
         ports[f"{prefix}block_scales"] = "int8"
     ports[f"{prefix}global_scales"] = "float32"
     return ports
+
+
+def input_features(weight_format: WeightFormat, has_norm: bool = False) -> Limit:
+    """A norm and a quantiser each hold a whole row on chip."""
+    most = 8192 if has_norm else OUTPUT_FEATURES.most if weight_format == "bf16" else 24576
+    return Limit(most, 64 if weight_format == "nvfp4" else 16)
 
 
 @dataclass(frozen=True)
@@ -45,7 +62,7 @@ class FusedLinear:
         has_input_bound: Needs quantised weights.
 
     Inputs:
-        x [..., K]: K is at most 8192 with a norm, and 24576 with quantised weights.
+        x [..., K]
         weight [N, K]
         bias [N]
         norm_weight [K]: A zero-centred weight has its 1 added already.
@@ -91,8 +108,15 @@ class FusedLinear:
     def outputs(self) -> Ports:
         return {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes["x"][:-1], shapes["weight"][0])]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 2 * math.prod(shapes["x"]) * shapes["weight"][0]
+
+    def limits(self) -> Limits:
+        inputs = input_features(self.weight_format, self.norm != "none")
+        return {"rows": ROWS, "K": inputs, "N": OUTPUT_FEATURES}
 
 
 @dataclass(frozen=True)
@@ -103,7 +127,7 @@ class Nvfp4SplitNFfn:
     `FusedLinear`.
 
     Inputs:
-        x [B, ..., C]: C is at most 8192.
+        x [B, ..., C]
         up_weight [I, C]
         up_bias [I]
         hidden_bound [2]: The largest L2 norm of a row of the up matrix, and the largest magnitude
@@ -142,5 +166,12 @@ class Nvfp4SplitNFfn:
     def outputs(self) -> Ports:
         return {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes["x"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 4 * math.prod(shapes["x"]) * shapes["up_weight"][0]
+
+    def limits(self) -> Limits:
+        width = input_features("nvfp4", has_norm=True)
+        return {"rows": ROWS, "C": width, "I": Limit(OUTPUT_FEATURES.most, width.step)}

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.attention import HEAD_WIDTH
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.attention import ATTENTION_LIMITS, HEAD_WIDTH
+from thor_trt.contracts.sizes import (
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+    ceil_div,
+    count_tokens,
+)
 
 MX_BLOCK = 32
 MX_TOKEN_PADDING = 128
@@ -23,7 +29,6 @@ class Mxfp8Pack:
     """BF16 Q, K and V to E4M3, with a power-of-two scale for each 32 values, in cuDNN's layouts.
 
     Attributes:
-        heads: At most 64.
         source: Whether the operands are columns of `x`, or tensors of their own.
         query_offset, key_offset, value_offset: The first column of each in `x`, a multiple of 8.
 
@@ -51,21 +56,24 @@ class Mxfp8Pack:
     def outputs(self) -> Ports:
         return dict(_PACKED)
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         batch, *grid = shapes["x"][:-1] if self.source == "fused" else shapes["q"][:2]
         tokens, heads = math.prod(grid), (batch, self.heads)
-        padded = -(-tokens // MX_TOKEN_PADDING) * MX_TOKEN_PADDING
+        padded = ceil_div(tokens, MX_TOKEN_PADDING) * MX_TOKEN_PADDING
         along_head = [(*heads, padded, HEAD_WIDTH), (*heads, padded, HEAD_WIDTH // MX_BLOCK)]
         along_sequence = [(*heads, tokens, HEAD_WIDTH), (*heads, padded // MX_BLOCK, HEAD_WIDTH)]
         return [*along_head, *along_head, *along_sequence]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 0
+
+    def limits(self) -> Limits:
+        return ATTENTION_LIMITS
 
 
 @dataclass(frozen=True)
 class Mxfp8Attention:
     """Dense attention on `Mxfp8Pack`'s outputs.
-
-    Attributes:
-        heads: At most 64.
 
     Inputs:
         query, key [B, heads, P, 128]
@@ -86,5 +94,11 @@ class Mxfp8Attention:
     def outputs(self) -> Ports:
         return {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes["like"][:-1], self.heads * HEAD_WIDTH)]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 4 * math.prod(shapes["value"]) * count_tokens(shapes["like"])
+
+    def limits(self) -> Limits:
+        return ATTENTION_LIMITS

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.linear import MODULATION_PORTS, weight_ports
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.attention import ATTENTION_LIMITS, HEAD_WIDTH, SparseAttention
+from thor_trt.contracts.linear import (
+    MODULATION_PORTS,
+    OUTPUT_FEATURES,
+    input_features,
+    weight_ports,
+)
+from thor_trt.contracts.sizes import (
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ class ProjectedAttention:
 
     Inputs:
         x [B, ..., D]: `self`: Q, K and V over the token axes F, H, W, so D is 3 * heads * 128.
-            `cross`: D is C, and at most 8192.
+            `cross`: D is C.
         residual [B, ..., C]
         kept_blocks [1]: As in `SparseAttention`.
         modulation_table [1, R, C]
@@ -72,8 +83,21 @@ class ProjectedAttention:
     def outputs(self) -> Ports:
         return {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes["x" if self.mode == "cross" else "residual"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        attention = SparseAttention(self.heads, self.mode).flops(shapes, kept_blocks)
+        return attention + self.layer_flops(shapes)
+
+    def layer_flops(self, shapes: Shapes) -> int:
+        """The share of the NVFP4 layers."""
+        layers, (y,) = 2 if self.mode == "cross" else 1, self.output_shapes(shapes)
+        return layers * 2 * math.prod(y) * self.heads * HEAD_WIDTH
+
+    def limits(self) -> Limits:
+        width = input_features("nvfp4", has_norm=True) if self.mode == "cross" else OUTPUT_FEATURES
+        return {**ATTENTION_LIMITS, "C": width}
 
 
 def _layer(prefix: str) -> Ports:

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.attention import HEAD_WIDTH, check_sparsity
-from thor_trt.contracts.ports import Ports, Shape
+from thor_trt.contracts.attention import ATTENTION_LIMITS, HEAD_WIDTH, check_sparsity
+from thor_trt.contracts.sizes import (
+    Limit,
+    Limits,
+    Ports,
+    Shape,
+    Shapes,
+    ceil_div,
+)
 
 TILE_EDGE = 4
 TILE_SLOTS = TILE_EDGE**3
 
+# So many tiles hold fewer tokens than attention takes.
+_LIMITS = {"heads": ATTENTION_LIMITS["heads"], "B": ATTENTION_LIMITS["B"], "tiles": Limit(3072)}
+
 
 def count_tiles(grid: Sequence[int]) -> int:
-    return math.prod(-(-size // TILE_EDGE) for size in grid)
+    return math.prod(ceil_div(size, TILE_EDGE) for size in grid)
 
 
 def kept_tiles(grid: Sequence[int], sparsity: float) -> int:
@@ -35,13 +45,12 @@ class Vsa64Tile:
     A tile has 64 slots: its tokens in their own order, then zeros.
 
     Attributes:
-        heads: At most 64.
         source: Whether the operands are columns of `x`, or tensors of their own.
         query_offset, key_offset, value_offset, gate_offset: The first column of each in `x`, a
             multiple of 8.
 
     Inputs:
-        x [B, F, H, W, C]: The L slots follow from this grid, which has at most 3072 tiles.
+        x [B, F, H, W, C]: The L slots follow from this grid.
         q, k, v, g [B, S, heads, 128]
         source_index [L]: Each slot's token. One that is out of range gives zeros.
 
@@ -66,12 +75,18 @@ class Vsa64Tile:
     def outputs(self) -> Ports:
         return _tiled(self.has_gate)
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         if self.source == "fused":
             batch, slots = shapes["x"][0], count_tiles(shapes["x"][1:4]) * TILE_SLOTS
         else:
             batch, slots = shapes["q"][0], shapes["source_index"][0]
         return [(batch, self.heads, slots, HEAD_WIDTH)] * len(self.outputs())
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        return 0
+
+    def limits(self) -> Limits:
+        return _LIMITS if self.source == "fused" else ATTENTION_LIMITS
 
 
 @dataclass(frozen=True)
@@ -83,7 +98,6 @@ class VsaAttention:
     their pads masked.
 
     Attributes:
-        heads: At most 64.
         precision: Of the fine branch's products.
 
     Inputs:
@@ -107,7 +121,17 @@ class VsaAttention:
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "blocks": "int32"} if self.output_blocks else {"y": "bfloat16"}
 
-    def output_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
         batch, *grid, _ = shapes["like"]
         y, tiles = (batch, *grid, self.heads * HEAD_WIDTH), count_tiles(grid)
         return [y, (batch, self.heads, tiles, tiles)] if self.output_blocks else [y]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        batch, *grid, _ = shapes["like"]
+        tokens, tiles = math.prod(grid), count_tiles(grid)
+        keys = tokens * min(kept_blocks, tiles) // tiles if kept_blocks > 0 else tokens
+        coarse = (3 if self.has_gate else 1) * tiles**2  # The choice, and the coarse branch's two.
+        return 2 * batch * self.heads * HEAD_WIDTH * (2 * tokens * keys + coarse)
+
+    def limits(self) -> Limits:
+        return _LIMITS

@@ -10,8 +10,8 @@ from typing import Any
 
 import onnx
 
-from thor_trt.costs.counting import Cost
-from thor_trt.costs.graph import cost_of, plugin_calls
+from thor_trt.costs.calls import plugin_calls
+from thor_trt.costs.traffic import Cost, cost_of
 from thor_trt.models.description import Step
 
 _BLOCK = re.compile(r"\b(?:blocks|layers)\.(\d+)\.")
