@@ -82,6 +82,14 @@ def test_a_video_equals_the_references(built, cuda):
         ours("a fox", image=PICTURE, **VIDEO | {"width": 64})
 
 
+def test_both_calls_of_a_guided_step_are_captured(built, cuda):
+    pipeline = thor_trt.WanPipeline(built("wan"), "tensorrt")
+    pipeline("a fox", image=PICTURE, **VIDEO | {"frames": 1, "steps": 10})
+    for expert in "transformer", "transformer_2":
+        *_, prompt, negative = pipeline._backend.open(expert)._loaded[0]._calls.values()
+        assert prompt and negative
+
+
 def test_a_video_has_by_default_a_size_and_a_length_that_the_engines_take(built, cuda):
     manifest, backend = open_backend(built("wan"), "tensorrt", "wan22")
     for picture, size in (PICTURE, (48, 32)), (PICTURE.rotate(90, expand=True), (32, 48)):

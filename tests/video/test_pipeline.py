@@ -133,6 +133,11 @@ def test_a_seed_fixes_the_video_whatever_ran_before():
         np.testing.assert_array_equal(video(latents=latents), first)
 
 
+def test_bytes_that_are_no_text_are_replaced_in_a_prompt():
+    prompts = b"caf\xe9".decode(errors="surrogateescape"), "caf\ufffd"
+    np.testing.assert_array_equal(*(ours("t2v")(x, guidance=1, seed=0, **QUICK) for x in prompts))
+
+
 def test_a_random_seed_is_logged_and_kept(caplog):
     pipeline = ours("t2v")
     with caplog.at_level("INFO", "thor_trt"):

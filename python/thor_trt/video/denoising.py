@@ -1,103 +1,95 @@
-"""The denoising loop. Only the latents and the velocity cross between host and device."""
+"""The denoising loop, and what steers it. Only latents and velocities cross to and from the GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from thor_trt.errors import Error
-from thor_trt.runtime.backend import Backend, DeviceArray
-from thor_trt.video.conditions import Condition
 from thor_trt.video.sampling import Sampling, Step
+from thor_trt.video.transformer import WanTransformer
+from thor_trt.video.vae import Vae
 
 
-class Denoiser:
-    """The experts, with all that stays the same during one video."""
+@dataclass(frozen=True)
+class Condition:
+    """What the encoders make of the prompts and the image. It is the same at every step."""
+
+    texts: Sequence[np.ndarray]  # The prompt and, if any step is guided, the negative one.
+    extra_channels: np.ndarray | None = None  # I2V appends these to the latents.
+    first_latents: np.ndarray | None = None  # TI2V holds frame 0 at these, with a timestep of 0.
+
+    def with_image(self, vae: Vae, variant: str, image: np.ndarray, frames: int) -> Condition:
+        if variant == "ti2v":
+            return replace(self, first_latents=vae.encode([image]))
+        latents = vae.encode([image, *itertools.repeat(np.zeros_like(image), frames - 1)])
+        # One channel for each of the video frames that a latent frame stands for: 1 if it is given.
+        given = np.zeros((1, vae.frames_per_latent, *latents.shape[2:]), np.float32)
+        given[:, :, 0] = 1
+        return replace(self, extra_channels=np.concatenate([given, latents], axis=1))
+
+    def hold_first_frame(self, latents: np.ndarray) -> np.ndarray:
+        if self.first_latents is not None:
+            latents[:, :, :1] = self.first_latents
+        return latents
+
+
+def denoise(
+    experts: Mapping[str, WanTransformer],
+    sampling: Sampling,
+    condition: Condition,
+    noises: Iterator[np.ndarray],
+) -> Iterator[np.ndarray]:
+    """The normalised latents after each step, which the next step may overwrite.
+
+    It starts from the first of `noises`, and overwrites that too.
+    """
+    sampler = sampling.start(next(noises), noises)
+    latents = condition.hold_first_frame(next(sampler))
+    velocity = _GuidedVelocity(experts, condition, latents.shape)
+    for index, step in enumerate(sampling.steps):
+        with np.errstate(over="ignore", invalid="ignore"):
+            latents = sampler.send(velocity(latents, step, sampling.sparsity_at(index)))
+        if not np.isfinite(latents).all():
+            raise Error(
+                f"the latents stopped being finite at step {index + 1} of {len(sampling.steps)} "
+                f"({step.expert}, timestep {step.timestep:g}). Check the bundle with `python "
+                "-m export verify`; then try less guidance or a higher --precision."
+            )
+        yield condition.hold_first_frame(latents)
+
+
+class _GuidedVelocity:
+    """The GPU idles between steps, so all that one video's steps share is made once."""
 
     def __init__(
-        self,
-        backend: Backend,
-        expert: str,
-        texts: Mapping[str, np.ndarray],
-        condition: Condition,
-        kept_blocks: Sequence[int],
-        latent_shape: tuple[int, ...],
+        self, experts: Mapping[str, WanTransformer], condition: Condition, shape: tuple[int, ...]
     ) -> None:
-        """`texts` has the encoded "prompt" and, if any step is guided, the "negative" one.
-
-        `kept_blocks` has a count for each step.
-        """
-        ports = backend.open(expert).inputs
-        self._backend = backend
-        self._first_latents = condition.first_latents
-        self._texts = {
-            name: backend.upload(text, ports["encoder_hidden_states"].dtype)
-            for name, text in texts.items()
-        }
-        self._kept_blocks = kept_blocks
-        self._sparsity_inputs: dict[int, dict[str, DeviceArray]] = {
-            count: {"kept_blocks": backend.upload([count], ports["kept_blocks"].dtype)}
-            if "kept_blocks" in ports
-            else {}
-            for count in set(kept_blocks)
-        }
-        per_frame = len(ports["timestep"].shape) == 2
-        self._noisy = np.ones((1, latent_shape[2]) if per_frame else 1, np.float32)
+        expert = next(iter(experts.values()))  # They all take the same inputs.
+        self._experts = experts
+        self._texts = [expert.upload("encoder_hidden_states", text) for text in condition.texts]
+        self._velocities = np.empty((2, *shape), np.float32)
+        self._noisy = np.ones(1 if condition.first_latents is None else shape[2], np.float32)
         if condition.first_latents is not None:
-            self._noisy[:, 0] = 0
-        self._input_type = ports["hidden_states"].dtype
-        self._velocities = np.empty((2, *latent_shape), np.float32)
+            self._noisy[0] = 0
         self._input = None
         if condition.extra_channels is not None:
-            extra = condition.extra_channels.astype(self._input_type)
-            self._input = np.concatenate([np.zeros(latent_shape, extra.dtype), extra], axis=1)
+            extra = condition.extra_channels.astype(expert.latent_type)
+            self._input = np.concatenate([np.zeros(shape, extra.dtype), extra], axis=1)
 
-    def run(
-        self,
-        sampling: Sampling,
-        latents: np.ndarray,
-        noises: Iterator[np.ndarray],
-        on_step: Callable[[], object],
-    ) -> np.ndarray:
-        """From noise, which it overwrites, to the video's normalised latents."""
-        sampler = sampling.start(latents, noises)
-        latents = self._with_first_frame(next(sampler))
-        for number, step in enumerate(sampling.steps, 1):
-            with np.errstate(over="ignore", invalid="ignore"):
-                latents = sampler.send(self._velocity(latents, step, self._kept_blocks[number - 1]))
-            if not np.isfinite(latents).all():
-                raise Error(
-                    f"the latents stopped being finite at step {number} of {len(sampling.steps)} "
-                    f"({step.expert}, timestep {step.timestep:g}). Check the bundle with `python "
-                    "-m export verify`; then try less guidance or a higher --precision."
-                )
-            latents = self._with_first_frame(latents)
-            on_step()
-        return latents
-
-    def _with_first_frame(self, latents: np.ndarray) -> np.ndarray:
-        if self._first_latents is not None:
-            latents[:, :, :1] = self._first_latents
-        return latents
-
-    def _velocity(self, latents: np.ndarray, step: Step, kept_blocks: int) -> np.ndarray:
+    def __call__(self, latents: np.ndarray, step: Step, sparsity: float) -> np.ndarray:
         if self._input is not None:
             self._input[:, : latents.shape[1]] = latents
             latents = self._input
-        graph = self._backend.open(step.expert)
-        inputs = self._sparsity_inputs[kept_blocks] | {
-            "hidden_states": self._backend.upload(latents, self._input_type),
-            "timestep": self._backend.upload(self._noisy * step.timestep, np.dtype(np.float32)),
-        }
-        # Both calls are enqueued before either result is waited for.
-        samples = [
-            graph.run(inputs | {"encoder_hidden_states": self._texts[text]})["sample"]
-            for text in (("prompt", "negative") if step.guided else ("prompt",))
-        ]
-        velocity, negative = self._velocities
+        expert, texts = self._experts[step.expert], self._texts[: 2 if step.guided else 1]
+        kept = expert.kept_blocks(latents.shape, sparsity)
+        samples = expert.predict(latents, self._noisy * step.timestep, texts, kept)
         for buffer, sample in zip(self._velocities, samples, strict=False):
             np.copyto(buffer, sample.numpy())
+        velocity, negative = self._velocities
         if step.guided:
             velocity -= negative
             velocity *= step.guidance

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -26,12 +27,12 @@ from thor_trt.models.wan import (
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video import noise
 from thor_trt.video.canvas import Canvas, choose_canvas
-from thor_trt.video.conditions import Condition, encode_image
-from thor_trt.video.denoising import Denoiser
+from thor_trt.video.denoising import Condition, denoise
 from thor_trt.video.images import ImageSource
 from thor_trt.video.prompts import clean_prompt
 from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
 from thor_trt.video.text_encoder import TextEncoder
+from thor_trt.video.transformer import WanTransformer
 from thor_trt.video.vae import Vae
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class WanPipeline:
         self._config = wan_pipeline_config(self._manifest)
         self._text_encoder = TextEncoder(self._backend, self._manifest, folder)
         self._vae = Vae(self._backend, self._manifest)
+        self._experts: dict[str, WanTransformer] = {}
         self._progress = progress
         self._backend.close_with(self)
         self.backend = self._backend.name
@@ -66,6 +68,7 @@ class WanPipeline:
     def close(self) -> None:
         """Frees the weights, engines and CUDA graphs. No video can be made afterwards."""
         self._closed = True
+        self._experts.clear()
         self._backend.close_all()
 
     def __enter__(self) -> Self:
@@ -101,10 +104,9 @@ class WanPipeline:
         prompts = _prompts(prompt, negative_prompt, sampling)
         canvas = choose_canvas(self._manifest, self._backend, width, height, frames, image)
         shape = canvas.latent_shape
-        if latents is not None:
-            latents = noise.given_noise(self._backend, latents, shape)
+        given = [] if latents is None else [noise.given_noise(self._backend, latents, shape)]
         self.seed = seed = noise.choose_seed(seed)
-        noises = noise.draw_ahead(seed, shape, (latents is None) + sampling.fresh_noises)
+        drawn = noise.draw_ahead(seed, shape, 1 + sampling.fresh_noises - len(given))
         logger.info(
             "%dx%d, %d frames; %s; seed %d.",
             canvas.width,
@@ -117,20 +119,10 @@ class WanPipeline:
             logger.warning("This is very slow on a CPU. To try it out, use 96x64 and 9 frames.")
 
         self.timings = {}
-        with self._stage("loading"):
-            self._load(sampling, canvas)
-        with self._stage("text encoder"):
-            texts = {name: self._text_encoder(text) for name, text in prompts.items()}
-        condition = self._condition(canvas)
-        with self._stage("denoising"), self._bar("Denoising", len(sampling.steps), "steps") as bar:
-            sparsities = map(sampling.sparsity_at, range(len(sampling.steps)))
-            kept = [kept_blocks(self._manifest, canvas.grid, x) for x in sparsities]
-            expert = sampling.steps[0].expert
-            denoiser = Denoiser(self._backend, expert, texts, condition, kept, shape)
-            first = next(noises) if latents is None else latents
-            latents = denoiser.run(sampling, first, noises, bar.update)
-        with self._stage("VAE decoder"):
-            return self._decode(latents, canvas)
+        self._load(sampling, canvas)
+        condition = self._encode(prompts, canvas)
+        denoised = self._denoise(sampling, condition, itertools.chain(given, drawn))
+        return self._decode(denoised, canvas)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -139,23 +131,37 @@ class WanPipeline:
     def _load(self, sampling: Sampling, canvas: Canvas) -> None:
         """All at once, so that a damaged part or too little memory shows before any work."""
         graphs = 1 if canvas.frames == 1 else 2
-        parts = [*dict.fromkeys(step.expert for step in sampling.steps), TEXT_ENCODER]
-        parts += VAE_DECODER[:graphs]
+        parts = [TEXT_ENCODER, *VAE_DECODER[:graphs]]
         if canvas.image is not None:
             parts += VAE_ENCODER[: 1 if self._config["variant"] == "ti2v" else graphs]
-        for part in parts:
-            self._backend.open(part)
+        with self._stage("loading"):
+            for step in sampling.steps:
+                if step.expert not in self._experts:
+                    graph = self._backend.open(step.expert)
+                    self._experts[step.expert] = WanTransformer(graph, self._manifest)
+            for part in parts:
+                self._backend.open(part)
 
-    def _condition(self, canvas: Canvas) -> Condition:
+    def _encode(self, prompts: Sequence[str], canvas: Canvas) -> Condition:
+        with self._stage("text encoder"):
+            condition = Condition([self._text_encoder(prompt) for prompt in prompts])
         if canvas.image is None:
-            return Condition()
+            return condition
         with self._stage("VAE encoder"):
-            variant, stride = self._config["variant"], self._manifest["config"]["vae_stride"]
-            return encode_image(self._vae, variant, canvas.image, canvas.frames, stride)
+            variant = self._config["variant"]
+            return condition.with_image(self._vae, variant, canvas.image, canvas.frames)
+
+    def _denoise(
+        self, sampling: Sampling, condition: Condition, noises: Iterator[np.ndarray]
+    ) -> np.ndarray:
+        with self._stage("denoising"), self._bar("Denoising", len(sampling.steps), "steps") as bar:
+            for latents in denoise(self._experts, sampling, condition, noises):  # noqa: B007
+                bar.update()
+        return latents
 
     def _decode(self, latents: np.ndarray, canvas: Canvas) -> np.ndarray:
         video, done = np.empty((canvas.frames, canvas.height, canvas.width, 3), np.uint8), 0
-        with self._bar("Decoding", canvas.frames, "frames") as bar:
+        with self._stage("VAE decoder"), self._bar("Decoding", canvas.frames, "frames") as bar:
             for chunk in self._vae.decode(latents):
                 video[done : done + len(chunk)] = chunk
                 done += len(chunk)
@@ -173,11 +179,11 @@ class WanPipeline:
         return tqdm(desc=name, total=total, unit=unit, bar_format=_BAR, disable=not self._progress)
 
 
-def _prompts(prompt: str, negative: str | None, sampling: Sampling) -> dict[str, str]:
-    prompts = {"prompt": clean_prompt(prompt)}
+def _prompts(prompt: str, negative: str | None, sampling: Sampling) -> list[str]:
+    prompts = [clean_prompt(prompt)]
     cleaned = clean_prompt(NEGATIVE_PROMPT if negative is None else negative, "the negative prompt")
     if any(step.guided for step in sampling.steps):
-        prompts["negative"] = cleaned
+        prompts.append(cleaned)
     elif cleaned and negative is not None:
         logger.warning("The negative prompt has no effect, since the guidance is not above 1.")
     return prompts

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from thor_trt.bundle.manifest import TOKENIZER_NAME, Manifest
 from thor_trt.errors import Error
-from thor_trt.models.wan import TEXT_ENCODER, wan_pipeline_config
+from thor_trt.models.wan import TEXT_ENCODER
 from thor_trt.runtime.backend import Backend
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ class TextEncoder:
     def __init__(
         self, backend: Backend, manifest: Manifest, folder: str | os.PathLike[str]
     ) -> None:
-        wan_pipeline_config(manifest)
         self._backend = backend
         self._length: int = manifest["config"]["text_tokens"]
         path = Path(folder) / TOKENIZER_NAME
@@ -36,10 +35,7 @@ class TextEncoder:
 
     def __call__(self, cleaned_prompt: str) -> np.ndarray:
         """FP32 [1, text_tokens, width], zero past the prompt's end."""
-        try:
-            encoding = self._tokenizer.encode(cleaned_prompt)
-        except (TypeError, UnicodeError):
-            raise Error("the prompt is not valid Unicode text. Give it in UTF-8.") from None
+        encoding = self._tokenizer.encode(cleaned_prompt)
         if encoding.overflowing:
             logger.warning("The prompt is cut to the %d tokens that Wan reads.", self._length)
         count = len(encoding.ids)

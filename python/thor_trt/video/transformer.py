@@ -1,12 +1,13 @@
-"""A Wan transformer that is called as diffusers' is: checks the inputs and loops over a batch."""
+"""One Wan expert on a backend's arrays. Every caller reaches its graph through `predict`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
@@ -22,10 +23,42 @@ class WanTransformer:
         self._graph = graph
         self._manifest = manifest
         self._patch: list[int] = manifest["config"]["patch"]
-        self._per_frame_timestep: bool = manifest["config"]["per_frame_timestep"]
+        self._per_frame_timestep = len(graph.inputs["timestep"].shape) == 2
+        self.latent_type = graph.inputs["hidden_states"].dtype
+        self._kept: dict[int, DeviceArray] = {}  # The last `kept_blocks`, as it was uploaded.
+
+    def upload(self, name: str, value: Any) -> DeviceArray:
+        """As the input `name` takes it. Upload once what many calls share, such as a text."""
+        return self._graph.backend.upload(value, self._graph.inputs[name].dtype, name=name)
+
+    def kept_blocks(self, latent_shape: Sequence[int], sparsity: float) -> int:
+        return kept_blocks(self._manifest, self._grid(latent_shape), sparsity)
+
+    def predict(
+        self, latents: Any, timestep: ArrayLike, texts: Sequence[Any], kept_blocks: int
+    ) -> list[DeviceArray]:
+        """One video's velocity under each text. All are enqueued, and none is waited for.
+
+        `latents` and each text have a batch of 1. `timestep` is on the host: one number or, if the
+        model takes that, one for each frame. A graph that is always dense ignores `kept_blocks`.
+        """
+        inputs = {}
+        if "kept_blocks" in self._graph.inputs:
+            if kept_blocks not in self._kept:
+                self._kept = {kept_blocks: self.upload("kept_blocks", [kept_blocks])}
+            inputs["kept_blocks"] = self._kept[kept_blocks]
+        inputs["hidden_states"] = latents = self.upload("hidden_states", latents)
+        shape = (1, latents.shape[2] // self._patch[0]) if self._per_frame_timestep else (1,)
+        inputs["timestep"] = self.upload("timestep", np.broadcast_to(timestep, shape))
+        return [self._graph.run(inputs | {"encoder_hidden_states": x})["sample"] for x in texts]
 
     def __call__(self, **inputs: Any) -> dict[str, np.ndarray]:
-        """{"sample": FP32 [B, C, frames, height, width]}. Inputs: docs/reference/runtime.md."""
+        """{"sample": FP32 [B, C, frames, height, width]}, on the host."""
+        samples = [sample.numpy() for sample in self.predict_batch(**inputs)]
+        return {"sample": np.concatenate(samples, dtype=np.float32)}
+
+    def predict_batch(self, **inputs: Any) -> Iterator[DeviceArray]:
+        """Checks inputs as diffusers' transformer takes them, and predicts each entry in turn."""
         if unknown := inputs.keys() - self._graph.inputs.keys():
             raise Error(
                 f"this part has no input {min(unknown)!r}; "
@@ -33,7 +66,7 @@ class WanTransformer:
             )
         if missing := [name for name in _REQUIRED if inputs.get(name) is None]:
             raise Error(f"this part also needs {' and '.join(missing)}.")
-        latents, timestep, text = (self._upload(name, inputs[name]) for name in _REQUIRED)
+        latents, timestep, text = (self.upload(name, inputs[name]) for name in _REQUIRED)
         self._check_shape("hidden_states", latents.shape)
         self._check_shape("encoder_hidden_states", text.shape)
         batch, grid = latents.shape[0], self._grid(latents.shape)
@@ -42,19 +75,11 @@ class WanTransformer:
                 f"hidden_states has a batch of {batch} and encoder_hidden_states of "
                 f"{text.shape[0]}; give one text for each latent."
             )
-        batched: list[Any] = [latents, self._timesteps(timestep.numpy(), batch, grid), text]
-        shared = {}
-        if "kept_blocks" in self._graph.inputs:
-            shared["kept_blocks"] = [self._kept_blocks(inputs.get("kept_blocks"), grid)]
-
-        samples = []
+        timesteps = self._timesteps(timestep.numpy(), batch, grid)
+        kept = self._given_blocks(inputs.get("kept_blocks"), grid)
         for index in range(batch):
-            entry = {name: x[index : index + 1] for name, x in zip(_REQUIRED, batched, strict=True)}
-            samples.append(self._graph.run(entry | shared)["sample"].numpy().astype(np.float32))
-        return {"sample": np.concatenate(samples)}
-
-    def _upload(self, name: str, value: Any) -> DeviceArray:
-        return self._graph.backend.upload(value, self._graph.inputs[name].dtype, name=name)
+            entry = slice(index, index + 1)
+            yield from self.predict(latents[entry], timesteps[index], [text[entry]], kept)
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:
         expected = ("batch", *self._graph.inputs[name].shape[1:])
@@ -104,7 +129,7 @@ class WanTransformer:
             )
         return by_frame[..., 0]
 
-    def _kept_blocks(self, given: Any, grid: list[int]) -> int:
+    def _given_blocks(self, given: Any, grid: list[int]) -> int:
         if given is None:
             return kept_blocks(self._manifest, grid, self._manifest["options"]["sparsity"])
         try:

@@ -32,26 +32,17 @@ class Vae:
     def __init__(self, backend: Backend, manifest: Manifest) -> None:
         config = wan_pipeline_config(manifest)
         self._backend = backend
-        self._has_encoder = manifest["parts"].keys() >= set(VAE_ENCODER)
-        self._stride: list[int] = manifest["config"]["vae_stride"]
+        self.frames_per_latent: int = manifest["config"]["vae_stride"][0]
         self._mean = np.array(config["latents_mean"], np.float32).reshape(1, -1, 1, 1, 1)
         self._std = np.array(config["latents_std"], np.float32).reshape(1, -1, 1, 1, 1)
 
     def decode(self, latents: np.ndarray) -> Iterator[np.ndarray]:
         """From normalised latents [1, C, F, h, w]: uint8 [1, H, W, 3], then [4, H, W, 3] each."""
-        latents = np.asarray(latents, np.float32)
-        if latents.ndim != 5 or latents.shape[:2] != self._mean.shape[:2] or not latents.size:
-            raise Error(
-                f"the latents have the shape {list(latents.shape)}; "
-                f"give [1, {self._mean.size}, frames, height, width]."
-            )
         chunks = (x * self._std + self._mean for x in np.split(latents, latents.shape[2], 2))
         return map(_to_bytes, self._stream(VAE_DECODER, "latents", chunks, "frames"))
 
     def encode(self, frames: Iterable[np.ndarray]) -> np.ndarray:
         """From 4n+1 frames [H, W, 3] in [-1, 1]: normalised FP32 latents [1, C, n+1, h, w]."""
-        if not self._has_encoder:
-            raise Error("this model takes no image, so its bundle has no VAE encoder.")
         chunks = self._stream(VAE_ENCODER, "frames", self._chunks(iter(frames)), "latents")
         latents = np.concatenate(list(chunks), 2).astype(np.float32)
         return (latents - self._mean) / self._std
@@ -72,26 +63,10 @@ class Vae:
             yield waiting
 
     def _chunks(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        step = self._stride[0]
-        if (first := next(frames, None)) is None:
-            raise Error("there are no frames to encode.")
-        shape = np.shape(first)
-        if len(shape) != 3 or shape[2] != 3:
-            raise Error(f"a frame has the shape {list(shape)}; give [height, width, 3].")
-        self._check_size(shape[1], shape[0])
-        yield np.asarray(first, np.float32)[None]
-        while chunk := list(itertools.islice(frames, step)):
-            if len(chunk) < step or any(np.shape(frame) != shape for frame in chunk):
-                raise Error(f"the VAE encodes {step}n+1 frames, all of one size.")
+        count = 1  # The first frame is a latent frame by itself.
+        while chunk := list(itertools.islice(frames, count)):
             yield np.array(chunk, np.float32)
-
-    def _check_size(self, width: int, height: int) -> None:
-        _, down, across = self._stride
-        if min(width, height) < 1 or width % across or height % down:
-            raise Error(
-                f"the VAE cannot take {width}x{height}. Use a width that is a multiple of "
-                f"{across} and a height of {down}."
-            )
+            count = self.frames_per_latent
 
 
 def _to_bytes(frames: np.ndarray) -> np.ndarray:

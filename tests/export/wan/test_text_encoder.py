@@ -1,7 +1,6 @@
 """The text encoder's graph and its runtime class, against transformers and diffusers."""
 
 import collections
-import os
 
 import pytest
 import torch
@@ -93,8 +92,3 @@ def test_a_damaged_tokenizer(tmp_path):
     (bundle / "tokenizer.json").write_bytes(bytes((bundle / "tokenizer.json").stat().st_size))
     with pytest.raises(Error, match=r"tokenizer\.json is damaged"):
         encoder_of(bundle)
-
-
-def test_bytes_that_are_no_text():
-    with pytest.raises(Error, match="not valid Unicode"):
-        encoder_of(exports.bundle("ti2v", *BF16))(os.fsdecode(b"caf\xe9"))

@@ -183,27 +183,6 @@ def test_tensorrt_rtx_builds_every_graph(variant):
     rtx_builds([bundle / f"{part}.onnx" for part in VAE_DECODER + VAE_ENCODER])
 
 
-FRAME = np.zeros((16, 32, 3))
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda vae: vae.decode(np.zeros((1, 16, 1, 2, 2))), r"give \[1, 48, frames"),
-        (lambda vae: vae.decode(np.zeros((1, 48, 0, 2, 2))), r"give \[1, 48, frames"),
-        (lambda vae: list(vae.decode(np.full((1, 48, 2, 1, 1), np.nan))), "NaN or infinity"),
-        (lambda vae: vae.encode([]), "no frames"),
-        (lambda vae: vae.encode([FRAME] * 4), r"4n\+1 frames"),
-        (lambda vae: vae.encode([FRAME, *[FRAME[:, :16]] * 4]), "of one size"),
-        (lambda vae: vae.encode([FRAME[..., 0]]), r"give \[height, width, 3\]"),
-        (lambda vae: vae.encode([FRAME[:8]]), "cannot take 32x8"),
-    ],
-)
-def test_bad_input(call, message):
-    with pytest.raises(Error, match=message):
-        call(opened("ti2v")[0])
-
-
-def test_a_model_that_takes_no_image_has_no_encoder():
-    with pytest.raises(Error, match="takes no image"):
-        opened("t2v")[0].encode([FRAME])
+def test_frames_that_are_not_finite_are_refused():
+    with pytest.raises(Error, match="NaN or infinity"):
+        list(opened("ti2v")[0].decode(np.full((1, 48, 2, 1, 1), np.nan, np.float32)))
