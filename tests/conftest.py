@@ -1,7 +1,14 @@
 """Options and markers that every test shares."""
 
+import gc
+
 import pytest
 from hypothesis import settings
+
+from tests.support import exports
+
+# torch, diffusers and transformers make millions of objects, which each full collection visits.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,6 +20,11 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("THOR_TRT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that the imports made stays to the end.
+    exports.share_traces()
 
 
 def pytest_addoption(parser):

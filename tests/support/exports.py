@@ -6,8 +6,10 @@ They are cached under `build/`, by a digest of the code that makes them.
 import fcntl
 import functools
 import hashlib
+import inspect
 import json
 import shutil
+import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 _CACHE = ROOT / "build/test-exports"
 _LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnxscript", "onnx-graphsurgeon")
 _STALE_SECONDS = 3600
+_TRACERS = {"export.wan.transformer.tracing": "_trace_one_block", "export.qwen.tracing": "_trace"}
 
 
 def checkpoint(variant="t2v"):
@@ -44,6 +47,22 @@ def editable_copy(bundle, folder):
     manifest.pop("checksums", None)
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
+
+
+def share_traces():
+    """A trace takes seconds, so each is made once for all workers. Children make their own."""
+    for name in _TRACERS.keys() & sys.modules.keys():
+        module, function = sys.modules[name], _TRACERS[name]
+        setattr(module, function, functools.partial(_trace, module, getattr(module, function)))
+
+
+def _trace(module, trace, *arguments):
+    def write(folder):
+        folder.mkdir()
+        (folder / "model.onnx").write_bytes(trace(*arguments))
+
+    digest = hashlib.sha256(f"{inspect.getsource(module)}{arguments}".encode()).hexdigest()
+    return (_cached(f"trace_{digest[:16]}", write) / "model.onnx").read_bytes()
 
 
 def _cached(name, make):
