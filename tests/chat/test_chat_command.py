@@ -195,13 +195,6 @@ def test_a_switch_that_the_template_lacks_is_refused_before_the_load(folder, cap
     assert "does not use enable_thinking" in capsys.readouterr().err
 
 
-def test_chat_imports_no_torch_of_its_own():
-    code = "import sys, thor_trt.cli.chat, thor_trt.chat.language_model; print(*sys.modules)"
-    path = {"PYTHONPATH": str(ROOT / "python")}
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True, env=path).split()
-    assert {"torch", "transformers"} & set(modules) == set()
-
-
 def test_the_sample(folder, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["chat.py", str(folder)])
     runpy.run_path(str(ROOT / "samples/chat.py"), run_name="__main__")

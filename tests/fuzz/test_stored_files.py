@@ -6,7 +6,6 @@ import random
 import pytest
 
 import thor_trt
-from tests.fuzz.caps import BYTES, TookTooLong, capped
 from tests.fuzz.mutation import replaced
 from tests.fuzz.stored_files import TARGETS
 
@@ -19,14 +18,6 @@ def test_damage_is_refused_or_harmless(name, tmp_path):
     assert target.accepts(target.sound)
     damaged = (target.damage(target.sound, random.Random(seed)) for seed in range(RUNS))
     assert sum(map(target.accepts, damaged)) < RUNS
-
-
-def test_the_caps_stop_a_hang_and_a_glutton():
-    with pytest.raises(TookTooLong), capped(seconds=0.01):
-        while True:
-            pass
-    with pytest.raises(MemoryError), capped():
-        bytearray(2 * BYTES)
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,7 @@ def test_the_manifest_lists_where_each_bound_weight_lies(built):
 
 def test_neither_pipeline_imports_torch(built, plugins):
     code = f"""
-        import pathlib, pytest, thor_trt
+        import pathlib, pytest, thor_trt.cli.chat, thor_trt.video.mp4
         from PIL import Image
         from tests.runtime import stand_ins
         stand_ins.install(pytest.MonkeyPatch(), pathlib.Path(sys.argv[1]))

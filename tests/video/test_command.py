@@ -3,8 +3,6 @@
 import json
 import re
 import signal
-import subprocess
-import sys
 
 import av
 import pytest
@@ -42,16 +40,6 @@ def decoded(path):
 
 def written(tmp_path):
     return sorted(path.name for path in (tmp_path / "videos").iterdir())
-
-
-def test_help_imports_nothing_slow():
-    script = (
-        f"import atexit, sys; sys.path[:0] = {sys.path}; from thor_trt.cli import main; "
-        "atexit.register(lambda: print({'numpy', 'onnx', 'torch'} & sys.modules.keys())); "
-        "main(['generate', '--help'])"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "--guidance HIGH[,LOW]" in printed and printed.endswith("set()\n")
 
 
 def test_several_prompts_and_a_printed_seed_that_repeats_them(generate, tmp_path, capsys):

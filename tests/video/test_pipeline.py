@@ -2,8 +2,6 @@
 
 import functools
 import gc
-import subprocess
-import sys
 import weakref
 
 import diffusers
@@ -195,11 +193,3 @@ def test_a_mistake_is_refused_before_anything_is_loaded(monkeypatch, given, mess
     monkeypatch.setattr(ours("t2v")._backend, "open", pytest.fail)
     with pytest.raises(thor_trt.Error, match=message):
         ours("t2v")(**{"prompt": PROMPT} | QUICK | given)
-
-
-def test_the_pipeline_imports_no_torch():
-    script = (
-        f"import sys; sys.path[:0] = {sys.path}; from thor_trt import WanPipeline, write_mp4; "
-        "print(*{'torch', 'diffusers', 'transformers'} & sys.modules.keys())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "\n"

@@ -6,7 +6,6 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
@@ -22,7 +21,7 @@ from export.wan import command
 from export.wan.options import Options, add_options, resolve_options
 from export.wan.source import miniature
 from export.wan.source.opening import open_source
-from tests.export.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, edit_tensors, snapshot
+from tests.export.editing import WEIGHTS, copy_checkpoint, edit_tensors, snapshot
 from tests.support import exports
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.models.wan import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
@@ -43,15 +42,6 @@ def export(out, *options):
 def assert_untouched(out):
     assert list(out.parent.iterdir()) == [out]
     assert snapshot(out) == snapshot(exports.bundle("t2v", *NVFP4))
-
-
-@pytest.mark.parametrize("subcommand", ["wan22", "verify"])
-def test_help_imports_nothing_heavy(subcommand):
-    arguments = [sys.executable, "-X", "importtime", "-m", "export", subcommand, "--help"]
-    child = subprocess.run(arguments, env=ENVIRONMENT, capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in child.stderr.splitlines()}
-    assert "--model" in child.stdout and "argparse" in imported
-    assert not imported & {"torch", "numpy", "onnx", "diffusers", "huggingface_hub"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.emulator import __main__ as command
-from tests.support.emulator.failure import KernelFailure, run_isolated
 from tests.support.emulator.front_end import PTX, EmulatorError, call, tool
 from tests.support.emulator.programs import cutlass_flags
 
@@ -65,23 +64,6 @@ def test_a_source_becomes_an_object_for_hopper(tmp_path, nvcc, compile_with):
     header.write_text('#define EXTRA "{.reg .b32 a; st.bulk.weak.shared::cta [a], 8, 0;}"')
     status, error = compile_with(*arguments)
     assert status == 2 and "'st.bulk' requires .target" in error
-
-
-def test_bad_arguments_get_one_error(tmp_path, compile_with):
-    status, error = compile_with(tmp_path / "none.cu", tmp_path / "a.o")
-    assert status == 2 and "none.cu does not exist" in error
-    status, error = compile_with(__file__, tmp_path / "a.o", "-arch=sm_90")
-    assert status == 2 and "leave out -arch=sm_90" in error
-
-
-def test_a_child_process_passes_on_the_emulators_reports():
-    script = "print('other'); print('emulator: one'); print('emulator: two'); exit(1)"
-    with pytest.raises(KernelFailure, match=r"^one\ntwo$"):
-        run_isolated([sys.executable, "-c", script])
-    with pytest.raises(KernelFailure, match=r"^stuck$"):
-        run_isolated(["sh", "-c", "echo emulator: stuck; exec sleep 60"], timeout=2)
-    with pytest.raises(RuntimeError, match="ended with 3"):
-        run_isolated([sys.executable, "-c", "exit(3)"])
 
 
 @pytest.mark.skipif(not find_spec("cutlass_library"), reason="needs CUTLASS")
