@@ -13,7 +13,8 @@ import numpy as np
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.errors import Error
-from thor_trt.models.wan import MODEL, TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
+from thor_trt.models import kind_of
+from thor_trt.models.wan import MODEL, TEXT_ENCODER_KIND, TRANSFORMER_KIND
 from thor_trt.runtime.backend import Backend, Graph
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
@@ -57,16 +58,18 @@ class Bundle(Mapping[str, Part]):
         if self._closed:
             raise Error("this bundle is closed. Open it again with thor_trt.load.")
         if name not in self._loaded:
-            graph = self._backend.open(name)
-            if name == TEXT_ENCODER:
-                tokens = _vocabulary(self._folder / self._manifest["parts"][name]["onnx"])
-                self._loaded[name] = functools.partial(_encode_text, graph, tokens)
-            elif name in (*VAE_DECODER, *VAE_ENCODER):
-                self._loaded[name] = functools.partial(_call_graph, graph)
-            else:
-                self._loaded[name] = WanTransformer(graph, self._manifest)
+            self._loaded[name] = self._open(name)
             vars(self._loaded[name])["_lease"] = self._lease
         return self._loaded[name]
+
+    def _open(self, name: str) -> Part:
+        graph, kind = self._backend.open(name), kind_of(self._manifest, name)
+        if kind is TRANSFORMER_KIND:
+            return WanTransformer(graph, self._manifest)
+        if kind is TEXT_ENCODER_KIND:
+            tokens = _vocabulary(self._folder / self._manifest["parts"][name]["onnx"])
+            return functools.partial(_encode_text, graph, tokens)
+        return functools.partial(_call_graph, graph)
 
     def __contains__(self, name: object) -> bool:
         return name in self._manifest["parts"]

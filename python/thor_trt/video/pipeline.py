@@ -21,7 +21,6 @@ from thor_trt.models.wan import (
     TEXT_ENCODER,
     VAE_DECODER,
     VAE_ENCODER,
-    kept_blocks,
     wan_pipeline_config,
 )
 from thor_trt.runtime.loading import open_backend
