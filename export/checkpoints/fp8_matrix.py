@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from export.checkpoints.fp8_blocks import FP8_BLOCK, rescale_rows
-from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, INPUT_SCALES, ScaledMatrix, Storage
+from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, INPUT_SCALES, ScaledMatrix
 from export.checkpoints.tensor_files import TensorFiles
+from export.checkpoints.weights import Storage
 from export.rounding.quantise import QuantisedMatrix
 from thor_trt import formats
 

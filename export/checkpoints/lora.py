@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export.checkpoints.stored_tensor import Storage
+from export.checkpoints.repository import abridge
 from export.checkpoints.tensor_files import TensorFiles
-from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
-from export.messages import abridge
+from export.checkpoints.weights import LazyTensor, Storage, Weights
 from export.rounding.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
@@ -82,6 +81,9 @@ class Lora:
         if whole := [key for key in self.unused if find(key.replace(".base_layer.", "."))]:
             raise _not_plain(files, f"replaces {abridge(whole)}")
         self._adapter = _adapter_config(files, peft_config)
+
+    def alters(self, key: str) -> bool:
+        return bool(self.strength) and key in self.changes
 
     def delta(self, key: str, rows: slice = slice(None)) -> Tensor:
         """In FP32, for a key of `changes`."""
@@ -164,7 +166,7 @@ def _adapter_config(
             alphas.setdefault(re.compile(".*"), float(config["lora_alpha"]))
         if not all(map(math.isfinite, alphas.values())):
             raise ValueError
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, re.error):
+    except (ValueError, TypeError, AttributeError, re.error):
         kind = "a damaged adapter_config.json" if peft_config else "damaged lora_adapter_metadata"
         raise Error(f"{files.where} has {kind}. Download it again.") from None
     if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
@@ -172,34 +174,25 @@ def _adapter_config(
     return alphas, bool(config.get("use_rslora"))
 
 
-class MergedWeights:
-    def __init__(self, base: Weights, loras: Sequence[Lora]) -> None:
-        self.base, self.loras = base, loras
+class _Merged(LazyTensor):
+    """It has no `input_bound`, since a LoRA moves the activations of every later layer."""
 
-    @property
-    def shapes(self) -> Mapping[str, Shape]:
-        return self.base.shapes
+    def __init__(self, key: str, base: LazyTensor, loras: Sequence[Lora]) -> None:
+        self._key, self._base, self.shape = key, base, base.shape
+        self._loras = [lora for lora in loras if lora.alters(key)]
+        self.storage = Storage(base.storage.weight_format) if self._loras else base.storage
 
-    def changes(self, key: str) -> bool:
-        return any(key in lora.changes for lora in self.loras if lora.strength)
-
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        values = self.base.tensor(key, rows)
-        if self.changes(key):
+    def values(self, rows: slice = slice(None)) -> Tensor:
+        values = self._base.values(rows)
+        if self._loras:
             values = values.to(torch.float32, copy=True)
-            for lora in self.loras:
-                if key in lora.changes:
-                    values += lora.delta(key, rows)
+        for lora in self._loras:
+            values += lora.delta(self._key, rows)
         return values
 
-    def storage(self, key: str) -> Storage:
-        stored = storage_of(self.base, key)
-        return Storage(stored.weight_format) if self.changes(key) else stored
+    def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
+        return self._base.quantised(rows)
 
-    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
-        assert isinstance(self.base, QuantisedWeights)
-        return self.base.quantised(key, rows)
 
-    def input_bound(self, key: str) -> float | None:
-        """A LoRA moves the activations, so the base's calibration could clip them."""
-        return None
+def merged(base: Weights, loras: Sequence[Lora]) -> Weights:
+    return Weights({key: _Merged(key, base.tensors[key], loras) for key in base.shapes})

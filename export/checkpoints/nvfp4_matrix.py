@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, ScaledMatrix, Storage
+from export.checkpoints.stored_tensor import DAMAGED, E4M3_NAN, ScaledMatrix
 from export.checkpoints.tensor_files import TensorFiles
+from export.checkpoints.weights import Storage
 from export.rounding.quantise import QuantisedMatrix, quantise_nvfp4
 from thor_trt import formats
 
@@ -28,10 +30,10 @@ class Nvfp4Layout:
 class Nvfp4Matrix(ScaledMatrix):
     _code_range = formats.E2M1_MAX * formats.E4M3_MAX
     _byte_parts = ("comfy_quant", "weight_scale")
-    layout: Nvfp4Layout  # Set before the matrix is read. It follows from the whole checkpoint.
 
-    def __init__(self, files: TensorFiles, key: str) -> None:
+    def __init__(self, files: TensorFiles, key: str, layout: Callable[[], Nvfp4Layout]) -> None:
         super().__init__(files, key, _PARTS)
+        self._layout = layout  # It follows from the whole checkpoint, once that is downloaded.
         self.shape = (self.shape[0], 2 * self.shape[1])
         forms = ({"weight_scale_2"}, {"weight_global_scale"}, {"alpha", "input_global_scale"})
         if not any(form | {"weight_scale"} <= self.parts.keys() for form in forms):
@@ -50,19 +52,18 @@ class Nvfp4Matrix(ScaledMatrix):
         self.storage = Storage("nvfp4", usable=True)
 
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
-        codes = self._files.read_bytes(self.key, rows)
+        layout, codes = self._layout(), self._files.read_bytes(self.key, rows)
         if self.is_zero():
             return quantise_nvfp4(torch.zeros(len(codes), self.shape[1], dtype=torch.bfloat16))
-        if self.layout.high_nibble_first:
+        if layout.high_nibble_first:
             codes = (codes << 4) | (codes >> 4)
         if "weight_scale_2" in self.parts:
             scale = self._scalar("weight_scale_2")
         elif "weight_global_scale" in self.parts:
             scale = self._reciprocal("weight_global_scale")
         else:  # alpha is the product of the weights' and the activations' scales.
-            of_inputs = self._reciprocal("input_global_scale")
-            scale = self._in_range("alpha", self._scalar("alpha") / of_inputs)
-        block_scales = self.block_scales(self.layout.swizzled)[rows]
+            scale = self._scalar("alpha") / self._reciprocal("input_global_scale")
+        block_scales = self.block_scales(layout.swizzled)[rows]
         return QuantisedMatrix(torch.from_numpy(codes).view(torch.int8), scale, block_scales)
 
     def is_zero(self) -> bool:

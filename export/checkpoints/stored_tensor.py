@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from export.checkpoints.tensor_files import FLOAT_TYPES, FP8_TYPES, TensorFiles
-from export.rounding.quantise import QuantisedMatrix, dequantise
-from thor_trt.contracts import Shape, WeightFormat
+from export.checkpoints.weights import LazyTensor
+from export.rounding.quantise import dequantise
 from thor_trt.errors import Error
 
 INPUT_SCALES = ("input_scale", "scale_input", "activation_scale")
-_DIVISORS = ("weight_global_scale", "input_global_scale")
 E4M3_NAN = 0x7F
 DAMAGED = "The checkpoint is damaged: download it again."
 
 
-@dataclass(frozen=True)
-class Storage:
-    weight_format: WeightFormat = "bf16"  # The nearest that the kernels have.
-    usable: bool = False  # The kernels can take its codes and scales as they are.
-    per_row: bool = False  # `quantised` gives each row a global scale of its own.
-    in_blocks: bool = False  # E4M3 with a scale for each block, which `quantised` rounds again.
-
-
-class StoredTensor:
+class StoredTensor(LazyTensor):
     def __init__(self, files: TensorFiles, key: str) -> None:
         self.key = key
         self._files = files
-        self.shape: Shape = files.entries[key].shape
+        self.shape = files.entries[key].shape
         self.parts: dict[str, str] = {}  # The keys of its scales and markers, by their last word.
-        self.storage = Storage()
 
     def check_type(self) -> None:
         dtype = self._files.entries[self.key].dtype
@@ -44,7 +32,6 @@ class StoredTensor:
             )
 
     def values(self, rows: slice = slice(None)) -> Tensor:
-        """As stored if that is a plain float type, else in FP32."""
         values = self._files.read(self.key, rows)
         return values if values.itemsize > 1 else values.float()
 
@@ -52,7 +39,7 @@ class StoredTensor:
         return Error(f"{self._files.file_of(self.key)}: {self.key} {problem}")
 
 
-class ScaledMatrix(StoredTensor, ABC):
+class ScaledMatrix(StoredTensor):
     """`names` are the last words of the keys that may belong to it."""
 
     _code_range: float  # The largest magnitude that an activation's codes and block scales reach.
@@ -72,15 +59,10 @@ class ScaledMatrix(StoredTensor, ABC):
                     f"has a {name} of type {dtype}. Use a checkpoint with float scales."
                 )
 
-    @abstractmethod
-    def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
-        """In our order. Its storage must be `usable` or `in_blocks`."""
-
     def values(self, rows: slice = slice(None)) -> Tensor:
         return dequantise(self.quantised(rows))
 
     def input_bound(self) -> float | None:
-        """The largest magnitude of the layer's input that calibration saw."""
         if "input_absmax" in self.parts:
             return self._scalar("input_absmax") or None
         if "input_global_scale" in self.parts:
@@ -93,11 +75,8 @@ class ScaledMatrix(StoredTensor, ABC):
 
     def _scales(self, name: str) -> Tensor:
         scales = self._files.read_floats(self.parts[name])
-        largest = float(scales.max(initial=0))
-        if not (scales.min(initial=0) >= 0 and math.isfinite(largest)):
+        if not (scales.min(initial=0) >= 0 and math.isfinite(scales.max(initial=0))):
             raise self._error(f"has a {name} that is negative, NaN or infinite. {DAMAGED}")
-        if name not in _DIVISORS:
-            self._in_range(name, largest)
         return torch.from_numpy(scales)
 
     def _scalar(self, name: str) -> float:
@@ -108,9 +87,4 @@ class ScaledMatrix(StoredTensor, ABC):
     def _reciprocal(self, name: str) -> float:
         if (value := self._scalar(name)) < torch.finfo(torch.float32).tiny:
             raise self._error(f"has a {name} of {value:g}, and is divided by it. {DAMAGED}")
-        return self._in_range(name, 1 / value)
-
-    def _in_range(self, name: str, factor: float) -> float:
-        if factor * self._code_range > torch.finfo(torch.float32).max:
-            raise self._error(f"overflows FP32 under its {name}. {DAMAGED}")
-        return factor
+        return 1 / value

@@ -19,9 +19,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from export.checkpoints.hub import Hub
-from export.checkpoints.repository import Repository, contents
+from export.checkpoints.repository import Repository, abridge, contents
 from export.checkpoints.text_files import LFS_POINTER, read_json
-from export.messages import abridge
 from thor_trt.bundle.manifest import stays_inside
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error

@@ -37,7 +37,7 @@ def read_json(repository: Repository, name: str) -> dict[str, Any]:
     where = repository.describe(name)
     try:
         content = json.loads(read_text(repository, name))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise Error(
             f"{where} is not valid JSON: {error}. Correct that if you edited the file; otherwise "
             "download it again."

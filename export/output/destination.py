@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import json
 import os
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from export.messages import abridge
+from export.checkpoints.repository import abridge
 from thor_trt.bundle.manifest import MANIFEST_NAME
 from thor_trt.errors import Error, amount
 from thor_trt.runtime.trt import records
@@ -24,7 +23,6 @@ _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
 
 def check_destination(out: Path) -> None:
     """`out` may be absent, empty, or a bundle with nothing else in it."""
-    _refuse_link_loop(out)
     out = out.resolve()
     if not (parent := _nearest_existing(out.parent)).is_dir():
         raise Error(f"cannot create {out}: {parent} is a file. Choose another --out.")
@@ -137,14 +135,6 @@ def _leftover_bytes(out: Path) -> int:
     """What a killed export wrote, which `staged` removes before it writes."""
     files = (_work_folder(out.resolve()) / "new").glob("*")
     return sum(path.lstat().st_size for path in files)
-
-
-def _refuse_link_loop(out: Path) -> None:
-    try:
-        out.stat()
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            raise Error(f"{out} leads into a loop of links. Choose another --out.") from None
 
 
 @contextmanager

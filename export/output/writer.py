@@ -14,8 +14,8 @@ import onnx
 import torch
 from torch import Tensor
 
+from export.checkpoints.repository import abridge
 from export.checkpoints.weights import Weights
-from export.messages import abridge
 from export.rounding import quantise
 from export.rounding.matrices import Rounding, blaming
 from export.surgery.plan import Copied, Plan, Quantised, Recipe

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from torch import Tensor
-
-from export.checkpoints.repository import Repository
-from export.checkpoints.stored_tensor import Storage
+from export.checkpoints.repository import Repository, abridge
+from export.checkpoints.stored_weights import StoredWeights, wrong_shape
 from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
-from export.checkpoints.weights import StoredWeights
+from export.checkpoints.text_files import read_json
+from export.checkpoints.weights import Computed, Weights
 from export.qwen.config import EMBEDDING, HEAD, Config
-from export.qwen.glance import TEXT_PREFIX, check_at_a_glance
 from export.qwen.shapes import tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
-from export.rounding.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
 _STEM = "model"
+_TEXT_PREFIX = "model.language_model."  # In a checkpoint that also has a vision tower.
+_MARKS = (".self_attn.q_norm.weight", ".linear_attn.A_log")  # One for each layer, by its kind.
 _SKIPPED = {
     "multi-token prediction": re.compile(r"mtp\."),
     "vision": re.compile(r"model\.visual\."),
@@ -27,44 +27,31 @@ _SKIPPED = {
 }
 
 
-class QwenCheckpoint:
+class QwenCheckpoint(Weights):
     """Making one reads and checks the files' headers, and downloads no weights."""
 
     def __init__(self, repository: Repository, config: Config) -> None:
         names = find_files(repository, "", _STEM)
         if len(names) > 1:
-            check_at_a_glance(repository, names[0], _STEM, tensor_shapes(config))
+            _check_at_a_glance(repository, names[0], tensor_shapes(config))
         files = UnstackedFiles(repository, names, config.experts)
         # A head that is stored may have been tuned or quantised apart from the embedding.
         has_head = any(key.startswith(HEAD) for key in files.entries)
         self.config = replace(config, tied_head=config.tied_head and not has_head)
-        self.shapes = tensor_shapes(self.config)
+        shapes = tensor_shapes(self.config)
         unused = {key: why for why, x in _SKIPPED.items() for key in filter(x.match, files.entries)}
         self.skipped = list(unused.values())  # The purpose of each tensor that is left out.
         keys = [key for key in files.entries if key not in unused]
-        self._prefix = TEXT_PREFIX if any(k.startswith(TEXT_PREFIX) for k in keys) else "model."
-        expected = {self._stored_name(key): shape for key, shape in self.shapes.items()}
+        prefix = _TEXT_PREFIX if any(key.startswith(_TEXT_PREFIX) for key in keys) else "model."
+        as_stored = {key: key.replace("model.", prefix, 1) for key in shapes}
+        expected = {as_stored[key]: shape for key, shape in shapes.items()}
         _check_types(files, keys, expected)
         self.stored = StoredWeights(files, lambda key: None if key in unused else key)
         self.stored.require(expected)
-
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        return self.stored.tensor(self._stored_name(key), rows)
-
-    def storage(self, key: str) -> Storage:
-        """The embedding is always decoded, and so is a head that is tied to it."""
-        if key == EMBEDDING or key not in self.shapes:
-            return Storage()
-        return self.stored.storage(self._stored_name(key))
-
-    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
-        return self.stored.quantised(self._stored_name(key), rows)
-
-    def input_bound(self, key: str) -> float | None:
-        return self.stored.input_bound(self._stored_name(key)) if key in self.shapes else None
-
-    def _stored_name(self, key: str) -> str:
-        return self._prefix + key.removeprefix("model.") if key.startswith("model.") else key
+        tensors = {key: self.stored.tensors[name] for key, name in as_stored.items()}
+        # The embedding is always decoded, and so is a head that is tied to it.
+        tensors[EMBEDDING] = Computed(shapes[EMBEDDING], tensors[EMBEDDING].values)
+        super().__init__(tensors)
 
 
 def _check_types(files: TensorFiles, keys: list[str], expected: dict[str, Shape]) -> None:
@@ -80,3 +67,38 @@ def _check_types(files: TensorFiles, keys: list[str], expected: dict[str, Shape]
                 f"{files.file_of(key)} stores {key} as {dtype}. Use a checkpoint that quantises "
                 "only matrices."
             )
+
+
+def _check_at_a_glance(
+    repository: Repository, first_shard: str, shapes: Mapping[str, Shape]
+) -> None:
+    """Refuses most wrong configs at once, since all the headers of a large model take seconds.
+
+    A wrong size shows in any shard, and a wrong list of layers in the index.
+    """
+    shard = TensorFiles(repository, [first_shard])
+    for key, entry in sorted(shard.entries.items()):
+        expected = shapes.get(_plain(key), entry.shape)
+        axes = None if entry.dtype in FLOAT_TYPES else 1  # A quantised row may be packed.
+        if entry.shape[:axes] != expected[:axes]:
+            raise wrong_shape(shard, key, entry.shape, expected)
+
+    index = f"{_STEM}.safetensors.index.json"
+    if not repository.has(index):
+        return
+    stored, implied = _marks(read_json(repository, index)["weight_map"]), _marks(shapes)
+    if odd := sorted(implied - stored or stored - implied):
+        raise Error(
+            f"{repository.describe(index)} {'holds' if odd[0] in stored else 'lacks'} "
+            f"{abridge(odd)}, so it has other layers than the config. Use the config that came "
+            "with these weights, or download them again."
+        )
+
+
+def _plain(key: str) -> str:
+    return key.replace(_TEXT_PREFIX, "model.", 1)
+
+
+def _marks(keys: Iterable[str]) -> set[str]:
+    marks = (_plain(key) for key in keys if key.endswith(_MARKS))
+    return {key for key in marks if key.startswith("model.layers.")}

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from export.checkpoints.stored_tensor import Storage
-from export.checkpoints.weights import Weights, has_codes, storage_of
+from export.checkpoints.weights import LazyTensor, Weights
 from export.rounding.matrices import blaming
 from export.rounding.quantise import QuantisedMatrix, largest_magnitude
 from export.surgery.plan import Recipe
@@ -46,57 +45,48 @@ class Derived:
         return Derived(tuple(kept), self.plus_one)
 
 
-class DerivedWeights:
+class DerivedWeights(Weights):
     """`source` as `recipes` see it, where a key may also be one of `derived`."""
 
     def __init__(
         self, source: Weights, derived: Mapping[str, Derived], recipes: Iterable[Recipe]
     ) -> None:
-        self._source, self._derived = source, derived
+        self._derived = derived
         asked = {key for recipe in recipes for key in recipe.keys}
         hidden = {span.key for tensor in derived.values() for span in tensor.spans} - asked
-        self.shapes = {key: shape for key, shape in source.shapes.items() if key not in hidden}
-        for key, tensor in derived.items():
-            self.shapes[key] = (len(tensor), *source.shapes[tensor.spans[0].key][1:])
-
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        if key not in self._derived:
-            return self._source.tensor(key, rows)
-        wanted = self._derived[key][rows]
-        pieces = [self._source.tensor(name, slice(*ends)) for name, *ends in wanted.spans]
-        for span, piece in zip(wanted.spans, pieces, strict=True):
-            with blaming(PART, span.key):  # The writer would blame a name that no file has.
-                largest_magnitude(piece)
-        joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        return joined.float() + 1 if wanted.plus_one else joined
+        kept = {key: tensor for key, tensor in source.tensors.items() if key not in hidden}
+        super().__init__(kept | {key: _Joined(source, rows) for key, rows in derived.items()})
 
     def origin(self, key: str) -> str:
         """The source's key. A matrix that is to be quantised takes all its rows from one."""
-        if key not in self._derived:
-            return key
-        (origin,) = {span.key for span in self._derived[key].spans}
-        return origin
+        return self._derived[key].spans[0].key if key in self._derived else key
 
-    def storage(self, key: str) -> Storage:
-        return storage_of(self._source, self.origin(key))
 
-    def quantised(self, key: str, rows: slice = slice(None)) -> QuantisedMatrix:
+class _Joined(LazyTensor):
+    def __init__(self, source: Weights, rows: Derived) -> None:
+        self._tensors, self._rows = source.tensors, rows
+        first = source.tensors[rows.spans[0].key]
+        self.shape, self.storage = (len(rows), *first.shape[1:]), first.storage
+
+    def values(self, rows: slice = slice(None)) -> Tensor:
+        pieces = []
+        for key, *ends in self._rows[rows].spans:
+            pieces.append(self._tensors[key].values(slice(*ends)))
+            with blaming(PART, key):  # The writer would blame a name that no file has.
+                largest_magnitude(pieces[-1])
+        joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        return joined.float() + 1 if self._rows.plus_one else joined
+
+    def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
         """Scales belong to rows or to the whole matrix, so moving rows rounds nothing."""
-        assert has_codes(self._source)
-        if key not in self._derived:
-            return self._source.quantised(key, rows)
-        spans = self._derived[key][rows].spans
-        pieces = [self._source.quantised(name, slice(*ends)) for name, *ends in spans]
+        spans = self._rows[rows].spans
+        pieces = [self._tensors[key].quantised(slice(*ends)) for key, *ends in spans]
         return QuantisedMatrix(
             torch.cat([piece.codes for piece in pieces]),
             pieces[0].global_scale,
             _join([piece.block_scales for piece in pieces]),
             _join([piece.row_scales for piece in pieces]),
         )
-
-    def input_bound(self, key: str) -> float | None:
-        assert has_codes(self._source)
-        return self._source.input_bound(self.origin(key))
 
 
 def _join(pieces: list[Tensor | None]) -> Tensor | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import zlib
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
+from export.checkpoints.weights import Computed, Weights
 from export.qwen.config import NEXT, Config, Layer
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.contracts import Shape
@@ -57,15 +58,15 @@ _TEMPLATE = """\
 {% endif %}"""
 
 
-@dataclass(frozen=True)
-class RandomWeights:
+class RandomWeights(Weights):
     """Each tensor follows from its name alone, so none needs to be stored."""
 
-    shapes: dict[str, Shape]
+    def __init__(self, shapes: dict[str, Shape]) -> None:
+        def read(key: str, rows: slice) -> Tensor:
+            generator = np.random.default_rng(zlib.crc32(key.encode()))
+            return torch.from_numpy(draw(generator, key, shapes[key]))[rows].bfloat16()
 
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        generator = np.random.default_rng(zlib.crc32(key.encode()))
-        return torch.from_numpy(draw(generator, key, self.shapes[key]))[rows].bfloat16()
+        super().__init__({key: Computed(x, partial(read, key)) for key, x in shapes.items()})
 
 
 def draw(generator: np.random.Generator, key: str, shape: Shape) -> np.ndarray:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from export.checkpoints.weights import storage_of
-from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
 from export.qwen.generation import GENERATION_FILE
 from export.qwen.options import Options, is_routed
@@ -32,9 +30,8 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
     only_dense = not source.config.experts and not own_precision(source.weights)
     if only_dense and options.precision != options.dense:
         yield "Note: this model has no experts, so --dense alone sets its precision."
-    if isinstance(source.weights, QwenCheckpoint):
-        for purpose, count in Counter(source.weights.skipped).items():
-            yield f"Note: leaving out {count} tensors for {purpose}."
+    for purpose, count in Counter(source.skipped).items():
+        yield f"Note: leaving out {count} tensors for {purpose}."
     if ignored := source.generation.ignored:
         yield f"Note: chat does not apply {', '.join(ignored)} of {GENERATION_FILE}."
     if missing := [x for x in (TOKENIZER_NAME, TEMPLATE_NAME) if x not in source.text_files]:
@@ -63,7 +60,7 @@ def about_weights(source: Source, layers: Mapping[str, Layer]) -> Iterator[str]:
 
 
 def _is_rounded_again(name: str, layer: Layer, source: Source) -> bool:
-    return layer.weight_format == "fp8" and storage_of(source.weights, f"{name}.weight").in_blocks
+    return layer.weight_format == "fp8" and source.weights.storage(f"{name}.weight").in_blocks
 
 
 def _size(count: int) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from export.checkpoints.weights import Weights, storage_of
+from export.checkpoints.weights import Weights
 from export.qwen.config import HEAD
 from export.qwen.options import Options, is_expert, is_routed, may_be_quantised
 from export.rounding.precision import Layer, Naming, commonest_quantised
@@ -27,7 +27,7 @@ def _stored_formats(weights: Weights) -> dict[str, WeightFormat]:
     matrices = [key for key, shape in weights.shapes.items() if len(shape) == 2]
     names = (key.removesuffix(".weight") for key in (*matrices, HEAD))  # Even if it is tied.
     return {
-        name: storage_of(weights, f"{name}.weight").weight_format
+        name: weights.storage(f"{name}.weight").weight_format
         for name in filter(may_be_quantised, names)
     }
 
@@ -47,7 +47,7 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
 
 
 def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:
-    storage = storage_of(weights, f"{layer}.weight")
+    storage = weights.storage(f"{layer}.weight")
     if is_routed(layer):
         return True
     # To keep a layer that the kernels cannot take as it is, is not to round it again.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from export.checkpoints.repository import (
     open_file,
     open_repository,
 )
+from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import check_named_file, find_files, refuse_other_formats
 from export.checkpoints.text_files import read_json
-from export.checkpoints.weights import StoredWeights
+from export.checkpoints.weights import Weights
 from export.qwen import miniature
 from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.config import Config, parse_config
@@ -40,18 +41,16 @@ _STOP_MARKERS = ("<|endoftext|>", "<|im_end|>")
 @dataclass(frozen=True)
 class Source:
     config: Config
-    weights: QwenCheckpoint | miniature.RandomWeights
+    weights: Weights
     text_files: dict[str, bytes]  # The tokenizer and the chat template, where there are any.
     generation: Generation
     origin: dict[str, Any]  # The manifest's `source`.
     tokenizer: Any = None  # transformers' own, for a checkpoint that has one.
-
-    @property
-    def stored(self) -> StoredWeights | None:
-        return self.weights.stored if isinstance(self.weights, QwenCheckpoint) else None
+    stored: StoredWeights | None = None  # The files behind `weights`.
+    skipped: Sequence[str] = ()  # The purpose of each tensor that is left out.
 
     def download_bytes(self) -> int:
-        return self.stored.download_bytes() if self.stored else 0
+        return self.stored.files.download_bytes() if self.stored else 0
 
     def fetch(self, nvfp4_convention: str | None = None) -> None:
         """Downloads the weights that are not here yet, and settles how to read them."""
@@ -141,7 +140,16 @@ def _open_checkpoint(repository: Repository) -> Source:
         "config.json": stored.get("quantization_config"),
         "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),
     }
-    return Source(weights.config, weights, files, generation, repository.origin, tokenizer)
+    return Source(
+        weights.config,
+        weights,
+        files,
+        generation,
+        repository.origin,
+        tokenizer,
+        weights.stored,
+        weights.skipped,
+    )
 
 
 def _optional_json(repository: Repository, name: str) -> dict[str, Any]:

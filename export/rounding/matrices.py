@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from export.checkpoints.weights import Weights, has_codes, storage_of
+from export.checkpoints.weights import Weights
 from export.rounding import quantise
 from thor_trt.errors import Error
 
@@ -31,14 +31,15 @@ class Rounding:
     def matrix(
         self, weights: Weights, key: str, weight_format: str, part: str
     ) -> quantise.QuantisedMatrix:
-        storage = storage_of(weights, key)
+        tensor = weights.tensors[key]
+        storage = tensor.storage
         same_format = storage.weight_format == weight_format
-        if same_format and storage.usable and has_codes(weights):
-            return weights.quantised(key)
-        values = weights.tensor(key)
+        if same_format and storage.usable:
+            return tensor.quantised()
+        values = tensor.values()
         with blaming(part, key):
-            if same_format and storage.in_blocks and has_codes(weights):
-                matrix = weights.quantised(key)
+            if same_format and storage.in_blocks:
+                matrix = tensor.quantised()
             elif same_format and weight_format == "fp8":
                 matrix = quantise.quantise_fp8(values, _OFF_GRID_LARGEST_CODE)
             elif self.scale_search and weight_format == "nvfp4":

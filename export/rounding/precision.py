@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from export.checkpoints.weights import QuantisedWeights, Weights, storage_of
+from export.checkpoints.weights import Weights
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 
@@ -45,7 +45,7 @@ class Naming:
         layers: dict[str, Layer] = {}
         for group in self._groups(formats):
             shared = max((formats[name] for name in group), key=_LOW_TO_HIGH.index)
-            stored = {name: storage_of(weights, f"{name}.weight") for name in group}
+            stored = {name: weights.storage(f"{name}.weight") for name in group}
             carried = {n for n, x in stored.items() if x.usable and x.weight_format == shared}
             per_row = any(x.per_row and x.weight_format == shared for x in stored.values())
             layers |= {name: Layer(shared, name not in carried, per_row) for name in group}
@@ -54,12 +54,10 @@ class Naming:
     def calibrate(self, layers: Mapping[str, Layer], weights: Weights) -> dict[str, Layer]:
         """Adds the checkpoint's static activation scales, to the layers that keep its format."""
         result = dict(layers)
-        if not isinstance(weights, QuantisedWeights):
-            return result
         for group in self._groups(layers):
             keys, shared = [f"{name}.weight" for name in group], layers[group[0]].weight_format
-            if all(weights.storage(key).weight_format == shared for key in keys):
-                bounds = [weights.input_bound(key) or 0.0 for key in keys]
+            if shared != "bf16" and all(weights.storage(x).weight_format == shared for x in keys):
+                bounds = [weights.tensors[key].input_bound() or 0.0 for key in keys]
                 if all(bounds):
                     result |= {n: replace(layers[n], input_bound=max(bounds)) for n in group}
         return result
@@ -98,7 +96,7 @@ def count_routes(layers: Mapping[str, Layer], weights: Weights) -> Counter[str]:
     """How many layers take each way from their stored format to the bundle's, in words."""
     routes: Counter[str] = Counter()
     for name, layer in layers.items():
-        stored = storage_of(weights, f"{name}.weight").weight_format
+        stored = weights.storage(f"{name}.weight").weight_format
         if not layer.rounded:
             routes[f"{stored} carried over bit for bit"] += 1
         elif "bf16" not in (stored, layer.weight_format):
@@ -117,9 +115,7 @@ def check_rounding_options(
             "--scale-search improves rounding to NVFP4, and this export rounds no layer to NVFP4. "
             "Use it with --precision nvfp4 and an unquantised checkpoint, or leave it out."
         )
-    stored = (
-        storage_of(weights, key).weight_format for weights in models for key in weights.shapes
-    )
+    stored = (weights.storage(key).weight_format for weights in models for key in weights.shapes)
     if args.nvfp4_convention and "nvfp4" not in stored:
         raise Error(
             "--nvfp4-convention says how to read NVFP4, and this checkpoint holds none. "

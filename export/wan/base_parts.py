@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-
-from torch import Tensor
 
 from export.checkpoints.weights import Weights
 from export.surgery.plan import Plan
 from export.wan.source.models import Source
 from thor_trt.bundle.manifest import TOKENIZER_NAME
-from thor_trt.contracts import Shape
 from thor_trt.models.wan import WanPipelineConfig
 
 # Width and height, frames, and frames a second, as the models were trained.
@@ -24,22 +20,11 @@ _DEFAULT_VIDEOS = {
 }
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Those of a model's weights that one of its graphs uses."""
-
-    whole: Weights
-    shapes: Mapping[str, Shape]
-
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        return self.whole.tensor(key, rows)
-
-
-def base_plans(source: Source, plugins: bool) -> dict[str, tuple[Plan, Selection]]:
+def base_plans(source: Source, plugins: bool) -> dict[str, tuple[Plan, Weights]]:
     """By part. A model that takes no image needs no VAE encoder."""
     graphs = source.base.graphs(plugins, source.variant != "t2v") if source.base else {}
     return {
-        name: (graph.plan(), Selection(model.weights, graph.shapes))
+        name: (graph.plan(), model.weights.only(graph.shapes))
         for name, (graph, model) in graphs.items()
     }
 

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from export.checkpoints.lora import MergedWeights
-from export.messages import abridge
+from export.checkpoints.repository import abridge
 from export.rounding.precision import Layer, count_routes
 from export.wan.options import Options
 from export.wan.source.config import GATE
@@ -81,7 +80,7 @@ def about_part(
     routes = count_routes(layers, part.weights)
     if list(routes) != [options.precision]:
         yield f"Layers of {name}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
-    for lora in part.weights.loras if isinstance(part.weights, MergedWeights) else ():
+    for lora in part.loras:
         yield (
             f"LoRA {lora.files.where} changes {len(lora.changes)} tensors of {name}, "
             f"at strength {lora.strength:g}."
@@ -96,7 +95,7 @@ def about_weights(name: str, part: Part, layers: Mapping[str, Layer]) -> Iterato
         yield f"NVFP4 of {name} is read as {part.stored.convention}: {part.stored.why_convention}."
     if part.stored and own_precision(part.stored):
         static = sum(layer.input_bound is not None for layer in layers.values())
-        why = " A LoRA makes any calibration stale." * isinstance(part.weights, MergedWeights)
+        why = " A LoRA makes any calibration stale." * bool(part.loras)
         yield (
             f"Activations of {name}: {static} of {len(layers)} layers use the checkpoint's static "
             f"scales.{why}"

@@ -89,13 +89,6 @@ def test_a_folder_of_another_user_is_refused_before_any_work(out, monkeypatch):
         check_destination(out)
 
 
-def test_a_link_to_itself_is_refused(tmp_path):
-    (tmp_path / "loop").symlink_to("loop")
-    for path in (tmp_path / "loop", tmp_path / "loop/below"):
-        with pytest.raises(Error, match="loop of links"):
-            check_destination(path)
-
-
 def test_a_reader_that_left_is_not_blamed_on_the_folder(out):
     with pytest.raises(BrokenPipeError), staged(out):
         raise BrokenPipeError

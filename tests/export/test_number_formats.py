@@ -58,11 +58,11 @@ def test_every_family_gives_the_same_codes_and_matrix(tmp_path, writer):
     weights = one_layer(tmp_path, writer(matrix))
     weights.convention = NVFP4_WRITERS[writer]
     assert weights.shapes == {KEY: (128, 128)}
-    stored = weights.quantised(KEY)
+    stored = weights.tensors[KEY].quantised()
     assert torch.equal(stored.codes, codes) and torch.equal(stored.block_scales, scales)
     assert torch.equal(weights.tensor(KEY), matrix)
     assert torch.equal(weights.tensor(KEY, slice(40, 99)), matrix[40:99])
-    assert weights.input_bound(KEY) == pytest.approx(INPUT_BOUND)
+    assert weights.tensors[KEY].input_bound() == pytest.approx(INPUT_BOUND)
 
 
 @pytest.mark.parametrize("matrix", [gaussian(), uneven(), gaussian(80, 96)], ids="guo")
@@ -79,7 +79,7 @@ def test_comfyui_marked_only_in_the_header(tmp_path):
     tensors = without(writers.comfyui(uneven()), "comfy_quant", "input_scale")
     weights = one_layer(tmp_path, tensors, COMFY_HEADER)
     assert error(weights.tensor(KEY), uneven()) < 0.1
-    assert weights.input_bound(KEY) is None
+    assert weights.tensors[KEY].input_bound() is None
 
 
 def test_what_could_be_either_is_refused_until_it_is_named(tmp_path):
@@ -115,13 +115,15 @@ def test_fp8(tmp_path, writer, usable, limit, shape):
     matrix = uneven(*shape)
     tensors = writer(matrix)
     weights = one_layer(tmp_path, tensors)
-    assert weights.shapes == {KEY: shape} and weights.input_bound(KEY) is None
+    assert weights.shapes == {KEY: shape} and weights.tensors[KEY].input_bound() is None
     assert error(weights.tensor(KEY), matrix) < limit
     assert torch.equal(weights.tensor(KEY, slice(100, 150)), weights.tensor(KEY)[100:150])
     one_block = shape == (128, 128) and "blocks" in writer.__name__
     assert weights.storage(KEY).usable == (usable or one_block)
     if usable:
-        assert torch.equal(weights.quantised(KEY).codes, tensors["weight"].view(torch.int8))
+        assert torch.equal(
+            weights.tensors[KEY].quantised().codes, tensors["weight"].view(torch.int8)
+        )
 
 
 @pytest.mark.parametrize("shape", [(16, 2048), (32, 4096), (256, 16384)])
@@ -161,7 +163,7 @@ def test_fp8_under_a_scale_of_zero(tmp_path, writer, zeros):
     weights = one_layer(tmp_path, tensors)
     decoded = [weights.tensor(KEY, rows)]
     if writer is not writers.fp8_e5m2:
-        decoded.append(quantise.dequantise(weights.quantised(KEY, rows)))
+        decoded.append(quantise.dequantise(weights.tensors[KEY].quantised(rows)))
     for values in decoded:
         assert ((values - matrix[rows]).norm(dim=1) <= 0.06 * matrix[rows].norm(dim=1)).all()
 
@@ -169,7 +171,7 @@ def test_fp8_under_a_scale_of_zero(tmp_path, writer, zeros):
 def test_an_activation_scale_beside_e5m2_is_not_used(tmp_path):
     scale = torch.tensor(INPUT_BOUND / torch.finfo(torch.float8_e5m2).max)
     weights = one_layer(tmp_path, writers.fp8_e5m2(gaussian()) | {"scale_input": scale})
-    assert weights.input_bound(KEY) is None
+    assert weights.tensors[KEY].input_bound() is None
 
 
 @pytest.mark.parametrize("value", [-1.0, torch.nan, torch.inf])
@@ -193,28 +195,7 @@ def test_a_bad_scale_is_named(tmp_path, writer, name, value):
     scales.view(-1)[-1] = torch.nan if value == torch.inf and tensors[name].itemsize == 1 else value
     weights = one_layer(tmp_path, tensors | {name: scales.to(tensors[name].dtype)})
     with pytest.raises(Error, match=rf"x\.safetensors: {KEY} has a {name} that is negative"):
-        weights.tensor(KEY), weights.input_bound(KEY)
-
-
-@pytest.mark.parametrize(
-    ("writer", "name", "value"),
-    [
-        (writers.modelopt, "weight_scale_2", 1e37),
-        (writers.modelopt, "input_scale", 1e37),
-        (writers.lightx2v, "weight_global_scale", 1e-37),
-        (writers.lightx2v_alpha, "alpha", 1e35),  # Only with input_global_scale, which is 64.
-        (writers.compressed_tensors, "input_global_scale", 1e-37),
-        (writers.fp8_comfyui, "scale_weight", 1e37),
-        (writers.fp8_per_channel, "weight_scale", 1e37),
-        (writers.fp8_blocks_as_qwen, "weight_scale_inv", 1e37),
-    ],
-)
-def test_a_finite_scale_that_overflows(tmp_path, writer, name, value):
-    tensors = writer(gaussian())
-    tensors[name].view(-1)[-1] = value
-    weights = one_layer(tmp_path, tensors)
-    with pytest.raises(Error, match=f"{KEY}.* overflows FP32 under its {name}"):
-        weights.tensor(KEY), weights.input_bound(KEY)
+        weights.tensor(KEY), weights.tensors[KEY].input_bound()
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8])

@@ -8,8 +8,8 @@ from onnx import TensorProto, helper
 from safetensors.torch import save_file
 
 from export.checkpoints.repository import open_repository
+from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles
-from export.checkpoints.weights import StoredWeights
 from export.output import writer
 from export.rounding import quantise
 from export.surgery.plan import Copied, Plan, Quantised

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from export.checkpoints.repository import open_file
+from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles
-from export.checkpoints.weights import StoredWeights
 from export.wan.source.names import to_original
 from tests.export.editing import WEIGHTS
 from tests.support import exports

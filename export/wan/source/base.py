@@ -9,9 +9,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from export.checkpoints.repository import Repository
+from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles, find_files
 from export.checkpoints.text_files import read_json, read_text
-from export.checkpoints.weights import StoredWeights
 from export.surgery.graph_builder import GraphBuilder
 from export.wan.source.base_configs import parse_text_config, parse_vae_config
 from export.wan.source.config import Config, variant_of

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from export.checkpoints.repository import Repository, contents, open_repository
+from export.checkpoints.repository import Repository, abridge, contents, open_repository
 from export.checkpoints.text_files import read_json
-from export.messages import abridge
 from export.wan.options import EXAMPLE_MODEL
 from export.wan.source.base import Base, open_base
 from export.wan.source.catalogue import RELEASES, release_named

@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from export.checkpoints.lora import Lora, MergedWeights
+from export.checkpoints.lora import Lora, merged
 from export.checkpoints.repository import open_file
 from export.checkpoints.tensor_files import TensorFiles, check_named_file
 from export.checkpoints.text_files import read_json
-from export.checkpoints.weights import storage_of
 from export.rounding.matrices import Rounding
 from export.rounding.precision import Layer
 from export.rounding.quantise import dequantise
@@ -88,10 +87,10 @@ def merge(source: Source, requests: Sequence[Request]) -> Source:
             if request.expert in (None, name)
         ]
         if loras:
-            parts[name] = replace(part, weights=MergedWeights(part.weights, loras))
-    merged = [request.file for request in requests if request.strength]
-    preset = source.preset or preset_named_by(merged)
-    notes = () if preset else tuple(notes_on_missing_presets(merged))
+            parts[name] = replace(part, weights=merged(part.weights, loras), loras=tuple(loras))
+    files = [request.file for request in requests if request.strength]
+    preset = source.preset or preset_named_by(files)
+    notes = () if preset else tuple(notes_on_missing_presets(files))
     return replace(
         source, parts=parts, lora_files=opened, preset=preset, notes=source.notes + notes
     )
@@ -131,24 +130,23 @@ def check_survival(
 
     Weights that already lie on the format's grid return to it, unless the change is large.
     """
-    merged = part.weights
-    if not isinstance(merged, MergedWeights):
+    if not (base := part.stored):
         return None
     at_risk = [
         (key, layer.weight_format)
-        for layer_name, layer in layers.items()
-        if merged.changes(key := f"{layer_name}.weight")
-        and (storage_of(merged, key).weight_format, layer.weight_format) in _ON_THE_GRID
+        for key, layer in ((f"{x}.weight", layer) for x, layer in layers.items())
+        if any(lora.alters(key) for lora in part.loras)
+        and (base.storage(key).weight_format, layer.weight_format) in _ON_THE_GRID
     ]
     kept = total = 0.0
     for key, weight_format in at_risk[:: len(at_risk) // _SAMPLED_LAYERS + 1]:
-        before = merged.base.tensor(key)
-        change = merged.tensor(key).sub_(before)
+        before = base.tensor(key)
+        change = part.tensor(key).sub_(before)
         total += float(change.square().sum())
-        after = dequantise(Rounding(scale_search).matrix(merged, key, weight_format, name))
+        after = dequantise(Rounding(scale_search).matrix(part.weights, key, weight_format, name))
         kept += float(after.sub_(before).mul_(change).sum())
     if total and kept < _LEAST_SURVIVAL * total:
-        stored = storage_of(merged, at_risk[0][0]).weight_format
+        stored = base.storage(at_risk[0][0]).weight_format
         raise Error(
             f"only {max(kept, 0) / total:.1%} of the LoRA's change would survive in {name}, whose "
             f"weights are already {stored.upper()} and round back to where they were. "

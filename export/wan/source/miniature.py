@@ -7,6 +7,7 @@ import math
 import string
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from export.checkpoints.weights import Computed, Weights
 from export.wan.source.base import TIED_EMBEDDING, Base, text_encoder_shapes, vae_shapes
 from export.wan.source.base_configs import VAE_CLASS, parse_text_config, parse_vae_config
 from export.wan.source.config import CLASS_NAME, Config, parse_config
@@ -64,18 +66,16 @@ VARIANTS = {
 }
 
 
-@dataclass(frozen=True)
-class RandomWeights:
+class RandomWeights(Weights):
     """Each tensor follows from the seed and its name alone, so none needs to be stored."""
 
-    shapes: dict[str, Shape]
-    part: str
-    seed: int
+    def __init__(self, shapes: dict[str, Shape], part: str, seed: int) -> None:
+        def read(key: str, rows: slice) -> Tensor:
+            generator = np.random.default_rng([seed, zlib.crc32(f"{part}/{key}".encode())])
+            values = torch.from_numpy(_draw(generator, key, shapes[key]))[rows]
+            return values.float() if part == "vae" else values.bfloat16()  # As they are released.
 
-    def tensor(self, key: str, rows: slice = slice(None)) -> Tensor:
-        generator = np.random.default_rng([self.seed, zlib.crc32(f"{self.part}/{key}".encode())])
-        values = torch.from_numpy(_draw(generator, key, self.shapes[key]))[rows]
-        return values.float() if self.part == "vae" else values.bfloat16()  # As they are released.
+        super().__init__({key: Computed(x, partial(read, key)) for key, x in shapes.items()})
 
 
 def _draw(generator: np.random.Generator, key: str, shape: Shape) -> np.ndarray:

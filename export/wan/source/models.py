@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from export.checkpoints.repository import Repository
@@ -56,11 +56,12 @@ class Source:
 
     def prepare(self, options: Options) -> None:
         """Applies the options that say how to read the checkpoint."""
-        for part in self.parts.values():
+        for name, part in self.parts.items():
             if part.stored:
                 part.stored.convention = options.nvfp4_convention
-                if options.attention != "vsa":
-                    part.stored.shapes = tensor_shapes(part.config)
+            if options.attention != "vsa":
+                ungated = part.weights.only(tensor_shapes(part.config))
+                self.parts[name] = replace(part, weights=ungated)
 
     def download_bytes(self) -> int:
         models = [part.stored.files for part in self._models() if part.stored]

@@ -7,11 +7,12 @@ from pathlib import PurePosixPath
 
 from torch import Tensor
 
-from export.checkpoints.repository import Repository
+from export.checkpoints.lora import Lora
+from export.checkpoints.repository import Repository, abridge
+from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles, check_named_file, find_files, refuse_shard
 from export.checkpoints.text_files import read_json
-from export.checkpoints.weights import StoredWeights, Weights
-from export.messages import abridge
+from export.checkpoints.weights import Weights
 from export.wan.source.config import (
     GATE,
     ORIGINAL_CLASS_NAME,
@@ -34,6 +35,7 @@ class Part:
     config: Config  # Every constructor argument of diffusers' class, and nothing else.
     weights: Weights
     stored: StoredWeights | None = None  # The files behind `weights`.
+    loras: tuple[Lora, ...] = ()  # Those that are merged into `weights`.
 
     @property
     def has_gate(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from export.checkpoints.weights import Weights, storage_of
+from export.checkpoints.weights import Weights
 from export.rounding.precision import Layer, Naming, commonest_quantised
 from export.wan.options import Options
 from export.wan.source.config import GATE
@@ -25,7 +25,7 @@ def block_layers(weights: Weights) -> list[str]:
 def own_precision(*parts: Weights) -> WeightFormat | None:
     """The format that most of the quantised layers have."""
     return commonest_quantised(
-        storage_of(weights, f"{layer}.weight").weight_format
+        weights.storage(f"{layer}.weight").weight_format
         for weights in parts
         for layer in block_layers(weights)
     )
@@ -33,7 +33,7 @@ def own_precision(*parts: Weights) -> WeightFormat | None:
 
 def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
     """It reads no weights, so it can precede the download."""
-    stored = {layer: storage_of(weights, f"{layer}.weight") for layer in block_layers(weights)}
+    stored = {layer: weights.storage(f"{layer}.weight") for layer in block_layers(weights)}
     as_stored = options.precision == own_precision(weights)
     formats = {n: x.weight_format if as_stored else options.precision for n, x in stored.items()}
     return _NAMING.settle(formats, options.keep, weights)

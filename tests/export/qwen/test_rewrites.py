@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
+from export.checkpoints.weights import Computed, Weights
 from export.output.writer import write_part
 from export.qwen import miniature
 from export.qwen.config import EMBEDDING, HEAD
@@ -65,24 +67,23 @@ OPS |= {
 }
 
 
-class Stacked:
+def stacked(context):
     """The miniature's weights under the traced graph's names too."""
+    source = miniature.RandomWeights(tensor_shapes(config := context.config))
+    traced = {x.name: x for x in context.graph.tensors().values() if isinstance(x, Weight)}
+    extra = (key for key in traced if key == HEAD or key.endswith("_proj"))
+    shapes = {key: tuple(traced[key].shape) for key in extra} | source.shapes
 
-    def __init__(self, context):
-        self.config = context.config
-        self.source = miniature.RandomWeights(tensor_shapes(self.config))
-        traced = {x.name: x for x in context.graph.tensors().values() if isinstance(x, Weight)}
-        extra = (key for key in traced if key == HEAD or key.endswith("_proj"))
-        self.shapes = {key: tuple(traced[key].shape) for key in extra} | self.source.shapes
+    def read(key, rows):
+        key = EMBEDDING if key == HEAD and config.tied_head else key
+        return qwen_models.stacked(source, key, config)[rows]
 
-    def tensor(self, key, rows=slice(None)):
-        key = EMBEDDING if key == HEAD and self.config.tied_head else key
-        return qwen_models.stacked(self.source, key, self.config)[rows]
+    return Weights({key: Computed(x, partial(read, key)) for key, x in shapes.items()})
 
 
 def logits(context):
     plan = export_plan(context.graph)
-    weights = DerivedWeights(Stacked(context), context.derived, plan.recipes)
+    weights = DerivedWeights(stacked(context), context.derived, plan.recipes)
     weights.shapes = {key: weights.shapes[key] for recipe in plan.recipes for key in recipe.keys}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, write_part(Path(folder), "x", plan, weights, lambda _: None)["onnx"])
