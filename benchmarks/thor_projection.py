@@ -1,7 +1,7 @@
 """Projects times on Thor from counted FLOPs and bytes: `python -m benchmarks.thor_projection`.
 
 It measures nothing, and needs neither a GPU nor weights. `--write` puts the rates and the
-results into docs/guide/thor.md.
+results into docs/performance.md.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from thor_trt.contracts import WeightFormat
 from thor_trt.costs.calls import Call, plugin_calls
 from thor_trt.costs.traffic import cost_of
 
-PAGE = Path(__file__).parents[1] / "docs/guide/thor.md"
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
 CONTEXT = 2048
 _PIXELS_PER_TOKEN = 16  # Along an edge.
 
@@ -145,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.thor_projection", description=__doc__
     )
-    parser.add_argument("--write", action="store_true", help="also into docs/guide/thor.md")
+    parser.add_argument("--write", action="store_true", help="also into docs/performance.md")
     write = parser.parse_args().write
     wan = ("Precision", "Size", "Sparsity", "TFLOP", "GB", "Projected seconds")
     qwen = ("`--dense`", "GB a token", "Projected tokens a second: decode", "Prefill")

@@ -59,7 +59,7 @@ def region_texts(entries: Sequence[Entry]) -> dict[str, str]:
             texts[region] = f"No figures are published yet; {command} measures them."
             continue
         cards = " and ".join(dict.fromkeys(row["card"] for row in rows))
-        body = _sweeps(rows) if region == SCALING else _table(rows, _COMPARED)
+        body = _flagged(rows) if region == SCALING else _table(rows)
         plot = f"![A plot of these figures](performance/{region}.svg)"
         texts[region] = f"{command}, on {cards}:\n\n{plot}\n\n{body}"
     return texts
@@ -76,17 +76,15 @@ def _ceilings(entries: Sequence[Entry]) -> str:
     return table(header, measured) if measured else "No floors are published yet."
 
 
-def _sweeps(rows: Sequence[Entry]) -> str:
+def _flagged(rows: Sequence[Entry]) -> str:
+    """The sweeps themselves are only plotted; the results file has their figures."""
     flagged = [f"- `{row['name']}`: {flag}" for row in rows for flag in row["flags"]]
-    parts = ["\n".join(["Flagged:\n", *flagged]) if flagged else "No size is flagged."]
-    for name, sweep in by_series(rows).items():
-        parts += [f"<details><summary>{name}</summary>", _table(sweep, _SWEPT), "</details>"]
-    return "\n\n".join(parts)
+    return "\n".join(["Flagged:\n", *flagged]) if flagged else "No size is flagged."
 
 
-def _table(rows: Sequence[Entry], columns: dict[str, Callable[[Entry], str]]) -> str:
+def _table(rows: Sequence[Entry]) -> str:
     """A column with no figures is left out."""
-    shown = {title: cell for title, cell in columns.items() if any(map(cell, rows))}
+    shown = {title: cell for title, cell in _COLUMNS.items() if any(map(cell, rows))}
     return table(list(shown), ([cell(row) for cell in shown.values()] for row in rows))
 
 
@@ -103,24 +101,14 @@ def _floor(entry: Entry) -> str:
     return f"{_number(entry['floor_ms'])} ({entry['floor_by']})" if floor_share(entry) else ""
 
 
-_FLOOR_AND_ERROR: dict[str, Callable[[Entry], str]] = {
-    "Floor, ms": _floor,
-    "Share": lambda x: f"{floor_share(x):.0%}" if floor_share(x) else "",
-    "Error": lambda x: "" if x["error"] is None else f"{x['error']:.2g}",
-}
-_COMPARED: dict[str, Callable[[Entry], str]] = {
+_COLUMNS: dict[str, Callable[[Entry], str]] = {
     "Row": lambda x: f"`{x['name']}`",
     "Ours, ms": lambda x: _number(x["ours_ms"]),
     "Tokens a second": lambda x: _number(x.get("tokens_per_second")),
     "Peer": lambda x: x["peer"],
     "Peer, ms": lambda x: _number(x["peer_ms"]),
     "Ratio": lambda x: f"{x['ratio']:.2f}" if x["ratio"] else "",
-    **_FLOOR_AND_ERROR,
-}
-_SWEPT: dict[str, Callable[[Entry], str]] = {
-    "Tokens": lambda x: f"{x['tokens']:,}",
-    "Grid": lambda x: "x".join(map(str, x.get("grid", ()))),
-    "Ours, ms": lambda x: _number(x["ours_ms"]),
-    **_FLOOR_AND_ERROR,
-    "KiB a token": lambda x: _number(x["peak_bytes_per_token"] / 1024),
+    "Floor, ms": _floor,
+    "Share": lambda x: f"{floor_share(x):.0%}" if floor_share(x) else "",
+    "Error": lambda x: "" if x["error"] is None else f"{x['error']:.2g}",
 }

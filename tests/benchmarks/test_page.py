@@ -33,7 +33,7 @@ def test_the_tables_and_plots_are_those_of_the_results():
         assert fingerprint(rows) in (FOLDER / f"{region}.svg").read_text(), FIX
 
 
-def test_thor_md_states_the_rates_of_the_projection():
+def test_the_page_states_the_rates_of_the_projection():
     assert thor_projection.rates_table() in thor_projection.PAGE.read_text()
 
 
@@ -50,13 +50,14 @@ def test_a_run_replaces_the_rows_of_its_benchmarks(page, tmp_path):
     size = Row("size", "Card", 2, "its floor", 1, 0.05, 1, details | sweep)
     size = size.with_details(peak_bytes_per_token=2048)
     write_entries(tmp_path / "run.json", [tile.to_json(), size.to_json()])
-    (page.with_suffix("") / "results.json").write_text(
+    results = page.with_suffix("") / "results.json"
+    results.write_text(
         json.dumps([x for x in ENTRIES if x["benchmark"] in ("vsa_tile", "nvfp4_quantise")])
     )
     publish(page, [tmp_path / "run.json"])
     text = page.read_text()
     assert "| `vsa_tile` | 2.00 | a copy | 1,230 | 617.25 | 0.500 (bytes) | 25% | 0.012 |" in text
-    assert "| 1,025 | 2.00 | 1.00 (bytes) | 50% | 0.05 | 2.00 |" in text
+    assert "size" in [x["name"] for x in json.loads(results.read_text())] and "1,025" not in text
     assert "- `size`: cliff: 2x" in text and "| Card | 1111 | 555 | 2222 |" in text
     assert "| `nvfp4_quantise` |" in text and "vsa_tile_14040" not in text
     assert "wan_fp8" in (page.with_suffix("") / "scaling.svg").read_text()

@@ -1,5 +1,6 @@
 // A block gathers 16 slots of one head of one operand: 256 bytes from each token, all in flight at
 // once, into 4 KiB of output in a row. Neighbouring blocks take neighbouring heads of those tokens.
+// Loads carry no hint to stay in L2: that would crowd out the next GEMM's weights.
 #include "device/base/launch.cuh"
 #include "device/packing/head_rows.cuh"
 #include "ops/vsa64_tile/vsa64_tile.h"

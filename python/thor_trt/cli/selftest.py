@@ -10,7 +10,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--quick", action="store_true", help="leave out the miniatures, which take minutes"
     )
     parser.epilog = (
-        "It downloads nothing. The exit status is 1 if a check fails. See docs/guide/thor.md."
+        "It downloads nothing. It exits with 1 if a check fails. See docs/reference/selftest.md."
     )
 
 

@@ -51,7 +51,7 @@ def run(*, quick: bool = False) -> bool:
     print(f"\n{_table(rows)}\n")
     print(f"{len(rows) - failed} of {len(rows)} checks passed.")
     if failed or has_engines is None:
-        print("Paste this into a bug report. docs/guide/thor.md says what still works.")
+        print("Paste this into a bug report. docs/guide/troubleshooting.md says what still works.")
     return not failed and has_engines is not None
 
 

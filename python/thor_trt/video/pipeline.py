@@ -95,7 +95,7 @@ class WanPipeline:
         seed: int | None = None,
         latents: Any = None,
     ) -> np.ndarray:
-        """uint8 RGB frames [F, H, W, 3]. docs/guide/video.md gives the arguments and defaults."""
+        """uint8 RGB frames [F, H, W, 3]. docs/reference/generate.md explains the arguments."""
         self._check_open()
         sampling = choose_sampling(
             self._manifest, preset, steps, guidance, shift, sparsity, dense_steps
