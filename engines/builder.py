@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import pickle
+import re
 import signal
 import sys
 from collections.abc import Collection
@@ -13,7 +15,7 @@ from typing import Any
 
 import onnx
 
-from engines import block, block_check, callbacks, layers, toolchain
+from engines import block, block_check, callbacks, toolchain
 from engines.job import Job
 from thor_trt.bundle import bound_weights
 from thor_trt.errors import Error
@@ -82,7 +84,7 @@ def _report_plugin_layers(trt: ModuleType, path: Path, nodes: Collection[str]) -
     engine = plan_file.deserialise_new(trt, path)
     inspector = engine.create_engine_inspector()
     report = str(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
-    if missing := layers.unlisted(report, nodes):
+    if missing := unlisted_plugins(report, nodes):
         print(
             f"warning: TensorRT's inspector does not list {len(missing)} of the {len(nodes)} "
             f"plugin layers by name, such as {missing[0]!r}. `python -m export verify --backend "
@@ -104,6 +106,27 @@ def _main() -> int:
         (scratch / MESSAGE).write_text(str(error))
         return 2
     return 0
+
+
+def unlisted_plugins(report: str, node_names: Collection[str]) -> list[str]:
+    """The plugin nodes that the engine inspector's report does not show as plugin layers.
+
+    NVIDIA does not document the report, so one that cannot be understood lists nothing.
+    """
+    try:
+        found = {name for layer in json.loads(report)["Layers"] for name in _plugin_nodes(layer)}
+    except (ValueError, LookupError, TypeError):
+        found = set()
+    return [name for name in node_names if name not in found]
+
+
+def _plugin_nodes(layer: dict[str, str]) -> list[str]:
+    """A plugin is a "PluginV3" layer, or a "custom_layer" if the graph compiler took it in."""
+    if "LayerType" not in layer or not re.search("plugin|custom", layer["LayerType"], re.I):
+        return []
+    # TensorRT adds suffixes such as " [profile 1]" and "_myl0_3" to the node's name.
+    name = re.sub(r"( \[profile \d+\]|_myl\d+(_\d+)?)+$", "", layer["Name"])
+    return [name, *re.findall(r"\[ONNX Layer: (.*?)\]", layer.get("Metadata", ""))]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from export.checkpoints.weights import Weights
 from export.surgery.plan import Plan
 from export.wan.source.models import Source
 from thor_trt.bundle.manifest import TOKENIZER_NAME
-from thor_trt.models.wan import WanPipelineConfig
 
 # Width and height, frames, and frames a second, as the models were trained.
 _DEFAULT_VIDEOS = {
@@ -39,13 +38,13 @@ def pipeline_config(source: Source) -> Mapping[str, object]:
         return {}
     is_miniature = source.origin["kind"] == "miniature"
     size, frames, fps = _DEFAULT_VIDEOS["miniature" if is_miniature else source.architecture]
-    return WanPipelineConfig(
-        variant=source.variant,
-        boundary_ratio=source.boundary_ratio,
-        scheduler=source.base.scheduler,
-        latents_mean=source.base.vae.config["latents_mean"],
-        latents_std=source.base.vae.config["latents_std"],
-        default_size=size,
-        default_frames=frames,
-        fps=fps,
-    )
+    return {
+        "variant": source.variant,
+        "boundary_ratio": source.boundary_ratio,
+        "scheduler": source.base.scheduler,
+        "latents_mean": source.base.vae.config["latents_mean"],
+        "latents_std": source.base.vae.config["latents_std"],
+        "default_size": size,
+        "default_frames": frames,
+        "fps": fps,
+    }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import math
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,11 +29,7 @@ def fits_attention(grid: Sequence[int], tiled: bool) -> bool:
 
 
 def read_limited(path: Path, limit: int) -> bytes:
-    """Raises OSError, unread, for what is too large or might never end, such as a pipe."""
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise OSError(errno.EINVAL, "it is not a regular file")
-    if status.st_size > limit:
-        size = amount(status.st_size)
-        raise OSError(errno.EFBIG, f"it has {size}, and the limit is {amount(limit)}")
+    """Raises OSError, unread, for a file that is too large."""
+    if (size := path.stat().st_size) > limit:
+        raise OSError(errno.EFBIG, f"it has {amount(size)}, and the limit is {amount(limit)}")
     return path.read_bytes()

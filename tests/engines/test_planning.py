@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from engines import cli, layers, toolchain
+from engines import builder, cli, toolchain
 from engines.__main__ import main
 from engines.planning import plan_jobs
 from tests.engines import bundles
@@ -250,7 +250,7 @@ def test_users_own_compiler_switches_win(monkeypatch):
 )
 def test_plugin_layer_is_recognised(layer):
     report = json.dumps({"Layers": [layer]})
-    assert layers.unlisted(report, ["blocks.1.attn1", "other"]) == ["other"]
+    assert builder.unlisted_plugins(report, ["blocks.1.attn1", "other"]) == ["other"]
 
 
 @pytest.mark.parametrize(
@@ -263,9 +263,9 @@ def test_plugin_layer_is_recognised(layer):
     ],
 )
 def test_near_miss_is_not_taken_for_the_plugin_layer(layer):
-    assert layers.unlisted(json.dumps({"Layers": [layer]}), ["blocks.1.attn1"])
+    assert builder.unlisted_plugins(json.dumps({"Layers": [layer]}), ["blocks.1.attn1"])
 
 
 @pytest.mark.parametrize("report", ["", "[]", "{}", '{"Layers": [3]}', '{"Layers": [{}]}'])
 def test_a_report_in_another_form_lists_nothing(report):
-    assert layers.unlisted(report, ["layer"]) == ["layer"]
+    assert builder.unlisted_plugins(report, ["layer"]) == ["layer"]

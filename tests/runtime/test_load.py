@@ -12,7 +12,7 @@ import torch
 import thor_trt
 from tests.support import exports
 from thor_trt import Error, library
-from thor_trt.runtime import collector
+from thor_trt.runtime.backend import collector_paused
 
 BF16 = ("--precision", "bf16")
 
@@ -273,7 +273,7 @@ def test_the_weights_go_with_the_bundle_and_its_last_part(copy, ending):
     bundle = thor_trt.load(copy, "reference")
     part = bundle["transformer"]
     weight = weakref.ref(next(iter(part._graph._weights.values())))
-    with collector.paused():
+    with collector_paused():
         if ending == "close":
             with bundle:
                 pass

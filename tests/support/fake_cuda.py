@@ -12,7 +12,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from thor_trt.runtime import collector
+from thor_trt.runtime.backend import collector_paused
 
 _STREAM = 0x5EA
 _ALIGNMENT = 256
@@ -97,7 +97,7 @@ class FakeCuda:
     def cudaStreamSynchronize(self, stream):
         assert stream == _STREAM and self._capture is None
         # A finaliser that synchronised in the middle of some work would run the next too early.
-        with collector.paused():
+        with collector_paused():
             while self._queue:
                 self._queue.pop(0)()
         return (self._ok,)

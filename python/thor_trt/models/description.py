@@ -13,7 +13,7 @@ from thor_trt.errors import Error
 try:  # pydantic needs this one on Python 3.11.
     from typing_extensions import TypedDict as TypedDict
 except ImportError:  # `--help` and `doctor` work with nothing installed.
-    from typing import TypedDict as TypedDict  # type: ignore[assignment]
+    from typing import TypedDict as TypedDict
 
 Shapes = dict[str, tuple[int, ...]]
 Inputs = Mapping[str, tuple[int | str, ...]]  # As a graph declares them. A dynamic size has a name.

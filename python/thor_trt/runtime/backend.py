@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -232,3 +234,15 @@ class Backend(ABC):
 
     @abstractmethod
     def _copy(self, destination: Any, source: Any) -> None: ...
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a CUDA graph's capture, which a finaliser that waits or frees memory would break."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thor_trt.runtime import collector
+from thor_trt.runtime.backend import collector_paused
 from thor_trt.runtime.eager.graph_runner import GraphRunner
 
 _REMEMBERED_CALLS = 16  # Each capture holds a copy of its inputs and outputs.
@@ -93,6 +93,6 @@ class Replayer:
         graph = torch.cuda.CUDAGraph()
         # In this mode other threads may go on allocating and copying.
         capture = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")
-        with collector.paused(), capture:
+        with collector_paused(), capture:
             outputs = runner({**example, **inputs})
         return _Capture(graph, inputs, outputs)

@@ -12,7 +12,7 @@ from typing import Any
 
 from thor_trt.errors import Error, OutOfMemory, amount
 from thor_trt.machine import gpu_driver, host_memory
-from thor_trt.runtime import collector
+from thor_trt.runtime.backend import collector_paused
 
 ALIGNMENT = 256  # What TensorRT asks of every address, and what cudaMalloc gives.
 _WORTH_CHECKING = 1 << 26  # Bytes.
@@ -72,7 +72,7 @@ class Device:
         """What replays the work of `enqueue`, which is not done now. None if it cannot be."""
         cudart = self.cudart
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        with self.turn, collector.paused():
+        with self.turn, collector_paused():
             self._value(cudart.cudaStreamBeginCapture(self.stream, mode))
             try:
                 enqueued = enqueue()
