@@ -7,8 +7,9 @@ results into docs/performance.md.
 from __future__ import annotations
 
 import argparse
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,23 +80,32 @@ def _totals(calls: list[Call]) -> tuple[float, float, list[float]]:
     return sum(x.flops for x in costs) / 1e12, sum(x.bytes for x in costs) / 1e9, seconds
 
 
-def _wan_rows(precision: WeightFormat) -> Iterator[list[str]]:
-    config, blocks = {**DEFAULTS, "num_layers": 1}, DEFAULTS["num_layers"]
+@functools.cache
+def a14b_graph(precision: WeightFormat) -> onnx.ModelProto:
+    """With one block."""
+    config = {**DEFAULTS, "num_layers": 1}
     plan = wan_graph.build_plan(
         config, precision=precision, attention="fp8", per_frame_timestep=False, plugins=True
     )
-    model = _without_weights(plan.model)
+    return _without_weights(plan.model)
+
+
+def a14b_calls(precision: WeightFormat, grid: Sequence[int], sparsity: float) -> dict[str, Call]:
+    latents = (cells * patch for cells, patch in zip(grid, DEFAULTS["patch_size"], strict=True))
+    inputs = {
+        "hidden_states": (1, DEFAULTS["in_channels"], *latents),
+        "encoder_hidden_states": (1, TEXT_TOKENS, TEXT_WIDTH),
+    }
+    kept = contracts.kept_blocks(math.prod(grid), sparsity)
+    return plugin_calls(a14b_graph(precision), inputs, kept)
+
+
+def _wan_rows(precision: WeightFormat) -> Iterator[list[str]]:
     for grid, sparsity in (GRID, SPARSITY), (GRID, 0), (LARGE_GRID, SPARSITY):
-        latents = (cells * patch for cells, patch in zip(grid, DEFAULTS["patch_size"], strict=True))
-        inputs = {
-            "hidden_states": (1, DEFAULTS["in_channels"], *latents),
-            "encoder_hidden_states": (1, TEXT_TOKENS, TEXT_WIDTH),
-        }
-        calls = plugin_calls(model, inputs, contracts.kept_blocks(math.prod(grid), sparsity))
         every = [
             x
-            for name, x in calls.items()
-            for _ in range(blocks if name.startswith("blocks.") else 1)
+            for name, x in a14b_calls(precision, grid, sparsity).items()
+            for _ in range(DEFAULTS["num_layers"] if name.startswith("blocks.") else 1)
         ]
         flops, size, (fast, slow) = _totals(every)
         pixels = f"{_PIXELS_PER_TOKEN * grid[2]}x{_PIXELS_PER_TOKEN * grid[1]}"

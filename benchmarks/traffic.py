@@ -14,11 +14,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from thor_trt import Error
-from thor_trt.contracts import Op, Shape
+from thor_trt.contracts import Shape
 
 TOLERANCE = 0.15  # For the block. Up to a whole L2 of each launch's writes is not yet in DRAM.
 _METRICS = "dram__bytes_read.sum,dram__bytes_write.sum"
@@ -84,41 +83,14 @@ def _bytes_between_separators(log: str) -> list[float]:
     return totals
 
 
-def _block() -> Iterator[tuple[str, Op, dict[str, Shape]]]:
-    from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, ProjectedAttention
-
-    grid, width, hidden, heads, text = (1, 21, 30, 52), 5120, 13824, 40, (1, 512)
-
-    def weight(outputs: int, inputs: int = width, prefix: str = "") -> dict[str, Shape]:
-        shapes = {"weight": (outputs, inputs // 2), "block_scales": (outputs, inputs // 16)}
-        ports = {**shapes, "global_scales": (1,), "bias": (outputs,)}
-        return {prefix + port: shape for port, shape in ports.items()}
-
-    common: dict[str, Shape] = {
-        **dict.fromkeys(("x", "residual"), (*grid, width)),
-        **dict.fromkeys(("norm_weight", "norm_bias", "query_gain", "key_gain"), (width,)),
-        **{"modulation_table": (1, 6, width), "modulation": (1, 1, 6, width)},
-        **{"kept_blocks": (1,), "context": (*text, 2 * width)},
-        **dict.fromkeys(("hidden_bound", "query_bound"), (2,)),
-        **weight(width, width, "query_"),
-        **weight(width, width, "out_"),
-        **weight(hidden, width, "up_"),
-        **weight(width, hidden, "down_"),
-    }
-    yield "attn1.to_qkv", FusedLinear("nvfp4", norm="modulated"), common | weight(3 * width)
-    yield "attn1", ProjectedAttention(heads), common | {"x": (*grid, 3 * width)}
-    yield "attn2.to_kv", FusedLinear("nvfp4"), common | weight(2 * width) | {"x": (*text, width)}
-    yield "attn2", ProjectedAttention(heads, "cross"), common
-    yield "ffn", Nvfp4SplitNFfn(), common
-
-
 def _launch() -> None:
     """Runs under ncu, which watches only the plugins and their separators."""
     import torch
 
     from benchmarks.common.timing import require_gpu
+    from benchmarks.thor_projection import a14b_calls
+    from benchmarks.wan.wan_sizes import GRID, SPARSITY
     from tests.plugins.ops.harness import is_emulated
-    from thor_trt.costs.calls import Call
     from thor_trt.costs.traffic import Gpu, cost_of
     from thor_trt.kernels import native
 
@@ -129,26 +101,27 @@ def _launch() -> None:
         l2_bytes = l2_bytes * 3 // 4
         os.environ["THOR_TRT_TEST_SMALL_HOPPER_L2"] = str(l2_bytes)
     gpu = Gpu(shard_bytes=l2_bytes // 3, has_fp4=False)
-    kept = 25  # A tenth of the key blocks.
 
-    def tensor(shape: Shape, dtype: str) -> torch.Tensor:
+    def tensor(shape: Shape, dtype: str, kept: int) -> torch.Tensor:
         if dtype == "int32":
             return torch.full(shape, kept, dtype=torch.int32, device="cuda")
         if dtype == "int8":  # Finite in E4M3.
             return torch.randint(64, shape, dtype=torch.int8, device="cuda")
         return torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")
 
-    for name, op, shapes in _block():
+    for name, call in a14b_calls("nvfp4", GRID, SPARSITY).items():
+        if not name.startswith("blocks."):
+            continue
+        op = call.op
         tactic = native.tactic(op)
         if tactic.name != "sm90":
             raise Error(f"this counts the tactic sm90, but this GPU takes {tactic.name}.")
-        call = Call(op, {port: shapes[port] for port in op.inputs()}, kept)
-        inputs = [tensor(shapes[port], dtype) for port, dtype in op.inputs().items()]
+        inputs = [tensor(call.shapes[x], call.ports[x], call.kept_blocks) for x in op.inputs()]
         with torch.cuda.profiler.profile():
             native.run(op, inputs, tactic)
             torch.cuda._sleep(1)
             torch.cuda.synchronize()
-        print(_COUNTED, name, cost_of(call, gpu).bytes, flush=True)
+        print(_COUNTED, name.removeprefix("blocks.0."), cost_of(call, gpu).bytes, flush=True)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,7 @@
 
 import functools
 
-from export.wan.source.config import DEFAULTS
-from export.wan.transformer.graph import build_plan
+from benchmarks.thor_projection import a14b_graph
 from tests.support import exports, qwen_models
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.bundle.onnx_files import read_model
@@ -28,14 +27,7 @@ def miniature(name):
     return model, steps(read_manifest(folder), part, model, sizes)
 
 
-@functools.cache
-def a14b():
-    options = {"precision": "nvfp4", "attention": "fp8", "per_frame_timestep": False}
-    model = build_plan({**DEFAULTS, "num_layers": 1}, **options, plugins=True).model
-    for tensor in model.graph.initializer:
-        if not tensor.raw_data:  # A plan's weights are not filled in.
-            tensor.data_location = tensor.EXTERNAL
-    return model
+a14b = functools.partial(a14b_graph, "nvfp4")
 
 
 def a14b_step(sizes=VIDEO):

@@ -7,7 +7,6 @@ import pytest
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import traffic
 from tests.costs import graphs
 from tests.plugins.ops import cases
 from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
@@ -16,7 +15,7 @@ from tests.plugins.ops.gated_attention_cases import gated_attention_case
 from tests.plugins.ops.gated_delta_net_cases import delta_case
 from tests.support import host_build
 from thor_trt import definitions
-from thor_trt.costs.calls import Call, plugin_calls
+from thor_trt.costs.calls import plugin_calls
 from thor_trt.costs.traffic import THOR, Gpu, buffers, cost_of
 from thor_trt.kernels import abi
 
@@ -74,13 +73,6 @@ def test_a_miniatures_step_moves_nearly_what_its_launches_span(launch, name):
         calls = plugin_calls(model, step.inputs).values()
         counted, spanned = sum(cost_of(x).bytes for x in calls), sum(launch(x)[1] for x in calls)
         assert counted == pytest.approx(spanned, rel=0.05), step.label
-
-
-def test_the_block_that_is_profiled_is_the_exported_one():
-    profiled = {name: cost_of(Call(op, shapes)) for name, op, shapes in traffic._block()}
-    assert {name: cost.activation_bytes for name, cost in profiled.items()} == {
-        name: cost_of(call).activation_bytes for name, call in a14b_block().items()
-    }
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,6 @@ A class is an ONNX op type and its fields are the node's attributes. The attribu
 inputs exist, so a node never has an empty input. `plugins/ops/*/contract.cpp` states the same
 contracts for C++. This package does not import torch.
 
-Every class has these methods. `shapes` are those of the inputs.
-- `inputs()`, `outputs()` and `output_shapes(shapes)`.
-- `flops(shapes, kept_blocks)`: of the matrix products that the result needs, without padding or
-  skipped blocks. `kept_blocks` is the value of that input, if the op has it.
-- `limits()`: the sizes that the kernels take. Export and the runtime ask here.
-
 docs/reference/plugins/reference.md is generated from these classes, with the shapes and notes in
 their docstrings. A matrix is listed by its `weight` alone.
 """
@@ -28,6 +22,7 @@ from thor_trt.contracts.attention import (
     SparseAttention,
     kept_blocks,
 )
+from thor_trt.contracts.base import DType, Limit, Ports, Shape
 from thor_trt.contracts.fp8_dual_gemm import Fp8DualGemm
 from thor_trt.contracts.fused_moe import FusedMoe
 from thor_trt.contracts.gated_attention import GatedAttention
@@ -41,7 +36,6 @@ from thor_trt.contracts.linear import (
 )
 from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.projected_attention import ProjectedAttention
-from thor_trt.contracts.sizes import DType, Limit, Ports, Shape
 from thor_trt.contracts.vsa import Vsa64Tile, VsaAttention, kept_tiles
 from thor_trt.errors import Error
 

@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.sizes import (
+from thor_trt.contracts.base import (
+    Contract,
     Limit,
     Limits,
     Ports,
@@ -25,7 +26,7 @@ ATTENTION_LIMITS = {"heads": Limit(64), "B": Limit(1023), "tokens": Limit(2**18)
 
 
 @dataclass(frozen=True)
-class SparseAttention:
+class SparseAttention(Contract):
     """RMS norm of Q and K across all heads, then attention with heads of 128.
 
     Attributes:
@@ -89,7 +90,7 @@ class SparseAttention:
 
 
 @dataclass(frozen=True)
-class QkNormRope:
+class QkNormRope(Contract):
     """The norm and RoPE of `SparseAttention` alone. The attributes mean the same.
 
     Inputs:
@@ -108,15 +109,6 @@ class QkNormRope:
 
     def inputs(self) -> Ports:
         return {"x": "bfloat16", "query_gain": "bfloat16", "key_gain": "bfloat16"}
-
-    def outputs(self) -> Ports:
-        return {"y": "bfloat16"}
-
-    def output_shapes(self, shapes: Shapes) -> list[Shape]:
-        return [shapes["x"]]
-
-    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
-        return 0
 
     def limits(self) -> Limits:
         return ATTENTION_LIMITS

@@ -6,17 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from thor_trt.contracts.base import Contract, Limits, Ports, Shape, Shapes
 from thor_trt.contracts.linear import OUTPUT_FEATURES, ROWS, input_features, weight_ports
-from thor_trt.contracts.sizes import (
-    Limits,
-    Ports,
-    Shape,
-    Shapes,
-)
 
 
 @dataclass(frozen=True)
-class Fp8DualGemm:
+class Fp8DualGemm(Contract):
     """The first half of a gated MLP, SwiGLU or GeGLU, with both products in one kernel.
 
         h = quantise(norm(x))

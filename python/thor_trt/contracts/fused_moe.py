@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from thor_trt.contracts.base import Contract, Limit, Limits, Ports, Shapes
 from thor_trt.contracts.linear import (
     OUTPUT_FEATURES,
     ROWS,
@@ -12,17 +13,10 @@ from thor_trt.contracts.linear import (
     input_features,
     weight_ports,
 )
-from thor_trt.contracts.sizes import (
-    Limit,
-    Limits,
-    Ports,
-    Shape,
-    Shapes,
-)
 
 
 @dataclass(frozen=True)
-class FusedMoe:
+class FusedMoe(Contract):
     """A whole sparse MLP block, with its norm, router, shared expert and residual.
 
         h         = rms_norm(x) * norm_weight
@@ -68,12 +62,6 @@ class FusedMoe:
             **weight_ports(self.shared_format, "shared_gate_up_"),
             **weight_ports(self.shared_format, "shared_down_"),
         }
-
-    def outputs(self) -> Ports:
-        return {"y": "bfloat16"}
-
-    def output_shapes(self, shapes: Shapes) -> list[Shape]:
-        return [shapes["x"]]
 
     def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
         routers = shapes["router"][0] + 1

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from thor_trt.contracts.sizes import (
+from thor_trt.contracts.base import (
     SEQUENCE_HEADS,
     SEQUENCE_LIMITS,
+    Contract,
     Limits,
     Ports,
     Shape,
@@ -18,7 +19,7 @@ ROTARY_WIDTH = 64
 
 
 @dataclass(frozen=True)
-class GatedAttention:
+class GatedAttention(Contract):
     """Qwen3-Next's full attention, between its input and output projections.
 
     Each query and key head gets an RMS norm and its gain. RoPE turns the first 64 of its 256

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from thor_trt.contracts.sizes import (
+from thor_trt.contracts.base import (
     SEQUENCE_HEADS,
     SEQUENCE_LIMITS,
+    Contract,
     Limits,
     Ports,
     Shape,
@@ -19,7 +20,7 @@ CONV_TAPS = 4
 
 
 @dataclass(frozen=True)
-class GatedDeltaNet:
+class GatedDeltaNet(Contract):
     """Qwen3-Next's linear attention, between its input and output projections.
 
     A causal convolution with SiLU, the L2 norm of q and k, the gated delta rule and the gated RMS

@@ -6,13 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from thor_trt.contracts.sizes import (
-    Limit,
-    Limits,
-    Ports,
-    Shape,
-    Shapes,
-)
+from thor_trt.contracts.base import Contract, Limit, Limits, Ports, Shape, Shapes
 
 WeightFormat = Literal["bf16", "fp8", "nvfp4"]
 
@@ -46,7 +40,7 @@ def input_features(weight_format: WeightFormat, has_norm: bool = False) -> Limit
 
 
 @dataclass(frozen=True)
-class FusedLinear:
+class FusedLinear(Contract):
     """y = epilogue(quantise(norm(x)) @ weight.T + bias)
 
     Each row of activations is scaled to its own maximum, so no calibration is needed. Up to 8 rows
@@ -105,9 +99,6 @@ class FusedLinear:
             ports["input_bound"] = "float32"
         return ports
 
-    def outputs(self) -> Ports:
-        return {"y": "bfloat16"}
-
     def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes["x"][:-1], shapes["weight"][0])]
 
@@ -120,7 +111,7 @@ class FusedLinear:
 
 
 @dataclass(frozen=True)
-class Nvfp4SplitNFfn:
+class Nvfp4SplitNFfn(Contract):
     """y = x + gate * down(gelu(up(modulate(norm(x)))))
 
     Both matrices are in NVFP4. The attributes, the modulation and `input_bound` are as in
@@ -162,12 +153,6 @@ class Nvfp4SplitNFfn:
         if self.has_input_bound:
             ports["input_bound"] = "float32"
         return ports
-
-    def outputs(self) -> Ports:
-        return {"y": "bfloat16"}
-
-    def output_shapes(self, shapes: Shapes) -> list[Shape]:
-        return [shapes["x"]]
 
     def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
         return 4 * math.prod(shapes["x"]) * shapes["up_weight"][0]

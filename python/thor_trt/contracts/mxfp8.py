@@ -7,14 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from thor_trt.contracts.attention import ATTENTION_LIMITS, HEAD_WIDTH
-from thor_trt.contracts.sizes import (
-    Limits,
-    Ports,
-    Shape,
-    Shapes,
-    ceil_div,
-    count_tokens,
-)
+from thor_trt.contracts.base import Contract, Limits, Ports, Shape, Shapes, ceil_div, count_tokens
 
 MX_BLOCK = 32
 MX_TOKEN_PADDING = 128
@@ -25,7 +18,7 @@ _PACKED: Ports = {
 
 
 @dataclass(frozen=True)
-class Mxfp8Pack:
+class Mxfp8Pack(Contract):
     """BF16 Q, K and V to E4M3, with a power-of-two scale for each 32 values, in cuDNN's layouts.
 
     Attributes:
@@ -64,15 +57,12 @@ class Mxfp8Pack:
         along_sequence = [(*heads, tokens, HEAD_WIDTH), (*heads, padded // MX_BLOCK, HEAD_WIDTH)]
         return [*along_head, *along_head, *along_sequence]
 
-    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
-        return 0
-
     def limits(self) -> Limits:
         return ATTENTION_LIMITS
 
 
 @dataclass(frozen=True)
-class Mxfp8Attention:
+class Mxfp8Attention(Contract):
     """Dense attention on `Mxfp8Pack`'s outputs.
 
     Inputs:
@@ -90,9 +80,6 @@ class Mxfp8Attention:
 
     def inputs(self) -> Ports:
         return {**_PACKED, "like": "bfloat16"}
-
-    def outputs(self) -> Ports:
-        return {"y": "bfloat16"}
 
     def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes["like"][:-1], self.heads * HEAD_WIDTH)]

@@ -7,22 +7,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from thor_trt.contracts.attention import ATTENTION_LIMITS, HEAD_WIDTH, SparseAttention
+from thor_trt.contracts.base import Contract, Limits, Ports, Shape, Shapes
 from thor_trt.contracts.linear import (
     MODULATION_PORTS,
     OUTPUT_FEATURES,
     input_features,
     weight_ports,
 )
-from thor_trt.contracts.sizes import (
-    Limits,
-    Ports,
-    Shape,
-    Shapes,
-)
 
 
 @dataclass(frozen=True)
-class ProjectedAttention:
+class ProjectedAttention(Contract):
     """`SparseAttention` in FP8, together with the NVFP4 layers next to it.
 
         self:  y = residual + gate * out(attention(x))
@@ -79,9 +74,6 @@ class ProjectedAttention:
         if self.has_attended_bound:
             ports["attended_bound"] = "float32"
         return ports
-
-    def outputs(self) -> Ports:
-        return {"y": "bfloat16"}
 
     def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes["x" if self.mode == "cross" else "residual"]]

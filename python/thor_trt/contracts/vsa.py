@@ -8,14 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from thor_trt.contracts.attention import ATTENTION_LIMITS, HEAD_WIDTH, check_sparsity
-from thor_trt.contracts.sizes import (
-    Limit,
-    Limits,
-    Ports,
-    Shape,
-    Shapes,
-    ceil_div,
-)
+from thor_trt.contracts.base import Contract, Limit, Limits, Ports, Shape, Shapes, ceil_div
 
 TILE_EDGE = 4
 TILE_SLOTS = TILE_EDGE**3
@@ -39,7 +32,7 @@ def _tiled(has_gate: int) -> Ports:
 
 
 @dataclass(frozen=True)
-class Vsa64Tile:
+class Vsa64Tile(Contract):
     """Gathers Q, K, V and the gate into tiles of 4x4x4 tokens.
 
     A tile has 64 slots: its tokens in their own order, then zeros.
@@ -82,15 +75,12 @@ class Vsa64Tile:
             batch, slots = shapes["q"][0], shapes["source_index"][0]
         return [(batch, self.heads, slots, HEAD_WIDTH)] * len(self.outputs())
 
-    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
-        return 0
-
     def limits(self) -> Limits:
         return _LIMITS if self.source == "fused" else ATTENTION_LIMITS
 
 
 @dataclass(frozen=True)
-class VsaAttention:
+class VsaAttention(Contract):
     """y = untile(fine + gate * coarse)
 
     Coarse is dense BF16 attention between the tiles' means, which leave the pads out; without a

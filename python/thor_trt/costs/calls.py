@@ -8,7 +8,7 @@ import onnx
 
 from thor_trt.bundle.shapes import plugin_op, static_shape, tensor_types
 from thor_trt.contracts import DOMAIN, Op
-from thor_trt.contracts.sizes import Shapes
+from thor_trt.contracts.base import Shapes
 
 _BYTES = {"bfloat16": 2, "float32": 4, "int8": 1, "int32": 4}
 
@@ -27,7 +27,7 @@ class Call:
 
 def plugin_calls(model: onnx.ModelProto, inputs: Shapes, kept_blocks: int = 0) -> dict[str, Call]:
     """By node name, when the graph's dynamic inputs have these shapes."""
-    types, calls = dict(tensor_types(model, inputs)), {}
+    types, calls = dict(tensor_types(model, dict(inputs))), {}
     for node in model.graph.node:
         if node.domain == DOMAIN:
             op = plugin_op(node)

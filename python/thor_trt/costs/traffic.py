@@ -17,9 +17,9 @@ from dataclasses import astuple, dataclass
 from thor_trt import contracts
 from thor_trt.contracts import GEMV_ROWS, HEAD_WIDTH, WeightFormat
 from thor_trt.contracts.attention import count_blocks
+from thor_trt.contracts.base import count_rows, count_tokens
 from thor_trt.contracts.gated_delta_net import DELTA_HEAD_WIDTH
 from thor_trt.contracts.linear import NVFP4_BLOCK
-from thor_trt.contracts.sizes import count_rows, count_tokens
 from thor_trt.contracts.vsa import TILE_SLOTS
 from thor_trt.costs.calls import Call
 

@@ -1,8 +1,9 @@
-"""The terms in which contracts speak of tensors, and of the sizes that a kernel takes."""
+"""What every contract states, and the terms that it uses."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -31,6 +32,27 @@ Limits = dict[str, Limit]
 # Of the ops that carry a state from call to call.
 SEQUENCE_LIMITS = {"B": Limit(65535), "T": Limit(2**22)}
 SEQUENCE_HEADS = Limit(256)
+
+
+class Contract(ABC):
+    """`shapes` are those of the inputs. By default an op gives one tensor, shaped as its x."""
+
+    @abstractmethod
+    def inputs(self) -> Ports: ...
+
+    @abstractmethod
+    def limits(self) -> Limits:
+        """The sizes that the kernels take. Export and the runtime ask here."""
+
+    def outputs(self) -> Ports:
+        return {"y": "bfloat16"}
+
+    def output_shapes(self, shapes: Shapes) -> list[Shape]:
+        return [shapes["x"]]
+
+    def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
+        """Of the matrix products that the result needs, without padding or skipped blocks."""
+        return 0
 
 
 def count_rows(shape: Shape) -> int:
