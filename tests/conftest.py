@@ -6,9 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import exports
-
-# torch, diffusers and transformers make millions of objects, which each full collection visits.
-gc.set_threshold(50_000)
+from tests.support.startup import sitecustomize  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

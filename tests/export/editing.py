@@ -1,16 +1,15 @@
 """What these tests share: changes to a private copy of a checkpoint, and a child's environment."""
 
 import json
-import os
 import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import exports
+from tests.support import exports, nvidia
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
-ENVIRONMENT = os.environ | {"PYTHONPATH": f"{exports.ROOT}:{exports.ROOT / 'python'}"}
+ENVIRONMENT = nvidia.environment()
 
 
 def copy_checkpoint(folder, variant="t2v"):

@@ -111,6 +111,10 @@ def test_what_goes_wrong_is_named(hub, python, repository, broken, message):
     assert message in python("-c", OPEN_REPOSITORY, repository, "vae/absent.json")
 
 
+SHARE_TRACES = """
+import export.wan.transformer.tracing, tests.support.exports
+tests.support.exports.share_traces()
+"""
 EXPORT_EACH = """
 import sys
 from export.__main__ import main
@@ -161,7 +165,7 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
         "lightx2v/LightWan2.2-A14B": "holds several models",
     }
     runs = [f"--model {name} --dry-run" for name in expected] + ["--model t2v-a14b-4step --out b"]
-    *dry_runs, whole = python("-c", EXPORT_EACH, *runs).split("## ")[1:]
+    *dry_runs, whole = python("-c", SHARE_TRACES + EXPORT_EACH, *runs).split("## ")[1:]
     for printed, words in zip(dry_runs, expected.values(), strict=True):
         assert words in printed
     assert "status 0" in whole and "read as lightx2v" in whole

@@ -50,7 +50,7 @@ def editable_copy(bundle, folder):
 
 
 def share_traces():
-    """A trace takes seconds, so each is made once for all workers. Children make their own."""
+    """A trace takes seconds, so each is made once for all workers. Import the tracers first."""
     for name in _TRACERS.keys() & sys.modules.keys():
         module, function = sys.modules[name], _TRACERS[name]
         setattr(module, function, functools.partial(_trace, module, getattr(module, function)))

@@ -24,7 +24,8 @@ needs_lean, needs_rtx = _needs("lean"), _needs("rtx")
 
 def environment(*paths, **variables):
     """For a child Python that finds the project, and `paths` before it."""
-    paths = [*paths, ROOT, ROOT / "python", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [*paths, ROOT, ROOT / "python", ROOT / "tests/support/startup"]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
     variables["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     return {**os.environ, **{name: str(value) for name, value in variables.items()}}
 

@@ -11,17 +11,19 @@ import pytest
 
 from export.__main__ import main
 from export.rounding import matrices
-from tests.export.editing import snapshot
+from tests.export.editing import ENVIRONMENT, snapshot
 from tests.support import qwen_models
-from tests.support.exports import ROOT
 from thor_trt.bundle.manifest import read_manifest
 
 KILLED_EXPORT = """
 import signal, sys
-from export import rounding
+import export.qwen.tracing
 from export.__main__ import main
+from export.rounding import matrices
+from tests.support import exports
 
-rounding._QUANTISERS["fp8"] = lambda matrix: signal.raise_signal(signal.SIGKILL)
+exports.share_traces()
+matrices._QUANTISERS["fp8"] = lambda matrix: signal.raise_signal(signal.SIGKILL)
 main(sys.argv[1:])
 """
 
@@ -77,9 +79,9 @@ def test_a_write_that_fails_half_way(out, capsys):
     assert is_untouched(out) and list(out.parent.iterdir()) == [out]
 
 
-def test_a_kill_and_a_rerun(out, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'python'}", prepend=":")
-    child = subprocess.run([sys.executable, "-c", KILLED_EXPORT, *words(out)], capture_output=True)
+def test_a_kill_and_a_rerun(out):
+    command = [sys.executable, "-c", KILLED_EXPORT, *words(out)]
+    child = subprocess.run(command, env=ENVIRONMENT, capture_output=True)
     assert child.returncode == -signal.SIGKILL
     assert is_untouched(out)
     assert list(out.parent.rglob("manifest.json")) == [out / "manifest.json"]
