@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from export.checkpoints.key_names import unwrapped
 from export.checkpoints.repository import Repository, abridge
 from export.checkpoints.stored_weights import StoredWeights, wrong_shape
 from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
@@ -18,13 +19,18 @@ from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
 _STEM = "model"
-_TEXT_PREFIX = "model.language_model."  # In a checkpoint that also has a vision tower.
+_EMBEDDING_END = EMBEDDING.removeprefix("model.")
+_HEAD = "lm_head."
 _MARKS = (".self_attn.q_norm.weight", ".linear_attn.A_log")  # One for each layer, by its kind.
 _SKIPPED = {
-    "multi-token prediction": re.compile(r"mtp\."),
-    "vision": re.compile(r"model\.visual\."),
-    "a quantised KV cache (ours is BF16)": re.compile(r".*\.self_attn\.(\w+\.)?[qkv]_scale$"),
+    "multi-token prediction": re.compile(r"(^|\.)mtp\."),
+    "vision": re.compile(r"(^|\.)(visual|vision_tower)\."),
+    "a quantised KV cache (ours is BF16)": re.compile(
+        r"\.self_attn\.(\w+\.)?(prob|[qkv])_(scale|zero_point)$|_proj\.[kv]_bias$"
+    ),
+    "positions, which the config determines": re.compile(r"(inv_freq|position_ids)$"),
 }
+_OUTSIDE = "something outside the language model"  # Such as a trainer's value head.
 
 
 class QwenCheckpoint(Weights):
@@ -35,34 +41,53 @@ class QwenCheckpoint(Weights):
         if len(names) > 1:
             _check_at_a_glance(repository, names[0], tensor_shapes(config))
         files = UnstackedFiles(repository, names, config.experts)
+        prefix = _prefix(files.entries)
+        purposes = {key: _left_out_for(key, prefix) for key in files.entries}
+        self.skipped = list(filter(None, purposes.values()))  # One for each tensor.
+        ours = {key: _our_name(key, prefix) for key, why in purposes.items() if not why}
         # A head that is stored may have been tuned or quantised apart from the embedding.
-        has_head = any(key.startswith(HEAD) for key in files.entries)
+        has_head = any(name.startswith(HEAD) for name in ours.values())
         self.config = replace(config, tied_head=config.tied_head and not has_head)
         shapes = tensor_shapes(self.config)
-        unused = {key: why for why, x in _SKIPPED.items() for key in filter(x.match, files.entries)}
-        self.skipped = list(unused.values())  # The purpose of each tensor that is left out.
-        keys = [key for key in files.entries if key not in unused]
-        prefix = _TEXT_PREFIX if any(key.startswith(_TEXT_PREFIX) for key in keys) else "model."
-        as_stored = {key: key.replace("model.", prefix, 1) for key in shapes}
-        expected = {as_stored[key]: shape for key, shape in shapes.items()}
-        _check_types(files, keys, expected)
-        self.stored = StoredWeights(files, lambda key: None if key in unused else key)
-        self.stored.require(expected)
-        tensors = {key: self.stored.tensors[name] for key, name in as_stored.items()}
+        _check_types(files, ours, shapes)
+        self.stored = StoredWeights(files, ours.get)
+        self.stored.require(shapes)
+        tensors = {key: self.stored.tensors[key] for key in shapes}
         # The embedding is always decoded, and so is a head that is tied to it.
         tensors[EMBEDDING] = Computed(shapes[EMBEDDING], tensors[EMBEDDING].values)
         super().__init__(tensors)
 
 
-def _check_types(files: TensorFiles, keys: list[str], expected: dict[str, Shape]) -> None:
-    for key in keys:
+def _prefix(keys: Iterable[str]) -> str:
+    """What precedes the text model's keys. A vision tower or a trainer's wrapper adds to it."""
+    found = [x for x in keys if f".{x}".endswith(f".{_EMBEDDING_END}") and not _left_out_for(x, "")]
+    return min(found, key=len, default=EMBEDDING).removesuffix(_EMBEDDING_END)
+
+
+def _left_out_for(key: str, prefix: str) -> str | None:
+    if key.startswith(f"{prefix}layers.") and ".mlp." in key:  # Nearly all of the 300,000 keys.
+        return None
+    for purpose, pattern in _SKIPPED.items():
+        if pattern.search(key):
+            return purpose
+    return None if key.startswith(prefix) or _HEAD in key or "lora_" in key else _OUTSIDE
+
+
+def _our_name(key: str, prefix: str) -> str:
+    if _HEAD in key:
+        return key[key.index(_HEAD) :]
+    return f"model.{unwrapped(key.removeprefix(prefix))}"
+
+
+def _check_types(files: TensorFiles, ours: Mapping[str, str], shapes: Mapping[str, Shape]) -> None:
+    for key, name in ours.items():
         if key.endswith(".qweight"):
             raise Error(
                 f"{files.file_of(key)}: {key} holds GPTQ's or AWQ's integers, which the kernels "
                 "cannot take. Use an NVFP4, FP8 or BF16 checkpoint."
             )
         dtype = files.entries[key].dtype
-        if key in expected and len(expected[key]) != 2 and dtype not in FLOAT_TYPES:
+        if name in shapes and len(shapes[name]) != 2 and dtype not in FLOAT_TYPES:
             raise Error(
                 f"{files.file_of(key)} stores {key} as {dtype}. Use a checkpoint that quantises "
                 "only matrices."
@@ -76,29 +101,25 @@ def _check_at_a_glance(
 
     A wrong size shows in any shard, and a wrong list of layers in the index.
     """
-    shard = TensorFiles(repository, [first_shard])
-    for key, entry in sorted(shard.entries.items()):
-        expected = shapes.get(_plain(key), entry.shape)
-        axes = None if entry.dtype in FLOAT_TYPES else 1  # A quantised row may be packed.
-        if entry.shape[:axes] != expected[:axes]:
-            raise wrong_shape(shard, key, entry.shape, expected)
-
     index = f"{_STEM}.safetensors.index.json"
     if not repository.has(index):
         return
-    stored, implied = _marks(read_json(repository, index)["weight_map"]), _marks(shapes)
+    keys = read_json(repository, index)["weight_map"]
+    prefix, shard = _prefix(keys), TensorFiles(repository, [first_shard])
+    for key, entry in sorted(shard.entries.items()):
+        expected = shapes.get(_our_name(key, prefix), entry.shape)
+        axes = None if entry.dtype in FLOAT_TYPES else 1  # A quantised row may be packed.
+        if entry.shape[:axes] != expected[:axes]:
+            raise wrong_shape(shard, key, entry.shape, expected)
+    stored, implied = _marks(keys, prefix), _marks(shapes, "model.")
     if odd := sorted(implied - stored or stored - implied):
         raise Error(
             f"{repository.describe(index)} {'holds' if odd[0] in stored else 'lacks'} "
             f"{abridge(odd)}, so it has other layers than the config. Use the config that came "
-            "with these weights, or download them again."
+            "with these weights."
         )
 
 
-def _plain(key: str) -> str:
-    return key.replace(_TEXT_PREFIX, "model.", 1)
-
-
-def _marks(keys: Iterable[str]) -> set[str]:
-    marks = (_plain(key) for key in keys if key.endswith(_MARKS))
-    return {key for key in marks if key.startswith("model.layers.")}
+def _marks(keys: Iterable[str], prefix: str) -> set[str]:
+    marks = (key for key in keys if key.endswith(_MARKS) and key.startswith(f"{prefix}layers."))
+    return {_our_name(key, prefix) for key in marks}

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from export.checkpoints.config_values import check_fixed, check_no_rotations, count, positive
-from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
+from export.qwen.rope import FIXED_ROPE, Yarn, parse_rope
+from thor_trt.contracts import FusedLinear
+from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 from thor_trt.errors import Error
 
 NEXT, DENSE_3_5, MOE_3_5 = "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memory.
+ROW_MULTIPLE = FusedLinear().limits()["N"].step  # Of a matrix, and of each of its runs.
 
 # Our names for the sizes, and those of config.json.
 _SIZES = {
@@ -55,8 +59,12 @@ _SYNONYMS: dict[str, list[str | None]] = {
     "output_gate_type": ["swish", None],
     "per_layer_config": [None],
 }
-_FIXED_ROPE = {"rope_type": "default", "partial_rotary_factor": ROTARY_WIDTH / GATED_HEAD_WIDTH}
-_DEFAULTS = {"full_attention_interval": 4, "decoder_sparse_step": 1}
+_DEFAULTS = {  # transformers', where they do not depend on the model's size.
+    "full_attention_interval": 4,
+    "decoder_sparse_step": 1,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 32768,
+}
 _MIXERS = ("linear_attention", "full_attention")
 _MAX_LAYERS = _MAX_EXPERTS = 1024  # So that a damaged config fails at once.
 _SUPPORTED = "Use a Qwen3-Next or Qwen3.5 checkpoint in transformers' layout."
@@ -86,18 +94,26 @@ class Config:
     chosen_experts: int = 0
     expert_width: int = 0
     shared_width: int = 0
+    yarn: Yarn | None = None
+
+    @property
+    def head_rows(self) -> int:
+        """The vocabulary, padded if the kernels cannot take it."""
+        fits = self.vocabulary % ROW_MULTIPLE == 0
+        return self.vocabulary + (0 if fits else -self.vocabulary % (ROW_MULTIPLE * HEAD_RUNS))
 
     def to_transformers(self) -> dict[str, Any]:
         """The content of a `config.json` for the text model."""
         sizes = {
             key: getattr(self, name) for name, key in (_SIZES | _MLP_SIZES | _MOE_SIZES).items()
         }
+        scaling = self.yarn.to_transformers() if self.yarn else {"rope_type": "default"}
         stored = {key: size for key, size in sizes.items() if size} | {
             "model_type": self.family,
             "num_hidden_layers": len(self.layers),
             "layer_types": [_MIXERS[layer.has_attention] for layer in self.layers],
             "rms_norm_eps": self.epsilon,
-            "rope_parameters": _FIXED_ROPE | {"rope_theta": self.rope_theta},
+            "rope_parameters": scaling | FIXED_ROPE | {"rope_theta": self.rope_theta},
             "tie_word_embeddings": self.tied_head,
         }
         if self.family == NEXT:
@@ -117,18 +133,22 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     text |= {key: _FIXED[key] for key, others in _SYNONYMS.items() if text.get(key) in others}
     check_fixed(text, _FIXED, where, _SUPPORTED)
     check_no_rotations(stored, where)
-    rope = _rope_parameters(text, where)
+    theta, yarn = parse_rope(text, where, _SUPPORTED)
     layers = _layers(text, family, where)
     keys = dict(_SIZES)
     for layer in set(layers):
         keys |= _MOE_SIZES if layer.has_experts else _MLP_SIZES
+    sizes = {name: count(text, key, where) for name, key in keys.items()}
+    if yarn:  # Qwen's model cards add the scaling, and leave max_position_embeddings as it was.
+        sizes["max_positions"] = max(sizes["max_positions"], yarn.max_positions)
     config = Config(
         family,
         layers,
         epsilon=positive(text, "rms_norm_eps", where),
-        rope_theta=positive(rope, "rope_theta", where, 1e30),
+        rope_theta=theta,
+        yarn=yarn,
         tied_head=bool(stored.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
-        **{name: count(text, key, where) for name, key in keys.items()},
+        **sizes,
     )
     if config.heads % config.key_heads or config.delta_value_heads % config.delta_key_heads:
         raise Error(f"{where}: the key heads do not divide the other heads. {_SUPPORTED}")
@@ -138,16 +158,6 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
             f"at least as many as are chosen, and at most {_MAX_EXPERTS}. {_SUPPORTED}"
         )
     return config
-
-
-def _rope_parameters(text: Mapping[str, Any], where: str) -> dict[str, Any]:
-    rope = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
-    for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(inner := text.get(key) or {}, dict):
-            raise Error(f"{where}: {key} is {inner!r}; it must be an object or null.")
-        rope |= inner
-    check_fixed(rope, _FIXED_ROPE | {"type": "default"}, where, _SUPPORTED)
-    return rope
 
 
 def _layers(text: Mapping[str, Any], family: str, where: str) -> tuple[Layer, ...]:

@@ -30,6 +30,7 @@ class Derived:
 
     spans: tuple[Span, ...]
     plus_one: bool = False  # Added in FP32: BF16 would round a small weight away.
+    factors: tuple[float, ...] = ()  # For each value of a vector, after `plus_one`.
 
     def __len__(self) -> int:
         return sum(span.stop - span.start for span in self.spans)
@@ -42,7 +43,7 @@ class Derived:
             if low < high:
                 kept.append(Span(key, low, high))
             offset += stop - start
-        return Derived(tuple(kept), self.plus_one)
+        return Derived(tuple(kept), self.plus_one, self.factors[rows])
 
 
 class DerivedWeights(Weights):
@@ -75,7 +76,8 @@ class _Joined(LazyTensor):
             with blaming(PART, key):  # The writer would blame a name that no file has.
                 largest_magnitude(pieces[-1])
         joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        return joined.float() + 1 if self._rows.plus_one else joined
+        joined = joined.float() + 1 if self._rows.plus_one else joined
+        return joined * torch.tensor(factors) if (factors := self._rows.factors[rows]) else joined
 
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
         """Scales belong to rows or to the whole matrix, so moving rows rounds nothing."""

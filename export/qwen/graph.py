@@ -35,6 +35,7 @@ def build_plan(
     fuse(context)
     _free_sizes(context.graph)
     _select_rows(context)
+    _cut_padding(context)
     _add_candidates(context)
     plan = export_plan(context.graph)
     del plan.model.opset_import[1:]
@@ -81,6 +82,17 @@ def _select_rows(context: QwenContext) -> None:
     flat = context.add("Reshape", [stream, sizes], stream.dtype, ["all_tokens", width])
     head.inputs[0] = context.add("Gather", [flat, rows], stream.dtype, ["rows", width])
     logits.shape = ["rows", context.config.vocabulary]
+
+
+def _cut_padding(context: QwenContext) -> None:
+    """The head may have more rows than there are tokens, and nothing after it may see them."""
+    logits, tokens = context.graph.outputs[0], context.config.vocabulary
+    head = producer(logits)
+    if (columns := context.config.head_rows) > tokens:
+        head.outputs[0] = gs.Variable("padded_logits", logits.dtype, ["rows", columns])
+        start, end, axis = map(context.integers, (0, tokens, 1))
+        inputs = [head.outputs[0], start, end, axis]
+        context.substitute(logits, context.add("Slice", inputs, logits.dtype, logits.shape))
 
 
 def _add_candidates(context: QwenContext) -> None:

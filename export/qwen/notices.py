@@ -17,6 +17,11 @@ from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) -> Iterator[str]:
     """From the files' headers."""
     yield f"Layers: {len(source.config.layers)}."
+    if yarn := source.config.yarn:
+        yield (
+            f"YaRN stretches the context {yarn.factor:g} times, to {source.config.max_positions} "
+            "tokens. It changes the answers to short prompts too."
+        )
     for title, routed in {"Routed experts": True, "Dense layers and head": False}.items():
         chosen = {name: layer for name, layer in layers.items() if is_routed(name) == routed}
         if routes := count_routes(chosen, source.weights):

@@ -45,10 +45,11 @@ class QwenContext(Editor):
         old.inputs.clear()
         producer(new).outputs[0] = old
 
-    def gain(self, weight: gs.Tensor) -> Weight:
-        """The weight of a zero-centred norm, with its 1."""
+    def gain(self, weight: gs.Tensor, factors: tuple[float, ...] = ()) -> Weight:
+        """The weight of a zero-centred norm, with its 1, and times any `factors`."""
         name = weight.name.removesuffix("weight") + "gain"
-        self.derived[name] = Derived((Span(weight.name, 0, weight.shape[0]),), plus_one=True)
+        whole = Span(weight.name, 0, weight.shape[0])
+        self.derived[name] = Derived((whole,), plus_one=True, factors=factors)
         return Weight(name, TensorProto.FLOAT, weight.shape)
 
     def layer(self, key: str) -> Layer:

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 import torch
 
-from export.qwen.config import EMBEDDING
+from export.qwen.config import EMBEDDING, HEAD_RUNS, ROW_MULTIPLE
 from export.qwen.derived import Derived, Span
 from export.qwen.rewrites.context import QwenContext
 from export.rounding.precision import Layer
@@ -26,8 +26,6 @@ from export.surgery.patterns import (
     weight,
 )
 from thor_trt.contracts import FusedLinear
-
-_HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memory.
 
 
 def layer_of(matrix_weight: gs.Tensor) -> str:
@@ -103,11 +101,14 @@ def _check_head(found: Found, context: QwenContext) -> None:
 
 
 def _replace_head(found: Found, context: QwenContext) -> None:
-    name, rows = layer_of(found["weight"]), found["weight"].shape[0]
+    name, tokens = layer_of(found["weight"]), found["weight"].shape[0]
     key = EMBEDDING if context.config.tied_head else found["weight"].name
-    run = rows if rows % (8 * _HEAD_RUNS) else rows // _HEAD_RUNS
+    rows = context.config.head_rows
+    # The padding repeats the first rows, so it has codes in any format. Its logits are cut off.
+    padded = Derived((Span(key, 0, tokens),) * -(-rows // tokens))[:rows]
+    run = rows if rows % (ROW_MULTIPLE * HEAD_RUNS) else rows // HEAD_RUNS
     layer, ports = context.layer(name), norm_ports(found, context)
-    ports |= context.joined(name, Derived((Span(key, 0, rows),)), run, layer)
+    ports |= context.joined(name, padded, run, layer)
     context.substitute(found["root"], normed_linear(name, layer, ports, context))
 
 

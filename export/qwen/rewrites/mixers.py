@@ -8,7 +8,7 @@ plugin's definition. That also proves the order that we give the projections' ro
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_graphsurgeon as gs
 import torch
@@ -26,7 +26,7 @@ from export.surgery.tensors import evaluate, producer
 from export.surgery.weights import Weight
 from thor_trt import definitions
 from thor_trt.contracts import GatedAttention, GatedDeltaNet
-from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
+from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 
 _LIMIT = 0.008  # Relative. The definitions round their caches and results to BF16.
@@ -42,6 +42,7 @@ class _Mixer:
     vectors: Mapping[str, str]
     gains: Mapping[str, str]  # Of zero-centred norms.
     states: Mapping[str, Shape]
+    gain_factors: tuple[float, ...] = ()  # For each feature.
 
 
 def _ungroup(name: str, groups: int, *widths: int) -> list[Span]:
@@ -78,13 +79,21 @@ def _attention(config: Config) -> _Mixer:
     width, keys = GATED_HEAD_WIDTH, config.key_heads * GATED_HEAD_WIDTH
     x = _ungroup("q_proj", config.heads, width, width)
     x += _ungroup("k_proj", 1, keys) + _ungroup("v_proj", 1, keys)
+    op = GatedAttention(config.heads, config.key_heads, config.epsilon, config.rope_theta)
+    factors: tuple[float, ...] = ()
+    if yarn := config.yarn:
+        start, end = yarn.ramp(config.rope_theta)
+        op = replace(op, yarn_factor=yarn.factor, yarn_start=start, yarn_end=end)
+        # transformers scales the cosines and sines, which comes to scaling what they multiply.
+        factors = (yarn.gain,) * ROTARY_WIDTH + (1.0,) * (width - ROTARY_WIDTH)
     return _Mixer(
-        GatedAttention(config.heads, config.key_heads, config.epsilon, config.rope_theta),
+        op,
         projections={"x": ("qkv_proj", x)},
         run=keys,
         vectors={},
         gains={"query_gain": "q_norm.weight", "key_gain": "k_norm.weight"},
         states=dict.fromkeys(("key_cache", "value_cache"), (config.key_heads, "capacity", width)),
+        gain_factors=factors,
     )
 
 
@@ -156,7 +165,8 @@ def _run_definition(
     }
     batch, tokens, _ = ports["x"].shape
     ports |= {port: values[x].view(_port_shape(sources[x])) for port, x in mixer.vectors.items()}
-    ports |= {port: values[name] + 1 for port, name in mixer.gains.items()}
+    factors = torch.tensor(mixer.gain_factors or 1.0)
+    ports |= {port: (values[name] + 1) * factors for port, name in mixer.gains.items()}
     for port, sizes in mixer.states.items():
         ports[port] = torch.zeros(batch, *(tokens if isinstance(x, str) else x for x in sizes))
     ports |= {"lengths": torch.full((batch,), tokens), "positions": torch.zeros(batch)}
@@ -175,7 +185,7 @@ def _replace(mixer: _Mixer, found: Found, context: QwenContext) -> None:
     for port, name in mixer.vectors.items():
         data_type = ONNX_TYPES[mixer.op.inputs()[port]]
         ports[port] = Weight(sources[name].name, data_type, _port_shape(sources[name]))
-    ports |= {port: context.gain(sources[name]) for port, name in mixer.gains.items()}
+    ports |= {x: context.gain(sources[y], mixer.gain_factors) for x, y in mixer.gains.items()}
     y = context.stateful_plugin(module, mixer.op, ports, found["mixed"].shape, mixer.states)
     context.substitute(found["mixed"], y)
 
@@ -185,10 +195,10 @@ def _rule(name: str, core: str, describe: Callable[[Config], _Mixer]) -> Rule[Qw
         check_norm(found, context)
         _check(describe(context.config), found)
 
-    def replace(found: Found, context: QwenContext) -> None:
+    def rewrite(found: Found, context: QwenContext) -> None:
         _replace(describe(context.config), found, context)
 
-    return Rule(name, "MatMul", product(_region(core), "output_weight"), check, replace)
+    return Rule(name, "MatMul", product(_region(core), "output_weight"), check, rewrite)
 
 
 DELTA_NET = _rule("delta_net", DELTA_RULE, _delta_net)

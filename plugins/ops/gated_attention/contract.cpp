@@ -12,6 +12,9 @@ Signature signature(const Attributes& attributes) {
   check_head_groups(attributes, "heads");
   require(attributes.real("epsilon") > 0, "epsilon must be positive");
   require(attributes.real("rope_theta") >= 1, "rope_theta must be 1 or more");
+  require(attributes.real("yarn_factor") >= 1, "yarn_factor must be 1 or more");
+  require(attributes.real("yarn_end") > attributes.real("yarn_start"),
+          "yarn_end must be greater than yarn_start");
   return {{{"x", DType::kBFloat16},
            {"query_gain", DType::kFloat32},
            {"key_gain", DType::kFloat32},
@@ -53,7 +56,13 @@ void check(const Call& call) {
 const Op& gated_attention_op() {
   static const Op op{
       "GatedAttention",
-      {{"heads", 1}, {"key_heads", 1}, {"epsilon", 1e-6f}, {"rope_theta", 1e7f}},
+      {{"heads", 1},
+       {"key_heads", 1},
+       {"epsilon", 1e-6f},
+       {"rope_theta", 1e7f},
+       {"yarn_factor", 1.0f},
+       {"yarn_start", 0.0f},
+       {"yarn_end", 1.0f}},
       gated_attention::signature,
       gated_attention::output_shapes,
       gated_attention::check,

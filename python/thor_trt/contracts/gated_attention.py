@@ -30,6 +30,10 @@ class GatedAttention(Contract):
         key_heads: Must divide `heads`. Neighbouring heads share a key head.
         epsilon: Of the norms.
         rope_theta: 1 or more.
+        yarn_factor: 1 or more. YaRN divides the slow pairs' frequencies by it. Its other part, a
+            factor on the 64 rotary features, belongs in the gains.
+        yarn_start, yarn_end: Pairs up to the start keep their frequencies, and pairs from the end
+            on are divided. Those between get a linear blend. The end must lie after the start.
 
     Inputs:
         x [B, T, 2 * (heads + key_heads) * 256]: All queries, all gates, all keys, all values.
@@ -49,6 +53,9 @@ class GatedAttention(Contract):
     key_heads: int = 1
     epsilon: float = 1e-6
     rope_theta: float = 1e7
+    yarn_factor: float = 1.0
+    yarn_start: float = 0.0
+    yarn_end: float = 1.0
 
     def inputs(self) -> Ports:
         return {

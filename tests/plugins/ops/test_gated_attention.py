@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -53,6 +55,13 @@ def check(case):
 def test_token_counts(tokens):
     lengths = (tokens, tokens, tokens // 2 + 1)
     check(poisoned(lengths, (0, 77, 31), capacity=1077, device="cuda"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_yarn(tokens):
+    op, inputs = poisoned((tokens,), (4000,), capacity=4096, device="cuda")
+    check((replace(op, yarn_factor=4.0, yarn_start=14.0, yarn_end=22.0), inputs))
 
 
 @needs_gpu
@@ -149,6 +158,12 @@ def test_unsupported_shapes_are_refused(host_node, changes, message):
     op, inputs = changed(case, **{name: torch.empty(shape) for name, shape in changes.items()})
     with pytest.raises(Error, match=message):
         host_node(op).outputs([native.view(x) for x in inputs])
+
+
+@pytest.mark.parametrize("attribute", [{"yarn_factor": 0.5}, {"yarn_end": 0.0}], ids=str)
+def test_impossible_yarn_is_refused(host_node, attribute):
+    with pytest.raises(Error, match=f"{next(iter(attribute))} must be"):
+        host_node(GatedAttention(**attribute))
 
 
 def test_uneven_groups_are_refused(host_node):

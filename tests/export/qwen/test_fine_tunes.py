@@ -1,0 +1,190 @@
+"""Checkpoints as people change and save them, against what transformers makes of them."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import thor_trt
+from benchmarks.qwen.qwen_config import NEXT_80B
+from export.qwen.config import parse_config
+from export.qwen.limits import check_kernel_limits
+from export.qwen.options import Options
+from export.qwen.precision import calibrate, choose_layers
+from export.qwen.rewrites.mixers import _attention
+from export.qwen.shapes import tensor_shapes
+from export.qwen.source import open_source
+from export.qwen.tracing import plain_functions
+from tests.export import writers
+from tests.export.editing import edit_json
+from tests.export.qwen.quantised import export, verify
+from tests.support import qwen_models
+from tests.support.qwen_models import row_errors
+from thor_trt import Error
+from thor_trt.bundle.manifest import read_manifest
+from thor_trt.definitions.gated_attention import norm_and_rotate
+
+AS_ON_THE_CARD = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
+TOKENS = 259  # The tokenizer's length.
+IDS = [token % TOKENS for token in qwen_models.tokens(200)]
+
+
+def logits_of(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad(), plain_functions(model):
+        return model(torch.tensor([IDS]), use_cache=False).logits[0]
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """One export for both changes: the checkpoint, its bundle, and its logits without YaRN."""
+    root = tmp_path_factory.mktemp("tuned")
+    ignored = shutil.ignore_patterns("model*")
+    folder = shutil.copytree(qwen_models.checkpoint("dense"), root / "model", ignore=ignored)
+    model = qwen_models.upstream("dense")
+    model.resize_token_embeddings(TOKENS)
+    model.save_pretrained(folder)
+    unscaled = logits_of(folder)
+    yarn = AS_ON_THE_CARD | {"original_max_position_embeddings": 2048}
+    edit_json(folder / "config.json", rope_parameters=model.config.rope_parameters | yarn)
+    assert export(root / "bundle", folder, *qwen_models.BF16) == 0
+    return folder, root / "bundle", unscaled
+
+
+@qwen_models.on_each_backend
+def test_a_resized_vocabulary_with_yarn_gives_transformers_logits(tuned, backend):
+    folder, bundle, unscaled = tuned
+    ours, expected = thor_trt.LanguageModel(bundle, backend).logits(IDS), logits_of(folder)
+    assert ours.shape == expected.shape == (len(IDS), TOKENS)
+    assert row_errors(ours, expected).median() < 0.02 < row_errors(ours, unscaled).median() / 3
+    assert read_manifest(bundle)["config"]["max_positions"] == 8192
+
+
+def test_the_padding_is_never_a_candidate(tuned):
+    prediction = qwen_models.decoder(tuned[1], "reference").predict(IDS[:5], 0)
+    ids, _ = prediction.candidates()
+    assert len(set(ids)) == 128 and max(ids) < TOKENS
+    assert verify(tuned[1], tuned[0]) == 0
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        AS_ON_THE_CARD,
+        {"type": "yarn", "factor": 2},
+        AS_ON_THE_CARD | {"attention_factor": 1.5, "beta_fast": 64, "beta_slow": 2},
+        AS_ON_THE_CARD | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False},
+    ],
+)
+def test_yarn_turns_a_head_as_transformers_does(scaling):
+    from transformers.models.qwen3_next import modeling_qwen3_next as upstream
+
+    stored = NEXT_80B.to_transformers() | {"rope_theta": 1e7, "rope_scaling": scaling}
+    del stored["rope_parameters"]
+    config = parse_config(stored, "config.json")
+    assert config.max_positions == 262144 * scaling["factor"]
+    theirs = upstream.Qwen3NextRotaryEmbedding(transformers.AutoConfig.for_model(**stored))
+    x = torch.randn(1, 3, 256, generator=torch.Generator().manual_seed(0))
+    x, places = torch.nn.functional.rms_norm(x, [256]), torch.tensor([1, 700, 9000])
+    expected, _ = upstream.apply_rotary_pos_emb(x[None], x[None], *theirs(x, places[None]))
+    mixer = _attention(config)
+    ours = norm_and_rotate(mixer.op, x, torch.tensor(mixer.gain_factors), places)
+    torch.testing.assert_close(ours, expected[0], rtol=0, atol=3e-3)  # Its angles are FP32.
+
+
+def resaved(folder, rename=str, extra=()):
+    original = qwen_models.checkpoint("flat")
+    tensors = {rename(key): x for key, x in load_file(original / "model.safetensors").items()}
+    writers.save(folder / "model.safetensors", tensors | {key: torch.ones(2) for key in extra})
+    shutil.copy(original / "config.json", folder)
+    return open_source(str(folder))
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda key: f"_orig_mod.{key}",
+        lambda key: f"base_model.model.{key}",
+        lambda key: key.replace("model.language_model.", ""),
+        lambda key: key.replace("language_model.", "language_model." * 3),
+        lambda key: key.replace(".mlp.", "._checkpoint_wrapped_module.mlp."),
+    ],
+    ids=["compiled", "peft", "bare", "nested", "recomputed"],
+)
+def test_keys_behind_a_wrapper(tmp_path, rename):
+    ours, expected = resaved(tmp_path, rename), open_source(str(qwen_models.checkpoint("flat")))
+    assert ours.skipped == expected.skipped
+    for key in expected.weights.shapes:
+        assert torch.equal(ours.weights.tensor(key), expected.weights.tensor(key))
+
+
+def test_what_the_model_never_reads_is_left_out_wherever_it_is(tmp_path):
+    attention = "model.language_model.layers.3.self_attn"
+    unread = ["model.language_model.visual.merger.norm.weight", "model.mtp.norm.weight"]
+    unread += [f"{attention}.{x}" for x in ("rotary_emb.inv_freq", "k_scale", "v_proj.v_scale")]
+    assert len(resaved(tmp_path, extra=[*unread, "v_head.summary.weight"]).skipped) == 2 + 6
+    for key in (f"{attention}.q_proj.bias", "adapter.layers.3.q_proj.lora_A.weight"):
+        with pytest.raises(Error, match=f"holds {key}"):
+            resaved(tmp_path, extra=[key])
+
+
+def test_fp8_attention_beside_nvfp4_experts_as_nvidia_releases_qwen3_6(tmp_path):
+    """Its hf_quant_config.json names a format for each layer, and its experts are W4A16."""
+    original, tensors, listed = qwen_models.checkpoint("next"), {}, {}
+    for file in original.glob("*.safetensors"):
+        tensors |= load_file(file)
+    for key in [x for x in tensors if x.endswith(("proj.weight", "qkvz.weight", "head.weight"))]:
+        layer, settings = key.removesuffix(".weight"), {"quant_algo": "FP8"}
+        if "attn" in key:
+            codes, scale, _ = writers.fp8_comfyui(tensors[key]).values()
+            parts = {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}
+        else:
+            parts = {k: x for k, x in writers.modelopt(tensors[key]).items() if k != "input_scale"}
+            settings = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+        if layer.endswith(("k_proj", "v_proj")):
+            parts[f"{layer[-6]}_scale"] = torch.tensor(1.0)
+        tensors |= {f"{layer}.{name}": x for name, x in parts.items()}
+        listed[re.sub(r"(?<=\.experts)\..*", "", layer)] = settings
+    writers.save(tmp_path / "model.safetensors", tensors)
+    shutil.copy(original / "config.json", tmp_path)
+    settings = {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8"}
+    content = {"producer": {"name": "modelopt"}}
+    content["quantization"] = settings | {"quantized_layers": listed}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(content))
+
+    source, plain = open_source(str(tmp_path)), open_source(str(original)).weights
+    source.fetch()
+    assert source.stored.convention == "modelopt" and len(source.skipped) == 2
+    layers = calibrate(choose_layers(source.weights, Options("nvfp4", "fp8")), source.weights)
+    for name, layer in layers.items():
+        expected = ("fp8", pytest.approx(44.8)) if "attn" in name else ("nvfp4", None)
+        assert (layer.weight_format, layer.input_bound) == expected and not layer.rounded
+        key = f"{name}.weight"
+        assert row_errors(source.weights.tensor(key), plain.tensor(key)).mean() < 0.11
+
+
+def test_the_config_of_qwen3_5_0_8b_as_it_is_released():
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 248320, "head_dim": 256}
+    sizes |= {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    rope = {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
+    text = sizes | {
+        "model_type": "qwen3_5_text",
+        "layer_types": (3 * ["linear_attention"] + ["full_attention"]) * 6,
+        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        "attn_output_gate": True,
+        "mamba_ssm_dtype": "float32",
+    }
+    stored = {"model_type": "qwen3_5", "text_config": text, "tie_word_embeddings": True}
+    config = parse_config(stored, "config.json")
+    check_kernel_limits(config)
+    assert (config.rope_theta, config.yarn, config.tied_head) == (1e7, None, True)
+    with torch.device("meta"):
+        theirs = transformers.AutoConfig.for_model(**stored).get_text_config()
+        parameters = transformers.AutoModelForCausalLM.from_config(theirs).named_parameters()
+    shapes = {key: x.shape for key, x in parameters if key != "lm_head.weight"}
+    assert tensor_shapes(config) == shapes
