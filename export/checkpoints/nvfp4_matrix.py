@@ -39,8 +39,8 @@ class Nvfp4Matrix(ScaledMatrix):
         if not any(form | {"weight_scale"} <= self.parts.keys() for form in forms):
             raise self._error(
                 "holds packed bytes, but lacks NVFP4's weight_scale or its global scale "
-                "(weight_scale_2, weight_global_scale or alpha). If it is NVFP4, download it "
-                "again; other 4-bit formats are not supported."
+                "(weight_scale_2, weight_global_scale or alpha). Other 4-bit formats are not "
+                "supported: use an NVFP4, FP8 or BF16 checkpoint."
             )
         scales = self._files.entries[self.parts["weight_scale"]]
         fits = self.shape[1] % formats.NVFP4_BLOCK == 0 and any(map(self.may_be, (False, True)))

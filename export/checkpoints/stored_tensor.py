@@ -14,7 +14,7 @@ from thor_trt.errors import Error
 
 INPUT_SCALES = ("input_scale", "scale_input", "activation_scale")
 E4M3_NAN = 0x7F
-DAMAGED = "The checkpoint is damaged: download it again."
+DAMAGED = "It was quantised wrongly or damaged since. Use another copy, or the BF16 checkpoint."
 
 
 class StoredTensor(LazyTensor):
@@ -81,7 +81,7 @@ class ScaledMatrix(StoredTensor):
 
     def _scalar(self, name: str) -> float:
         if (count := math.prod(self._files.entries[self.parts[name]].shape)) != 1:
-            raise self._error(f"has a {name} of {count} values, not one. {DAMAGED}")
+            raise self._error(f"has a {name} of {count} values, not one. Use another conversion.")
         return self._scales(name).item()
 
     def _reciprocal(self, name: str) -> float:

@@ -21,7 +21,7 @@ _MARKERS = ("scaled_fp8", "comfy_quant")  # ComfyUI's. They hold no weights.
 def wrong_shape(files: TensorFiles, key: str, found: Shape, expected: Shape) -> Error:
     return Error(
         f"{files.file_of(key)}: {key} has shape {list(found)}, but the config implies "
-        f"{list(expected)}. Use the config that came with these weights, or download them again."
+        f"{list(expected)}. Use the config that came with these weights."
     )
 
 
@@ -55,8 +55,8 @@ class StoredWeights(Weights):
                 raise wrong_shape(self.files, tensor.key, tensor.shape, shapes[name])
         if missing := sorted(shapes.keys() - self.shapes.keys()):
             raise Error(
-                f"{self.files.where} lacks {abridge(missing)}. Download it again, with the config "
-                "that came with these weights."
+                f"{self.files.where} lacks {abridge(missing)}. Use a checkpoint of the whole "
+                "model, with the config that came with it."
             )
         extra = sorted(self._tensors[name].key for name in self.shapes.keys() - shapes.keys())
         if smoothed := [key for key in extra if key.endswith("pre_quant_scale")]:
@@ -74,7 +74,7 @@ class StoredWeights(Weights):
         if 0 < len(bare := [x.key for x in self._fp8 if not x.scale_name]) < len(self._fp8):
             raise Error(
                 f"{self.files.where} lacks the scale of {abridge(bare)}, though its other FP8 "
-                "matrices have one. Download it again."
+                "matrices have one. Use another conversion, or the BF16 checkpoint."
             )
         self.shapes = dict(shapes)  # In the model's order.
 

@@ -72,7 +72,7 @@ class TensorFiles:
                 if key in self.entries:
                     raise Error(
                         f"{repository.describe(name)} repeats {key} of another shard. "
-                        "Download them again."
+                        "Use the shards of one model, saved at one time."
                     )
                 shape, offset = tuple(entry["shape"]), entry["data_offsets"][0]
                 self.entries[key] = Entry(name, entry["dtype"], shape, offset)
@@ -188,7 +188,7 @@ def refuse_shard(name: str, where: str) -> None:
 
 
 def find_files(repository: Repository, folder: str, stem: str) -> list[str]:
-    """`<stem>.safetensors` or the shards of its index; else the only such file or index there."""
+    """`<stem>.safetensors` or the shards of its index; else the only model there."""
     present = repository.names(folder)
     indexes = [name for name in present if name.endswith(".safetensors.index.json")]
     whole = [name for name in present if name.endswith(".safetensors") and not _SHARD.search(name)]
@@ -206,12 +206,20 @@ def find_files(repository: Repository, folder: str, stem: str) -> list[str]:
     if choices:
         name = str(PurePosixPath(folder, choices[0]))
         return _files_of_index(repository, folder, name) if choices[0] in indexes else [name]
-    if not any(name.endswith(".safetensors") for name in present):
-        for name in present:
-            refuse_other_formats(name, repository.describe(str(PurePosixPath(folder, name))))
+    if shards := [found for found in map(_SHARD.search, present) if found]:
+        names = [found.string for found in shards]
+        if {int(found["count"]) for found in shards} != {len(shards)}:
+            raise Error(
+                f"{repository.describe(folder)} holds {abridge(names)}, which are not all the "
+                "shards of one model. Download any that are missing, and move any others away."
+            )
+        return [str(PurePosixPath(folder, name)) for name in names]
+    for name in present:
+        refuse_other_formats(name, repository.describe(str(PurePosixPath(folder, name))))
     raise Error(
         f"{repository.describe(str(PurePosixPath(folder, stem)))}.safetensors is missing, and so "
-        f"is an index of shards; {contents(repository, folder)}. Download the checkpoint again."
+        f"is an index of shards; {contents(repository, folder)}. Name the folder or the file that "
+        "has the weights, or download them if you have not."
     )
 
 
@@ -220,10 +228,10 @@ def _files_of_index(repository: Repository, folder: str, index: str) -> list[str
     weight_map = read_json(repository, index).get("weight_map")
     shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not shards or not all(isinstance(shard, str) for shard in shards):
-        raise Error(f"{where} has no valid weight_map. Download it again.")
+        raise Error(f"{where} has no valid weight_map. Remove it, to read the shards alone.")
     names = {shard: str(PurePosixPath(folder, shard)) for shard in sorted(set(shards))}
     if outside := [shard for shard in names if not stays_inside(shard)]:
-        raise Error(f"{where} points outside its folder, at {outside[0]}. Download it again.")
+        raise Error(f"{where} points outside its folder, at {outside[0]}. Correct that.")
     if missing := [shard for shard, name in names.items() if not repository.has(name)]:
         raise Error(f"{where} lists missing shards: {abridge(missing)}. Download them.")
     return list(names.values())

@@ -18,7 +18,9 @@ def read_text(repository: Repository, name: str) -> str:
     where = repository.describe(name)
     if not repository.has(name):
         folder = name.rpartition("/")[0]
-        raise Error(f"{where} is missing; {contents(repository, folder)}. Download it again.")
+        raise Error(
+            f"{where} is missing; {contents(repository, folder)}. Copy it from the base model."
+        )
     if repository.download_bytes([name]) > MAX_TEXT_FILE_BYTES:
         raise Error(f"{where} is past the limit of {amount(MAX_TEXT_FILE_BYTES)}. {_ANOTHER}")
     try:
@@ -30,18 +32,20 @@ def read_text(repository: Repository, name: str) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise Error(f"{where} is not Unicode text: {error}. Download it again.") from None
+        raise Error(f"{where} is not Unicode text: {error}. Save it as UTF-8.") from None
 
 
 def read_json(repository: Repository, name: str) -> dict[str, Any]:
     where = repository.describe(name)
     try:
         content = json.loads(read_text(repository, name))
-    except ValueError as error:
-        raise Error(
-            f"{where} is not valid JSON: {error}. Correct that if you edited the file; otherwise "
-            "download it again."
-        ) from None
+    except json.JSONDecodeError as error:
+        # A download that failed is cut short, or is something else from its first character.
+        cut = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
+        fix = "Correct that line. JSON has no comments, and no comma after the last entry."
+        if cut or not error.doc.lstrip().startswith(("{", "/", "#")):
+            fix = "It is incomplete: download it again, or undo your edit."
+        raise Error(f"{where} is not valid JSON: {error}. {fix}") from None
     if not isinstance(content, dict):
-        raise Error(f"{where} does not hold a JSON object. Download it again.")
+        raise Error(f"{where} does not hold a JSON object. {_ANOTHER}")
     return content

@@ -56,5 +56,6 @@ def blaming(part: str, key: str) -> Iterator[None]:
         yield
     except quantise.NotFinite:
         raise Error(
-            f"{key} of {part} holds NaN or infinity. The checkpoint is damaged: download it again."
+            f"{key} of {part} holds NaN or infinity. Its training diverged, or the file was "
+            "damaged since. Use an earlier checkpoint, or another copy."
         ) from None

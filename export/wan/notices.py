@@ -82,11 +82,11 @@ def about_part(
         yield f"Layers of {name}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
     for lora in part.loras:
         yield (
-            f"LoRA {lora.files.where} changes {len(lora.changes)} tensors of {name}, "
+            f"LoRA {lora.files.where} changes {len(lora.keys.changes)} tensors of {name}, "
             f"at strength {lora.strength:g}."
         )
-        if lora.unused:
-            yield f"Note: {len(lora.unused)} of its keys match nothing here: {_kinds(lora.unused)}."
+        if unused := lora.keys.unused:
+            yield f"Note: {len(unused)} of its keys match nothing here: {_kinds(unused)}."
 
 
 def about_weights(name: str, part: Part, layers: Mapping[str, Layer]) -> Iterator[str]:

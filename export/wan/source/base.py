@@ -26,6 +26,7 @@ from thor_trt.models.wan import TEXT_ENCODER
 TIED_EMBEDDING = "encoder.embed_tokens.weight"
 
 _END_TOKEN = "</s>"
+_NOT_ENCODER = ("decoder.", "lm_head.", "spiece_model")  # The rest of UMT5, and its tokenizer.
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def _open_text_encoder(repository: Repository) -> Part:
     files = TensorFiles(repository, find_files(repository, TEXT_ENCODER, "model"))
     # A file may hold the embedding under two names. If they differ, transformers uses this one.
     tied = {TIED_EMBEDDING: EMBEDDING, EMBEDDING: None} if TIED_EMBEDDING in files.entries else {}
-    weights = StoredWeights(files, lambda key: tied.get(key, key))
+    names = {key: tied.get(key, key) for key in files.entries if not key.startswith(_NOT_ENCODER)}
+    weights = StoredWeights(files, names.get)
     weights.require(text_encoder_shapes(config))
     return Part(config, weights, weights)
 
@@ -114,7 +116,7 @@ def _read_tokenizer(repository: Repository, embedded_tokens: int) -> bytes:
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
-        raise Error(f"{where} is not a tokenizer ({error}). Download it again.") from None
+        raise Error(f"{where} is not a tokenizer ({error}). Copy it from Wan's release.") from None
     tokenizer.no_padding()
     if tokenizer.encode("a").tokens[-1:] != [_END_TOKEN]:
         raise Error(f"{where} does not end a prompt with {_END_TOKEN}. Use UMT5's tokenizer.")

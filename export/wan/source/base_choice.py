@@ -13,6 +13,7 @@ from export.wan.source.base import Base, open_base
 from export.wan.source.catalogue import RELEASES, release_named
 from export.wan.source.config import Config, variant_of
 from export.wan.source.names import HIGH
+from export.wan.source.other_models import refuse_other_models
 from thor_trt.errors import Error
 from thor_trt.models.wan import TEXT_ENCODER
 
@@ -21,7 +22,12 @@ DISTILLED_PIPELINE = "WanDMDPipeline"
 NO_BASE = "none"
 TOP_FOLDER = f"Give the top folder of a Wan checkpoint, such as {EXAMPLE_MODEL}."
 
-_PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", DISTILLED_PIPELINE)
+_PIPELINES = (
+    "WanPipeline",
+    "WanImageToVideoPipeline",
+    "WanVideoToVideoPipeline",
+    DISTILLED_PIPELINE,
+)
 _KNOWN_BASES = {"t2v": "t2v-a14b", "i2v": "i2v-a14b", "ti2v": "ti2v-5b"}
 _OTHERWISE = (
     "Or name another pipeline for the text encoder and VAE with --base, or export the "
@@ -72,6 +78,7 @@ def read_index(repository: Repository) -> dict[str, Any]:
         raise Error(f"{where} is missing; {contents(repository)}. Give a diffusers pipeline.")
     index = read_json(repository, INDEX)
     if index.get("_class_name") not in _PIPELINES:
+        refuse_other_models([str(index.get("_class_name"))], where)
         raise Error(f"{where} describes a {index.get('_class_name')!r}, not Wan2.2. {TOP_FOLDER}")
     if not isinstance(expand := index.get("expand_timesteps") or False, bool):
         raise Error(f"{where}: expand_timesteps is {expand!r}; use true or false.")

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from export.checkpoints.config_values import check_fixed, check_no_rotations, count, positive
+from export.wan.source.other_models import SUPPORTED, refuse_other_models
 from thor_trt.contracts import HEAD_WIDTH, Shape
 from thor_trt.errors import Error
 
@@ -39,30 +40,46 @@ _FIXED = {
 }
 DEFAULTS: Config = {**_SIZES, **_FIXED, "eps": 1e-6}
 
-ORIGINAL_CLASS_NAME = "WanModel"
+# The original repository's class, and VideoX-Fun's two, which take the same arguments.
+_ORIGINAL_CLASSES = ("WanModel", "Wan2_2Transformer3DModel", CLASS_NAME)
 _ORIGINAL_NAMES = {
     "num_heads": "num_attention_heads",
     "in_dim": "in_channels",
     "out_dim": "out_channels",
 }
 _ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
+# Trainers add these. They concern loading and training, or repeat what the tensors show.
+_INERT = {"quantization_config", "architectures", "model_type", "dtype", "torch_dtype"}
+_INERT |= {"transformers_version", "gradient_checkpointing", "cross_attn_type", "hidden_size"}
+_INERT |= {"in_dim_control_adapter", "downscale_factor_control_adapter", "in_dim_ref_conv"}
 
 _MAX_LAYERS = 1024
 _TI2V_CHANNELS = 48
-SUPPORTED = "Use a checkpoint of Wan2.2 T2V-A14B, I2V-A14B or TI2V-5B, or of Wan2.1 T2V."
+
+
+def check_model(stored: Config, where: str) -> None:
+    """Before the weights are looked at, so that another model is refused by its name."""
+    name = stored.get("_class_name")
+    refuse_other_models([str(name), *(key for key, value in stored.items() if value)], where)
+    if name is None and "model_type" in stored and not is_original(stored):
+        raise Error(f"{where} describes a {stored['model_type']!r} model, not Wan. {SUPPORTED}")
+    if name not in (None, *_ORIGINAL_CLASSES):
+        raise Error(f"{where} describes a {name!r}, not {CLASS_NAME}. {SUPPORTED}")
+
+
+def is_original(stored: Config) -> bool:
+    return stored.get("_class_name") == "WanModel" or bool(stored.keys() & _ORIGINAL_NAMES.keys())
 
 
 def parse_config(stored: Config, where: str) -> Config:
     """Every constructor argument of diffusers' class, from the content of a `config.json`."""
-    if stored.get("_class_name", CLASS_NAME) != CLASS_NAME:
-        raise Error(f"{where} describes a {stored['_class_name']!r}, not {CLASS_NAME}. {SUPPORTED}")
     check_no_rotations(stored, where)
-    config = DEFAULTS | {key: value for key, value in stored.items() if not key.startswith("_")}
-    config.pop("quantization_config", None)  # The tensors themselves say how they are stored.
-    if unknown := sorted(config.keys() - DEFAULTS.keys()):
+    config = {key: stored.get(key, default) for key, default in DEFAULTS.items()}
+    added = sorted(key for key in stored.keys() - config.keys() - _INERT if key[:1] != "_")
+    if unknown := [key for key in added if stored[key]]:  # A trainer's option that is off is none.
         raise Error(
-            f"{where} sets {', '.join(unknown)}, which this release does not know and which may "
-            f"change the model. {SUPPORTED}"
+            f"{where} sets {', '.join(unknown)}, which diffusers would ignore and which may change "
+            "the model. Remove that from the file if the weights work without it."
         )
     check_fixed(config, _FIXED, where, SUPPORTED)
     config |= _FIXED  # JSON may spell an equal value differently.
@@ -78,7 +95,8 @@ def parse_config(stored: Config, where: str) -> Config:
 def from_original(stored: Config, inferred: Config, where: str) -> Config:
     """The original repository's config in diffusers' terms. It leaves out what `inferred` has."""
     check_fixed(stored, _ORIGINAL_FIXED, where, SUPPORTED)
-    checked = ("_class_name", "model_type", *_ORIGINAL_FIXED)
+    # VideoX-Fun writes an in_channels that it never reads, and that need not be in_dim.
+    checked = ("in_channels", *_ORIGINAL_FIXED)
     rest = {key: value for key, value in stored.items() if key not in checked}
     width = rest.pop("dim", None)
     renamed = {_ORIGINAL_NAMES.get(key, key): value for key, value in rest.items()}
@@ -93,7 +111,7 @@ def infer_sizes(shapes: Mapping[str, Shape], where: str) -> Config:
 
     def shape(layer: str, rank: int = 2) -> Shape:
         if len(found := shapes.get(f"{layer}.weight", ())) != rank:
-            raise Error(f"{where} lacks {layer}.weight of rank {rank}. Download it again.")
+            raise Error(f"{where} lacks {layer}.weight of rank {rank}. {SUPPORTED}")
         return found
 
     width, channels, *_ = shape("patch_embedding", 5)

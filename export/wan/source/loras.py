@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import hashlib
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from export.checkpoints.key_names import KeyFinder
 from export.checkpoints.lora import Lora, merged
+from export.checkpoints.lora_keys import LoraKeys
 from export.checkpoints.repository import open_file
 from export.checkpoints.tensor_files import TensorFiles, check_named_file
 from export.checkpoints.text_files import read_json
@@ -22,10 +23,10 @@ from export.wan.preset_names import notes_on_missing_presets, preset_named_by
 from export.wan.source.models import Source
 from export.wan.source.names import EXPERTS, HIGH, LOW, expert_named_by, to_original
 from export.wan.source.part import Part
+from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
 _FLAGS = {None: "--lora", HIGH: "--lora-high", LOW: "--lora-low"}
-_PREFIX = re.compile(r"^((base_model|model|diffusion_model|unet|transformer)\.|lora_unet_+)*")
 _SAMPLED_LAYERS = 4
 _LEAST_SURVIVAL = 0.5
 # Stored and exported formats. NVFP4's codes 1.5, 3 and 6, times a block scale, are FP8 codes too.
@@ -76,21 +77,21 @@ def merge(source: Source, requests: Sequence[Request]) -> Source:
             )
     parts = dict(source.parts)
     for name, part in source.parts.items():
-        keys = _keys_by_spelling(part.weights.shapes)
-
-        def find(tensor: str, keys: Mapping[str, str] = keys) -> str | None:
-            return keys.get(_PREFIX.sub("", tensor).replace(".", "_"))
-
-        loras = [
-            Lora(files, request.strength, part.weights.shapes, find, config)
-            for request, files, config in zip(requests, opened, configs, strict=True)
-            if request.expert in (None, name)
-        ]
+        shapes, loras = part.weights.shapes, []
+        find = KeyFinder({spelling: key for key in shapes for spelling in (key, to_original(key))})
+        for request, files, config in zip(requests, opened, configs, strict=True):
+            if request.expert not in (None, name):
+                continue
+            stored = _meant_for(name, files)
+            if not stored and not request.expert and LOW in source.parts and name != LOW:
+                continue  # All its keys name the other expert.
+            keys = LoraKeys(files.where, stored, shapes, find, files.metadata, config)
+            loras.append(Lora(files, keys, request.strength))
         if loras:
             parts[name] = replace(part, weights=merged(part.weights, loras), loras=tuple(loras))
-    files = [request.file for request in requests if request.strength]
-    preset = source.preset or preset_named_by(files)
-    notes = () if preset else tuple(notes_on_missing_presets(files))
+    names = [request.file for request in requests if request.strength]
+    preset = source.preset or preset_named_by(names)
+    notes = () if preset else tuple(notes_on_missing_presets(names))
     return replace(
         source, parts=parts, lora_files=opened, preset=preset, notes=source.notes + notes
     )
@@ -174,6 +175,8 @@ def _digest(file: str) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-def _keys_by_spelling(keys: Iterable[str]) -> dict[str, str]:
-    """With underscores for dots, as some trainers write them."""
-    return {name.replace(".", "_"): key for key in keys for name in (key, to_original(key))}
+def _meant_for(expert: str, files: TensorFiles) -> dict[str, Shape]:
+    """A file that was saved from a whole pipeline may tell the experts apart by a prefix."""
+    low = {key for key in files.entries if f"{LOW}." in key or "low_noise_model." in key}
+    is_low = expert == LOW
+    return {key: x.shape for key, x in files.entries.items() if not low or (key in low) == is_low}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from torch import Tensor
 
+from export.checkpoints.key_names import unwrapped
 from export.checkpoints.lora import Lora
 from export.checkpoints.repository import Repository, abridge
 from export.checkpoints.stored_weights import StoredWeights
@@ -15,19 +17,26 @@ from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Weights
 from export.wan.source.config import (
     GATE,
-    ORIGINAL_CLASS_NAME,
-    SUPPORTED,
     Config,
+    check_model,
     from_original,
     infer_sizes,
+    is_original,
     parse_config,
 )
 from export.wan.source.names import to_diffusers
+from export.wan.source.other_models import SUPPORTED, refuse_other_models
 from export.wan.source.shapes import tensor_shapes
 from thor_trt.errors import Error
 
 _STEM = "diffusion_pytorch_model"
 _FIRST_KEY = "patch_embedding.weight"
+# A pipeline's other models, a trainer's averages, and buffers that follow from the config.
+_NEVER_READ = re.compile(
+    r"(^|\.)(model_sampling|vae|first_stage_model|cond_stage_model|conditioner|text_encoders?"
+    r"|image_encoder|clip\w*|vision_model|visual|(model_)?ema|rope|norm_added_q)\."
+    r"|(^|\.)(freqs|_extra_state|spiece_model)$"
+)
 
 
 @dataclass(frozen=True)
@@ -52,16 +61,13 @@ class Part:
 def part_in_folder(repository: Repository, folder: str) -> Part:
     name = str(PurePosixPath(folder, "config.json"))
     where = repository.describe(name)
-    stored = read_json(repository, name) if repository.has(name) else None
-    is_original = stored is not None and stored.get("_class_name") == ORIGINAL_CLASS_NAME
-    if stored is not None and "model_type" in stored and "_class_name" not in stored:
-        raise Error(f"{where} describes a {stored['model_type']!r} model, not Wan. {SUPPORTED}")
-    config = None if stored is None or is_original else parse_config(stored, where)
+    stored = read_json(repository, name) if repository.has(name) else {}
+    check_model(stored, where)
+    config = parse_config(stored, where) if stored and not is_original(stored) else None
     weights = _open_weights(TensorFiles(repository, find_files(repository, folder, _STEM)))
-    if stored is not None:
-        weights.quantization_config = stored.get("quantization_config") or {}
-        if is_original:
-            config = from_original(stored, infer_sizes(weights.shapes, weights.files.where), where)
+    weights.quantization_config = stored.get("quantization_config") or {}
+    if is_original(stored):
+        config = from_original(stored, infer_sizes(weights.shapes, weights.files.where), where)
     return _checked(weights, config)
 
 
@@ -72,9 +78,12 @@ def part_in_file(repository: Repository, name: str) -> Part:
 
 
 def _open_weights(files: TensorFiles) -> StoredWeights:
-    """What lies outside the transformer's prefix, such as a VAE in the same file, is skipped."""
+    """What the model never reads is skipped, and so is all outside the transformer's prefix."""
     keys = list(files.entries)
-    ends = [key.removesuffix(_FIRST_KEY) for key in keys if f".{key}".endswith(f".{_FIRST_KEY}")]
+    firsts = [key for key in keys if f".{key}".endswith(f".{_FIRST_KEY}")]
+    # A vision tower has such a key too, but its patches have no frames.
+    ends = [key.removesuffix(_FIRST_KEY) for key in firsts if len(files.entries[key].shape) != 4]
+    ends = [end for end in ends if not _NEVER_READ.search(end)] or ends
     if not ends and any("lora" in key for key in keys):
         raise Error(f"{files.where} is a LoRA. Give it to --lora, and its model to --model.")
     if not ends:
@@ -85,11 +94,10 @@ def _open_weights(files: TensorFiles) -> StoredWeights:
     prefix = min(ends, key=len)
     if len(ends) > 1 and prefix:
         raise Error(f"{files.where} holds {len(ends)} transformers. Give one file for each.")
-
-    def rename(key: str) -> str | None:
-        return to_diffusers(key.removeprefix(prefix)) if key.startswith(prefix) else None
-
-    return StoredWeights(files, rename)
+    inside = {key: unwrapped(key.removeprefix(prefix)) for key in keys if key.startswith(prefix)}
+    names = {key: to_diffusers(x) for key, x in inside.items() if not _NEVER_READ.search(x)}
+    refuse_other_models(names.values(), files.where)
+    return StoredWeights(files, names.get)
 
 
 def _checked(weights: StoredWeights, config: Config | None) -> Part:

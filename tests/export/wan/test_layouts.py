@@ -76,7 +76,7 @@ def test_the_original_layout(original):
         ({"dim": 512}, "dim is 512"),
         ({"in_dim": 36}, "patch_embedding.weight has shape"),
         ({"window_size": [4, 4]}, "window_size"),
-        ({"_class_name": "WanModel_S2V"}, "describes a 'WanModel_S2V'"),
+        ({"_class_name": "WanModel_S2V"}, "is Wan S2V"),
     ],
 )
 def test_an_original_config_that_disagrees(original, changes, message):
@@ -152,7 +152,7 @@ MISTAKES = {
     "a.safetensors is truncated": lambda d: [truncated(d)],
     "not a whole Wan transformer": lambda d: [with_tensors(d, {"double_blocks.0.weight": ONE})],
     "Give it to --lora": lambda d: [with_tensors(d, {"blocks.0.ffn.0.lora_up.weight": ONE})],
-    "holds img_emb.weight": lambda d: [with_tensors(d, plain() | {"img_emb.weight": ONE})],
+    "holds extra.weight": lambda d: [with_tensors(d, plain() | {"extra.weight": ONE})],
     "as head.head.bias and as": lambda d: [with_tensors(d, plain() | {"head.head.bias": ONE})],
     "'qwen3_next' model, not Wan": lambda d: [qwen(d)],
     "several models: a.safetensors, b": lambda d: (

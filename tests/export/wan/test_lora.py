@@ -55,6 +55,10 @@ def run(capsys, *options, model=None):
         (LAYER, "lora_B.default", "lora_A.default"),
         ("lora_unet_blocks_1_self_attn_o", "lora_up", "lora_down"),
         ("transformer.blocks.1.attn1.to_out.0", "lora_B", "lora_A"),
+        (f"diffusion_model._orig_mod.{LAYER}", "lora_B", "lora_A"),
+        ("pipe.dit.blocks.1._checkpoint_wrapped_module.self_attn.o", "lora_B.fox", "lora_A.fox"),
+        ("lycoris_blocks_1__orig_mod_attn1_to_out_0", "lora_up", "lora_down"),
+        ("lora_unet__blocks_1_self_attn_o", "lora_linear_layer.up", "lora_linear_layer.down"),
     ],
 )
 @pytest.mark.parametrize("alpha", [None, 2])
@@ -146,6 +150,53 @@ def test_a_damaged_peft_config(tmp_path, capsys, config):
     assert status == 2 and "a damaged adapter_config.json" in printed
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("LoHaConfig", {"rank_pattern": {"ffn.net.2": 2}}),
+        ("LoKrConfig", {"alpha_pattern": {"ffn.net.2": 3}}),
+        ("LoKrConfig", {"r": 2, "decompose_both": True}),
+        ("LoKrConfig", {"r": 64, "rank_pattern": {"ffn.net.2": 32}}),  # Two whole matrices.
+    ],
+)
+def test_loha_and_lokr_merge_as_peft_merges_them(tmp_path, kind, settings):
+    import peft
+
+    torch.manual_seed(0)
+    model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
+    settings = {"r": RANK, "alpha": 6, "target_modules": ["to_out.0", "ffn.net.2"]} | settings
+    adapted = peft.get_peft_model(model, getattr(peft, kind)(init_weights=False, **settings))
+    adapted.save_pretrained(tmp_path)
+    theirs = adapted.merge_and_unload().state_dict()
+    request = Request(str(tmp_path / "adapter_model.safetensors"), 1, None)
+    ours = merge(open_source(str(exports.checkpoint())), [request]).parts[HIGH]
+    assert not ours.loras[0].keys.unused and (theirs[KEY] - plain()[KEY]).abs().max() > 1e-3
+    torch.testing.assert_close({k: x.float() for k, x in ours.state_dict().items()}, dict(theirs))
+    torch.testing.assert_close(ours.weights.tensor(KEY, slice(7, 99)), theirs[KEY][7:99])
+
+
+def test_a_lokr_of_lycoris_is_scaled_only_if_a_factor_has_a_rank(tmp_path):
+    outer, up, down = random(8, 4), random(32, RANK, seed=1), random(RANK, 64, seed=2)
+    for inner, alpha, scale in (
+        ({"lokr_w2": up @ down}, torch.inf, 1),
+        ({"lokr_w2_a": up, "lokr_w2_b": down}, 2.0, 2 / RANK),
+    ):
+        parts = {"lokr_w1": outer, "alpha": torch.tensor(alpha)} | inner
+        tensors = {f"lycoris_blocks_1_self_attn_o.{name}": x for name, x in parts.items()}
+        actual = changes(Request(save(tmp_path / "a.safetensors", tensors), 1, None))
+        torch.testing.assert_close(actual, {KEY: scale * torch.kron(outer, up @ down)})
+
+
+def test_a_prefix_that_names_an_expert(tmp_path):
+    high, low = pair(f"transformer.{LAYER}", 1), pair(f"transformer_2.{LAYER}", 2)
+    both = Request(save(tmp_path / "a.safetensors", high | low), 1, None)
+    torch.testing.assert_close(changes(both), {KEY: UP @ DOWN})
+    only_low = Request(save(tmp_path / "b.safetensors", low), 1, None)
+    assert not changes(only_low)
+    for request in (both, only_low):
+        torch.testing.assert_close(changes(request, part=LOW), {KEY: 2 * UP @ DOWN})
+
+
 def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
     targets = {
         "blocks.0.norm3.diff": "blocks.0.norm2.weight",
@@ -191,6 +242,12 @@ def test_export_reports_merges_and_verifies(tmp_path, capsys):
         ("--lora", "low_fi", pair(), "If the name misleads, rename the file."),
         ("--lora-low", "a", pair(), "which --model does not have"),
         ("--lora", "a", pair("double_blocks.0.qkv"), "changes nothing"),
+        ("--lora", "a", pair("lora_unet_vace_blocks_1_self_attn_o"), "changes nothing"),
+        ("--lora", "a", pair("vace_blocks.0.proj_out"), "changes nothing"),
+        ("--lora", "a", pair(f"text_encoder.{LAYER}"), "changes nothing"),
+        ("--lora", "a", pair(f"transformer_2.{LAYER}"), "changes nothing"),
+        ("--lora", "a", pair() | pair(f"ema.{LAYER}"), "two adapters for one layer"),
+        ("--lora", "a", {f"{LAYER}.lokr_w1": UP}, "two halves"),
         ("--lora", "a", pair("blocks.0.ffn.0"), "[256, 256], but blocks.0.ffn.net.0.proj.weight"),
         ("--lora", "a", {f"{LAYER}.lora_up.weight": UP}, "two halves"),
         ("--lora", "a", pair() | {f"{LAYER}.dora_scale": UP}, "not a plain LoRA"),

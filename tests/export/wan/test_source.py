@@ -106,7 +106,7 @@ def test_our_defaults_are_diffusers():
         ({"_class_name": "FluxTransformer2DModel"}, "FluxTransformer2DModel"),
         ({"window_size": 4}, "window_size.*may change the model"),
         ({"attention_head_dim": 64}, "attention_head_dim is 64"),
-        ({"image_dim": 1280}, "image_dim is 1280"),
+        ({"image_dim": 1280}, "is Wan2.1 I2V"),
         ({"patch_size": 2}, "patch_size is 2"),
         ({"quantization_config": {"transform_config": [{"location": "input"}]}}, "rotates the"),
         ({"num_layers": "2"}, "positive integer"),

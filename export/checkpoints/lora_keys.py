@@ -1,0 +1,210 @@
+"""What a LoRA file's header says: what it changes, how, and by how much. Needs no torch."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from export.checkpoints.repository import abridge
+from thor_trt.contracts import Shape
+from thor_trt.errors import Error
+
+
+def _half(side: str, letter: str) -> str:
+    return rf"[._](lora[._]{side}|lora_linear_layer\.{side}|lora_{letter}(\.\w+)??)(\.weight)?"
+
+
+_LYCORIS = [f"{x}_w{n}{half}" for x in ("lokr", "hada") for n in "12" for half in ("", "_a", "_b")]
+_ROLES = {
+    "up_bias": r"\.lora_B(\.\w+)?\.bias",
+    "down": _half("down", "A"),
+    "up": _half("up", "B"),
+    "alpha": r"\.alpha",
+    "diff": r"\.(diff|w_norm)",
+    "diff_b": r"\.(diff_b|b_norm)",
+    "diff_m": r"\.diff_m",
+    **{name: rf"\.{name}(\.\w+)?" for name in _LYCORIS},
+}
+_KEY = re.compile(rf"(?P<layer>.+?)({'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
+_OTHER_METHODS = re.compile(
+    r"dora_scale|lora_magnitude_vector|lokr_t2|hada_t[12]|lora_mid|oft_|set_weight|\.[ab][12]\."
+)
+# PEFT's other initialisers, such as PiSSA, also change the base weights whenever it loads the file.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_DIFF_TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "diff_m": (".modulation",)}
+
+Method = Literal["diff", "lora", "loha", "lokr"]
+Matrix = tuple[str, ...]  # The key of a matrix, or the keys of two whose product it is.
+
+
+@dataclass(frozen=True)
+class Change:
+    """What is added to a tensor: `scale`, times the value of any `alpha_key`, times a matrix.
+
+    "diff" and "lora" have that matrix. "loha" has two that multiply element by element, and "lokr"
+    two of which it is the Kronecker product.
+    """
+
+    method: Method
+    matrices: tuple[Matrix, ...]
+    scale: float = 1.0
+    alpha_key: str | None = None
+
+
+class LoraKeys:
+    """`stored` has the file's shapes and `model` the model's.
+
+    `find` gives the model's key for a name in the file's own style, if there is one. `metadata` is
+    the header's, and `peft_config` the content of any `adapter_config.json` beside the file.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        stored: Mapping[str, Shape],
+        model: Mapping[str, Shape],
+        find: Callable[[str], str | None],
+        metadata: Mapping[str, str],
+        peft_config: Mapping[str, Any],
+    ) -> None:
+        self._where, self._stored, self._model = where, stored, model
+        self.changes: dict[str, list[Change]] = {}  # By the model's key.
+        if other := next(filter(_OTHER_METHODS.search, stored), None):
+            raise _not_plain(where, f"has {other}")
+        self._settings = _Settings(where, metadata, peft_config)
+        layers: dict[str, dict[str, str]] = {}
+        for key in stored:
+            if found := _KEY.fullmatch(key):
+                role = next(role for role in _ROLES if found[role])
+                if (first := layers.setdefault(found["layer"], {}).setdefault(role, key)) != key:
+                    raise self._several(first, key)
+        for layer, keys in layers.items():
+            self._add_layer(layer, keys, find)
+        changes = [change for listed in self.changes.values() for change in listed]
+        used = {key for change in changes for matrix in change.matrices for key in matrix}
+        used |= {x["alpha"] for x in layers.values() if "alpha" in x and used & {*x.values()}}
+        self.unused = sorted(stored.keys() - used)
+        if not changes:
+            raise Error(
+                f"{where} changes nothing in this model; it holds "
+                f"{abridge(self.unused) or 'nothing'}. Use a LoRA that was made for this model."
+            )
+        if whole := [key for key in self.unused if find(key.replace(".base_layer.", "."))]:
+            raise _not_plain(where, f"replaces {abridge(whole)}")
+
+    def _add_layer(
+        self, layer: str, keys: Mapping[str, str], find: Callable[[str], str | None]
+    ) -> None:
+        for role, suffixes in _DIFF_TARGETS.items():
+            targets = filter(None, (find(layer + suffix) for suffix in suffixes))
+            if role in keys and (target := next(targets, None)):
+                self._add(target, Change("diff", ((keys[role],),)), self._stored[keys[role]])
+        if not (target := find(f"{layer}.weight")):
+            return
+
+        def matrix(*roles: str) -> tuple[Matrix, Shape]:
+            shapes = [self._stored[keys[role]] if role in keys else () for role in roles]
+            first, last = shapes[0], shapes[-1]
+            fits = min(map(len, shapes)) >= 2 and all(last)
+            if not fits or (len(roles) == 2 and math.prod(first[1:]) != last[0]):
+                raise Error(
+                    f"{self._where}: the two halves of {layer} are incomplete or do not fit each "
+                    "other. Use the file as its trainer saved it."
+                )
+            return tuple(keys[role] for role in roles), (first[0], math.prod(last[1:]))
+
+        def scaled(method: Method, *matrices: Matrix, ranked_by: Matrix = ()) -> Change:
+            pairs = [x for x in (*matrices, ranked_by) if len(x) == 2]
+            rank = self._stored[pairs[-1][1]][0] if pairs else None
+            if "alpha" not in keys:
+                return Change(method, matrices, self._settings.scale(layer, rank))
+            # LyCORIS does not scale a LoKr of two whole matrices, and its alpha may be anything.
+            return Change(method, matrices, *((1 / rank, keys["alpha"]) if rank else ()))
+
+        if keys.keys() & {"up", "down"}:
+            pair, shape = matrix("up", "down")
+            self._add(target, scaled("lora", pair), shape)
+            if "up_bias" in keys and (bias := find(f"{layer}.bias")):
+                key = keys["up_bias"]
+                self._add(bias, scaled("diff", (key,), ranked_by=pair), self._stored[key])
+        if any(role.startswith("hada") for role in keys):
+            (a, shape), (b, other) = (matrix(f"hada_w{n}_a", f"hada_w{n}_b") for n in "12")
+            self._add(target, scaled("loha", b, a), shape, other)
+        if any(role.startswith("lokr") for role in keys):
+            (a, outer), (b, inner) = (
+                matrix(x) if x in keys else matrix(f"{x}_a", f"{x}_b")
+                for x in ("lokr_w1", "lokr_w2")
+            )
+            self._add(target, scaled("lokr", a, b), (outer[0] * inner[0], outer[1] * inner[1]))
+
+    def _add(self, target: str, change: Change, *shapes: Shape) -> None:
+        wanted, key = self._model[target], change.matrices[0][0]
+        flat = (wanted[0], math.prod(wanted[1:]))
+        for shape in shapes:
+            if shape != flat and [n for n in shape if n != 1] != [n for n in wanted if n != 1]:
+                raise Error(
+                    f"{self._where}: {key} is for a tensor of shape {list(shape)}, "
+                    f"but {target} has {list(wanted)}. Use a LoRA that was made for this model."
+                )
+        earlier = self.changes.setdefault(target, [])
+        for other in earlier:
+            if other.method == change.method != "diff":
+                raise self._several(other.matrices[0][0], key)
+        earlier.append(change)
+
+    def _several(self, first: str, second: str) -> Error:
+        return Error(
+            f"{self._where} holds two adapters for one layer: {first} and {second}. "
+            "Save the one that you mean in a file of its own."
+        )
+
+
+class _Settings:
+    """PEFT keeps alpha in a config, which diffusers puts in the header."""
+
+    def __init__(self, where: str, metadata: Mapping[str, str], config: Mapping[str, Any]) -> None:
+        try:
+            stored = json.loads(metadata.get("lora_adapter_metadata", "{}")) or config
+            given = {key.rpartition(".")[2]: value for key, value in stored.items()}
+            alpha = given.get("lora_alpha", given.get("alpha"))
+            self._alphas = _by_pattern(given.get("alpha_pattern"), alpha)
+            self._ranks = _by_pattern(given.get("rank_pattern"), given.get("r"))
+        except (ValueError, TypeError, AttributeError, re.error) as error:
+            kind = "a damaged adapter_config.json" if config else "damaged lora_adapter_metadata"
+            raise Error(f"{where} has {kind} ({error}). Correct its alphas and ranks.") from None
+        if (start := given.get("init_lora_weights")) not in _PLAIN_STARTS:
+            raise _not_plain(where, f"was made with init_lora_weights={start!r}")
+        self._power = 0.5 if given.get("use_rslora") else 1
+
+    def scale(self, layer: str, rank: float | None) -> float:
+        """`rank` is None if the shapes do not show it."""
+        words = layer.split(".")
+        endings = [".".join(words[first:]) for first in range(len(words))]
+
+        def setting(values: Mapping[re.Pattern[str], float]) -> float | None:
+            return next(
+                (x for name, x in values.items() if any(map(name.fullmatch, endings))), None
+            )
+
+        alpha, rank = setting(self._alphas), rank or setting(self._ranks)
+        return alpha / rank**self._power if alpha is not None and rank else 1.0
+
+
+def _by_pattern(patterns: Any, otherwise: Any) -> dict[re.Pattern[str], float]:
+    values = {re.compile(name): float(x) for name, x in (patterns or {}).items()}
+    if otherwise is not None:
+        values.setdefault(re.compile(".*"), float(otherwise))
+    if not all(map(math.isfinite, values.values())):
+        raise ValueError("a number is not finite")
+    return values
+
+
+def _not_plain(where: str, reason: str) -> Error:
+    return Error(
+        f"{where} {reason}, so it is not a plain LoRA, LoHa or LoKr. Merge it into the checkpoint "
+        "with the tool that trained it."
+    )
