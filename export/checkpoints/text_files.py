@@ -40,10 +40,10 @@ def read_json(repository: Repository, name: str) -> dict[str, Any]:
     try:
         content = json.loads(read_text(repository, name))
     except json.JSONDecodeError as error:
-        # A download that failed is cut short, or is something else from its first character.
+        # A download that failed is cut short, or holds the server's error page.
         cut = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
         fix = "Correct that line. JSON has no comments, and no comma after the last entry."
-        if cut or not error.doc.lstrip().startswith(("{", "/", "#")):
+        if cut or "{" not in error.doc or error.doc.lstrip().startswith("<"):
             fix = "It is incomplete: download it again, or undo your edit."
         raise Error(f"{where} is not valid JSON: {error}. {fix}") from None
     if not isinstance(content, dict):

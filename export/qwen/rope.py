@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from export.checkpoints.config_values import check_fixed, count, positive
+from export.checkpoints.config_values import check_fixed, positive
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
 from thor_trt.errors import Error
 
@@ -77,7 +77,7 @@ def parse_rope(text: Mapping[str, Any], where: str, fix: str) -> tuple[float, Ya
     rope.setdefault(original, text.get("max_position_embeddings"))
     yarn = Yarn(
         positive(rope, "factor", where, _LARGEST),
-        count(rope, original, where),
+        math.ceil(positive(rope, original, where, _LARGEST)),
         truncate=bool(rope.get("truncate", True)),
         **{key: positive(rope, key, where, _LARGEST) for key in _YARN_OPTIONS if rope.get(key)},
     )

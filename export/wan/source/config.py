@@ -48,10 +48,11 @@ _ORIGINAL_NAMES = {
     "out_dim": "out_channels",
 }
 _ORIGINAL_FIXED = {"text_len": 512, "window_size": [-1, -1], "qk_norm": True}
-# Trainers add these. They concern loading and training, or repeat what the tensors show.
+# Trainers add these keys. They concern loading and training, or repeat what the tensors show.
 _INERT = {"quantization_config", "architectures", "model_type", "dtype", "torch_dtype"}
 _INERT |= {"transformers_version", "gradient_checkpointing", "cross_attn_type", "hidden_size"}
 _INERT |= {"in_dim_control_adapter", "downscale_factor_control_adapter", "in_dim_ref_conv"}
+_REMARK = re.compile(r"_|comment|remark|note|description|author|license|name$|version$")
 
 _MAX_LAYERS = 1024
 _TI2V_CHANNELS = 48
@@ -75,7 +76,7 @@ def parse_config(stored: Config, where: str) -> Config:
     """Every constructor argument of diffusers' class, from the content of a `config.json`."""
     check_no_rotations(stored, where)
     config = {key: stored.get(key, default) for key, default in DEFAULTS.items()}
-    added = sorted(key for key in stored.keys() - config.keys() - _INERT if key[:1] != "_")
+    added = sorted(key for key in stored.keys() - config.keys() - _INERT if not _REMARK.match(key))
     if unknown := [key for key in added if stored[key]]:  # A trainer's option that is off is none.
         raise Error(
             f"{where} sets {', '.join(unknown)}, which diffusers would ignore and which may change "

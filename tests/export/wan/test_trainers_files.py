@@ -84,7 +84,9 @@ def test_a_pipeline_with_leftovers_and_without_its_index_of_shards(tmp_path):
     folder = copy_checkpoint(tmp_path / "model", "ti2v")
     edit_json(folder / "model_index.json", _class_name="WanVideoToVideoPipeline")
     shards = shard(folder / HIGH)
-    edit_json(folder / HIGH / "config.json", torch_dtype="bfloat16", use_adapter=False)
+    edit_json(
+        folder / HIGH / "config.json", torch_dtype="bfloat16", use_adapter=False, notes="Mine"
+    )
     (folder / HIGH / f"{STEM}.safetensors.index.json").unlink()
     decoder = {"decoder.final_layer_norm.weight": ONE, "lm_head.weight": ONE + 1}
     edit_tensors(folder / "text_encoder/model.safetensors", lambda x: x.update(decoder))
