@@ -16,7 +16,7 @@ def check_kernel_limits(config: Config) -> None:
     delta_heads = Limit(linear["K"].most // DELTA_HEAD_WIDTH, linear["N"].step // 2)
     limits = {
         "hidden_size": (config.width, moe["C"]),
-        "vocab_size": (config.vocabulary, linear["N"]),
+        "vocab_size": (config.head_rows, linear["N"]),
         "intermediate_size": (config.mlp_width, linear["K"]),
         # No expert is exported that is wider than the widest model.
         "moe_intermediate_size": (config.expert_width, moe["C"]),

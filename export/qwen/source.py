@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +127,7 @@ def _open_checkpoint(repository: Repository) -> Source:
         )
     stored = read_json(repository, "config.json")
     config = parse_config(stored, where)
-    check_kernel_limits(replace(config, vocabulary=config.head_rows))
+    check_kernel_limits(config)
     tokenizer = load_tokenizer(repository, stored)
     files = {} if tokenizer is None else bundle_files(tokenizer, repository.describe(""))
     stops = _marker_ids(files)
