@@ -131,7 +131,7 @@ def _qwen_layer(
     plan: Plan, weights: Mapping[str, Tensor], layer: int, rows: int, position: int, tokens: int
 ) -> Row:
     """A mixer and its experts, for `rows` tokens after `position` others."""
-    sizes = {"batch": 1, "capacity": max(DEFAULT_CONTEXT, position + rows)}
+    sizes = {"slots": 1, "capacity": max(DEFAULT_CONTEXT, position + rows)}
     states = {
         name: torch.randn(
             [sizes[size] if isinstance(size, str) else size for size in port.shape],
@@ -143,7 +143,7 @@ def _qwen_layer(
     }
     x, y = f"stream.{layer}", f"stream.{layer + 1}"
     inputs = {x: randn(1, rows, NEXT_80B.width), **states}
-    for name, count in ("lengths", rows), ("positions", position):
+    for name, count in ("lengths", rows), ("positions", position), ("slots", 0):
         inputs[name] = torch.tensor([count], dtype=torch.int32, device="cuda")
 
     def bound(run_plugin: RunPlugin) -> Callable[[], object]:

@@ -29,7 +29,8 @@ def _build(args: argparse.Namespace) -> int:
     if args.dry_run:
         from engines import planning, trtexec
 
-        jobs = planning.plan_jobs(args.bundle, vars(args), args.embed_weights)
+        # trtexec reads the file itself, so it sees no migration.
+        jobs = planning.plan_jobs(args.bundle, vars(args), args.embed_weights, as_stored=True)
         print(trtexec.script(jobs))
     else:
         cli.build_from_args(args.bundle, args)

@@ -56,8 +56,8 @@ def _weights(block: Block, onnx_path: Path) -> dict[str, np.ndarray]:
 
 
 def _trial_shapes(block: Block) -> list[Shapes]:
-    """The profile's minimum, and its maximum too if so few tokens would run no GEMM."""
-    low, high = block.profile.smallest, block.profile.largest
+    """The profile's minimum, and its optimum too if so few tokens would run no GEMM."""
+    low, high = block.profile.smallest, block.profile.optimum
     few = math.prod(low[block.model.graph.node[0].input[0]][:-1]) <= GEMV_ROWS
     return [low, high] if few else [low]
 

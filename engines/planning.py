@@ -19,16 +19,20 @@ LARGE_PART_BYTES = 2**28  # Of plugin weights. Every released model has more.
 
 
 def plan_jobs(
-    bundle: Path, values: Mapping[str, Any] | None = None, embed_weights: bool = False
+    bundle: Path,
+    values: Mapping[str, Any] | None = None,
+    embed_weights: bool = False,
+    *,
+    as_stored: bool = False,
 ) -> list[Job]:
-    """`values` has the model's `build_options` by name."""
+    """`values` has the model's `build_options` by name. `as_stored` is as in `read_model`."""
     manifest = read_manifest(bundle)
     sizes = models.given_sizes(manifest["model"], "build_options", values or {})
     folder = bundle.absolute()  # The parser finds the weights from the ONNX file's path.
     jobs, large = [], 0 if os.environ.get(bound_weights.BIND_VARIABLE) else LARGE_PART_BYTES
     for part in manifest["parts"]:
         paths, kind = PartPaths.of(folder, manifest, part), models.kind_of(manifest, part)
-        model = read_model(paths.onnx)
+        model = read_model(paths.onnx, as_stored=as_stored)
         shapes = kind.profiles(manifest, declared_inputs(model), **sizes)
         for profile in shapes:
             graph.check_volumes(model, profile.largest, profile.label)

@@ -50,7 +50,7 @@ def _integer_inputs(job: Job) -> dict[str, str]:
 
     Its own random integers would ask for any sparsity, length or position, or index past a table.
     """
-    graph = read_model(job.paths.onnx).graph
+    graph = read_model(job.paths.onnx, as_stored=True).graph
     inputs = {name: port for name, port in ports(graph.input).items() if port.dtype.kind == "i"}
     tuned = job.profiles[0].optimum if job.profiles else {}
     rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}

@@ -50,6 +50,9 @@ def plugin_demand(op: Op, inputs: Sequence[Tensor]) -> Demand:
     """Its products, weights and states. Not its activations, which fusion could keep on chip."""
     tensors = named(op, inputs)
     shapes = {port: tuple(tensor.shape) for port, tensor in tensors.items()}
+    if "slots" in shapes:  # Only the rows' own slots move.
+        states = (port for port in shapes if f"next_{port}" in op.outputs())
+        shapes |= {port: (*shapes["slots"], *shapes[port][1:]) for port in states}
     if isinstance(op, GatedAttention):
         batch, heads, _, width = shapes["key_cache"]
         context = int((tensors["positions"] + tensors["lengths"]).min())

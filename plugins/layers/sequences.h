@@ -1,4 +1,5 @@
-// What the ops that carry a state from call to call ask of `x`, `lengths` and `positions`.
+// What the ops that carry a state from call to call ask of `x`, `lengths`, `positions` and
+// `slots`.
 #pragma once
 
 #include "core/error.h"
@@ -17,6 +18,24 @@ inline void check_sequences(const Call& call) {
           "; the most is a batch of ", kMaxSequences, " with ", kMaxSequenceTokens, " tokens each");
   call.require_shape("lengths", {x[0]});
   call.require_shape("positions", {x[0]});
+  if (call.find("slots")) call.require_shape("slots", {x[0]});
+}
+
+// Ends the inputs with `slots`, if the attribute asks for it.
+inline Signature with_slots(Signature signature, const Attributes& attributes) {
+  const int32_t has_slots = attributes.integer("has_slots");
+  require(has_slots == 0 || has_slots == 1, "has_slots is ", has_slots, "; it must be 0 or 1");
+  if (has_slots) signature.inputs.push_back({"slots", DType::kInt32});
+  return signature;
+}
+
+// What the first axis of every state must be: the batch, or with `slots` that of `state`.
+inline int64_t pool_size(const Call& call, const char* state) {
+  if (!call.find("slots")) return call["x"].shape[0];
+  const Shape& shape = call[state].shape;
+  require(shape.rank > 0 && shape[0] >= 1 && shape[0] <= kMaxSequences, state, " is ", shape,
+          "; its first axis must be a pool of 1 to ", kMaxSequences, " slots");
+  return shape[0];
 }
 
 // The attribute `many` counts heads that share `key_heads` in equal groups.

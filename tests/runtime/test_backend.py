@@ -26,13 +26,19 @@ def backend(request, tmp_path_factory, plugins):
 
 
 def empty_state(graph):
-    sizes, ports = {"batch": 1, "capacity": 16}, {x: graph.inputs[x] for x in graph.states}
+    sizes, ports = {"slots": 1, "capacity": 16}, {x: graph.inputs[x] for x in graph.states}
     shapes = {name: [sizes.get(size, size) for size in port.shape] for name, port in ports.items()}
     return {name: graph.backend.zeros(shapes[name], ports[name].dtype) for name in ports}
 
 
 def step(token, position):
-    return {"input_ids": [[token]], "lengths": [1], "positions": [position], "logit_rows": [0]}
+    return {
+        "input_ids": [[token]],
+        "lengths": [1],
+        "positions": [position],
+        "slots": [0],
+        "logit_rows": [0],
+    }
 
 
 def test_a_state_in_place_advances_once_a_call_as_one_that_is_handed_on(backend):

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import thor_trt
+from export.qwen.verify.slots import Pool
 from tests.runtime import stand_ins
 from tests.support import exports, nvidia, qwen_models
 from tests.support.gpu import needs_gpu
@@ -86,8 +87,8 @@ def test_both_calls_of_a_guided_step_are_captured(built, cuda):
     pipeline = thor_trt.WanPipeline(built("wan"), "tensorrt")
     pipeline("a fox", image=PICTURE, **VIDEO | {"frames": 1, "steps": 10})
     for expert in "transformer", "transformer_2":
-        *_, prompt, negative = pipeline._backend.open(expert)._loaded[0]._calls.values()
-        assert prompt and negative
+        *_, prompt, negative = calls = pipeline._backend.open(expert)._loaded[0]._calls
+        assert calls.pop(prompt) and calls.pop(negative)
 
 
 def test_a_video_has_by_default_a_size_and_a_length_that_the_engines_take(built, cuda):
@@ -132,6 +133,19 @@ def test_a_range_of_proportions_takes_memory_for_the_video_at_hand(cuda, tmp_pat
 def test_a_conversation_equals_the_references_and_its_steps_replay(built, cuda):
     assert conversation(built("qwen"), "tensorrt") == conversation(built("qwen"), "reference")
     assert cuda.counts["replays"] >= 9
+
+
+def test_each_batch_size_stays_captured_among_prompts_of_any_length(built, cuda):
+    graph = open_backend(built("qwen"), "tensorrt")[1].open("decoder")
+    assert (graph.largest("batch"), graph.largest("slots")) == (32, 64)
+    pool, kept, batches = Pool(graph, 12, graph.largest("capacity")), [], range(1, 11)
+    for turn in range(3):
+        before = cuda.counts.copy()
+        for batch in batches:
+            # What the caller holds on to moves every later allocation.
+            kept.append(pool.feed([[7] * (2 + batch + 10 * turn)], [0], [11]))
+            kept.append(pool.feed([[3]] * batch, [turn] * batch, range(batch)))
+    assert cuda.counts["captures"] == (cuda.counts - before)["replays"] == len(batches)
 
 
 def test_parts_share_one_block_for_their_activations(built, cuda):

@@ -18,7 +18,7 @@ from export.surgery.weights import Weight, matrix
 from thor_trt.bundle.ports import next_state
 from thor_trt.contracts import Op
 
-BATCH_AXIS = "batch"
+BATCH_AXIS, POOL_AXIS = "batch", "slots"
 
 
 class QwenContext(Editor):
@@ -36,7 +36,7 @@ class QwenContext(Editor):
         self.standard_nodes: set[str] = set()  # Those that a rule left to TensorRT on purpose.
         self.counts = {
             name: gs.Variable(name, TensorProto.INT32, [BATCH_AXIS])
-            for name in ("lengths", "positions")
+            for name in ("lengths", "positions", "slots")
         }
         graph.inputs += self.counts.values()
 
@@ -82,12 +82,10 @@ class QwenContext(Editor):
         shape: Shape,
         states: Mapping[str, Shape],
     ) -> gs.Variable:
-        """`states` gives the shapes for one sequence. Each becomes a graph input and output."""
+        """`states` gives the shapes for one slot. Each becomes a graph input and output."""
         layer = next(word for word in name.split(".") if word.isdecimal())
         inputs = {
-            port: gs.Variable(
-                f"{port}.{layer}", ONNX_TYPES[op.inputs()[port]], [BATCH_AXIS, *sizes]
-            )
+            port: gs.Variable(f"{port}.{layer}", ONNX_TYPES[op.inputs()[port]], [POOL_AXIS, *sizes])
             for port, sizes in states.items()
         }
         outputs = [gs.Variable(next_state(x.name), x.dtype, x.shape) for x in inputs.values()]

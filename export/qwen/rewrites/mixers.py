@@ -57,7 +57,7 @@ def _ungroup(name: str, groups: int, *widths: int) -> list[Span]:
 
 def _delta_net(config: Config) -> _Mixer:
     groups, heads, width = config.delta_key_heads, config.delta_value_heads, DELTA_HEAD_WIDTH
-    op, ratio = GatedDeltaNet(groups, heads, 0, config.epsilon), heads // groups
+    op, ratio = GatedDeltaNet(groups, heads, 0, config.epsilon, has_slots=1), heads // groups
     if config.family == NEXT:
         x = _ungroup("in_proj_qkvz", groups, width, width, ratio * width, ratio * width)
         gates = _ungroup("in_proj_ba", groups, ratio, ratio)
@@ -87,7 +87,7 @@ def _attention(config: Config) -> _Mixer:
         # transformers scales the cosines and sines, which comes to scaling what they multiply.
         factors = (yarn.gain,) * ROTARY_WIDTH + (1.0,) * (width - ROTARY_WIDTH)
     return _Mixer(
-        op,
+        replace(op, has_slots=1),
         projections={"x": ("qkv_proj", x)},
         run=keys,
         vectors={},
@@ -170,6 +170,7 @@ def _run_definition(
     for port, sizes in mixer.states.items():
         ports[port] = torch.zeros(batch, *(tokens if isinstance(x, str) else x for x in sizes))
     ports |= {"lengths": torch.full((batch,), tokens), "positions": torch.zeros(batch)}
+    ports["slots"] = torch.arange(batch)
     inputs = [ports[port].to(getattr(torch, kind)) for port, kind in mixer.op.inputs().items()]
     return definitions.run(mixer.op, inputs)[0]
 

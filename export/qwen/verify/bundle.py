@@ -18,6 +18,7 @@ from export.qwen.config import Config
 from export.qwen.options import Options, is_expert, is_routed
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
+from export.qwen.verify.slots import compare_batch
 from export.qwen.verify.upstream import run_upstream
 from export.rounding.precision import Layer
 from export.verify.finding import BF16_MULTIPLE, Finding, conclude, report
@@ -43,6 +44,7 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     options = Options.of_manifest(manifest["options"])
     source.fetch(options.nvfp4_convention)
     tokens, ours = _generate(opened.open(PART), source.config)
+    batch_agrees = compare_batch(opened.open(PART), source.config.vocabulary)
     opened.close(PART)  # On Thor, transformers needs the same memory.
     layers = calibrate(choose_layers(source.weights, options), source.weights)
     # transformers reads our tokens, so that one near tie does not spoil the steps after it.
@@ -53,7 +55,7 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     yardstick = _mean_token_error(rounded, exact)
     rounds_weights = any(x.rounded and x.weight_format != "bf16" for x in layers.values())
     multiple = QUANTISED_MULTIPLE if rounded_inputs or rounds_weights else BF16_MULTIPLE
-    verdicts = [compare_prompts(bundle, source)]
+    verdicts = [batch_agrees, compare_prompts(bundle, source)]
     for phase, rows in {
         "prefill": slice(PROMPT_TOKENS),
         "decode": slice(PROMPT_TOKENS, None),

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
   HeadRow key(x_head(layer, sequence, token, 2 * layer.heads + head));
   const HeadRow value(x_head(layer, sequence, token, 2 * layer.heads + layer.key_heads + head));
   key.norm_and_rotate(Rotation(layer, layer.key_gain), span.start + token);
-  const int64_t place = cache_offset(layer, sequence, head) + (span.start + token) * kWidth;
+  const int64_t place = cache_offset(layer, span.slot, head) + (span.start + token) * kWidth;
   key.store_at(layer.keys + place);
   value.store_at(layer.values + place);
 }

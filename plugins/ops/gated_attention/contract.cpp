@@ -15,16 +15,17 @@ Signature signature(const Attributes& attributes) {
   require(attributes.real("yarn_factor") >= 1, "yarn_factor must be 1 or more");
   require(attributes.real("yarn_end") > attributes.real("yarn_start"),
           "yarn_end must be greater than yarn_start");
-  return {{{"x", DType::kBFloat16},
-           {"query_gain", DType::kFloat32},
-           {"key_gain", DType::kFloat32},
-           {"key_cache", DType::kBFloat16},
-           {"value_cache", DType::kBFloat16},
-           {"lengths", DType::kInt32},
-           {"positions", DType::kInt32}},
-          {{"y", DType::kBFloat16},
-           {"next_key_cache", DType::kBFloat16},
-           {"next_value_cache", DType::kBFloat16}}};
+  const Signature ports{{{"x", DType::kBFloat16},
+                         {"query_gain", DType::kFloat32},
+                         {"key_gain", DType::kFloat32},
+                         {"key_cache", DType::kBFloat16},
+                         {"value_cache", DType::kBFloat16},
+                         {"lengths", DType::kInt32},
+                         {"positions", DType::kInt32}},
+                        {{"y", DType::kBFloat16},
+                         {"next_key_cache", DType::kBFloat16},
+                         {"next_value_cache", DType::kBFloat16}}};
+  return with_slots(ports, attributes);
 }
 
 std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
@@ -44,9 +45,9 @@ void check(const Call& call) {
   call.require_shape("query_gain", {kWidth});
   call.require_shape("key_gain", {kWidth});
   require(cache.rank == 4 && cache[2] >= 1 && cache[2] <= kMaxSequenceTokens, "key_cache is ",
-          cache, "; it must be [batch, key_heads, a capacity of 1 to ", kMaxSequenceTokens, ", ",
-          kWidth, "]");
-  call.require_shape("key_cache", {x[0], key_heads, cache[2], kWidth});
+          cache, "; it must be [batch or slots, key_heads, a capacity of 1 to ", kMaxSequenceTokens,
+          ", ", kWidth, "]");
+  call.require_shape("key_cache", {pool_size(call, "key_cache"), key_heads, cache[2], kWidth});
   call.require_shape("value_cache", cache);
 }
 
@@ -62,7 +63,8 @@ const Op& gated_attention_op() {
        {"rope_theta", 1e7f},
        {"yarn_factor", 1.0f},
        {"yarn_start", 0.0f},
-       {"yarn_end", 1.0f}},
+       {"yarn_end", 1.0f},
+       {"has_slots", 0}},
       gated_attention::signature,
       gated_attention::output_shapes,
       gated_attention::check,

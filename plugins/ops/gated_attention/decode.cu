@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   if (split >= shares.used) return;
   const int first_step = split * shares.steps_each;
   const int steps = min(shares.steps_each, shares.steps - first_step);
-  const int64_t cache = cache_offset(layer, sequence, key_head);
+  const int64_t cache = cache_offset(layer, span.slot, key_head);
   const auto fetch = [&](int i) {
     Stage& stage = stages[i % 2];
     fetch_step(stage, layer, cache, first_step + i, span.start + 1, span.start);

@@ -6,13 +6,16 @@
 
 namespace thor_trt::gated_attention {
 
-// The places in the cache of a sequence's new tokens.
+// The places in the cache of a sequence's new tokens. It has none if its slot is outside the pool.
 struct Span {
-  int start, length;
+  int slot, start, length;
 
   __device__ Span(const Layer& layer, int sequence)
-      : start(min(max(layer.positions[sequence], 0), layer.capacity)),
-        length(min(max(layer.lengths[sequence], 0), min(layer.tokens, layer.capacity - start))) {}
+      : slot(layer.slots ? layer.slots[sequence] : sequence),
+        start(min(max(layer.positions[sequence], 0), layer.capacity)),
+        length(min(max(layer.lengths[sequence], 0), min(layer.tokens, layer.capacity - start))) {
+    if (slot < 0 || slot >= layer.pool) length = 0;
+  }
 };
 
 // `head` counts through the queries, the gates, the keys and the values.
@@ -21,8 +24,8 @@ __device__ inline const uint16_t* x_head(const Layer& layer, int64_t sequence, i
   return layer.x + (sequence * layer.tokens + token) * layer.x_columns() + head * kWidth;
 }
 
-__device__ inline int64_t cache_offset(const Layer& layer, int64_t sequence, int key_head) {
-  return (sequence * layer.key_heads + key_head) * layer.capacity * kWidth;
+__device__ inline int64_t cache_offset(const Layer& layer, int64_t slot, int key_head) {
+  return (slot * layer.key_heads + key_head) * layer.capacity * kWidth;
 }
 
 // A lane has one rotary pair and six of the other features.

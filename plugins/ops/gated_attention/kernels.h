@@ -15,13 +15,13 @@ constexpr int kFewestSplitSteps = 4;  // In prefill, where a split's results are
 
 // The contract's tensors; uint16_t is BF16. The caches are the outputs.
 struct Layer {
-  int32_t batch, tokens, heads, key_heads, capacity;
+  int32_t batch, pool, tokens, heads, key_heads, capacity;
   float epsilon;
   // Each pair's angle for one position, in 2^-64 of a turn: products wrap with no loss.
   uint64_t turns[kRotaryPairs];
   const uint16_t* x;
   const float *query_gain, *key_gain;
-  const int32_t *lengths, *positions;
+  const int32_t *lengths, *positions, *slots;  // Without slots, row b has cache b.
   uint16_t *keys, *values, *y;
 
   constexpr int32_t group() const { return heads / key_heads; }
@@ -42,7 +42,7 @@ struct Splits {
   Partial* partials;  // [batch, tokens, heads, count]
 };
 
-// Copies the tokens that `from` already holds.
+// Copies the tokens that `from` already holds. Only without slots.
 void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gpu& gpu,
                 Stream stream);
 

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     // The last split also takes the new tokens.
     steps = blockIdx.z + 1 < shares.used ? shares.steps_each : steps - first_step;
   }
-  const int64_t cache = cache_offset(layer, sequence, key_head);
+  const int64_t cache = cache_offset(layer, span.slot, key_head);
   if (steps) fetch_step(stages[0], layer, cache, first_step, end);
 
   {

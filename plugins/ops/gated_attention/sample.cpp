@@ -9,20 +9,22 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
   using gated_attention::kWidth;
   const int64_t heads = attributes.integer("heads"), key_heads = attributes.integer("key_heads");
   const int64_t tokens = purpose == Purpose::kTime ? 2048 : heads == 2 ? 1 : 133;
-  const Shape cache{1, key_heads, tokens + 100, kWidth};
+  const Shape cache{attributes.integer("has_slots") ? 3 : 1, key_heads, tokens + 100, kWidth};
   return {{"x", {1, tokens, 2 * (heads + key_heads) * kWidth}, Fill::normal(1)},
           {"query_gain", {kWidth}, Fill::normal(0.25f, 1)},
           {"key_gain", {kWidth}, Fill::normal(0.25f, 1)},
           {"key_cache", cache, Fill::normal(1)},
           {"value_cache", cache, Fill::normal(1)},
           {"lengths", {1}, Fill::constant(tokens)},
-          {"positions", {1}, Fill::constant(77)}};
+          {"positions", {1}, Fill::constant(77)},
+          {"slots", {1}, Fill::constant(1)}};
 }
 
 }  // namespace
 
 const Samples& gated_attention_samples() {
-  static const Samples samples{describe, {"heads=16;key_heads=2", "heads=2;key_heads=1"}};
+  static const Samples samples{describe,
+                               {"heads=16;key_heads=2", "heads=2;key_heads=1;has_slots=1"}};
   return samples;
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/workspace.h"
+#include "device/base/copy.h"
 #include "ops/gated_attention/gated_attention.h"
 #include "ops/gated_attention/kernels.h"
 
@@ -37,6 +38,7 @@ Splits take_splits(const Call& call, int64_t unsplit_blocks, int32_t most, const
 Layer describe(const Call& call) {
   Layer layer;
   layer.batch = static_cast<int32_t>(call["x"].shape[0]);
+  layer.pool = static_cast<int32_t>(call["key_cache"].shape[0]);
   layer.tokens = static_cast<int32_t>(call["x"].shape[1]);
   layer.heads = call.attributes.integer("heads");
   layer.key_heads = call.attributes.integer("key_heads");
@@ -55,6 +57,7 @@ Layer describe(const Call& call) {
   layer.key_gain = call.data<float>("key_gain");
   layer.lengths = call.data<int32_t>("lengths");
   layer.positions = call.data<int32_t>("positions");
+  layer.slots = call.data<int32_t>("slots");
   layer.keys = call.data<uint16_t>("next_key_cache");
   layer.values = call.data<uint16_t>("next_value_cache");
   layer.y = call.data<uint16_t>("y");
@@ -64,8 +67,14 @@ Layer describe(const Call& call) {
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   const Layer layer = describe(call);
   const auto *keys = call.data<uint16_t>("key_cache"), *values = call.data<uint16_t>("value_cache");
-  if (keys != layer.keys) copy_cache(layer, keys, layer.keys, gpu, stream);
-  if (values != layer.values) copy_cache(layer, values, layer.values, gpu, stream);
+  if (layer.slots) {  // Nothing says how much of another slot is in use.
+    const int64_t bytes = 2 * call["key_cache"].shape.volume();
+    copy_unless_same(layer.keys, keys, bytes, gpu, stream);
+    copy_unless_same(layer.values, values, bytes, gpu, stream);
+  } else {
+    if (keys != layer.keys) copy_cache(layer, keys, layer.keys, gpu, stream);
+    if (values != layer.values) copy_cache(layer, values, layer.values, gpu, stream);
+  }
   const int32_t steps = ceil_div(layer.capacity, kStepKeys);
   if (layer.tokens == 1 && layer.group() <= kMaxDecodeGroup) {
     const Splits splits = take_splits(call, layer.batch * layer.key_heads, steps, gpu, workspace);

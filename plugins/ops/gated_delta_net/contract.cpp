@@ -13,19 +13,20 @@ Signature signature(const Attributes& attributes) {
   check_head_groups(attributes, "value_heads");
   require(attributes.integer("gates_offset") >= 0, "gates_offset must not be negative");
   require(attributes.real("epsilon") > 0, "epsilon must be positive");
-  return {{{"x", DType::kBFloat16},
-           {"gates", DType::kBFloat16},
-           {"conv_weight", DType::kBFloat16},
-           {"a_log", DType::kFloat32},
-           {"dt_bias", DType::kFloat32},
-           {"norm_gain", DType::kFloat32},
-           {"conv_state", DType::kBFloat16},
-           {"state", DType::kFloat32},
-           {"lengths", DType::kInt32},
-           {"positions", DType::kInt32}},
-          {{"y", DType::kBFloat16},
-           {"next_conv_state", DType::kBFloat16},
-           {"next_state", DType::kFloat32}}};
+  const Signature ports{{{"x", DType::kBFloat16},
+                         {"gates", DType::kBFloat16},
+                         {"conv_weight", DType::kBFloat16},
+                         {"a_log", DType::kFloat32},
+                         {"dt_bias", DType::kFloat32},
+                         {"norm_gain", DType::kFloat32},
+                         {"conv_state", DType::kBFloat16},
+                         {"state", DType::kFloat32},
+                         {"lengths", DType::kInt32},
+                         {"positions", DType::kInt32}},
+                        {{"y", DType::kBFloat16},
+                         {"next_conv_state", DType::kBFloat16},
+                         {"next_state", DType::kFloat32}}};
+  return with_slots(ports, attributes);
 }
 
 std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
@@ -51,8 +52,9 @@ void check(const Call& call) {
   call.require_shape("a_log", {heads});
   call.require_shape("dt_bias", {heads});
   call.require_shape("norm_gain", {kWidth});
-  call.require_shape("conv_state", {x[0], kHistory, conv_width});
-  call.require_shape("state", {x[0], heads, kWidth, kWidth});
+  const int64_t pool = pool_size(call, "conv_state");
+  call.require_shape("conv_state", {pool, kHistory, conv_width});
+  call.require_shape("state", {pool, heads, kWidth, kWidth});
 }
 
 }  // namespace
@@ -61,7 +63,11 @@ void check(const Call& call) {
 const Op& gated_delta_net_op() {
   static const Op op{
       "GatedDeltaNet",
-      {{"key_heads", 1}, {"value_heads", 1}, {"gates_offset", 0}, {"epsilon", 1e-6f}},
+      {{"key_heads", 1},
+       {"value_heads", 1},
+       {"gates_offset", 0},
+       {"epsilon", 1e-6f},
+       {"has_slots", 0}},
       gated_delta_net::signature,
       gated_delta_net::output_shapes,
       gated_delta_net::check,

@@ -21,8 +21,8 @@ class Patch {
     for (int i = 0; i < kHistory + kEdge; ++i) {
       rows_[i] = {};
       if (i < kHistory && first < 0) {
-        const int64_t row = sequence * kHistory + i;
-        if (layer.positions[sequence] > 0) {
+        const int64_t row = slot_of(layer, sequence) * kHistory + i;
+        if (layer.positions[sequence] > 0 && length > 0) {
           rows_[i] = load<Words<4>>(layer.conv_state + row * layer.conv_width() + channel);
         }
       } else if (first + i < length) {

@@ -16,8 +16,8 @@ using Columns = Floats<kLaneColumns>;
 // One channel of the convolution.
 class Channel {
  public:
-  __device__ Channel(const Layer& layer, int64_t sequence, int channel)
-      : offset_(sequence * kHistory * layer.conv_width() + channel),
+  __device__ Channel(const Layer& layer, int64_t sequence, int64_t slot, int channel)
+      : offset_(slot * kHistory * layer.conv_width() + channel),
         weights_(load<Words<kTaps / 2>>(layer.conv_weight + channel * kTaps)) {
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
@@ -73,6 +73,16 @@ __device__ Columns sum_over_warps(const Columns (&parts)[kWarps][kWarp]) {
   return total;
 }
 
+// The compiler would move a plain load past the test of the slot.
+__device__ Columns load_now(const float* address) {
+  Columns x;
+  asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3])
+               : "l"(address)
+               : "memory");
+  return x;
+}
+
 // The two halves of a barrier across the cluster.
 __device__ void arrive_in_cluster() {
 #if __CUDA_ARCH__ >= 900
@@ -86,24 +96,33 @@ __device__ void wait_for_cluster() {
 #endif
 }
 
-// `kFirst` also convolves q and k, while the state is on its way.
+// `kFirst` also convolves q and k, while the state is on its way. It only guesses `slot`, so that
+// the state's loads wait for no other, and corrects it. If that was wrong it changes nothing else,
+// and returns false.
 template <bool kFirst, bool kCluster>
-__device__ void advance_head(const Layer& layer, Shared& shared, int key_head, int head) {
+__device__ bool advance_head(const Layer& layer, Shared& shared, int64_t& slot, int key_head,
+                             int head) {
   const int warp = threadIdx.x / kWarp, lane = lane_index(), column = lane * kLaneColumns;
   const int64_t sequence = blockIdx.y, head_row = sequence * layer.value_heads + head;
   const int side = threadIdx.x / kWidth, feature = threadIdx.x % kWidth;
 
   const int32_t length = layer.lengths[sequence], position = layer.positions[sequence];
-  Channel qk(layer, sequence, (side * layer.key_heads + key_head) * kWidth + feature);
-  Channel v(layer, sequence, (2 * layer.key_heads + head) * kWidth + feature);
+  const int64_t true_slot = kFirst ? slot_of(layer, sequence) : slot;
+  Channel qk(layer, sequence, slot, (side * layer.key_heads + key_head) * kWidth + feature);
+  Channel v(layer, sequence, slot, (2 * layer.key_heads + head) * kWidth + feature);
   const GateInputs gate_inputs(layer, sequence, head);
   const auto z = load<Words<kLaneColumns / 2>>(layer.x + sequence * layer.x_columns +
                                                layer.conv_width() + head * kWidth + column);
   const auto gain = load<Columns>(layer.norm_gain + column);
-  const int64_t first = (head_row * kWidth + warp * kWarpRows) * kWidth + column;
+  const int64_t first =
+      ((slot * layer.value_heads + head) * kWidth + warp * kWarpRows) * kWidth + column;
   Columns state[kWarpRows];
 #pragma unroll
-  for (int r = 0; r < kWarpRows; ++r) state[r] = load<Columns>(layer.state + first + r * kWidth);
+  for (int r = 0; r < kWarpRows; ++r) state[r] = load_now(layer.state + first + r * kWidth);
+  if (true_slot != slot) {
+    slot = true_slot;
+    return false;
+  }
 
   const bool fresh = position <= 0, has_token = length > 0;
   if (kFirst) shared.qk[side][feature] = qk.convolve(fresh);
@@ -152,7 +171,7 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int key_head, i
     }
     store(layer.next_state + first + r * kWidth, state[r]);
   }
-  if (warp != 0) return;
+  if (warp != 0) return true;
 
   Columns o = sum_over_warps(shared.from_q);
 #pragma unroll
@@ -164,16 +183,22 @@ __device__ void advance_head(const Layer& layer, Shared& shared, int key_head, i
     o[c] = has_token ? o[c] * factor * gain[c] * silu(gates[c]) : 0;
   }
   store(layer.y + head_row * kWidth + column, pack_bf16<kLaneColumns>(&o[0]));
+  return true;
+}
+
+// Before the wait, when the previous kernel might still write `slots`. It is within the pool.
+__device__ int64_t guess_slot(const Layer& layer) {
+  return layer.slots ? min(max(__ldcv(layer.slots + blockIdx.y), 0), layer.pool - 1) : blockIdx.y;
 }
 
 // While the previous kernel ends. With many blocks, memory is busy enough without their states.
-__device__ void prefetch_head(const Layer& layer, int key_head, int head, bool with_state) {
+__device__ void prefetch_head(const Layer& layer, int64_t slot, int key_head, int head,
+                              bool with_state) {
   const int member = threadIdx.x;
-  const int64_t sequence = blockIdx.y;
   if (member < 3 * kTaps) {
     const int side = member / kTaps, tap = member % kTaps;
     const int channel = (side * layer.key_heads + (side < 2 ? key_head : head)) * kWidth;
-    const uint16_t* history = layer.conv_state + (sequence * kHistory + tap) * layer.conv_width();
+    const uint16_t* history = layer.conv_state + (slot * kHistory + tap) * layer.conv_width();
     if (tap < kHistory) prefetch_to_l2(history + channel, 2 * kWidth);
     if (tap == kHistory) prefetch_to_l2(layer.conv_weight + channel * kTaps, 2 * kTaps * kWidth);
   } else if (member == kWarp) {
@@ -182,7 +207,7 @@ __device__ void prefetch_head(const Layer& layer, int key_head, int head, bool w
     prefetch_to_l2(layer.norm_gain, sizeof(float) * kWidth);
   }
   if (with_state && lane_index() == 0) {
-    const int64_t row = (sequence * layer.value_heads + head) * kWidth + member / kWarp * kWarpRows;
+    const int64_t row = (slot * layer.value_heads + head) * kWidth + member / kWarp * kWarpRows;
     prefetch_to_l2(layer.state + row * kWidth, sizeof(float) * kWarpRows * kWidth);
   }
 }
@@ -192,11 +217,17 @@ __global__ void __launch_bounds__(kThreads, 2) delta_decode_kernel(const Layer l
   __shared__ Shared shared;
   const int group = layer.group(), key_head = kCluster ? blockIdx.x / group : blockIdx.x;
   const int head = kCluster ? blockIdx.x : key_head * group;
-  prefetch_head(layer, key_head, head, /*with_state=*/kCluster);
+  int64_t slot = guess_slot(layer);
+  prefetch_head(layer, slot, key_head, head, /*with_state=*/kCluster);
   wait_for_previous_kernel();
-  advance_head<true, kCluster>(layer, shared, key_head, head);
+  while (!advance_head<true, kCluster>(layer, shared, slot, key_head, head)) {
+    if (slot != kNoSlot) continue;
+    uint16_t* y = layer.y + (int64_t{blockIdx.y} * layer.value_heads + head) * kWidth;
+    for (int i = threadIdx.x; i < (kCluster ? 1 : group) * kWidth; i += kThreads) y[i] = 0;
+    return;
+  }
   for (int i = 1; !kCluster && i < group; ++i) {
-    advance_head<false, false>(layer, shared, key_head, head + i);
+    advance_head<false, false>(layer, shared, slot, key_head, head + i);
   }
 }
 

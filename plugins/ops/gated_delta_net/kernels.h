@@ -11,14 +11,15 @@ constexpr int kTaps = 4;
 constexpr int kHistory = kTaps - 1;
 constexpr int kChunkTokens = 64;
 
-// The contract's tensors; uint16_t is BF16. A next state may be the same buffer as its state.
+// The contract's tensors; uint16_t is BF16. A next state may be the same buffer as its state,
+// and with `slots` it must be.
 struct Layer {
-  int32_t batch, tokens, key_heads, value_heads;
+  int32_t batch, pool, tokens, key_heads, value_heads;
   int64_t x_columns, gates_columns;
   float epsilon;
   const uint16_t *x, *gates, *conv_weight, *conv_state;  // `gates` points at the first b.
   const float *a_log, *dt_bias, *norm_gain, *state;
-  const int32_t *lengths, *positions;
+  const int32_t *lengths, *positions, *slots;  // Without slots, row b has state b.
   uint16_t *y, *next_conv_state;
   float* next_state;
 

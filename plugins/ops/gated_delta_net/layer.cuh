@@ -18,8 +18,18 @@ constexpr int kRowBytes = 2 * kWidth + kChunkBytes;
 
 constexpr int triangle_index(int row, int column) { return row * (row + 1) / 2 + column; }
 
+constexpr int kNoSlot = -1;
+
+// Where a row's states lie. A padding row has none, since its slot may be another row's.
+__device__ inline int64_t slot_of(const Layer& layer, int sequence) {
+  if (!layer.slots) return sequence;
+  const int slot = layer.slots[sequence], length = layer.lengths[sequence];
+  return length > 0 && slot >= 0 && slot < layer.pool ? slot : kNoSlot;
+}
+
 __device__ inline int true_length(const Layer& layer, int sequence) {
-  return min(max(layer.lengths[sequence], 0), layer.tokens);
+  const int length = min(max(layer.lengths[sequence], 0), layer.tokens);
+  return slot_of(layer, sequence) == kNoSlot ? 0 : length;
 }
 
 __device__ inline float silu(float x) { return x * logistic(x); }

@@ -75,26 +75,28 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int channel = (2 * layer.key_heads + head) * kWidth + block_column;
   const int64_t sequence = blockIdx.z, head_row = sequence * layer.value_heads + head;
   const int length = true_length(layer, sequence), count = ceil_div(length, kChunkTokens);
+  const int64_t slot = slot_of(layer, sequence);
+  if (slot == kNoSlot) return;
   const bool fresh = layer.positions[sequence] <= 0;
 
   const KeyChunk* keys = chunks.keys + head_row / layer.group() * layer.chunks();
   const Mixing* mixings = chunks.mixings + head_row * layer.chunks();
-  const auto fetch_into = [&](int slot, int chunk) {
+  const auto fetch_into = [&](int place, int chunk) {
     if (!fetches) return;
     if (chunk < count) {
-      const uint16_t* history = layer.conv_state + sequence * kHistory * layer.conv_width();
-      fetch_window(stages[slot], layer,
+      const uint16_t* history = layer.conv_state + slot * kHistory * layer.conv_width();
+      fetch_window(stages[place], layer,
                    layer.x + sequence * layer.tokens * layer.x_columns + channel,
                    fresh ? nullptr : history + channel, chunk * kChunkTokens, length);
-      fetch_chunk(stages[slot].chunk, keys[chunk], mixings[chunk]);
+      fetch_chunk(stages[place].chunk, keys[chunk], mixings[chunk]);
     }
     commit_copies();
   };
   for (int chunk = 0; chunk < stage_count - 1; ++chunk) fetch_into(chunk, chunk);
 
   const ValueConvolution convolution(layer.conv_weight + (channel + warp_column) * kTaps);
-  const int64_t corner =
-      (head_row * kWidth + sum_column(0)) * kWidth + block_column + warp_column + sum_row(0);
+  const int64_t corner = ((slot * layer.value_heads + head) * kWidth + sum_column(0)) * kWidth +
+                         block_column + warp_column + sum_row(0);
   TileSums state[kWidthTiles] = {};
   if (computes && !fresh) {
 #pragma unroll
@@ -116,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   };
 
-  for (int chunk = 0, slot = 0, free_slot = stage_count - 1; chunk < count; ++chunk) {
+  for (int chunk = 0, place = 0, free_place = stage_count - 1; chunk < count; ++chunk) {
     if (stage_count == 1) {
       __syncthreads();
       fetch_into(0, chunk);
@@ -127,16 +129,16 @@ __global__ void __launch_bounds__(kThreads, 1)
       wait_for_copies<0>();
     }
     __syncthreads();
-    if (stage_count > 1) fetch_into(free_slot, chunk + stage_count - 1);
+    if (stage_count > 1) fetch_into(free_place, chunk + stage_count - 1);
     if (computes) {
-      const Stage<kWarps>& stage = stages[slot];
+      const Stage<kWarps>& stage = stages[place];
       const auto values = [&](int j) {
         return convolution(&stage.window[j * kTileEdge][2 * warp_column], stage.kValueRowBytes);
       };
       advance(state, stage.chunk, values, emit);
     }
-    free_slot = slot;
-    slot = slot + 1 == stage_count ? 0 : slot + 1;
+    free_place = place;
+    place = place + 1 == stage_count ? 0 : place + 1;
   }
 
   if (!computes) return;

@@ -1,5 +1,6 @@
 // One tactic, which takes the recurrent kernel for a single token and the chunked ones for more.
 #include "core/workspace.h"
+#include "device/base/copy.h"
 #include "ops/gated_delta_net/gated_delta_net.h"
 #include "ops/gated_delta_net/kernels.h"
 
@@ -21,6 +22,7 @@ Layer describe(const Call& call) {
   const Shape& x = call["x"].shape;
   Layer layer;
   layer.batch = static_cast<int32_t>(x[0]);
+  layer.pool = static_cast<int32_t>(call["state"].shape[0]);
   layer.tokens = static_cast<int32_t>(x[1]);
   layer.key_heads = call.attributes.integer("key_heads");
   layer.value_heads = call.attributes.integer("value_heads");
@@ -37,6 +39,7 @@ Layer describe(const Call& call) {
   layer.state = call.data<float>("state");
   layer.lengths = call.data<int32_t>("lengths");
   layer.positions = call.data<int32_t>("positions");
+  layer.slots = call.data<int32_t>("slots");
   layer.y = call.data<uint16_t>("y");
   layer.next_conv_state = call.data<uint16_t>("next_conv_state");
   layer.next_state = call.data<float>("next_state");
@@ -44,7 +47,14 @@ Layer describe(const Call& call) {
 }
 
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  const Layer layer = describe(call);
+  Layer layer = describe(call);
+  if (layer.slots) {
+    copy_unless_same(layer.next_conv_state, layer.conv_state, 2 * call["conv_state"].shape.volume(),
+                     gpu, stream);
+    copy_unless_same(layer.next_state, layer.state, 4 * call["state"].shape.volume(), gpu, stream);
+    layer.conv_state = layer.next_conv_state;
+    layer.state = layer.next_state;
+  }
   if (layer.tokens == 1) return decode(layer, gpu, stream);
   const Chunks chunks = take_chunks(call, workspace);
   prepare_chunks(layer, chunks, gpu, stream);

@@ -13,13 +13,14 @@ from google.protobuf.message import DecodeError, Message
 
 from thor_trt import contracts
 from thor_trt.bundle.manifest import Binding
+from thor_trt.bundle.migrations import migrate
 from thor_trt.bundle.ports import Port, next_state
 from thor_trt.errors import Error
 from thor_trt.models.description import Inputs
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """Without its external data."""
+def read_model(path: Path, *, as_stored: bool = False) -> onnx.ModelProto:
+    """Without its external data. One from an earlier release is migrated, unless `as_stored`."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except (OSError, DecodeError) as error:
@@ -35,6 +36,8 @@ def read_model(path: Path) -> onnx.ModelProto:
                 onnx.numpy_helper.to_array(tensor)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, f"a tensor's type, size or place is unreadable ({error})") from None
+    if not as_stored:
+        migrate(model.graph)
     return model
 
 

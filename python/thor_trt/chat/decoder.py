@@ -35,7 +35,7 @@ class DevicePrediction:
 def _check_ports(graph: Graph) -> None:
     logits = graph.outputs["logits"].shape if "logits" in graph.outputs else ()
     sizes = {x for name in graph.states for x in graph.inputs[name].shape if isinstance(x, str)}
-    if len(logits) != 2 or isinstance(logits[1], str) or sizes - {"batch", "capacity"}:
+    if len(logits) != 2 or isinstance(logits[1], str) or sizes - {"slots", "capacity"}:
         raise Error("the graph's logits or states are not a language model's. Export it again.")
 
 
@@ -52,7 +52,7 @@ class Decoder:
                 f"the engine holds a context of {capacity} tokens, not {context}. Ask for less, or "
                 f"run `python -m engines build` on the bundle with --max-context {context}."
             )
-        self._sizes = {"batch": batch, "capacity": capacity}
+        self._sizes = {"slots": batch, "capacity": capacity}
         self.state = {name: self._allocate(name) for name in graph.states}
         # What the caches hold of a position is never overwritten by a later one.
         recurrent = [name for name in graph.states if "capacity" not in graph.inputs[name].shape]
@@ -104,6 +104,7 @@ class Decoder:
 
     def _bind(self, inputs: Sequence[Any], outputs: Sequence[str]) -> _Call:
         named = dict(zip(_INPUTS, inputs, strict=True))
+        named["slots"] = np.arange(self._sizes["slots"])
         return self._graph.bind(named | self.state, outputs, in_place=self._graph.states)
 
     def _allocate(self, name: str) -> DeviceArray:

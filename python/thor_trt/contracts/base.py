@@ -55,6 +55,10 @@ class Contract(ABC):
         return 0
 
 
+def slot_ports(has_slots: int) -> Ports:
+    return {"slots": "int32"} if has_slots else {}
+
+
 def count_rows(shape: Shape) -> int:
     return math.prod(shape[:-1])
 

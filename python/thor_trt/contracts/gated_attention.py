@@ -12,6 +12,7 @@ from thor_trt.contracts.base import (
     Ports,
     Shape,
     Shapes,
+    slot_ports,
 )
 
 GATED_HEAD_WIDTH = 256
@@ -34,19 +35,24 @@ class GatedAttention(Contract):
             factor on the 64 rotary features, belongs in the gains.
         yarn_start, yarn_end: Pairs up to the start keep their frequencies, and pairs from the end
             on are divided. Those between get a linear blend. The end must lie after the start.
+        has_slots: 1 makes the states a pool of N slots, from which `slots` picks. Otherwise N is B,
+            and row b has slot b.
 
     Inputs:
         x [B, T, 2 * (heads + key_heads) * 256]: All queries, all gates, all keys, all values.
         query_gain, key_gain [256]: The checkpoint's zero-centred weight plus 1.
-        key_cache, value_cache [B, key_heads, L, 256]: Of capacity L. Keys are stored normed and
+        key_cache, value_cache [N, key_heads, L, 256]: Of capacity L. Keys are stored normed and
             rotated. Unused places may hold anything.
         lengths [B]: The true tokens of this call, clamped to 0..T. Padding is on the right. Tokens
             that do not fit the capacity count as padding, so a caller must stop before that.
         positions [B]: The tokens already in the caches, clamped to 0..L.
+        slots [B]: The slot that each row reads and updates. No other slot changes. A row whose
+            length is 0, or whose slot is outside the pool, is padding and changes nothing. The
+            other rows' slots must differ.
 
     Outputs:
         y [B, T, heads * 256]: Zero for padding.
-        next_key_cache, next_value_cache [B, key_heads, L, 256]: Unspecified past the last token.
+        next_key_cache, next_value_cache [N, key_heads, L, 256]: Unspecified past the last token.
     """
 
     heads: int = 1
@@ -56,6 +62,7 @@ class GatedAttention(Contract):
     yarn_factor: float = 1.0
     yarn_start: float = 0.0
     yarn_end: float = 1.0
+    has_slots: int = 0
 
     def inputs(self) -> Ports:
         return {
@@ -66,7 +73,7 @@ class GatedAttention(Contract):
             "value_cache": "bfloat16",
             "lengths": "int32",
             "positions": "int32",
-        }
+        } | slot_ports(self.has_slots)
 
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "next_key_cache": "bfloat16", "next_value_cache": "bfloat16"}

@@ -13,6 +13,7 @@ from thor_trt.contracts.base import (
     Shape,
     Shapes,
     count_rows,
+    slot_ports,
 )
 
 DELTA_HEAD_WIDTH = 128
@@ -34,6 +35,8 @@ class GatedDeltaNet(Contract):
         key_heads: Must divide `value_heads`. Neighbouring value heads share a key head.
         gates_offset: The column of `gates` where b starts.
         epsilon: Of the gated norm. The L2 norm's is always 1e-6.
+        has_slots: 1 makes the states a pool of N slots, from which `slots` picks. Otherwise N is B,
+            and row b has slot b.
 
     Inputs:
         x [B, T, C]: All q, all k, all v, all z. C is a multiple of 8; further columns are ignored.
@@ -42,23 +45,27 @@ class GatedDeltaNet(Contract):
             token's.
         a_log, dt_bias [value_heads]
         norm_gain [128]: A plain gain, not zero-centred.
-        conv_state [B, 3, W]: The convolution's last inputs, oldest first.
-        state [B, value_heads, 128, 128]: Key features, then value features.
+        conv_state [N, 3, W]: The convolution's last inputs, oldest first.
+        state [N, value_heads, 128, 128]: Key features, then value features.
         lengths [B]: The true tokens of this call, clamped to 0..T. Padding is on the right and may
             hold anything.
         positions [B]: The tokens already seen. At 0 or less both states count as zero, whatever
             they hold.
+        slots [B]: The slot that each row reads and updates. No other slot changes. A row whose
+            length is 0, or whose slot is outside the pool, is padding and changes nothing. The
+            other rows' slots must differ.
 
     Outputs:
         y [B, T, value_heads * 128]: Zero for padding.
-        next_conv_state [B, 3, W]
-        next_state [B, value_heads, 128, 128]
+        next_conv_state [N, 3, W]
+        next_state [N, value_heads, 128, 128]
     """
 
     key_heads: int = 1
     value_heads: int = 1
     gates_offset: int = 0
     epsilon: float = 1e-6
+    has_slots: int = 0
 
     @property
     def conv_width(self) -> int:
@@ -76,7 +83,7 @@ class GatedDeltaNet(Contract):
             "state": "float32",
             "lengths": "int32",
             "positions": "int32",
-        }
+        } | slot_ports(self.has_slots)
 
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "next_conv_state": "bfloat16", "next_state": "float32"}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH, GatedAttention
+from thor_trt.definitions.sequences import rows_with_state
 
 
 def norm_and_rotate(op: GatedAttention, x: Tensor, gain: Tensor, places: Tensor) -> Tensor:
@@ -30,10 +31,9 @@ def gated_attention(
     x, keys, values = tensors["x"], tensors["key_cache"].clone(), tensors["value_cache"].clone()
     y = x.new_zeros(*x.shape[:2], op.heads * GATED_HEAD_WIDTH)
     capacity = keys.shape[2]
-    lengths = tensors["lengths"].clamp(0, x.shape[1]).tolist()
-    for i, start in enumerate(tensors["positions"].clamp(0, capacity).tolist()):
-        end = min(start + lengths[i], capacity)
-        if end == start:
+    for i, slot, length, start in rows_with_state(tensors, len(keys)):
+        end = min(start + length, capacity)
+        if end <= start:
             continue
         heads = x[i, : end - start].float().unflatten(1, (-1, GATED_HEAD_WIDTH)).transpose(0, 1)
         q, gate, k, v = heads.split((op.heads, op.heads, op.key_heads, op.key_heads))
@@ -41,9 +41,9 @@ def gated_attention(
         q = norm_and_rotate(op, q, tensors["query_gain"], places[start:])
         if arithmetic != "exact":
             q = q.bfloat16().float()
-        keys[i, :, start:end] = norm_and_rotate(op, k, tensors["key_gain"], places[start:])
-        values[i, :, start:end] = v
-        k, v = (cache[i : i + 1, :, :end].float() for cache in (keys, values))
+        keys[slot, :, start:end] = norm_and_rotate(op, k, tensors["key_gain"], places[start:])
+        values[slot, :, start:end] = v
+        k, v = (cache[slot : slot + 1, :, :end].float() for cache in (keys, values))
         visible = places <= places[start:].unsqueeze(1)
         o = functional.scaled_dot_product_attention(q[None], k, v, visible, enable_gqa=True)
         y[i, : end - start] = (o[0] * gate.sigmoid()).transpose(0, 1).flatten(1)

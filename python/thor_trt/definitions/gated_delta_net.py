@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH, GatedDeltaNet
+from thor_trt.definitions.sequences import rows_with_state
 
 L2_EPSILON = 1e-6
 
@@ -51,17 +52,16 @@ def gated_delta_net(
 ) -> list[Tensor]:
     x, conv_state, state = tensors["x"], tensors["conv_state"].clone(), tensors["state"].clone()
     y = x.new_zeros(*x.shape[:2], op.value_heads * DELTA_HEAD_WIDTH)
-    lengths = tensors["lengths"].clamp(0, x.shape[1]).tolist()
-    for i, (length, position) in enumerate(
-        zip(lengths, tensors["positions"].tolist(), strict=True)
-    ):
-        if position <= 0:
-            conv_state[i] = state[i] = 0
+    for i, slot, length, position in rows_with_state(tensors, len(state)):
+        if position == 0:
+            conv_state[slot] = state[slot] = 0
         if length == 0:
             continue
-        window = torch.cat((conv_state[i], x[i, :length, : op.conv_width]))
-        conv_state[i] = window[length:]
-        o = delta_rule(state[i], *rule_operands(op, tensors, window, tensors["gates"][i, :length]))
+        window = torch.cat((conv_state[slot], x[i, :length, : op.conv_width]))
+        conv_state[slot] = window[length:]
+        o = delta_rule(
+            state[slot], *rule_operands(op, tensors, window, tensors["gates"][i, :length])
+        )
         z = x[i, :length].narrow(1, op.conv_width, y.shape[2])
         y[i, :length] = gated_norm(op, o, z, tensors["norm_gain"])
     return [y, conv_state, state]

@@ -37,7 +37,7 @@ class Profile:
     label: str
     smallest: Shapes
     largest: Shapes
-    # Only for a range of proportions, whose `largest` is both its widest and its tallest.
+    # Where `largest` is no typical call: both the widest and the tallest, or the largest pool.
     tuned: Shapes = field(default_factory=dict)
 
     @property

@@ -1,5 +1,7 @@
 """Qwen3-Next: its parts, its manifest, its defaults, and the shapes that it runs at."""
 
+import functools
+import math
 from numbers import Integral
 from typing import Annotated, Any
 
@@ -22,6 +24,9 @@ from thor_trt.models.description import (
 MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
 DEFAULT_CONTEXT = 32768
 PREFILL_TOKENS = 2048  # A longer prompt goes in pieces.
+MAX_BATCH = 32  # The sequences of one decode step.
+MAX_SLOTS = 64  # In an engine's pool of states. A very long context leaves room for fewer.
+MAX_ELEMENTS = 2**31 - 1  # Of one of TensorRT's tensors.
 LOGIT_ROWS = 256  # The most that one call gives.
 CANDIDATES = 128  # The best logits that the graph picks. It leaves room for ties and penalties.
 
@@ -68,9 +73,14 @@ def _is_count(value: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and value >= 1
 
 
-def _decoder_shapes(inputs: Inputs, capacity: int, tokens: int, rows: int) -> Shapes:
-    dynamic = {"input_ids": (1, tokens), "logit_rows": (rows,)}
-    state = (1, None, capacity, None)  # Only the caches have a second dynamic size.
+def _decoder_shapes(
+    inputs: Inputs, capacity: int, tokens: int = 1, rows: int = 1, batch: int = 1, slots: int = 1
+) -> Shapes:
+    dynamic = {"input_ids": (batch, tokens), "logit_rows": (rows,)}
+    dynamic |= dict.fromkeys(("lengths", "positions", "slots"), (batch,))
+    # trtexec reads the file of 0.1.0 as it is, where each row has a state of its own.
+    pool = slots if "slots" in inputs else batch
+    state = (pool, None, capacity, None)  # Only the caches have a second dynamic size.
     return {
         name: resolve(name, declared, dynamic.get(name, state[: len(declared)]))
         for name, declared in inputs.items()
@@ -80,14 +90,22 @@ def _decoder_shapes(inputs: Inputs, capacity: int, tokens: int, rows: int) -> Sh
 def _decoder_profiles(
     manifest: Fields, inputs: Inputs, max_context: int | None = None
 ) -> list[Profile]:
-    """Prefill, then decode, for one sequence. They share the state, so its size is fixed."""
+    """Prefill of one sequence, then decode of many. They share the pool, whose size is free.
+
+    Both are tuned for one slot, since the builder allocates the tensors that it tunes for.
+    """
     capacity = cache_capacity(max_context, manifest["config"]["max_positions"])
-    tokens = min(PREFILL_TOKENS, capacity)
-    longest = _decoder_shapes(inputs, capacity, tokens, min(LOGIT_ROWS, tokens))
-    single = _decoder_shapes(inputs, capacity, 1, 1)
+    shapes = functools.partial(_decoder_shapes, inputs, capacity)
+    single = shapes()
+    slot_elements = max(map(math.prod, single.values()), default=1)
+    slots = max(1, min(MAX_SLOTS, MAX_ELEMENTS // slot_elements))
+    tokens, batch = min(PREFILL_TOKENS, capacity), min(MAX_BATCH, slots)
+    rows = min(LOGIT_ROWS, tokens)
+    prefill = f"prefill, up to {tokens} tokens a call"
+    decode = f"decode, up to {batch} sequences in a context of {capacity}"
     return [
-        Profile(f"prefill, up to {tokens} tokens a call", single, longest),
-        Profile(f"decode, in a context of {capacity}", single, single),
+        Profile(prefill, single, shapes(tokens, rows, 1, slots), shapes(tokens, rows)),
+        Profile(decode, single, shapes(1, batch, batch, slots), single),
     ]
 
 

@@ -267,11 +267,13 @@ def test_an_engine_has_a_prefill_and_a_decode_profile():
     folder = qwen_models.bundle("next", *qwen_models.NVFP4)
     (job,) = plan_jobs(folder, {"max_context": 3000})
     prefill, decode = job.profiles
-    assert prefill.smallest == decode.smallest == decode.largest
-    assert (decode.largest["input_ids"], decode.largest["logit_rows"]) == ((1, 1), (1,))
-    assert prefill.largest == decode.largest | {"input_ids": (1, 2048), "logit_rows": (256,)}
-    assert decode.largest["key_cache.3"] == (1, 2, 3000, 256)
-    assert decode.largest["state.0"] == (1, 4, 128, 128)
+    assert prefill.smallest == decode.smallest == decode.optimum
+    assert (decode.largest["input_ids"], decode.largest["logit_rows"]) == ((32, 1), (32,))
+    assert prefill.optimum == decode.optimum | {"input_ids": (1, 2048), "logit_rows": (256,)}
+    assert (prefill.largest["slots"], decode.largest["slots"]) == ((1,), (32,))
+    for profile in job.profiles:
+        assert profile.largest["key_cache.3"] == (64, 2, 3000, 256)
+        assert (profile.smallest["state.0"][0], profile.largest["state.0"][0]) == (1, 64)
     with pytest.raises(Error, match="1 to 4096"):
         plan_jobs(folder, {"max_context": 4097})
     with pytest.raises(Error, match="for video"):

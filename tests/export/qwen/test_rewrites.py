@@ -89,9 +89,15 @@ def logits(context):
         path = Path(folder, write_part(Path(folder), "x", plan, weights, lambda _: None)["onnx"])
         given = {k: x.float() for k, x in read_weights(read_model(path), path, "cpu").items()}
     for x in context.graph.inputs:
-        sizes = [{"batch": BATCH, "capacity": TOKENS}.get(size, size) for size in x.shape]
+        sizes = [
+            {"batch": BATCH, "slots": BATCH, "capacity": TOKENS}.get(size, size) for size in x.shape
+        ]
         given[x.name] = torch.zeros(sizes, dtype=TORCH_TYPES.get(x.dtype))
-    given |= {"input_ids": IDS, "lengths": torch.full((BATCH,), TOKENS)}
+    given |= {
+        "slots": torch.arange(BATCH, dtype=torch.int32),
+        "input_ids": IDS,
+        "lengths": torch.full((BATCH,), TOKENS),
+    }
     return evaluate(context.graph.outputs[0], given, OPS)
 
 

@@ -1,5 +1,7 @@
 """Checks for ops whose outputs are `y` and then `next_<state>` for each of their states."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -19,6 +21,16 @@ def state_names(op):
 
 def changed(case, **tensors):
     return ordered(case[0], named(*case) | tensors)
+
+
+def pooled(case, slots, pool):
+    """The case with each row's states at its place in `slots`. Other slots are full of NaN."""
+    op, tensors = dataclasses.replace(case[0], has_slots=1), named(*case)
+    for name in state_names(op):
+        rows = tensors[name]
+        tensors[name] = rows.new_full((pool, *rows.shape[1:]), torch.nan)
+        tensors[name][list(slots)] = rows
+    return ordered(op, tensors | {"slots": torch.tensor(slots, device=case[1][0].device)})
 
 
 def run(case):

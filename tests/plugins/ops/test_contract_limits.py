@@ -17,6 +17,8 @@ def letters(op, size):
     tokens = 4 * size["tiles"] if "tiles" in size else sizes["rows"] * sizes["tokens"]
     sizes |= {"W": tokens, "S": tokens, "P": -(-tokens // 128) * 128, "D": sizes["C"]}
     inner = 128 * sizes.get("heads", 1)
+    if hasattr(op, "has_slots"):
+        sizes["N"] = sizes["B"]
     match op:
         case contracts.GatedDeltaNet():
             sizes |= {"W": op.conv_width, "C": 2 * op.conv_width, "G": 2 * op.value_heads}

@@ -12,13 +12,16 @@ int64_t cache_bytes(const Layer& layer) {
   return int64_t{2} * layer.batch * layer.key_heads * layer.capacity * kWidth;
 }
 
+int64_t pool_bytes(const Layer& layer) { return cache_bytes(layer) / layer.batch * layer.pool; }
+
 int64_t partial_bytes(const Layer& layer, const Splits& splits) {
   return int64_t{sizeof(Partial)} * layer.batch * layer.tokens * layer.heads * splits.count;
 }
 
 void read_caches(const Layer& layer) {
   read(layer.query_gain, 4 * kWidth);
-  for (const uint16_t* cache : {layer.keys, layer.values}) read(cache, cache_bytes(layer));
+  for (const uint16_t* cache : {layer.keys, layer.values})
+    read(cache, pool_bytes(layer), cache_bytes(layer));
 }
 
 void write_output(const Layer& layer) {
@@ -39,8 +42,9 @@ void append_to_caches(const Layer& layer, Stream) {
   read(layer.key_gain, 4 * kWidth);
   read(layer.lengths, 4 * layer.batch);
   read(layer.positions, 4 * layer.batch);
+  read(layer.slots, 4 * layer.batch);
   for (uint16_t* cache : {layer.keys, layer.values})
-    write(cache, cache_bytes(layer), cache_bytes(layer) / layer.capacity * layer.tokens);
+    write(cache, pool_bytes(layer), cache_bytes(layer) / layer.capacity * layer.tokens);
 }
 
 void attend_in_rows(const Layer& layer, const Splits& splits, Stream) {

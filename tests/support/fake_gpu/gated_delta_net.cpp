@@ -21,12 +21,13 @@ void read_inputs(const Layer& layer) {
   read(layer.dt_bias, 4 * layer.value_heads);
   read(layer.lengths, 4 * layer.batch);
   read(layer.positions, 4 * layer.batch);
+  read(layer.slots, 4 * layer.batch);
 }
 
 void advance_state(const Layer& layer) {
-  const int64_t bytes = int64_t{4} * layer.batch * layer.value_heads * kWidth * kWidth;
-  read(layer.state, bytes);
-  write(layer.next_state, bytes);
+  const int64_t bytes = int64_t{4} * layer.value_heads * kWidth * kWidth;
+  read(layer.state, layer.pool * bytes, layer.batch * bytes);
+  write(layer.next_state, layer.pool * bytes, layer.batch * bytes);
 }
 
 }  // namespace
@@ -48,10 +49,10 @@ void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
 
 void finish(const Layer& layer, Stream) {
   count_launch();
-  const int64_t conv_bytes = int64_t{2} * layer.batch * kHistory * layer.conv_width();
+  const int64_t conv_bytes = int64_t{2} * kHistory * layer.conv_width();
   read(layer.norm_gain, 4 * kWidth);
-  read(layer.conv_state, conv_bytes);
-  write(layer.next_conv_state, conv_bytes);
+  read(layer.conv_state, layer.pool * conv_bytes, layer.batch * conv_bytes);
+  write(layer.next_conv_state, layer.pool * conv_bytes, layer.batch * conv_bytes);
   if (layer.tokens > 1) read(layer.y, y_bytes(layer));
   write(layer.y, y_bytes(layer));
 }

@@ -6,14 +6,16 @@ import contextlib
 import threading
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from thor_trt.runtime.backend import collector_paused
 from thor_trt.runtime.eager.graph_runner import GraphRunner
+from thor_trt.runtime.recent_calls import RecentCalls, is_step
 
-_REMEMBERED_CALLS = 16  # Each capture holds a copy of its inputs and outputs.
+_REMEMBERED_CALLS = 16  # Besides steps. Each capture holds a copy of its inputs and outputs.
 
 
 # Replayers take turns, on the host and on the GPU. torch captures every graph on one stream, so
@@ -38,13 +40,17 @@ def release_unused_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def kind_of_call(runner: GraphRunner, inputs: Mapping[str, Tensor]) -> Hashable:
-    """Calls of one kind share a capture. Unlike a tuple, a frozenset is hashed only once."""
-    states = set(runner.states)
-    return frozenset(
-        (name, inputs[name].shape, name in states and inputs[name].data_ptr())
-        for name in runner.inputs
-    )
+class CallKind(NamedTuple):
+    """Calls of one kind share a capture."""
+
+    tensors: frozenset[Hashable]  # Unlike a tuple, a frozenset is hashed only once.
+    is_step: bool
+
+
+def kind_of_call(runner: GraphRunner, inputs: Mapping[str, Tensor]) -> CallKind:
+    states, shapes = set(runner.states), {name: inputs[name].shape for name in runner.inputs}
+    tensors = ((x, shape, x in states and inputs[x].data_ptr()) for x, shape in shapes.items())
+    return CallKind(frozenset(tensors), is_step(shapes, states))
 
 
 @dataclass(frozen=True)
@@ -63,33 +69,35 @@ class Replayer:
     """
 
     def __init__(self) -> None:
-        self._calls: dict[tuple[GraphRunner, Hashable], _Capture | None] = {}  # Oldest first.
+        self._calls = RecentCalls[tuple[GraphRunner, CallKind], _Capture](_REMEMBERED_CALLS)
 
     @_take_turn()
     def run(
-        self, runner: GraphRunner, inputs: Mapping[str, Tensor], kind: Hashable = None
+        self, runner: GraphRunner, inputs: Mapping[str, Tensor], kind: CallKind | None = None
     ) -> dict[str, Tensor]:
         """A caller that repeats a call can keep its `kind`."""
-        key = (runner, kind or kind_of_call(runner, inputs))
+        kind = kind or kind_of_call(runner, inputs)
+        key = (runner, kind)
         if key not in self._calls:
             outputs = runner(inputs)
-            self._calls[key] = None
-            if len(self._calls) > _REMEMBERED_CALLS:
-                del self._calls[next(iter(self._calls))]
+            self._calls.add(key, None, step=kind.is_step)
             return outputs
-        capture = self._calls[key] = self._calls.pop(key) or self._capture(runner, inputs)
+        capture = self._calls.pop(key) or self._capture(runner, inputs)
+        self._calls.add(key, capture, step=kind.is_step)
         if capture.inputs:  # One launch for all.
             torch._foreach_copy_(list(capture.inputs.values()), [inputs[x] for x in capture.inputs])
         capture.graph.replay()
         return {name: buffer.clone() for name, buffer in capture.outputs.items()}
 
     def forget(self, runners: Collection[GraphRunner]) -> None:
-        self._calls = {key: call for key, call in self._calls.items() if key[0] not in runners}
+        for key in self._calls:
+            if key[0] in runners:
+                self._calls.pop(key)
 
     def _capture(self, runner: GraphRunner, example: Mapping[str, Tensor]) -> _Capture:
         inputs = {x: torch.empty_like(example[x]) for x in runner.inputs if x not in runner.states}
         # A pool ends with its last graph, so it is taken from one that lives.
-        pool = next((call.graph.pool() for call in self._calls.values() if call), None)
+        pool = next((call.graph.pool() for call in self._calls.captures()), None)
         graph = torch.cuda.CUDAGraph()
         # In this mode other threads may go on allocating and copying.
         capture = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")

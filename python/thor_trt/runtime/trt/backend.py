@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from thor_trt.bundle.ports import Port
 from thor_trt.errors import Error
 from thor_trt.machine import host_memory
 from thor_trt.runtime.backend import Backend, Graph, Shapes
+from thor_trt.runtime.recent_calls import is_step
 from thor_trt.runtime.trt import installation, plan_file, records
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
 from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, open_device
@@ -102,7 +104,8 @@ class TensorRtBackend(Backend):
             raise records.Stale(paths, flaw, record.options, delete_first=True)
         weights, addresses = self._read_weights(paths.onnx, bound)
         host_memory.release_file_cache(paths.data)
-        resizes = any(profile.tuned for profile in record.profiles)
+        # A part with states runs at many sizes in turn, and a new block would end its captures.
+        resizes = any(profile.tuned for profile in record.profiles) and not states(model.graph)
         executor = Executor(
             trt, self._device, engine, addresses, paths.engine.name, resizes=resizes
         )
@@ -156,6 +159,16 @@ class TensorRtBackend(Backend):
         return min(fitting, key=lambda index: profiles[index].volume(), default=0)
 
 
+@dataclass(frozen=True)
+class _Step:
+    """What a decode step of one shape keeps. Its states are the caller's."""
+
+    profile: int
+    activation_bytes: int
+    inputs: dict[str, CudaArray]
+    outputs: dict[str, CudaArray]
+
+
 class _EngineGraph(Graph):
     backend: TensorRtBackend
 
@@ -173,9 +186,10 @@ class _EngineGraph(Graph):
         self._loaded: tuple[Executor, Allocation] | None = executor, weights
         self._last_shapes: Shapes | None = None
         self._profile, self._output_shapes = 0, dict[str, tuple[int, ...]]()
+        self._steps: dict[Hashable, _Step] = {}
 
     def release(self) -> None:
-        self._loaded = None
+        self._loaded, self._steps = None, {}
 
     def largest(self, size: str) -> int | None:
         limits = (
@@ -194,26 +208,67 @@ class _EngineGraph(Graph):
         self, inputs: Mapping[str, CudaArray], outputs: Sequence[str], updated: Mapping[str, str]
     ) -> Callable[[], dict[str, CudaArray]]:
         shapes = {name: array.shape for name, array in inputs.items()}
+        if is_step(shapes, set(updated.values())):
+            kind = frozenset(shapes.items()), frozenset(updated)
+            return functools.partial(self._run_step, kind, inputs, shapes, outputs, updated)
         return functools.partial(self._run, inputs, shapes, updated)
 
     def _run(
         self, inputs: Mapping[str, CudaArray], shapes: Shapes, updated: Mapping[str, str]
     ) -> dict[str, CudaArray]:
+        self._resize(shapes)
+        results = self._new_outputs(updated) | {x: inputs[name] for x, name in updated.items()}
+        memory = self.backend._activation_memory(self._activation_bytes)
+        self._executor().run(self._profile, shapes, {**inputs, **results}, memory)
+        return results
+
+    def _run_step(
+        self,
+        kind: Hashable,
+        inputs: Mapping[str, CudaArray],
+        shapes: Shapes,
+        outputs: Sequence[str],
+        updated: Mapping[str, str],
+    ) -> dict[str, CudaArray]:
+        """Through buffers of its own, so that its addresses repeat whatever ran in between."""
+        backend, executor = self.backend, self._executor()
+        if kind not in self._steps:
+            self._resize(shapes)
+            small = {x: self._like(inputs[x], x) for x in inputs if x not in updated.values()}
+            buffers = self._new_outputs(updated)
+            self._steps[kind] = _Step(self._profile, self._activation_bytes, small, buffers)
+        step = self._steps[kind]
+        for name, buffer in step.inputs.items():
+            backend._copy(buffer, inputs[name])
+        results = {name: self._like(step.outputs[name], name) for name in outputs}
+        next_states = {x: inputs[name] for x, name in updated.items()}
+        tensors = {**inputs, **step.inputs, **step.outputs, **next_states}
+        memory = backend._activation_memory(step.activation_bytes)
+        executor.run(step.profile, shapes, tensors, memory, step=True)
+        for name, result in results.items():
+            backend._copy(result, step.outputs[name])
+        return results
+
+    def _executor(self) -> Executor:
         if self._loaded is None:
             raise Error("this part was closed. Open it again.")
-        backend, executor = self.backend, self._loaded[0]
+        return self._loaded[0]
+
+    def _resize(self, shapes: Shapes) -> None:
+        executor = self._executor()
         if shapes != self._last_shapes:
-            profile = backend._profile(self._part, shapes)
+            profile = self.backend._profile(self._part, shapes)
             self._output_shapes = executor.output_shapes(profile, shapes, list(self.outputs))
             self._activation_bytes = executor.activation_bytes()
             self._profile, self._last_shapes = profile, shapes
-        # An engine writes every output, wanted or not.
-        results = {
-            name: inputs[updated[name]]
-            if name in updated
-            else backend._pool.empty(shape, self.outputs[name].dtype, name)
+
+    def _new_outputs(self, updated: Mapping[str, str]) -> dict[str, CudaArray]:
+        """An engine writes every output, wanted or not."""
+        return {
+            name: self.backend._pool.empty(shape, self.outputs[name].dtype, name)
             for name, shape in self._output_shapes.items()
+            if name not in updated
         }
-        memory = backend._activation_memory(self._activation_bytes)
-        executor.run(self._profile, shapes, {**inputs, **results}, memory)
-        return results
+
+    def _like(self, array: CudaArray, name: str) -> CudaArray:
+        return self.backend._pool.empty(array.shape, array.dtype, name)

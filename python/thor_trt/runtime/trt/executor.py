@@ -11,11 +11,12 @@ from typing import Any
 
 from thor_trt.errors import Error
 from thor_trt.runtime.backend import Shapes
+from thor_trt.runtime.recent_calls import RecentCalls
 from thor_trt.runtime.trt.arrays import CudaArray
 from thor_trt.runtime.trt.device import Allocation, Device
 
 CALLS_UNTIL_REPLAY = 3  # The second of a kind is captured, and the third replayed.
-_REMEMBERED_CALLS = 8
+_REMEMBERED_CALLS = 8  # Besides steps.
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Executor:
         self._trt, self._device, self._name = trt, device, name
         self._engine, self._weights, self._resizes = engine, weights, resizes
         self._context = self._new_context()
-        self._calls: dict[Hashable, _Capture | None] = {}  # Oldest first.
+        self._calls = RecentCalls[Hashable, _Capture](_REMEMBERED_CALLS)
         self._capturable = True
         device.outlast(self)
 
@@ -65,12 +66,18 @@ class Executor:
         return self._partition(self._context)
 
     def run(
-        self, profile: int, shapes: Shapes, tensors: Mapping[str, CudaArray], memory: Allocation
+        self,
+        profile: int,
+        shapes: Shapes,
+        tensors: Mapping[str, CudaArray],
+        memory: Allocation,
+        *,
+        step: bool = False,
     ) -> None:
         """Does the work exactly once. `tensors` has the inputs and outputs, in a fixed order."""
         key = (memory.address, *((array.address, array.shape) for array in tensors.values()))
         repeats = key in self._calls and self._capturable
-        if capture := self._calls.pop(key, None):
+        if capture := self._calls.pop(key):
             capture.replay()
         else:
             context = self._new_context() if repeats else self._context
@@ -81,9 +88,7 @@ class Executor:
             # This run also does the set-up that follows a change, which a capture forbids.
             self._require(self._enqueue(context), "run")
             capture = self._capture(context) if repeats else None
-        self._calls[key] = capture
-        if len(self._calls) > _REMEMBERED_CALLS:
-            del self._calls[next(iter(self._calls))]
+        self._calls.add(key, capture, step=step)
 
     def _partition(self, context: Any) -> int:
         """Each context lays out its own activations, and must do so again after a new shape."""
