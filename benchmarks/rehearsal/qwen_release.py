@@ -75,7 +75,7 @@ def checkpoint(config: Config) -> Repository:
 
 def _as_released(config: Config) -> dict[str, Any]:
     """In the spelling of transformers 4."""
-    stored = config.to_transformers() | {"transformers_version": "4.57.0"}
+    stored: dict[str, Any] = config.to_transformers() | {"transformers_version": "4.57.0"}
     rope = stored.pop("rope_parameters")
     del stored["layer_types"], rope["rope_type"]
     rest = {"architectures": ["Qwen3NextForCausalLM"], "torch_dtype": "bfloat16"}

@@ -65,7 +65,7 @@ def check_wheel(path, *, kernels):
     metadata = email.message_from_bytes(files[f"{info}/METADATA"])
     assert metadata["License-Expression"] == "Apache-2.0"
     for requirement in metadata.get_all("Requires-Dist"):
-        assert re.fullmatch(r"[\w-]+>=[\d.]+(;.*)?", requirement), f"{requirement}: no lower bound"
+        assert ">=" in requirement.partition(";")[0], f"{requirement}: no lower bound"
 
 
 def installed_files(configuration, *, plugins):

@@ -95,7 +95,8 @@ def test_a_c_program_builds_against_the_package(installed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "message"), [("99", f"version: {VERSION}"), ("COMPONENTS x", "no component 'x'")]
+    ("wanted", "message"),
+    [("99", f"version: {VERSION.partition('.dev')[0]}"), ("COMPONENTS x", "no component 'x'")],
 )
 def test_another_version_or_component_is_refused(installed, tmp_path, wanted, message):
     done = configure(tmp_path, installed[0], wanted)

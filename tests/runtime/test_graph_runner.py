@@ -24,7 +24,7 @@ SHARED = ["modulation", "context", "kept_blocks"]
 def opened(variant="t2v", device="cpu", options=NVFP4):
     path = exports.bundle(variant, *options) / "transformer.onnx"
     model = read_model(path)
-    return model, read_weights(model, path, device)
+    return model, {name: x.to(device) for name, x in read_weights(model, path, "cpu").items()}
 
 
 def inputs(variant="t2v", device="cpu", size=(2, 4, 6), seed=0, kept=0):

@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     opening = [] if system is None else [{"role": "system", "content": system}]
     _try_template(args.bundle, opening, settings)
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     if prompt is not None:
         prompt = "\n\n".join(filter(None, (prompt, _piped_text(args.bundle))))
     with LanguageModel(args.bundle, args.backend, max_context=args.max_context) as model:

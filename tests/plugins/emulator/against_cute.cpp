@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "device/layouts.h"
+#include "../../support/emulator/device/layouts.h"
 
 namespace {
 
