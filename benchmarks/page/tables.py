@@ -18,6 +18,7 @@ REGIONS = {
     "wan_packing": ("nvfp4_quantise", "mxfp8_pack", "vsa_tile"),
     "wan_video": ("wan_video",),
     "qwen_model": ("qwen_decode",),
+    "qwen_serving": ("qwen_serve",),
     "qwen_layers": (
         "deltanet_prefill",
         "deltanet_decode",

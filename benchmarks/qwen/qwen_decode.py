@@ -23,7 +23,7 @@ from export.qwen.graph import build_plan
 from export.qwen.options import Options
 from export.surgery.plan import Copied, Plan
 from thor_trt.chat.decoder import Decoder
-from thor_trt.chat.sampling import Sampler, Sampling
+from thor_trt.chat.sampling import Draw, Sampler, Sampling
 from thor_trt.kernels import native
 from thor_trt.models.qwen import PART
 from thor_trt.runtime.eager.backend import TorchBackend, run_definition
@@ -79,8 +79,9 @@ def measure(
         plain.state = decoder.state
         plain([tokens], [count], [position], [count - 1], outputs=["logits"])
 
-        def work() -> int:
-            return sampler(decoder.predict(tokens, position))
+        def work() -> object:
+            prediction = decoder.predict(tokens, position)
+            return Draw([sampler]).choose(*prediction.candidates(), prediction.logits)[0]
 
         for _ in range(_CALLS_UNTIL_REPLAYED):
             work()

@@ -1,11 +1,31 @@
-"""The exceptions that a user's mistake raises, and the wording that messages share."""
+"""The exceptions that thor-trt raises, and the wording that messages share."""
 
 
 class Error(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
 
 
-class OutOfMemory(Error):
+class BadRequest(Error):
+    """A caller's mistake in one request to a language model, which goes on working."""
+
+
+class ContextFull(BadRequest):
+    """The prompt is longer than the model's context."""
+
+
+class QueueFull(Error):
+    """Too many requests are waiting. The same one may succeed later."""
+
+
+class Closed(Error):
+    """The model was closed before the request ended."""
+
+
+class MachineFault(Error):
+    """The GPU, the memory or the bundle failed, and the request was not to blame."""
+
+
+class OutOfMemory(MachineFault):
     """An Error of its own, so that a caller can name the option that needs less."""
 
 

@@ -3,21 +3,23 @@
 import gc
 import itertools
 import shutil
+import signal
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 import thor_trt
+from tests.chat.hashing_model import fresh_answer, open_model
 from tests.support import host_build, qwen_models
 from thor_trt import Error
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.chat.decoder import Decoder
-from thor_trt.chat.sampling import Sampler, Sampling
+from thor_trt.chat.sampling import Draw, Sampling
 from thor_trt.chat.text import ChatText
+from thor_trt.errors import BadRequest, Closed
 from thor_trt.kernels import abi, native
 from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.eager.arrays import TorchArray
@@ -53,7 +55,7 @@ def test_logits_take_arrays_and_start_afresh(model):
     ],
 )
 def test_bad_tokens_are_refused(model, ids, message):
-    with pytest.raises(Error, match=message):
+    with pytest.raises(BadRequest, match=message):
         model.logits(ids)
 
 
@@ -64,10 +66,9 @@ def test_bad_tokens_are_refused(model, ids, message):
         ({"top_k": 2.5}, "top_k is 2.5"),
         ({"top_p": "high"}, "top_p is 'high'"),
         ({"seed": 0.5}, "seed is 0.5"),
-        ({"template_variables": ["tools"]}, "must be a dict"),
         ({"template_variables": {"tools": []}}, "does not use tools"),
         ({"template_variables": {"add_generation_prompt": False}}, "sets the template's"),
-        ({"temperature": np.float32("inf")}, "temperature is inf"),
+        ({"temperature": float("inf")}, "temperature is inf"),
         ({"max_new_tokens": 0}, "positive integer"),
         ({"messages": "Hello"}, "must be a list"),
         ({"messages": [{"role": "user"}]}, "must be a list"),
@@ -76,7 +77,7 @@ def test_bad_tokens_are_refused(model, ids, message):
     ],
 )
 def test_a_bad_chat_is_refused_at_the_call(model, arguments, message):
-    with pytest.raises(Error, match=message):
+    with pytest.raises(BadRequest, match=message):
         model.chat(**{"messages": HELLO, "temperature": 0} | arguments)
 
 
@@ -90,46 +91,44 @@ def test_a_filter_that_a_greedy_checkpoint_ignores_gives_a_warning(model, caplog
     assert "have no effect" in caplog.text
 
 
-def test_an_answer_ends_at_a_stop_token_and_fails_at_a_full_context(model, monkeypatch):
+def test_an_answer_ends_at_a_stop_token_a_limit_or_a_full_context(model, monkeypatch):
     letter = model._text._tokenizer.token_to_id("a")
     script = itertools.chain([letter, 258], itertools.repeat(letter))
-    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(script))
-    for limit, expected in ((9, (["a"], True)), (5, (["a"] * 5, False))):
+    monkeypatch.setattr(Draw, "choose", lambda *_: [next(script)])
+    for limit, text, reason in ((9, "a", "stop"), (3, "aaa", "length"), (9, "aaaaa", "length")):
         answer = model.chat(HELLO, max_new_tokens=limit)
-        assert (list(answer), answer.complete) == expected
-    with pytest.raises(Error, match="context is full"):
-        list(model.chat(HELLO, max_new_tokens=6, temperature=0))
-
-    answer = model.chat(HELLO, temperature=0)
-    next(answer)
-    model.logits([1])
-    with pytest.raises(Error, match="a later call"):
-        next(answer)
+        assert ("".join(answer), answer.finish_reason) == (text, reason)
+        assert answer.complete == (reason == "stop")
 
 
-def test_two_threads_get_their_own_answers_or_an_error(folder):
-    model = thor_trt.LanguageModel(folder, "reference", max_context=64)
+def test_answers_can_be_interleaved(folder):
+    model, _ = open_model(folder)
+    chats = [[{"role": "user", "content": x}] for x in ("Why is the sky blue?", "2 + 2", "Hi")]
+    answers = [model.chat(messages, max_new_tokens=20) for messages in chats]
+    list(itertools.zip_longest(*answers))
+    assert [x.tokens for x in answers] == [fresh_answer(model.prompt(x).tokens, 20) for x in chats]
 
-    def ask(question, wait=lambda: None):
-        answer = model.chat(
-            [{"role": "user", "content": question}], temperature=0, max_new_tokens=4
+
+@pytest.mark.parametrize("how", ["ctrl-c", "close", "drop"])
+def test_an_answer_that_is_left_gives_up_its_slot(folder, how):
+    model, graph = open_model(folder, max_sequences=1)
+    gate = graph.hold()
+    answer = model.chat(HELLO, max_new_tokens=1000)
+    if how == "ctrl-c":
+        interrupt = threading.Timer(
+            0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]
         )
-        wait()
-        try:
-            list(answer)
-        except Error as error:
-            assert "a later call" in str(error)
-            return None
-        return answer.tokens
-
-    questions, together = ("Why is the sky blue?", "2 + 2"), threading.Barrier(2)
-    alone = list(map(ask, questions))
-    assert alone[0] != alone[1]
-    with ThreadPoolExecutor(2) as pool:
-        for _ in range(3):
-            model.logits([0])  # So that no state is reused, which rounds differently.
-            answers = list(pool.map(ask, questions, [together.wait] * 2))
-            assert answers in (alone, [alone[0], None], [None, alone[1]])
+        with pytest.raises(KeyboardInterrupt):
+            interrupt.start()
+            next(answer)
+        assert answer.finish_reason == "cancelled"
+    elif how == "close":
+        answer.close()
+        assert list(answer) == []
+    else:
+        del answer
+    graph.resume(gate)
+    assert len(list(model.submit([1]))) == model.counters().generated_tokens == 4
 
 
 @pytest.mark.parametrize("closes", [True, False])
@@ -137,8 +136,9 @@ def test_memory_is_freed_without_the_cycle_collector(folder, closes):
     model = thor_trt.LanguageModel(folder, "reference", max_context=64)
     answer = model.chat(HELLO, temperature=0)
     next(answer)
-    held = [weakref.ref(x.tensor) for x in model._decoder.state.values()]
-    held.append(weakref.ref(model._decoder._graph))
+    held = [weakref.ref(x.tensor) for x in model._scheduler._decoder.state.values()]
+    held.append(weakref.ref(model._scheduler._decoder._graph))
+    thread = model._scheduler._thread
     gc.disable()
     try:
         if closes:
@@ -146,22 +146,21 @@ def test_memory_is_freed_without_the_cycle_collector(folder, closes):
         else:
             del model, answer
         assert [x() for x in held if x() is not None] == []
+        assert not thread.is_alive()
     finally:
         gc.enable()
 
 
-def test_a_closed_model_refuses_everything(folder):
-    with thor_trt.LanguageModel(folder, "reference", max_context=64) as model:
-        begun, waiting = model.chat(HELLO, temperature=0), model.chat(HELLO)
-        next(begun)
+def test_a_closed_model_refuses_new_work_and_keeps_an_answer_that_had_ended(folder):
+    model, _ = open_model(folder, max_sequences=1)
+    with model:
+        ended = model.chat(HELLO)
+        model.logits([1])
     model.close()
-    for use in (
-        begun.__next__,
-        waiting.__next__,
-        lambda: model.chat(HELLO),
-        lambda: model.logits([1]),
-    ):
-        with pytest.raises(Error, match="is closed"):
+    list(ended)
+    assert len(ended.tokens) == 4
+    for use in (lambda: model.chat(HELLO), lambda: model.logits([1])):
+        with pytest.raises(Closed, match="is closed"):
             use()
 
 
@@ -183,10 +182,13 @@ def test_the_checkpoint_sets_the_sampling_and_only_candidates_reach_the_host(mon
 
 
 def test_the_caches_take_the_size_of_an_engine(folder, monkeypatch):
-    monkeypatch.setattr(Graph, "largest", lambda graph, size: {"capacity": 50}[size])
+    monkeypatch.setattr(Graph, "largest", lambda graph, size: {"capacity": 50}.get(size))
     assert thor_trt.LanguageModel(folder, "reference").max_context == 50
     smaller = thor_trt.LanguageModel(folder, "reference", max_context=30)
-    assert (smaller.max_context, smaller._decoder.state["key_cache.3"].shape[2]) == (30, 50)
+    assert (smaller.max_context, smaller._scheduler._decoder.state["key_cache.3"].shape[2]) == (
+        30,
+        50,
+    )
     with pytest.raises(Error, match="--max-context 60"):
         thor_trt.LanguageModel(folder, "reference", max_context=60)
 

@@ -9,8 +9,8 @@ import transformers
 from ml_dtypes import bfloat16
 
 from export.qwen.generation import parse_generation
-from thor_trt import Error
-from thor_trt.chat.sampling import Sampler, Sampling
+from thor_trt.chat.sampling import Draw, Sampler, Sampling
+from thor_trt.errors import MachineFault
 from thor_trt.models.qwen import CANDIDATES
 
 VOCABULARY = 1000
@@ -22,11 +22,11 @@ class Given:
     def __init__(self, logits, count=CANDIDATES):
         self._logits, self._count, self.whole_copies = logits, count, 0
 
-    def candidates(self):
-        values, ids = torch.from_numpy(self._logits).topk(self._count)
-        return ids.numpy(), values.numpy()
+    def draw(self, sampler, times=1):
+        values, ids = (x.numpy() for x in torch.from_numpy(self._logits[None]).topk(self._count))
+        return [Draw([sampler]).choose(ids.copy(), values, self._all)[0] for _ in range(times)]
 
-    def logits(self):
+    def _all(self, row):
         self.whole_copies += 1
         return self._logits
 
@@ -67,8 +67,8 @@ def test_each_token_has_the_probability_that_transformers_gives_it(
         for inside in (0.01, 0.99):
             sampler = Sampler(sampling, prompt, VOCABULARY, None)
             draw = float(ends[token] - inside * expected[token])
-            sampler._random = SimpleNamespace(random=lambda draw=draw: draw)
-            assert sampler(prediction) == token
+            sampler.random = SimpleNamespace(random=lambda draw=draw: draw)
+            assert prediction.draw(sampler) == [token]
     assert bool(prediction.whole_copies) == needs_all
 
 
@@ -76,7 +76,7 @@ def test_a_seed_gives_the_same_tokens_from_candidates_as_from_all_logits():
     sampling, logits = Sampling(0.9, 20, 0.9, presence_penalty=1.5), LOGITS.astype(bfloat16)
     few, too_few = (Given(logits.astype(np.float32), count) for count in (CANDIDATES, 1))
     answers = [
-        list(map(Sampler(sampling, [0], VOCABULARY, seed), [prediction] * 50))
+        prediction.draw(Sampler(sampling, [0], VOCABULARY, seed), 50)
         for seed, prediction in ((1, few), (1, too_few), (2, few))
     ]
     assert answers[0] == answers[1] != answers[2]
@@ -95,19 +95,19 @@ def test_a_seed_gives_the_same_tokens_from_candidates_as_from_all_logits():
 )
 def test_penalties_follow_the_answer(settings, expected):
     prediction = Given(np.array([3, 4, 1.25, -9], np.float32), 4)
-    assert list(map(Sampler(Sampling(**settings), [0], 4, 0), [prediction] * 5)) == expected
+    assert prediction.draw(Sampler(Sampling(**settings), [0], 4, 0), 5) == expected
 
 
 def test_a_tie_goes_to_the_lowest_id():
     prediction = Given(np.array([0, 5, 5, 5, 1, 0], np.float32), 4)
-    assert Sampler(Sampling(), [0], 6, 0)(prediction) == 1
-    assert set(map(Sampler(Sampling(1.0, 3, 0.5), [0], 6, 0), [prediction] * 40)) == {1, 2}
+    assert prediction.draw(Sampler(Sampling(), [0], 6, 0)) == [1]
+    assert set(prediction.draw(Sampler(Sampling(1.0, 3, 0.5), [0], 6, 0), 40)) == {1, 2}
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_logits_that_are_not_finite_are_an_error(bad):
-    with pytest.raises(Error, match="not finite"):
-        Sampler(Sampling(), [0], 3, 0)(Given(np.array([1, bad, 2], np.float32), 2))
+    (error,) = Given(np.array([1, bad, 2], np.float32), 2).draw(Sampler(Sampling(), [0], 3, 0))
+    assert isinstance(error, MachineFault) and "not finite" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def _generate(graph: Graph, config: Config) -> tuple[list[int], Tensor]:
         prediction = decoder.predict(tokens[-1:], len(tokens) - 1)
         logits.append(prediction.logits())
         ids, _ = prediction.candidates()  # As chat chooses, so that this output is verified too.
-        tokens.append(int(ids[0]))
+        tokens.append(int(ids[0, 0]))
     return tokens, torch.from_numpy(np.stack(logits))
 
 

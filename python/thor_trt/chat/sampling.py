@@ -1,16 +1,21 @@
-"""Choose an answer's tokens, from each step's few best logits wherever those decide it."""
+"""Choose a batch's next tokens, from each step's few best logits wherever those decide it."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from thor_trt.errors import Error
+from thor_trt.errors import BadRequest, Error, MachineFault
+
+# Takes the answer's last token, or None at its start. Gives None if any token may follow, or else
+# 32-bit words in which bit `id % 32` of word `id // 32` allows a token, as llguidance fills them.
+TokenMask = Callable[[int | None], np.ndarray | None]
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda x: x >= 0, "0 (always the likeliest token) or more"),
@@ -40,7 +45,7 @@ class Sampling:
             value: Any = getattr(self, name)
             is_number = isinstance(value, Real) and not isinstance(value, bool)
             if not (is_number and allowed(value) and math.isfinite(value)):
-                raise Error(f"{name} is {value!r}; give {advice}.")
+                raise BadRequest(f"{name} is {value!r}; give {advice}.")
 
     def updated(self, values: Mapping[str, Any]) -> Sampling:
         """With those of `values` that are its own and are not None."""
@@ -48,89 +53,160 @@ class Sampling:
         return replace(self, **{name: x for name, x in given.items() if x is not None})
 
 
-class Prediction(Protocol):
-    """The scores of the next token, still on the device."""
-
-    def candidates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and the logits of the likeliest few, best first."""
-
-    def logits(self) -> np.ndarray: ...
-
-
 def check_seed(seed: int | None) -> None:
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
-        raise Error(f"seed is {seed!r}; give an integer, 0 or more.")
+        raise BadRequest(f"seed is {seed!r}; give an integer, 0 or more.")
 
 
 class Sampler:
-    """For one answer. A seed gives the same token from the candidates as from all the logits."""
+    """One answer's settings, random numbers and penalties."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], vocabulary: int, seed: int | None
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        vocabulary: int,
+        seed: int | None,
+        mask: TokenMask | None = None,
     ) -> None:
         check_seed(seed)
-        self._sampling, self._random = sampling, np.random.default_rng(seed)
-        self._kept = 1 if sampling.temperature == 0 else sampling.top_k or vocabulary
-        strengths = (
-            sampling.repetition_penalty - 1,
+        self.random, self.mask, self.vocabulary = np.random.default_rng(seed), mask, vocabulary
+        if sampling.temperature == 0:  # A nucleus of nothing keeps one token, even in a tie.
+            self.kept, self.settings = 1, (1.0, 0.0, 0.0)
+        else:
+            self.kept = min(sampling.top_k or vocabulary, vocabulary)
+            self.settings = sampling.temperature, sampling.top_p, sampling.min_p
+        self.penalties = (
+            sampling.repetition_penalty,
             sampling.presence_penalty,
             sampling.frequency_penalty,
         )
-        self._penalises, self._rewards = any(strengths), min(strengths) < 0
-        self._divisors, self._subtracted = np.ones(vocabulary), np.zeros(vocabulary)
-        self._divisors[list(prompt)] = sampling.repetition_penalty
-        self._answered: set[int] = set()
+        strengths = sampling.repetition_penalty - 1, *self.penalties[1:]
+        self.penalises, self.rewards = any(strengths), min(strengths) < 0
+        # How often the answer has each token. Those of the prompt alone have 0.
+        self.counts = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else (), 0)
+        self.last: int | None = None
 
-    def __call__(self, prediction: Prediction) -> int:
-        ids, logits = prediction.candidates()
-        ids_kept, scores = self._top_k(ids, logits)
-        # No other token has more than the last candidate, unless a penalty is a reward.
-        if self._rewards or not scores.min() > logits[-1]:
-            logits = prediction.logits()
-            ids_kept, scores = self._top_k(np.arange(len(logits)), logits)
-        order = ids_kept.argsort(kind="stable")
-        token = int(ids_kept[order[self._draw(scores[order])]])
-        self._remember(token)
-        return token
 
-    def _top_k(self, ids: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """After the penalties. All that tie with the last are kept, as transformers does."""
-        if not math.isfinite(logits.max()):
-            raise Error("the logits are not finite. Check the bundle with `export verify`.")
-        scores = logits.astype(np.float64)
+def _penalised(samplers: Sequence[Sampler], ids: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """`ids` and `logits` have a row for each sampler."""
+    rows = zip(samplers, ids.tolist(), strict=True)
+    found = itertools.chain(*(map(x.counts.get, row, itertools.repeat(-1)) for x, row in rows))
+    counts = np.fromiter(found, np.intp, ids.size).reshape(ids.shape)
+    repetition, presence, frequency = np.array([x.penalties for x in samplers]).T[..., None]
+    divisors = np.where(counts < 0, 1, repetition)
+    logits = np.where(logits > 0, logits / divisors, logits * divisors)
+    return logits - (presence + frequency * counts) * (counts > 0)
+
+
+class Draw:
+    """One token for each of `samplers`. What needs no logits is done first, as the device works.
+
+    A seed gives the same token from the candidates as from all the logits, and in any batch.
+    """
+
+    def __init__(self, samplers: Sequence[Sampler]) -> None:
+        self._samplers, self._rows = samplers, np.arange(len(samplers))
+        self._settings = np.array([(*x.settings, x.random.random()) for x in samplers]).T[..., None]
+        self._last_kept = np.array([x.kept - 1 for x in samplers])
+        self._masks: dict[int, np.ndarray] = {}
+        self._failures: dict[int, Error] = {}
+        for row, sampler in enumerate(samplers):
+            try:
+                if sampler.mask and (words := sampler.mask(sampler.last)) is not None:
+                    self._masks[row] = _allowed(words, sampler.vocabulary)
+            except Exception as error:  # It is the caller's code, and ends only its own answer.
+                self._failures[row] = BadRequest(f"the token mask failed: {error}")
+        self._penalises = any(x.penalises for x in samplers)
+
+    def choose(
+        self, ids: np.ndarray, logits: np.ndarray, all_logits: Callable[[int], np.ndarray]
+    ) -> list[int | Error]:
+        """`ids` and `logits` are each row's likeliest few, best first. A failure is an Error."""
+        scores, rows = logits.astype(np.float64), self._rows
+        with np.errstate(all="ignore"):  # Rows that are not finite are chosen again below.
+            usable = np.isfinite(scores.sum(1))
+            if self._penalises or self._masks:
+                ids, scores = self._adjusted(ids, scores)
+                usable &= [not x.rewards for x in self._samplers]
+            # All that tie with the last are kept, as transformers does.
+            least = scores[rows, np.minimum(self._last_kept, ids.shape[1] - 1)]
+            usable &= least > logits[:, -1]  # No other token has more than the last candidate.
+            kept = scores >= least[:, None]
+            width = max(1, np.count_nonzero(kept.any(0)))
+            order = ids[:, :width].argsort(1)
+            scores = np.where(kept, scores, -np.inf)[rows[:, None], order]
+            tokens: list[int | Error] = ids[
+                rows, order[rows, _draw(scores, *self._settings)]
+            ].tolist()
+            for row, (sampler, decided) in enumerate(
+                zip(self._samplers, usable.tolist(), strict=True)
+            ):
+                if row in self._failures or not decided:
+                    tokens[row] = self._failures.get(row) or self._from_all(row, all_logits(row))
+                if isinstance(token := tokens[row], int):
+                    sampler.last = token
+                    if sampler.penalises:
+                        sampler.counts[token] = sampler.counts.get(token, 0) + 1
+        return tokens
+
+    def _adjusted(self, ids: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """After the penalties and the masks, and best first again."""
         if self._penalises:
-            divisors = self._divisors[ids]
-            scores = np.where(scores > 0, scores / divisors, scores * divisors)
-            scores -= self._subtracted[ids]
-        if self._kept >= len(ids):
-            return ids, scores
-        kept = scores >= np.partition(scores, -self._kept)[-self._kept]
-        return ids[kept], scores[kept]
+            scores = _penalised(self._samplers, ids, scores)
+        for row, allowed in self._masks.items():
+            scores[row, ~allowed[ids[row]]] = -np.inf
+        order = self._rows[:, None], (-scores).argsort(1)
+        return ids[order], scores[order]
 
-    def _draw(self, scores: np.ndarray) -> int:
-        sampling = self._sampling
-        if sampling.temperature == 0:
-            return 0
-        with np.errstate(over="ignore"):
-            weights = np.exp((scores - scores.max()) / sampling.temperature)
-        if sampling.top_p < 1:
-            _keep_nucleus(weights, sampling.top_p)
-        weights[weights < sampling.min_p] = 0
-        sums = weights.cumsum()
-        return int(sums.searchsorted(self._random.random() * sums[-1], "right"))
+    def _from_all(self, row: int, logits: np.ndarray) -> int | Error:
+        if not math.isfinite(logits.max()):
+            return MachineFault("the logits are not finite. Check the bundle with `export verify`.")
+        sampler, ids, scores = (
+            self._samplers[row],
+            np.arange(len(logits)),
+            logits.astype(np.float64),
+        )
+        if sampler.counts:
+            seen = np.array([list(sampler.counts)])
+            scores[seen] = _penalised([sampler], seen, scores[seen])
+        if row in self._masks:
+            ids = np.flatnonzero(self._masks[row] & (scores > -np.inf))
+            if not len(ids):
+                return BadRequest("the token mask allows no token.")
+            scores = scores[ids]
+        if sampler.kept < len(ids):
+            kept = scores >= np.partition(scores, -sampler.kept)[-sampler.kept]
+            ids, scores = ids[kept], scores[kept]
+        return int(ids[_draw(scores[None], *self._settings[:, row : row + 1])[0]])
 
-    def _remember(self, token: int) -> None:
-        sampling, is_new = self._sampling, token not in self._answered
-        self._divisors[token] = sampling.repetition_penalty
-        self._subtracted[token] += sampling.frequency_penalty + is_new * sampling.presence_penalty
-        self._answered.add(token)
+
+def _allowed(words: np.ndarray, vocabulary: int) -> np.ndarray:
+    """Ids past the mask's end are refused: a model may have more than its tokenizer."""
+    return np.unpackbits(words.view(np.uint8), count=vocabulary, bitorder="little").view(bool)
 
 
-def _keep_nucleus(weights: np.ndarray, share: float) -> None:
-    """Zeroes all but the fewest that hold `share` of the sum. A tie goes to the earlier."""
-    falling = np.sort(weights)[::-1]
-    sums = falling.cumsum()
-    last = int(sums.searchsorted(share * sums[-1]))
-    weights[weights < falling[last]] = 0
-    if surplus := np.count_nonzero(falling[last + 1 :] == falling[last]):
-        weights[np.flatnonzero(weights == falling[last])[-surplus:]] = 0
+def _draw(
+    scores: np.ndarray,
+    temperature: np.ndarray,
+    top_p: np.ndarray,
+    min_p: np.ndarray,
+    uniform: np.ndarray,
+) -> np.ndarray:
+    """A column of each row, whose scores are in the order of their ids. The rest are [rows, 1]."""
+    weights = np.exp((scores - scores.max(1, keepdims=True)) / temperature)
+    kept = weights >= min_p
+    if top_p.min() < 1:
+        kept &= _nucleus(weights, top_p) | (top_p == 1)
+    sums = (weights * kept).cumsum(1)
+    return (sums > uniform * sums[:, -1:]).argmax(1)
+
+
+def _nucleus(weights: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """The fewest of each row that hold `share` of its sum. A tie goes to the earlier."""
+    falling = np.sort(weights, 1)[:, ::-1]
+    sums = falling.cumsum(1)
+    last = (sums >= share * sums[:, -1:]).argmax(1)
+    least = falling[np.arange(len(last)), last][:, None]
+    above, tied = weights > least, weights == least
+    return above | tied & (tied.cumsum(1) <= (last + 1 - above.sum(1))[:, None])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
+import itertools
 import json
 import os
 from collections import Counter
@@ -18,7 +20,7 @@ from tokenizers.decoders import DecodeStream
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.chat.markers import Markers, Token
 from thor_trt.chat.template import Template
-from thor_trt.errors import Error
+from thor_trt.errors import BadRequest, ContextFull, Error
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_TEXT_FILE_BYTES, read_limited
 
 # By transformers' names. It takes the second, where there is one, if tools are given.
@@ -27,6 +29,8 @@ SPECIAL_TOKENS_NAME = "special_tokens.json"  # The templates' `eos_token` and th
 
 # Templates render an answer anew once it is history: Qwen's drop its thinking. These show where.
 _LATER_TURNS = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
+_OTHER_QUESTION = {"role": "user", "content": "\N{REPLACEMENT CHARACTER}"}
+_SHORTEST_OPENING = 32  # Tokens. A shorter system prompt is not worth a call and a snapshot.
 _OWN_VARIABLES = ("messages", "add_generation_prompt")
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # The first that is given counts.
 
@@ -35,7 +39,24 @@ Messages = Sequence[Mapping[str, Any]]
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    settled: int  # How many of them the prompt of the next turn will begin with.
+    branches: Sequence[int] = ()  # The lengths at which later prompts are likely to part from it.
+
+
+class Detokeniser:
+    """One answer's text. A token that ends inside a character waits for the rest of it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        if text := self._stream.step(self._tokenizer, token):
+            self._waiting.clear()
+        return text or ""
+
+    def finish(self) -> str:
+        return str(self._tokenizer.decode(self._waiting))  # The stream cannot be flushed.
 
 
 class ChatText:
@@ -70,9 +91,9 @@ class ChatText:
     def prompt(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> Prompt:
         listed = isinstance(messages, list | tuple) and messages
         if not listed or not all(isinstance(x, Mapping) and _is_turn(x) for x in messages):
-            raise Error('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-        if not isinstance(variables, Mapping | None):
-            raise Error('template_variables must be a dict such as {"enable_thinking": False}.')
+            raise BadRequest(
+                'messages must be a list such as [{"role": "user", "content": "Hello"}].'
+            )
         variables = variables or {}
         render = self._renderer(variables)
         messages = [self._for_template(message) for message in messages]
@@ -81,45 +102,52 @@ class ChatText:
             tagged.encode()  # Names a lone surrogate, which the tokenizer would only refuse.
         except Exception as error:  # It is the checkpoint's code, so it may raise anything.
             reason = self._markers.untag(str(error))
-            raise Error(f"the chat template does not accept these messages: {reason}") from None
+            raise BadRequest(
+                f"the chat template does not accept these messages: {reason}"
+            ) from None
         text = self._markers.untag(tagged)
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:  # Tokenising would take long.
-            raise Error(
+            raise ContextFull(
                 f"the context is full: it holds {self._max_context} tokens, and this has "
                 f"{len(text)} characters. Shorten the conversation, or give a larger maximum "
                 "context."
             )
-        versions = [text]
-        for added in ((), _LATER_TURNS):
-            with contextlib.suppress(Exception):  # Then the snapshot is only less well placed.
-                later = render(messages=[*messages, *added], add_generation_prompt=False)
-                versions.append(self._markers.untag(later))
-        unchanged = len(os.path.commonprefix(versions))  # noqa: RUF071  They are not paths.
         tokens = self._markers.encode(tagged)
         if not tokens:
-            raise Error("the chat template makes no text of these messages.")
+            raise BadRequest("the chat template makes no text of these messages.")
         if any(token.is_stray for token in tokens):
             tokens = self._keep_assembled(tokens, messages, variables)
             tokens = self._markers.spell_out(text, tokens)
-        return Prompt([x.id for x in tokens], sum(x.end <= unchanged for x in tokens))
+
+        def shared(other: Messages) -> int:
+            """How many of the tokens the prompt of `other` begins with."""
+            with contextlib.suppress(Exception):  # Then there is only one snapshot fewer.
+                rendered = self._markers.untag(render(messages=other, add_generation_prompt=False))
+                length = len(os.path.commonprefix([text, rendered]))  # noqa: RUF071  Not paths.
+                return bisect.bisect_right(tokens, length, key=lambda x: x.end)
+            return 0
+
+        system = itertools.takewhile(lambda x: x["role"] == "system", messages)
+        opening, end = shared([*system, _OTHER_QUESTION]), shared(messages) or len(tokens) - 1
+        next_turn = min(end, shared([*messages, *_LATER_TURNS]))
+        branches = {opening if opening >= _SHORTEST_OPENING else 0, next_turn, end} - {0}
+        return Prompt([x.id for x in tokens], sorted(min(x, len(tokens) - 1) for x in branches))
+
+    def detokeniser(self) -> Detokeniser:
+        return Detokeniser(self._tokenizer)
 
     def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """A token that ends inside a character waits for the rest of it."""
-        stream, waiting = DecodeStream(skip_special_tokens=True), []
-        for token in tokens:
-            waiting.append(token)
-            if text := stream.step(self._tokenizer, token):
-                waiting.clear()
-                yield text
-        if text := self._tokenizer.decode(waiting):  # The stream cannot be flushed.
+        detokeniser = self.detokeniser()
+        yield from filter(None, map(detokeniser.add, tokens))
+        if text := detokeniser.finish():
             yield text
 
     def _renderer(self, variables: Mapping[str, Any]) -> Callable[..., str]:
         """The template that transformers would choose, with the variables that it would give."""
         if taken := [name for name in variables if name in _OWN_VARIABLES]:
-            raise Error(f"chat sets the template's {taken[0]} itself. Leave it out.")
+            raise BadRequest(f"chat sets the template's {taken[0]} itself. Leave it out.")
         if unused := [name for name in variables if not self.takes(name)]:
-            raise Error(f"this model's chat template does not use {unused[0]}. Leave it out.")
+            raise BadRequest(f"this model's chat template does not use {unused[0]}. Leave it out.")
         for_tools = variables.get("tools") is not None and "tool_use" in self._templates
         if not (template := self._templates.get("tool_use" if for_tools else "default")):
             raise self._lacks(TEMPLATE_NAME)
@@ -164,7 +192,7 @@ class ChatText:
             assembled = self._markers.count_strays(rendered)
         found = Counter(token.id for token in tokens if token.is_stray)
         if unclear := [id_ for id_, count in assembled.items() if found[id_] != count]:
-            raise Error(
+            raise BadRequest(
                 f"this chat template puts {self._tokenizer.id_to_token(unclear[0])} together from "
                 "pieces, so the same text in a message cannot be told from it. Remove it there."
             )

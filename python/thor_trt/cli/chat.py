@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.command_line import add_backend, add_bundle, checked_text
-from thor_trt.errors import Error
+from thor_trt.errors import Error, MachineFault
 from thor_trt.interrupts import is_kill
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT
 
@@ -85,7 +85,8 @@ def run(args: argparse.Namespace) -> int:
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     if prompt is not None:
         prompt = "\n\n".join(filter(None, (prompt, _piped_text(args.bundle))))
-    with LanguageModel(args.bundle, args.backend, max_context=args.max_context) as model:
+    sizes = {"max_context": args.max_context, "max_sequences": 1}
+    with LanguageModel(args.bundle, args.backend, **sizes) as model:
         if prompt is None:
             _converse(model, opening, settings)
         else:
@@ -165,10 +166,13 @@ def _take_turn(
             print(piece.translate(hidden), end="", flush=True)
             text += piece
     finally:
+        answer.close()
         if answer.tokens or answer.complete:
             messages += [asked, {"role": "assistant", "content": text}]
         print(flush=True)
     cut_off = "" if answer.complete else " It was cut off; raise --max-new-tokens for more."
+    if cut_off and answer.prompt_tokens + len(answer.tokens) > model.max_context:
+        cut_off = f" It was cut off, since the context of {model.max_context} tokens is full."
     print(answer.summary() + cut_off, file=sys.stderr)
 
 
@@ -207,6 +211,8 @@ def _carrying_on() -> Iterator[None]:
     try:
         yield
     except Error as error:
+        if type(error) is MachineFault:  # No later turn would work.
+            raise
         print(f"error: {error} {_NEW} starts again.", file=sys.stderr)
     except KeyboardInterrupt as interrupt:
         if is_kill(interrupt):

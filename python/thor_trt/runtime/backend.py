@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from thor_trt.bundle.ports import Port, next_state
 from thor_trt.errors import Error
+from thor_trt.machine import gpu_driver, host_memory
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -31,6 +32,18 @@ class DeviceArray(ABC):
     @abstractmethod
     def __getitem__(self, rows: slice) -> DeviceArray:
         """A view of `start:stop` along the first axis."""
+
+    @abstractmethod
+    def reshape(self, shape: Sequence[int]) -> DeviceArray:
+        """A view of the same elements."""
+
+    @abstractmethod
+    def write(self, array: np.ndarray) -> None:
+        """`Backend.copy` with no checks, for a dense array of this shape and type, but not BF16."""
+
+    @abstractmethod
+    def gpu_free_bytes(self) -> int | None:
+        """Of the GPU that holds this array, if one does."""
 
     @abstractmethod
     def __dlpack__(self, **options: Any) -> object: ...
@@ -216,6 +229,15 @@ class Backend(ABC):
         if source.shape != destination.shape:
             raise Error(f"cannot copy the shape {source.shape} to the shape {destination.shape}.")
         self._copy(destination, source)
+
+    def free_bytes(self) -> int:
+        """How much more `zeros` could give."""
+        on_gpu = (
+            None if gpu_driver.shares_host_memory() else self.zeros([1], np.int32).gpu_free_bytes()
+        )
+        if on_gpu is not None:
+            return on_gpu
+        return memory.available if (memory := host_memory.measure()) else 0
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -66,7 +66,7 @@ def test_a_resized_vocabulary_with_yarn_gives_transformers_logits(tuned, backend
 
 def test_the_padding_is_never_a_candidate(tuned):
     prediction = qwen_models.decoder(tuned[1], "reference").predict(IDS[:5], 0)
-    ids, _ = prediction.candidates()
+    (ids,), _ = prediction.candidates()
     assert len(set(ids)) == 128 and max(ids) < TOKENS
     assert verify(tuned[1], tuned[0]) == 0
 

@@ -112,7 +112,7 @@ def test_greedy_chat_is_transformers_generate_up_to_a_near_tie(backend, variant)
 
 def test_the_candidates_are_the_best_logits(backend):
     prediction = qwen_models.decoder(qwen_models.bundle("next", *NVFP4), backend).predict(tokens(3))
-    (ids, best), logits = prediction.candidates(), prediction.logits()
+    ((ids,), (best,)), logits = prediction.candidates(), prediction.logits()
     assert best.tolist() == logits[ids].tolist() == sorted(logits, reverse=True)[:128]
     assert len(set(ids)) == 128
 

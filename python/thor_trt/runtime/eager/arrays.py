@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,15 @@ class TorchArray(DeviceArray):
 
     def __getitem__(self, rows: slice) -> TorchArray:
         return TorchArray(self.tensor[rows.start : rows.stop])
+
+    def reshape(self, shape: Sequence[int]) -> TorchArray:
+        return TorchArray(self.tensor.view(*shape))
+
+    def write(self, array: np.ndarray) -> None:
+        self.tensor.copy_(torch.from_numpy(array))
+
+    def gpu_free_bytes(self) -> int | None:
+        return torch.cuda.mem_get_info(self.tensor.device)[0] if self.tensor.is_cuda else None
 
     def __dlpack__(self, **options: Any) -> object:
         return self.tensor.__dlpack__(**options)

@@ -43,6 +43,16 @@ class CudaArray(DeviceArray):
         address = self.address + span.start * math.prod(self.shape[1:]) * self.dtype.itemsize
         return CudaArray(self._device, address, (len(span), *self.shape[1:]), self.dtype, self)
 
+    def reshape(self, shape: Sequence[int]) -> CudaArray:
+        return CudaArray(self._device, self.address, shape, self.dtype, self)
+
+    def write(self, array: np.ndarray) -> None:
+        self._device.copy(self.address, array.ctypes.data, self.size_bytes)
+        self._device.synchronize()
+
+    def gpu_free_bytes(self) -> int:
+        return int(self._device.cudart.cudaMemGetInfo()[1])
+
     def __dlpack__(self, **options: Any) -> object:
         device = self.__dlpack_device__()
         if options.get("copy") or tuple(options.get("dl_device") or device) != device:

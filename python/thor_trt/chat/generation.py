@@ -1,0 +1,147 @@
+"""A request to the scheduler, and the stream of tokens that answers it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from thor_trt.chat.sampling import Sampler
+from thor_trt.errors import Error
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Token(NamedTuple):
+    id: int
+    seconds: float = 0.0  # From the answer's first token until this one was chosen.
+    logprob: float | None = None  # The model's own, before penalties, masks and temperature.
+    top: tuple[tuple[int, float], ...] = ()  # The likeliest ids with theirs, best first.
+
+
+def scored(token: int, logits: np.ndarray, top: int, seconds: float = 0.0) -> Token:
+    logits = logits.astype(np.float32, copy=False)
+    shifted = logits - logits.max()
+    total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    best = np.argpartition(shifted, -top)[-top:].tolist() if top else []
+    pairs = sorted(((x, float(shifted[x]) - total) for x in best), key=lambda x: (-x[1], x[0]))
+    return Token(token, seconds, float(shifted[token]) - total, tuple(pairs))
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    sampler: Sampler
+    max_new_tokens: int  # With 0, the prompt is only read.
+    stop_tokens: frozenset[int] = frozenset()
+    branches: Sequence[int] = ()  # The lengths at which later prompts may part from this one.
+    logprobs: int | None = None  # How many of the likeliest tokens to give with each.
+    # Gets a position and the logits of the tokens from there, until it has had the whole prompt's.
+    on_prompt_logits: Callable[[int, np.ndarray], None] | None = None
+
+
+@dataclass(eq=False)
+class Channel:
+    """What the scheduler and a reader share. It takes no lock, so a finaliser may use it."""
+
+    notify_scheduler: Callable[[], None]
+    events: SimpleQueue[Token | FinishReason | Error] = field(default_factory=SimpleQueue)
+    wake_reader: Callable[[], object] | None = None
+    cancelled: bool = False
+    reused_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    def send(self, event: Token | FinishReason | Error) -> None:
+        self.events.put(event)
+        if wake := self.wake_reader:
+            self.wake_reader = None
+            with contextlib.suppress(RuntimeError):  # The reader's event loop has closed.
+                wake()
+
+
+class Generation:
+    """An answer's tokens, without the stop token, for one reader: use `for` or `async for`.
+
+    Tokens are made whether or not they are read. Dropping this object cancels them.
+    """
+
+    def __init__(self, channel: Channel, prompt_tokens: int, owner: object) -> None:
+        self._channel, self._owner = channel, owner  # The model lives until the answer ends.
+        self._error: Error | None = None
+        self.prompt_tokens = prompt_tokens
+        self.prompt_logprobs: list[Token] = []  # From the second token on, if they were asked for.
+        self.finish_reason: FinishReason | None = None  # Set once the reader has had every token.
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._channel.reused_tokens
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self._channel.prefill_seconds
+
+    @property
+    def decode_seconds(self) -> float:
+        return self._channel.decode_seconds
+
+    def cancel(self) -> None:
+        """Frees the slot before the next step, and ends the reading. Any thread may call it."""
+        channel = self._channel
+        if not (self.finish_reason or self._error or channel.cancelled):
+            channel.cancelled, self.finish_reason = True, "cancelled"
+            channel.notify_scheduler()
+            channel.send("cancelled")
+            self._owner = None
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Token:
+        if token := self._receive():
+            return token
+        raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        channel = self._channel
+        while channel.events.empty() and not (self.finish_reason or self._error):
+            arrived, loop = asyncio.Event(), asyncio.get_running_loop()
+            channel.wake_reader = functools.partial(loop.call_soon_threadsafe, arrived.set)
+            if channel.events.empty():  # One may have come before there was anybody to wake.
+                await arrived.wait()
+        if token := self._receive():
+            return token
+        raise StopAsyncIteration
+
+    def _receive(self) -> Token | None:
+        if not (self.finish_reason or self._error):
+            event = self._channel.events.get()
+            if isinstance(event, Token):
+                return event
+            if isinstance(event, Error):
+                self._error = event
+            else:
+                self.finish_reason = event
+            self._owner = None
+        if self._error:
+            raise copy.copy(self._error)  # Its traceback would keep the readers' frames.
+        return None
