@@ -54,6 +54,11 @@ def test_each_line_is_a_turn(folder, capsys, monkeypatch):
     assert "raise --max-new-tokens" in summaries[0]
 
 
+def test_a_full_context_keeps_the_answer_and_says_why_it_ended(folder, capsys):
+    assert chat(folder, "--prompt", "Hello", "--max-context", "26", "--temperature", "0") == 0
+    assert re.search("Answer: 3 tokens.*context of 26 tokens is full", capsys.readouterr().err)
+
+
 def piped(data):
     return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n")
 
