@@ -143,6 +143,7 @@ def _export(checkpoint: Path, bundle: Path) -> tuple[float, int]:
     status = bundle.with_name("status")
     command = [sys.executable, "-c", _EXPORT_THEN_SAVE_STATUS, str(status), "wan22", "--no-build"]
     command += ["--model", str(checkpoint), "--out", str(bundle), "--precision", "nvfp4"]
+    command += ["--fp8-ends", "0"]  # Every block, since NVFP4 is the slowest to round.
     start = time.perf_counter()
     subprocess.run(command, check=True)
     seconds = time.perf_counter() - start

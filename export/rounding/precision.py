@@ -41,10 +41,10 @@ class Naming:
         formats = dict(wanted)
         for rule in keep:
             names, least = self._kept(rule, formats)
-            formats |= {name: max(formats[name], least, key=_LOW_TO_HIGH.index) for name in names}
+            formats |= {name: highest([formats[name], least]) for name in names}
         layers: dict[str, Layer] = {}
         for group in self._groups(formats):
-            shared = max((formats[name] for name in group), key=_LOW_TO_HIGH.index)
+            shared = highest(formats[name] for name in group)
             stored = {name: weights.storage(f"{name}.weight") for name in group}
             carried = {n for n, x in stored.items() if x.usable and x.weight_format == shared}
             per_row = any(x.per_row and x.weight_format == shared for x in stored.values())
@@ -85,6 +85,10 @@ class Naming:
                 f"Match names such as {self.examples}."
             )
         return names, "fp8" if least == "fp8" else "bf16"
+
+
+def highest(formats: Iterable[WeightFormat]) -> WeightFormat:
+    return max(formats, key=_LOW_TO_HIGH.index)
 
 
 def commonest_quantised(formats: Iterable[WeightFormat]) -> WeightFormat | None:

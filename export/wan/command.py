@@ -25,14 +25,20 @@ from export.wan.base_parts import (
 )
 from export.wan.costs import bundle_bytes, memory_bytes
 from export.wan.limits import check_kernel_limits, check_text_kernel_limits
-from export.wan.options import Options, follow_checkpoint
+from export.wan.options import Options, follow_checkpoint, follow_size
 from export.wan.source import loras
 from export.wan.source.models import Source
 from export.wan.source.opening import open_source
 from export.wan.source.part import Part
 from export.wan.text_graph import TEXT_TOKENS
-from export.wan.transformer.precision import calibrate, choose_layers, own_precision
+from export.wan.transformer.precision import (
+    calibrate,
+    choose_layers,
+    own_precision,
+    spared_ends,
+)
 from thor_trt.bundle.onnx_files import declared_inputs
+from thor_trt.errors import Error
 from thor_trt.models import given_sizes
 from thor_trt.models.description import Inputs, Profile
 from thor_trt.models.wan import DESCRIPTION, MODEL, PRESETS
@@ -50,8 +56,9 @@ def run(args: argparse.Namespace, options: Options) -> None:
     own = own_precision(*(part.weights for part in source.parts.values()))
     has_gate = any(part.has_gate for part in source.parts.values())
     options = follow_checkpoint(options, args, own, source.preset, has_gate)
+    options = follow_size(options, args, next(iter(source.parts.values())).config)
     source.prepare(options)
-    layers = {name: choose_layers(part.weights, options) for name, part in source.parts.items()}
+    layers = {name: choose_layers(part, options) for name, part in source.parts.items()}
     _check_options(source, options, layers, args)
 
     lines = list(notices.about_source(source, options, has_gate))
@@ -67,8 +74,8 @@ def run(args: argparse.Namespace, options: Options) -> None:
 
     source.fetch()
     for name, part in source.parts.items():
-        layers[name] = calibrate(layers[name], part.weights)
-        for line in notices.about_weights(name, part, layers[name]):
+        layers[name] = calibrate(choose_layers(part, options), part.weights)
+        for line in notices.about_weights(name, part, layers[name], options):
             print(line)
         survival = loras.check_survival(name, part, layers[name], options.scale_search)
         if survival is not None:
@@ -103,6 +110,11 @@ def _check_options(
         if source.base:
             check_text_kernel_limits(source.base.text_encoder.config)
     _profiles(next(iter(source.parts)), {}, source, options, args)  # Refuses bad sizes.
+    if args.fp8_ends and not any(spared_ends(part, options) for part in source.parts.values()):
+        raise Error(
+            "--fp8-ends spares blocks from rounding to NVFP4, and this export rounds none. "
+            "Leave it out, or name layers with --keep."
+        )
     every_layer = [layer for part in layers.values() for layer in part.values()]
     check_rounding_options(args, every_layer, [part.weights for part in source.parts.values()])
 

@@ -22,7 +22,7 @@ def bundle_bytes(source: Source, options: Options) -> int:
     total = float(_base_bytes(source, options.plugins))
     for part in source.parts.values():
         total += _GRAPH_BYTES + _GRAPH_BYTES_PER_BLOCK * part.config["num_layers"]
-        layers = choose_layers(part.weights, options)
+        layers = choose_layers(part, options)
         for key, shape in part.weights.shapes.items():
             if layer := layers.get(key.removesuffix(".weight")):
                 size = BYTES_PER_WEIGHT[layer.weight_format] + 4 * layer.per_row / shape[1]

@@ -8,16 +8,19 @@ from dataclasses import asdict
 
 from export.checkpoints.repository import abridge
 from export.rounding.precision import Layer, count_routes
-from export.wan.options import Options
+from export.wan.options import A14B_HEADS, Options
 from export.wan.source.config import GATE
 from export.wan.source.models import Source
 from export.wan.source.part import Part
-from export.wan.transformer.precision import own_precision
+from export.wan.transformer.precision import own_precision, spared_ends, unquantised_activations
 from thor_trt.errors import Error
 from thor_trt.models.wan import PRESETS
 from thor_trt.video.scheduler_config import read_scheduler
 
-_A14B_HEADS = 40
+_WHY_RAISED = {
+    "fp8": "are weight-only NVFP4, not made for 4-bit activations",
+    "bf16": "are marked as full precision",
+}
 
 
 def about_source(source: Source, options: Options, had_gate: bool) -> Iterator[str]:
@@ -63,7 +66,7 @@ def about_source(source: Source, options: Options, had_gate: bool) -> Iterator[s
             "layers are left out. That changes the output."
         )
     parts = source.parts.values()
-    narrow = any(part.config["num_attention_heads"] < _A14B_HEADS for part in parts)
+    narrow = any(part.config["num_attention_heads"] < A14B_HEADS for part in parts)
     ours = source.origin["kind"] != "miniature" and not own_precision(*(p.weights for p in parts))
     if options.precision == "nvfp4" and narrow and ours:
         yield "Note: NVFP4 suits the 14B models. On a smaller one, fp8 is markedly more accurate."
@@ -77,6 +80,11 @@ def about_part(
         yield f"Note: {name} has no {GATE}, so VSA's gate is zero and its coarse branch is unused."
     if part.stored and (skipped := part.stored.skipped):
         yield f"Note: {name}'s file also holds {abridge(skipped)}, which are left out."
+    if spared_ends(part, options):
+        yield (
+            f"The first and last {options.fp8_ends} blocks of {name} stay in FP8, since they "
+            "suffer most from NVFP4. --fp8-ends 0 rounds them too."
+        )
     routes = count_routes(layers, part.weights)
     if list(routes) != [options.precision]:
         yield f"Layers of {name}: {'; '.join(f'{n} in {route}' for route, n in routes.items())}."
@@ -89,8 +97,17 @@ def about_part(
             yield f"Note: {len(unused)} of its keys match nothing here: {_kinds(unused)}."
 
 
-def about_weights(name: str, part: Part, layers: Mapping[str, Layer]) -> Iterator[str]:
+def about_weights(
+    name: str, part: Part, layers: Mapping[str, Layer], options: Options
+) -> Iterator[str]:
     """From the files' content."""
+    least = [] if options.quantise_activations else [*unquantised_activations(part).values()]
+    for number_format, why in _WHY_RAISED.items():
+        if number_format in least and options.precision not in (number_format, "bf16"):
+            yield (
+                f"{least.count(number_format)} layers of {name} {why}, so they run in "
+                f"{number_format.upper()}. --quantise-activations is faster and less accurate."
+            )
     if part.stored and part.stored.convention:
         yield f"NVFP4 of {name} is read as {part.stored.convention}: {part.stored.why_convention}."
     if part.stored and own_precision(part.stored):

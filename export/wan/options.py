@@ -16,6 +16,10 @@ from thor_trt.models.wan import PRESETS
 Attention = Literal["fp8", "bf16", "mxfp8", "vsa"]
 
 EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+A14B_HEADS = 40
+
+_A14B_BLOCKS = 40
+_A14B_FP8_ENDS = 3  # ModelOpt's recipe for Wan spares as many.
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,12 @@ class Options:
     scale_search: bool = False
     nvfp4_convention: str | None = None
     preset: str | None = None
+    fp8_ends: int = 0  # So many blocks at each end are rounded to FP8 instead of NVFP4.
+    quantise_activations: bool = False  # Even where the checkpoint's makers did not.
 
     @classmethod
     def of_manifest(cls, options: Mapping[str, Any]) -> Options:
+        options = {"quantise_activations": True, **options}  # As in every bundle of 0.1.0.
         return cls(**{x.name: options[x.name] for x in fields(cls) if x.name in options})
 
 
@@ -62,6 +69,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "or none for transformers alone (default: the model's own, or a known model's base)",
     )
     add_precision_options(parser, "the blocks' linear layers", "'blocks.0' or '*.ffn.net.2=fp8'")
+    parser.add_argument(
+        "--fp8-ends",
+        type=int,
+        metavar="N",
+        help="when rounding to NVFP4, keep the first and last N blocks in FP8 "
+        f"(default: {_A14B_FP8_ENDS} for the 14B models, else 0)",
+    )
+    parser.add_argument(
+        "--quantise-activations",
+        action="store_true",
+        help="keep weight-only layers as stored, which is faster but quantises their activations",
+    )
     choice(
         "--attention",
         ("fp8", "bf16", "mxfp8", "vsa"),
@@ -99,6 +118,8 @@ def resolve_options(args: argparse.Namespace) -> Options:
         raise Error("--model was given more than twice. Wan has at most two experts.")
     if args.sparsity is not None and not 0 <= args.sparsity < 1:
         raise Error(f"--sparsity is {args.sparsity}; use a value from 0 (dense) up to, but not, 1.")
+    if (args.fp8_ends or 0) < 0:
+        raise Error(f"--fp8-ends is {args.fp8_ends}; give a count of blocks, or 0 for none.")
     if args.no_plugins:
         for name, plain in {"precision": "bf16", "attention": "bf16", "sparsity": 0}.items():
             if (value := getattr(args, name)) not in (None, plain):
@@ -120,6 +141,8 @@ def resolve_options(args: argparse.Namespace) -> Options:
         keep=list(args.keep),
         scale_search=args.scale_search,
         nvfp4_convention=args.nvfp4_convention,
+        fp8_ends=args.fp8_ends or 0,
+        quantise_activations=args.quantise_activations,
     )
 
 
@@ -143,4 +166,12 @@ def follow_checkpoint(
         trained_with = ("vsa",) if preset.vsa else ("fp8", "bf16")
         if options.attention in trained_with:
             options = replace(options, sparsity=preset.sparsity)
+    return options
+
+
+def follow_size(options: Options, args: argparse.Namespace, config: Mapping[str, Any]) -> Options:
+    """`config` is a transformer's."""
+    is_14b = (config["num_attention_heads"], config["num_layers"]) == (A14B_HEADS, _A14B_BLOCKS)
+    if args.fp8_ends is None and options.precision == "nvfp4" and is_14b:
+        return replace(options, fp8_ends=_A14B_FP8_ENDS)
     return options

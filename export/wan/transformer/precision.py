@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from export.checkpoints.activations import marked_full_precision, weight_only_nvfp4
 from export.checkpoints.weights import Weights
-from export.rounding.precision import Layer, Naming, commonest_quantised
+from export.rounding.precision import Layer, Naming, commonest_quantised, highest
 from export.wan.options import Options
 from export.wan.source.config import GATE
 from export.wan.source.names import to_original
+from export.wan.source.part import Part
 from thor_trt.contracts import WeightFormat
 
 _NAMING = Naming(
@@ -31,9 +33,31 @@ def own_precision(*parts: Weights) -> WeightFormat | None:
     )
 
 
-def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
-    """It reads no weights, so it can precede the download."""
+def choose_layers(part: Part, options: Options) -> dict[str, Layer]:
+    """It reads no weights, so it can precede the download, but a mark may show only after it."""
+    weights = part.weights
     stored = {layer: weights.storage(f"{layer}.weight") for layer in block_layers(weights)}
     as_stored = options.precision == own_precision(weights)
     formats = {n: x.weight_format if as_stored else options.precision for n, x in stored.items()}
+    least: dict[str, WeightFormat] = dict.fromkeys(spared_ends(part, options), "fp8")
+    if not options.quantise_activations:
+        least |= unquantised_activations(part)
+    formats |= {name: highest([formats[name], x]) for name, x in least.items()}
     return _NAMING.settle(formats, options.keep, weights)
+
+
+def spared_ends(part: Part, options: Options) -> list[str]:
+    """The layers of the first and last blocks that would otherwise be rounded to NVFP4."""
+    inner = range(options.fp8_ends, part.config["num_layers"] - options.fp8_ends)
+    if options.precision != "nvfp4" or own_precision(part.weights) == "nvfp4":
+        return []
+    return [name for name in block_layers(part.weights) if int(name.split(".")[1]) not in inner]
+
+
+def unquantised_activations(part: Part) -> dict[str, WeightFormat]:
+    """The least format of each layer that its makers ran so. Ours round both operands alike."""
+    if not part.stored:
+        return {}
+    least: dict[str, WeightFormat] = dict.fromkeys(weight_only_nvfp4(part.stored), "fp8")
+    least |= dict.fromkeys(marked_full_precision(part.stored), "bf16")
+    return {x: least[f"{x}.weight"] for x in block_layers(part.weights) if f"{x}.weight" in least}

@@ -6,11 +6,12 @@ error that diffusers itself has when it plainly rounds what the bundle rounds.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from export.wan.source.names import EXPERTS
 from export.wan.source.opening import reopen_source
 from export.wan.source.part import Part
 from export.wan.verify import base as wan_base
+from export.wan.verify.sparse_blocks import SparseBlocks
 from export.wan.verify.standard_graph import Fp32Session
 from export.wan.verify.upstream import run_exact, run_rounded
 from thor_trt.bundle.onnx_files import read_model
@@ -40,6 +42,7 @@ from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
 
 QUANTISED_MULTIPLE = 1.25
+SPARSE_MULTIPLE = 2.0
 ONNXRUNTIME_LIMIT = 1e-4
 
 _LATENT_PICTURE = [2, 3]  # The rows and columns at which the VAE is compared.
@@ -50,9 +53,21 @@ class Case:
     grid: tuple[int, int, int]
     text_tokens: int
     batch: int  # A small grid needs several samples for a steady error.
+    data: Literal["Gaussian", "peaked", "outlier"] = "Gaussian"
+    sparsity: float = 0.0
+
+    def __str__(self) -> str:
+        sparse = f", sparsity {self.sparsity:g}" if self.sparsity else ""
+        return f"grid {self.grid}, {self.data} data{sparse}"
 
 
-CASES = (Case((5, 6, 7), text_tokens=512, batch=1), Case((1, 1, 5), text_tokens=19, batch=8))
+CASES = (
+    Case((5, 6, 7), text_tokens=512, batch=1),
+    Case((1, 1, 5), text_tokens=19, batch=8),
+    Case((3, 6, 8), text_tokens=64, batch=1, data="peaked"),
+    Case((3, 6, 8), text_tokens=64, batch=1, data="outlier"),
+)
+_SPARSE_CASE = Case((5, 14, 19), text_tokens=19, batch=1)  # Eleven blocks of keys.
 
 
 def verify(
@@ -76,21 +91,23 @@ def verify(
     rest = wan_base.check_same_base(manifest, source.base) if is_whole else None
     source.fetch()
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
-    cases, picture = list(CASES), _LATENT_PICTURE
+    cases, sparse, picture = list(CASES), _SPARSE_CASE, _LATENT_PICTURE
     if built := backend.built_for(experts[0], "hidden_states"):  # It takes no other sizes.
         _, _, frames, *picture = min(built, key=math.prod)
         _, down, across = manifest["config"]["patch"]
         grid = (min(frames, 2), picture[0] // down, picture[1] // across)
-        cases = [Case(grid, manifest["config"]["text_tokens"], batch=1)]
+        sparse = Case(grid, manifest["config"]["text_tokens"], batch=1)
+        cases = list(dict.fromkeys(replace(sparse, data=case.data) for case in CASES))
     if options["sparsity"]:
-        print("A near tie can change a choice of blocks, so this comparison keeps every key block.")
+        cases.append(replace(sparse, sparsity=options["sparsity"]))
 
     def transformer_findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
         part = source.parts[name]
         inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in cases}
         ours = WanTransformer(backend.open(name), manifest)
         for case in cases:
-            yield backend.name, case, compare(ours, part, inputs[case], options, backend.name)
+            finding = compare(ours, part, inputs[case], options, backend.name, case.sparsity)
+            yield backend.name, case, finding
         backend.close(name)  # So that one part is in memory at a time.
         if not options["plugins"]:
             path = bundle / manifest["parts"][name]["onnx"]
@@ -102,7 +119,7 @@ def verify(
     def findings() -> Iterator[tuple[str, Finding]]:
         for name in experts:
             for runner, case, finding in transformer_findings(name):
-                yield f"{name} on {runner}, grid {case.grid}", finding
+                yield f"{name} on {runner}, {case}", finding
         if rest:
             for name, finding in wan_base.findings(backend, manifest, bundle, rest, picture):
                 yield f"{name} on {backend.name}", finding
@@ -135,6 +152,14 @@ def random_inputs(
     latents = torch.randn(case.batch, config["in_channels"], *size, generator=generator)
     text = torch.randn(case.batch, case.text_tokens, config["text_dim"], generator=generator)
     times = 1000 * torch.rand(case.batch, frames, generator=generator)
+    if case.data == "peaked":  # A flat picture with a few spots, and a short prompt with a sink.
+        spots = torch.rand(size, generator=generator) < 0.02
+        latents = latents[:, :, :1, :1, :1] + latents * torch.where(spots, 20, 0.3)
+        text[:, 0] *= 20
+        text[:, case.text_tokens // 4 :] = 0
+    elif case.data == "outlier":  # A few channels are large, and far from zero.
+        latents[:, ::8] = 8 * latents[:, ::8] + 8
+        text[..., ::32] = 8 * text[..., ::32] + 24
     return {
         "hidden_states": latents.bfloat16(),
         "timestep": times.repeat_interleave(rows * columns, 1)
@@ -150,21 +175,31 @@ def compare(
     inputs: Mapping[str, Tensor],
     options: Mapping[str, Any],
     backend: str,
+    sparsity: float = 0.0,
 ) -> Finding:
     """`options` are the manifest's."""
-    dense = {"kept_blocks": 0} if options["plugins"] and options["attention"] != "mxfp8" else {}
-    actual = torch.from_numpy(ours(**inputs, **dense)["sample"])
-    device = library_device(backend)
     precision, attention = options["precision"], options["attention"]
-    exact = run_exact(part, inputs, device)
-    rounded = run_rounded(part, inputs, device, Options.of_manifest(options))
-    yardstick = relative_error(rounded, exact)
+    kept = ours.kept_blocks(inputs["hidden_states"].shape, sparsity) if sparsity else 0
+    choice = {"kept_blocks": kept} if options["plugins"] and attention != "mxfp8" else {}
+    actual = torch.from_numpy(ours(**inputs, **choice)["sample"])
+    device, vsa_sparsity = library_device(backend), sparsity * (attention == "vsa")
+    with SparseBlocks(kept) if kept and attention != "vsa" else contextlib.nullcontext():
+        exact = run_exact(part, inputs, device, vsa_sparsity=vsa_sparsity)
+        rounded = run_rounded(part, inputs, device, Options.of_manifest(options), vsa_sparsity)
+    distance = _median_error if sparsity else relative_error
+    yardstick = distance(rounded, exact)
     if precision == "bf16" and attention in ("bf16", "vsa"):
         multiple, how = BF16_MULTIPLE, "in bf16"
     else:
-        multiple, how = QUANTISED_MULTIPLE, f"with {precision} layers and {attention} attention"
+        multiple = SPARSE_MULTIPLE if sparsity else QUANTISED_MULTIPLE
+        how = f"with {precision} layers and {attention} attention"
     rule = f"{multiple} times diffusers' {yardstick:.3g} {how}"
-    return Finding(relative_error(actual, exact), multiple * yardstick, rule)
+    return Finding(distance(actual, exact), multiple * yardstick, rule)
+
+
+def _median_error(actual: Tensor, exact: Tensor) -> float:
+    """Over positions. A near tie changes the choice of blocks for a few, and those a lot."""
+    return float(((actual - exact).norm(dim=1) / exact.norm(dim=1)).median())
 
 
 def _compare_standard(

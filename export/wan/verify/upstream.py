@@ -58,9 +58,15 @@ def run_exact(
 
 
 @torch.no_grad()
-def run_rounded(part: Part, inputs: Mapping[str, Tensor], device: str, options: Options) -> Tensor:
+def run_rounded(
+    part: Part,
+    inputs: Mapping[str, Tensor],
+    device: str,
+    options: Options,
+    vsa_sparsity: float = 0.0,
+) -> Tensor:
     """In BF16, with the operands of linear layers and attention rounded where an export does."""
-    layers = calibrate(choose_layers(part.weights, options), part.weights)
+    layers = calibrate(choose_layers(part, options), part.weights)
 
     def round_input(layer: Layer, _: nn.Module, args: tuple[Tensor]) -> Tensor:
         return plainly_rounded(args[0], layer.weight_format, layer.input_bound)
@@ -70,7 +76,7 @@ def run_rounded(part: Part, inputs: Mapping[str, Tensor], device: str, options: 
         layer = layers.get(key.removesuffix(".weight"))
         return plainly_rounded(weight, layer.weight_format) if layer and layer.rounded else weight
 
-    model = _streamed_model(part, load, device, inputs)
+    model = _streamed_model(part, load, device, inputs, vsa_sparsity)
     for name, layer in layers.items():
         model.get_submodule(name).register_forward_pre_hook(functools.partial(round_input, layer))
     cross = attention_arithmetic(options.attention, options.precision)

@@ -92,6 +92,7 @@ def test_modelopt_fp8(tmp_path, capsys):
 def test_modelopt_recipes_without_activation_scales(tmp_path, capsys, recipe, limit):
     assert export(tmp_path / "out", by_modelopt(tmp_path / "m", recipe, "condition_embedder*")) == 0
     assert " 0 of 20 layers use" in capsys.readouterr().out
+    assert {layer["format"] for layer in report(tmp_path / "out").values()} == {"fp8"}
     assert error_from_unquantised(tmp_path / "out") < limit
 
 

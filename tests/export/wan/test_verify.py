@@ -1,5 +1,6 @@
 """`verify` passes good bundles and fails damaged ones."""
 
+import importlib
 import json
 import shutil
 
@@ -72,6 +73,7 @@ def assert_verifies(variant, options, backend, capsys, folder):
         for runner in (backend, "onnxruntime") if options == PLAIN else (backend,):
             for grid in ((5, 6, 7), (1, 1, 5)):
                 assert f"ok   {part} on {runner}, grid {grid}" in printed
+    assert "peaked data" in printed and "outlier data" in printed
 
 
 @over_bundles
@@ -191,13 +193,31 @@ def test_damage_to_the_second_expert_makes_the_command_fail(tmp_path, capsys):
     assert "FAIL transformer " not in printed
 
 
-def test_a_sparse_bundle_is_compared_dense(tmp_path, capsys):
-    bundle = copy_of("ti2v", BF16, tmp_path)
+def sparse_copy(variant, options, folder):
+    bundle = copy_of(variant, options, folder)
     manifest = read_manifest(bundle)
-    manifest["options"]["sparsity"] = 0.9
+    manifest["options"]["sparsity"] = 0.8
     (bundle / "manifest.json").write_text(json.dumps(manifest))
-    assert verify(bundle, str(exports.checkpoint("ti2v")), "reference")
-    assert "keeps every key block" in capsys.readouterr().out
+    return bundle
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"), [("ti2v", BF16), ("ti2v", NVFP4), ("fastwan", (*FP8, *VSA))]
+)
+def test_a_sparse_bundle_is_also_compared_at_its_sparsity(variant, options, tmp_path, capsys):
+    bundle = sparse_copy(variant, options, tmp_path)
+    assert verify(bundle, str(exports.checkpoint(variant)), "reference")
+    assert "Gaussian data, sparsity 0.8: error" in capsys.readouterr().out
+
+
+def test_a_wrong_choice_of_blocks_fails(tmp_path, capsys, monkeypatch):
+    sparse_attention = importlib.import_module("thor_trt.definitions.sparse_attention")
+    scores = sparse_attention.block_scores
+    monkeypatch.setattr(sparse_attention, "block_scores", lambda *x: -scores(*x))
+    bundle = sparse_copy("ti2v", BF16, tmp_path)
+    assert not verify(bundle, str(exports.checkpoint("ti2v")), "reference")
+    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAIL" in line]
+    assert "sparsity 0.8" in failure
 
 
 @pytest.mark.parametrize(("variant", "other"), [("t2v", "ti2v"), ("t2v", "i2v"), ("ti2v", "t2v")])
