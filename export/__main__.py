@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--lora", action="append", default=[], metavar="FILE", help="each LoRA that was merged"
     )
+    verify.add_argument(
+        "--fast-decoder", metavar="M", help="as export had it; needed if it was local"
+    )
     add_backend(verify)
     verify.set_defaults(run=_verify)
     return parser
@@ -125,7 +128,7 @@ def _announce_miniature(model: str, real_options: str) -> None:
 def _verify(args: argparse.Namespace) -> int:
     from export.verify import verify
 
-    passed = verify(args.bundle, args.model, args.backend, args.lora, args.base)
+    passed = verify(args.bundle, args.model, args.backend, args.lora, args.base, args.fast_decoder)
     return 0 if passed else PAST_TOLERANCE
 
 

@@ -34,11 +34,11 @@ class GraphBuilder:
         self._graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         return name
 
-    def output(self, name: str, x: str, shape: Sequence[int | str]) -> None:
-        """Renames `x`, the BF16 result of the latest node."""
+    def output(self, name: str, x: str, shape: Sequence[int | str], dtype: int = BF16) -> None:
+        """Renames `x`, the result of the latest node."""
         assert self._graph.node[-1].output == [x]
         self._graph.node[-1].output[0] = name
-        self._graph.output.append(helper.make_tensor_value_info(name, BF16, shape))
+        self._graph.output.append(helper.make_tensor_value_info(name, dtype, shape))
 
     def weight(
         self, keys: str | Sequence[str], stored: Shape, dtype: int = BF16, view: Shape = ()

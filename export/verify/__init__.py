@@ -17,30 +17,33 @@ def verify(
     backend: str,
     loras: Sequence[str] = (),
     base: str | None = None,
+    fast_decoder: str | None = None,
 ) -> bool:
     """Imports only the library that the bundle's model needs."""
     manifest = read_manifest(bundle)
+    if fast_decoder is not None and wan.FAST_DECODER not in manifest["parts"]:
+        raise Error("this bundle has no fast decoder to compare. Leave out --fast-decoder.")
     try:
         integrity.check(bundle, manifest, again=True)
     except Error as damage:
         print(f"FAIL {damage}")
         return False
     models = [model] if isinstance(model, str) else list(model or ())
-    return _VERIFIERS[manifest["model"]](bundle, models, backend, loras, base)
+    return _VERIFIERS[manifest["model"]](bundle, models, backend, loras, base, fast_decoder)
 
 
 def _wan(
-    bundle: Path, models: list[str], backend: str, loras: Sequence[str], base: str | None
+    bundle: Path, models: list[str], backend: str, loras: Sequence[str], *others: str | None
 ) -> bool:
     from export.wan.verify.bundle import verify
 
-    return verify(bundle, models or None, backend, loras, base)
+    return verify(bundle, models or None, backend, loras, *others)
 
 
 def _qwen(
-    bundle: Path, models: list[str], backend: str, loras: Sequence[str], base: str | None
+    bundle: Path, models: list[str], backend: str, loras: Sequence[str], *others: str | None
 ) -> bool:
-    if len(models) > 1 or loras or base:
+    if len(models) > 1 or loras or any(others):
         raise Error(
             "a Qwen bundle has one checkpoint and no LoRA. Give --model once, and no --lora or "
             "--base."

@@ -8,7 +8,9 @@ from pathlib import Path
 from export.checkpoints.weights import Weights
 from export.surgery.plan import Plan
 from export.wan.source.models import Source
+from export.wan.vae.fast_source import FastDecoder
 from thor_trt.bundle.manifest import TOKENIZER_NAME
+from thor_trt.models.wan import FAST_DECODER
 
 # Width and height, frames, and frames a second, as the models were trained.
 _DEFAULT_VIDEOS = {
@@ -19,13 +21,16 @@ _DEFAULT_VIDEOS = {
 }
 
 
-def base_plans(source: Source, plugins: bool) -> dict[str, tuple[Plan, Weights]]:
+def base_plans(
+    source: Source, plugins: bool, fast: FastDecoder | None
+) -> dict[str, tuple[Plan, Weights]]:
     """By part. A model that takes no image needs no VAE encoder."""
     graphs = source.base.graphs(plugins, source.variant != "t2v") if source.base else {}
-    return {
+    plans = {
         name: (graph.plan(), model.weights.only(graph.shapes))
         for name, (graph, model) in graphs.items()
     }
+    return plans | ({FAST_DECODER: (fast.graph.plan(), fast.weights)} if fast else {})
 
 
 def write_tokenizer(folder: Path, source: Source) -> None:

@@ -37,6 +37,7 @@ from export.wan.transformer.precision import (
     own_precision,
     spared_ends,
 )
+from export.wan.vae.fast_source import FastDecoder, open_fast_decoder
 from thor_trt.bundle.onnx_files import declared_inputs
 from thor_trt.errors import Error
 from thor_trt.models import given_sizes
@@ -60,18 +61,24 @@ def run(args: argparse.Namespace, options: Options) -> None:
     source.prepare(options)
     layers = {name: choose_layers(part, options) for name, part in source.parts.items()}
     _check_options(source, options, layers, args)
+    fast = None if args.fast_decoder is None else open_fast_decoder(args.fast_decoder, source.base)
 
     lines = list(notices.about_source(source, options, has_gate))
     for name, part in source.parts.items():
         lines += notices.about_part(name, part, layers[name], options)
+    if fast:
+        lines.append(notices.about_fast_decoder(fast))
+        source.origin["fast_decoder"] = fast.origin
     print(*lines, sep="\n")
-    download = source.download_bytes()
-    announce_needs(out, download, bundle_bytes(source, options), memory_bytes(source))
+    download = source.download_bytes() + (fast.files.download_bytes() if fast else 0)
+    announce_needs(out, download, bundle_bytes(source, options, fast), memory_bytes(source))
     if args.size or args.frames or will_build(args):
-        _check_volumes(source, options, args)
+        _check_volumes(source, fast, options, args)
     if args.dry_run and download:
         return
 
+    if fast:
+        fast.files.fetch()
     source.fetch()
     for name, part in source.parts.items():
         layers[name] = calibrate(choose_layers(part, options), part.weights)
@@ -86,7 +93,7 @@ def run(args: argparse.Namespace, options: Options) -> None:
     if requests:
         source.origin["loras"] = loras.records(requests)
     with staged(out) as folder:
-        _write_bundle(args, folder, source, options, layers)
+        _write_bundle(args, folder, source, fast, options, layers)
     build_or_advise(args, "diffusers", _verify_options(source, requests, args))
 
 
@@ -98,6 +105,8 @@ def _verify_options(
         words += ["--model", model]
     if source.origin.get("base", {}).get("kind") == "folder":
         words += ["--base", args.base or source.origin["base"]["name"]]
+    if source.origin.get("fast_decoder", {}).get("kind") == "files":
+        words += ["--fast-decoder", args.fast_decoder]
     return words + [word for request in requests for word in ("--lora", request.file)]
 
 
@@ -119,13 +128,15 @@ def _check_options(
     check_rounding_options(args, every_layer, [part.weights for part in source.parts.values()])
 
 
-def _check_volumes(source: Source, options: Options, args: argparse.Namespace) -> None:
+def _check_volumes(
+    source: Source, fast: FastDecoder | None, options: Options, args: argparse.Namespace
+) -> None:
     """Refuses now the sizes that the engine build would refuse. One block shows them all."""
     plans = {}
     for name, part in source.parts.items():
         one_block = dataclasses.replace(part, config=part.config | {"num_layers": 1})
         plans[name] = _plan(one_block, source, options, None)
-    plans |= {name: plan for name, (plan, _) in base_plans(source, options.plugins).items()}
+    plans |= {name: plan for name, (plan, _) in base_plans(source, options.plugins, fast).items()}
     for name, plan in plans.items():
         model = plan.outline()
         for profile in _profiles(name, declared_inputs(model), source, options, args):
@@ -170,6 +181,7 @@ def _write_bundle(
     args: argparse.Namespace,
     folder: Path,
     source: Source,
+    fast: FastDecoder | None,
     options: Options,
     layers: dict[str, Layers],
 ) -> None:
@@ -177,7 +189,7 @@ def _write_bundle(
     write_tokenizer(folder, source)
     base_parts = {
         name: write_with_bar(folder, name, plan, weights, Rounding())
-        for name, (plan, weights) in base_plans(source, options.plugins).items()
+        for name, (plan, weights) in base_plans(source, options.plugins, fast).items()
     }
     print("Tracing the transformer.", flush=True)
     parts, formats, errors = {}, {}, {}

@@ -11,15 +11,16 @@ from export.wan.base_parts import base_plans
 from export.wan.options import Options
 from export.wan.source.models import Source
 from export.wan.transformer.precision import choose_layers
+from export.wan.vae.fast_source import FastDecoder
 
 _GRAPH_BYTES = 1 << 20  # A part's RoPE tables, and...
 _GRAPH_BYTES_PER_BLOCK = 1 << 16  # ...its nodes and padding. Both are generous.
 _POINTER_BYTES = 128  # What an initializer needs to find its data. It is generous.
 
 
-def bundle_bytes(source: Source, options: Options) -> int:
+def bundle_bytes(source: Source, options: Options, fast: FastDecoder | None = None) -> int:
     """A close upper bound that needs only the headers, so that it precedes any download."""
-    total = float(_base_bytes(source, options.plugins))
+    total = float(_base_bytes(source, options.plugins, fast))
     for part in source.parts.values():
         total += _GRAPH_BYTES + _GRAPH_BYTES_PER_BLOCK * part.config["num_layers"]
         layers = choose_layers(part, options)
@@ -44,10 +45,10 @@ def memory_bytes(source: Source) -> int:
     return largest * (22 if source.lora_files else 6)
 
 
-def _base_bytes(source: Source, plugins: bool) -> int:
+def _base_bytes(source: Source, plugins: bool, fast: FastDecoder | None) -> int:
     """A close upper bound."""
     total = len(source.base.tokenizer) if source.base else 0
-    for plan, _ in base_plans(source, plugins).values():
+    for plan, _ in base_plans(source, plugins, fast).values():
         total += plan.model.ByteSize()
         for tensor in plan.model.graph.initializer:
             if not tensor.raw_data:

@@ -13,6 +13,7 @@ from export.wan.source.config import GATE
 from export.wan.source.models import Source
 from export.wan.source.part import Part
 from export.wan.transformer.precision import own_precision, spared_ends, unquantised_activations
+from export.wan.vae.fast_source import FastDecoder
 from thor_trt.errors import Error
 from thor_trt.models.wan import PRESETS
 from thor_trt.video.scheduler_config import read_scheduler
@@ -70,6 +71,11 @@ def about_source(source: Source, options: Options, had_gate: bool) -> Iterator[s
     ours = source.origin["kind"] != "miniature" and not own_precision(*(p.weights for p in parts))
     if options.precision == "nvfp4" and narrow and ours:
         yield "Note: NVFP4 suits the 14B models. On a smaller one, fp8 is markedly more accurate."
+
+
+def about_fast_decoder(fast: FastDecoder) -> str:
+    latents = "normalised latents" if fast.normalised else "the VAE's own latents"
+    return f"Fast decoder: {fast.files.where}, which by its name takes {latents}."
 
 
 def about_part(

@@ -16,6 +16,7 @@ from thor_trt.models.wan import PRESETS
 Attention = Literal["fp8", "bf16", "mxfp8", "vsa"]
 
 EXAMPLE_MODEL = "Wan-AI/Wan2.2-T2V-A14B-Diffusers"
+FAST_DECODERS = ("taew2_1", "taew2_2", "lighttaew2_1", "lighttaew2_2")
 A14B_HEADS = 40
 
 _A14B_BLOCKS = 40
@@ -67,6 +68,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="M",
         help="the diffusers pipeline that supplies the text encoder, tokenizer, VAE and scheduler, "
         "or none for transformers alone (default: the model's own, or a known model's base)",
+    )
+    parser.add_argument(
+        "--fast-decoder",
+        metavar="M",
+        help="also export a tiny decoder, for `generate --decoder fast`: a safetensors file, or "
+        f"one of {', '.join(FAST_DECODERS)}. Those with 2_2 are for TI2V-5B",
     )
     add_precision_options(parser, "the blocks' linear layers", "'blocks.0' or '*.ffn.net.2=fp8'")
     parser.add_argument(

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from export.surgery.graph_builder import BF16, GraphBuilder
 from export.wan.source.config import Config
-from export.wan.vae.layers import CHANNELS_FIRST, CHANNELS_LAST, VaeLayers, Video, picture_sizes
+from export.wan.vae.layers import CHANNELS_FIRST, VaeLayers, Video, picture_sizes
+from export.wan.vae.pixels import COLOURS, output_frames
 from thor_trt.models.wan import VAE_DECODER, VAE_ENCODER
-
-COLOURS = 3
 
 
 def vae_graphs(config: Config, with_encoder: bool = True) -> dict[str, GraphBuilder]:
@@ -38,15 +37,7 @@ def _decoder(layers: VaeLayers, config: Config) -> None:
             x = layers.upsample(x, f"{block}.upsamplers.0", width // 2, in_time[level])
     x = layers.activated(x, "decoder.norm_out")
     x = layers.causal(x, "decoder.conv_out", COLOURS * patch**2)
-
-    # A patch's channels run over colour, then column, then row.
-    picture = layers.picture_of(x)
-    pixels = graph.transpose(x.name, *CHANNELS_LAST)
-    pixels = graph.reshape(pixels, x.frames, picture, COLOURS, patch, patch)
-    pixels = graph.transpose(pixels, 0, 1, 5, 2, 4, 3)
-    size = graph.add("Mul", picture, graph.integers(patch))
-    pixels = graph.reshape(pixels, x.frames, size, COLOURS)
-    graph.output("frames", pixels, (x.frames, *picture_sizes(x.zoom * patch), COLOURS))
+    output_frames(layers, x, patch, rows_first=False)
 
 
 def _encoder(layers: VaeLayers, config: Config) -> None:

@@ -46,10 +46,10 @@ class VaeLayers:
         self._caches = 0
 
     def pointwise(self, x: Video, layer: str, channels: int) -> Video:
-        return self._conv(x, layer, channels, (1, 1, 1))
+        return self.conv(x, layer, channels, (1, 1, 1))
 
     def causal(self, x: Video, layer: str, channels: int) -> Video:
-        return self._conv(self._with_past(x, 2), layer, channels, (3, 3, 3), pads=(1, 1))
+        return self.conv(self.with_past(x, 2), layer, channels, (3, 3, 3), pads=(1, 1))
 
     def activated(self, x: Video, norm: str) -> Video:
         y = self._norm(x, norm, (x.channels, 1, 1, 1))
@@ -68,27 +68,29 @@ class VaeLayers:
         return self.residual(x, f"{block}.resnets.1", x.channels)
 
     def upsample(self, x: Video, layer: str, channels: int, in_time: bool) -> Video:
-        graph = self.graph
         if in_time and self.first:  # Nor do later frames see this one.
             self._keep(x.named(self._pad_time(x, 2)), 0, 2)
         elif in_time:
-            pairs = self._conv(
-                self._with_past(x, 2), f"{layer}.time_conv", 2 * x.channels, (3, 1, 1)
-            )
-            split = graph.reshape(graph.transpose(pairs.name, *CHANNELS_LAST), 0, 0, 0, 0, 2, -1)
-            frames = graph.transpose(split, 0, 1, 4, 2, 3, 5)
-            frames = graph.reshape(frames, 1, 2 * x.frames, self.picture_of(x), x.channels)
-            x = replace(x, name=graph.transpose(frames, *CHANNELS_FIRST), frames=2 * x.frames)
+            pairs = self.conv(self.with_past(x, 2), f"{layer}.time_conv", 2 * x.channels, (3, 1, 1))
+            x = self.as_twice_the_frames(pairs)
         larger = replace(x, name=self.repeat(x, 1), zoom=2 * x.zoom)
-        return self._conv(larger, f"{layer}.resample.1", channels, (3, 3), pads=(1, 1))
+        return self.conv(larger, f"{layer}.resample.1", channels, (3, 3), pads=(1, 1))
+
+    def as_twice_the_frames(self, x: Video) -> Video:
+        """Each half of a frame's channels becomes a frame."""
+        graph, channels = self.graph, x.channels // 2
+        split = graph.reshape(graph.transpose(x.name, *CHANNELS_LAST), 0, 0, 0, 0, 2, -1)
+        frames = graph.transpose(split, 0, 1, 4, 2, 3, 5)
+        frames = graph.reshape(frames, 1, 2 * x.frames, self.picture_of(x), channels)
+        return Video(graph.transpose(frames, *CHANNELS_FIRST), channels, 2 * x.frames, x.zoom)
 
     def downsample(self, x: Video, layer: str, in_time: bool) -> Video:
-        x = self._conv(x, f"{layer}.resample.1", x.channels, (3, 3), (1, 2, 2), pads=(0, 1))
+        x = self.conv(x, f"{layer}.resample.1", x.channels, (3, 3), (1, 2, 2), pads=(0, 1))
         if in_time and self.first:
             self._keep(x, 0, 1)
         elif in_time:
-            x = self._with_past(x, 1)
-            x = self._conv(x, f"{layer}.time_conv", x.channels, (3, 1, 1), (2, 1, 1))
+            x = self.with_past(x, 1)
+            x = self.conv(x, f"{layer}.time_conv", x.channels, (3, 1, 1), (2, 1, 1))
         return x
 
     def upsampled_shortcut(self, x: Video, like: Video, in_time: bool) -> str:
@@ -139,7 +141,7 @@ class VaeLayers:
         """One head, over the pixels of a frame."""
         graph, width = self.graph, x.channels
         normed = x.named(self._norm(x, f"{block}.norm", (width, 1, 1)))
-        qkv = self._conv(normed, f"{block}.to_qkv", 3 * width, (1, 1)).name
+        qkv = self.conv(normed, f"{block}.to_qkv", 3 * width, (1, 1)).name
         qkv = graph.reshape(graph.transpose(qkv, *CHANNELS_LAST), x.frames, -1, 3 * width)
         q, k, v = (graph.slice(qkv, 2, i * width, (i + 1) * width) for i in range(3))
         scale = graph.constant(np.array(1 / math.sqrt(width), np.float32))
@@ -148,13 +150,13 @@ class VaeLayers:
         mixed = graph.add("MatMul", graph.cast(graph.add("Softmax", scores), BF16), v)
         mixed = graph.reshape(mixed, 1, x.frames, self.picture_of(x), width)
         y = x.named(graph.transpose(mixed, *CHANNELS_FIRST))
-        return self.plus(self._conv(y, f"{block}.proj", width, (1, 1)), x.name)
+        return self.plus(self.conv(y, f"{block}.proj", width, (1, 1)), x.name)
 
     def _norm(self, x: Video, norm: str, stored: tuple[int, ...]) -> str:
         gain = self.graph.weight(f"{norm}.gamma", stored, view=(x.channels, 1, 1, 1))
         return self.graph.rms_norm(x.name, gain, 1, _EPSILON)
 
-    def _conv(
+    def conv(
         self,
         x: Video,
         layer: str,
@@ -162,6 +164,7 @@ class VaeLayers:
         kernel: tuple[int, ...],
         strides: tuple[int, int, int] = (1, 1, 1),
         pads: tuple[int, int] = (0, 0),
+        bias: bool = True,
     ) -> Video:
         """A 2-D `kernel` is applied to each frame. `pads` go before and after rows and columns."""
         graph, solid, (before, after) = self.graph, (1, *kernel)[-3:], pads
@@ -170,13 +173,13 @@ class VaeLayers:
             "Conv",
             x.name,
             graph.weight(f"{layer}.weight", stored, view=view),
-            graph.weight(f"{layer}.bias", (channels,)),
+            *([graph.weight(f"{layer}.bias", (channels,))] if bias else []),
             strides=strides,
             pads=(0, before, before, 0, after, after),
         )
         return Video(y, channels, (x.frames - solid[0]) // strides[0] + 1, x.zoom // strides[1])
 
-    def _with_past(self, x: Video, frames: int) -> Video:
+    def with_past(self, x: Video, frames: int) -> Video:
         """Puts that many earlier frames in front, and keeps as many for the next step."""
         graph = self.graph
         if self.first:

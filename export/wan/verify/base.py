@@ -5,6 +5,7 @@ Both run through the runtime's own classes, so the tokenizer and the caches coun
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from export.verify.streaming import stream_weights
 from export.wan.source.base import Base
 from export.wan.source.part import Part
 from export.wan.text_graph import EMBEDDING
+from export.wan.vae.fast_source import FastDecoder
+from export.wan.verify.fast_decoder import decode_plainly
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
-from thor_trt.models.wan import TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
+from thor_trt.models.wan import FAST_DECODER, TEXT_ENCODER, VAE_DECODER, VAE_ENCODER
 from thor_trt.runtime.backend import Backend
 from thor_trt.video.text_encoder import TextEncoder
 from thor_trt.video.vae import Vae
@@ -44,7 +47,12 @@ def check_same_base(manifest: Manifest, base: Base | None) -> Base:
 
 
 def findings(
-    backend: Backend, manifest: Manifest, folder: Path, base: Base, picture: Sequence[int]
+    backend: Backend,
+    manifest: Manifest,
+    folder: Path,
+    base: Base,
+    fast: FastDecoder | None,
+    picture: Sequence[int],
 ) -> Findings:
     """`picture` is the latents' rows and columns. One model is in memory at a time."""
     device = library_device(backend.name)
@@ -64,6 +72,11 @@ def findings(
     for part in VAE_DECODER:
         backend.close(part)
     yield "vae_decoder", _judge(ours, lambda dtype: decode(base.vae, latents, dtype, device))
+    if fast:
+        ours = np.concatenate(list(vae.decode(latents.numpy(), "fast"))) / 127.5 - 1
+        backend.close(FAST_DECODER)
+        plain = functools.partial(decode_fast, fast, base.vae, latents, device=device)
+        yield FAST_DECODER, _judge(ours, plain)
     if VAE_ENCODER[0] in manifest["parts"]:
         frames = 2 * torch.rand(ours.shape, generator=generator) - 1
         ours = vae.encode(frames.numpy())
@@ -100,6 +113,17 @@ def decode(vae: Part, latents: Tensor, dtype: torch.dtype, device: str) -> Tenso
     mean, std = _statistics(vae)
     video = _autoencoder(vae, dtype, device).decode((latents * std + mean).to(device, dtype)).sample
     return ((video[0].float().cpu().permute(1, 2, 3, 0) + 1) * 127.5).round() / 127.5 - 1
+
+
+def decode_fast(
+    fast: FastDecoder, vae: Part, latents: Tensor, dtype: torch.dtype, device: str
+) -> Tensor:
+    if not fast.normalised:
+        mean, std = _statistics(vae)
+        latents = latents * std + mean
+    weights = {key: fast.weights.tensor(key).to(device, dtype) for key in fast.weights.shapes}
+    video = decode_plainly(weights, latents.to(device, dtype))
+    return (video.float().cpu() * 255).round() / 127.5 - 1
 
 
 @torch.no_grad()

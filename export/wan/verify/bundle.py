@@ -30,13 +30,14 @@ from export.wan.source.models import Source
 from export.wan.source.names import EXPERTS
 from export.wan.source.opening import reopen_source
 from export.wan.source.part import Part
+from export.wan.vae.fast_source import reopen_fast_decoder
 from export.wan.verify import base as wan_base
 from export.wan.verify.sparse_blocks import SparseBlocks
 from export.wan.verify.standard_graph import Fp32Session
 from export.wan.verify.upstream import run_exact, run_rounded
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.errors import Error
-from thor_trt.models.wan import TEXT_ENCODER
+from thor_trt.models.wan import FAST_DECODER, TEXT_ENCODER
 from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
@@ -76,6 +77,7 @@ def verify(
     backend_name: str,
     loras: Sequence[str] = (),
     base: str | None = None,
+    fast_decoder: str | None = None,
 ) -> bool:
     """Prints a line for each comparison, and returns whether all were within their limits."""
     manifest, backend = open_backend(bundle, backend_name, "wan22")
@@ -89,6 +91,9 @@ def verify(
     for name in experts:
         _check_same_model(name, bundle / manifest["parts"][name]["onnx"], source)
     rest = wan_base.check_same_base(manifest, source.base) if is_whole else None
+    fast = None
+    if rest and FAST_DECODER in manifest["parts"]:
+        fast = reopen_fast_decoder(manifest["source"].get("fast_decoder", {}), fast_decoder, rest)
     source.fetch()
     per_frame_timestep = manifest["config"]["per_frame_timestep"]
     cases, sparse, picture = list(CASES), _SPARSE_CASE, _LATENT_PICTURE
@@ -121,7 +126,7 @@ def verify(
             for runner, case, finding in transformer_findings(name):
                 yield f"{name} on {runner}, {case}", finding
         if rest:
-            for name, finding in wan_base.findings(backend, manifest, bundle, rest, picture):
+            for name, finding in wan_base.findings(backend, manifest, bundle, rest, fast, picture):
                 yield f"{name} on {backend.name}", finding
 
     return conclude([finding.report(subject) for subject, finding in findings()], "diffusers")

@@ -29,6 +29,10 @@ TEXT_ENCODER = "text_encoder"
 # Each pair is the graph for a video's first frame, then the graph for every later latent frame.
 VAE_DECODER = ("vae_decoder_first", "vae_decoder_next")
 VAE_ENCODER = ("vae_encoder_first", "vae_encoder_next")  # Only in models that take an image.
+FAST_DECODER = "fast_decoder"  # Only if export was given one.
+DECODERS = {"full": VAE_DECODER, "fast": (FAST_DECODER,)}
+# Beside `frames`, a decoder gives them as bytes, and their mean, which shows a NaN that bytes hide.
+PACKED_FRAMES, FRAMES_MEAN = "packed_frames", "frames_mean"
 
 _Count = Annotated[int, Bounds(ge=1, le=2**16)]
 _Steps = Annotated[int, Bounds(ge=0, le=1000)]
@@ -207,8 +211,12 @@ def _transformer_shapes(manifest: Fields, inputs: Inputs, size: Size, frames: in
 
 
 def _vae_shapes(manifest: Fields, inputs: Inputs, size: Size, frames: int) -> Shapes:
-    """Its sizes are named after the latents', as in "8*height". No call depends on `frames`."""
-    _, rows, columns = Geometry.of(manifest).latent_size(*size, 1)
+    """No call depends on `frames`."""
+    return shapes_at_latent_size(inputs, *Geometry.of(manifest).latent_size(*size, 1)[1:])
+
+
+def shapes_at_latent_size(inputs: Inputs, rows: int, columns: int) -> Shapes:
+    """Of a VAE's graph, whose sizes are named after the latents', as in "8*height"."""
     sides = {"height": rows, "width": columns}
 
     def value(axis: int | str) -> int | None:
@@ -314,7 +322,7 @@ DESCRIPTION = Model(
     parts={
         **dict.fromkeys(EXPERTS, TRANSFORMER_KIND),
         TEXT_ENCODER: TEXT_ENCODER_KIND,
-        **dict.fromkeys((*VAE_DECODER, *VAE_ENCODER), VAE_KIND),
+        **dict.fromkeys((*VAE_DECODER, *VAE_ENCODER, FAST_DECODER), VAE_KIND),
     },
     schema=lambda x: _PipelineManifest if TEXT_ENCODER in x["parts"] else _BareManifest,
     check=_check,

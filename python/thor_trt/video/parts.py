@@ -14,7 +14,13 @@ from thor_trt.bundle.manifest import Manifest
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.errors import Error
 from thor_trt.models import kind_of
-from thor_trt.models.wan import MODEL, TEXT_ENCODER_KIND, TRANSFORMER_KIND
+from thor_trt.models.wan import (
+    FRAMES_MEAN,
+    MODEL,
+    PACKED_FRAMES,
+    TEXT_ENCODER_KIND,
+    TRANSFORMER_KIND,
+)
 from thor_trt.runtime.backend import Backend, Graph
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
@@ -82,7 +88,8 @@ class Bundle(Mapping[str, Part]):
 
 
 def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
-    return {name: x.numpy().astype("float32") for name, x in graph.run(inputs).items()}
+    wanted = [name for name in graph.outputs if name not in (PACKED_FRAMES, FRAMES_MEAN)]
+    return {name: x.numpy().astype("float32") for name, x in graph.run(inputs, wanted).items()}
 
 
 def _encode_text(graph: Graph, vocabulary: int, /, **inputs: Any) -> dict[str, np.ndarray]:

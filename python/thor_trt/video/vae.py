@@ -12,17 +12,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
-from thor_trt.models.wan import VAE_DECODER, VAE_ENCODER, wan_pipeline_config
-from thor_trt.runtime.backend import Backend, DeviceArray
+from thor_trt.models.wan import (
+    DECODERS,
+    FRAMES_MEAN,
+    PACKED_FRAMES,
+    VAE_ENCODER,
+    shapes_at_latent_size,
+    wan_pipeline_config,
+)
+from thor_trt.runtime.backend import Backend, DeviceArray, Graph
 
 _NEXT = "next_"
+_NOT_FINITE = "the VAE gave NaN or infinity. Run `python -m export verify`."
 _BF16_MAGNITUDE, _BF16_INFINITY = 0x7FFF, 0x7F80
 
 
@@ -36,31 +44,49 @@ class Vae:
         self._mean = np.array(config["latents_mean"], np.float32).reshape(1, -1, 1, 1, 1)
         self._std = np.array(config["latents_std"], np.float32).reshape(1, -1, 1, 1, 1)
 
-    def decode(self, latents: np.ndarray) -> Iterator[np.ndarray]:
+    def decode(self, latents: np.ndarray, decoder: str = "full") -> Iterator[np.ndarray]:
         """From normalised latents [1, C, F, h, w]: uint8 [1, H, W, 3], then [4, H, W, 3] each."""
-        chunks = (x * self._std + self._mean for x in np.split(latents, latents.shape[2], 2))
-        return map(_to_bytes, self._stream(VAE_DECODER, "latents", chunks, "frames"))
+        parts, chunks = DECODERS[decoder], np.split(latents, latents.shape[2], 2)
+        scaled = chunks if decoder == "fast" else (x * self._std + self._mean for x in chunks)
+        packs = PACKED_FRAMES in self._backend.open(parts[0]).outputs  # Those of 0.1.0 do not.
+        wanted = (PACKED_FRAMES, FRAMES_MEAN) if packs else ("frames",)
+        for index, results in enumerate(self._stream(parts, "latents", scaled, wanted)):
+            frames = (_unpacked if packs else _to_bytes)(*results)
+            yield frames if index else frames[-1:]  # The fast decoder makes three more first.
 
     def encode(self, frames: Iterable[np.ndarray]) -> np.ndarray:
         """From 4n+1 frames [H, W, 3] in [-1, 1]: normalised FP32 latents [1, C, n+1, h, w]."""
-        chunks = self._stream(VAE_ENCODER, "frames", self._chunks(iter(frames)), "latents")
-        latents = np.concatenate(list(chunks), 2).astype(np.float32)
+        chunks = self._stream(VAE_ENCODER, "frames", self._chunks(iter(frames)), ["latents"])
+        latents = np.concatenate([x for (x,) in chunks], 2).astype(np.float32)
         return (latents - self._mean) / self._std
 
     def _stream(
-        self, parts: tuple[str, str], source: str, chunks: Iterable[np.ndarray], result: str
-    ) -> Iterator[np.ndarray]:
+        self, parts: Sequence[str], source: str, chunks: Iterable[np.ndarray], wanted: Sequence[str]
+    ) -> Iterator[list[np.ndarray]]:
         """Yields one call late, so that the caller's work on a result overlaps the next call."""
         cache: dict[str, DeviceArray] = {}
         waiting = None
         for index, chunk in enumerate(chunks):
-            outputs = self._backend.open(parts[index > 0]).run({source: chunk, **cache})
-            cache = {name.removeprefix(_NEXT): x for name, x in outputs.items() if name != result}
+            graph = self._backend.open(parts[-1 if index else 0])
+            cache = cache or self._empty_cache(graph, source, chunk.shape[-2:])
+            kept = [name for name in graph.outputs if name.startswith(_NEXT)]
+            outputs = graph.run({source: chunk, **cache}, [*wanted, *kept])
+            cache = {name.removeprefix(_NEXT): outputs[name] for name in kept}
             if waiting is not None:
                 yield waiting
-            waiting = outputs[result].numpy()
+            waiting = [outputs[name].numpy() for name in wanted]
         if waiting is not None:
             yield waiting
+
+    def _empty_cache(
+        self, graph: Graph, source: str, picture: Sequence[int]
+    ) -> dict[str, DeviceArray]:
+        """For the fast decoder, which has no graph for the first frame."""
+        declared = {name: port.shape for name, port in graph.inputs.items() if name != source}
+        return {
+            name: self._backend.zeros(shape, graph.inputs[name].dtype)
+            for name, shape in shapes_at_latent_size(declared, *picture).items()
+        }
 
     def _chunks(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         count = 1  # The first frame is a latent frame by itself.
@@ -69,11 +95,17 @@ class Vae:
             count = self.frames_per_latent
 
 
+def _unpacked(words: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    if not np.isfinite(mean).all():
+        raise Error(_NOT_FINITE)
+    return words.view(np.uint8).reshape(*words.shape[:2], -1, 3)
+
+
 def _to_bytes(frames: np.ndarray) -> np.ndarray:
     """BF16 has so few values that a table beats any arithmetic."""
     bits = frames.view(np.uint16)
     if (bits & _BF16_MAGNITUDE).max() >= _BF16_INFINITY:
-        raise Error("the VAE gave NaN or infinity. Run `python -m export verify`.")
+        raise Error(_NOT_FINITE)
     return _byte_table().take(bits)
 
 

@@ -19,23 +19,25 @@ from thor_trt.bundle.onnx_files import read_model
 from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.eager.graph_runner import GraphRunner
 
-FP32, BF16, INT64 = TensorProto.FLOAT, TensorProto.BFLOAT16, TensorProto.INT64
+FP32, BF16 = TensorProto.FLOAT, TensorProto.BFLOAT16
+INT32, INT64 = TensorProto.INT32, TensorProto.INT64
 VAE_OPS = {
-    "Add": {FP32, BF16},
-    "Cast": {FP32, BF16},
+    "Add": {FP32, BF16, INT32},
+    "Cast": {FP32, BF16, INT32},
     "Concat": {BF16, INT64},
     "Conv": {BF16},
-    "Div": {FP32, INT64},
+    "Div": {FP32, INT32, INT64},
     "Expand": {BF16},
     "MatMul": {FP32, BF16},
-    "Mul": {FP32, BF16, INT64},
+    "Mul": {FP32, BF16, INT32, INT64},
     "ReduceMean": {FP32},
-    "Reshape": {BF16},
+    "Reshape": {FP32, BF16, INT32},
     "Shape": {BF16, INT64},
-    "Sigmoid": {BF16},
-    "Slice": {BF16},
+    "Sigmoid": {FP32, BF16},
+    "Slice": {BF16, INT32},
     "Softmax": {FP32},
     "Sqrt": {FP32},
+    "Sub": {INT32},
     "Transpose": {FP32, BF16},
     "Unsqueeze": {BF16},
 }

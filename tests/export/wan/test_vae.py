@@ -43,6 +43,10 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
+def caches(outputs):
+    return {name.removeprefix("next_"): x for name, x in outputs.items() if "cache" in name}
+
+
 def opened(variant, backend_name="reference"):
     bundle = exports.bundle(variant, "--precision", "bf16")
     manifest, backend = open_backend(bundle, backend_name, "wan22")
@@ -89,7 +93,7 @@ def test_the_chained_graphs_equal_diffusers_in_fp32(release):
         for index, chunk in enumerate(chunks):
             outputs = sessions[parts[index > 0]].outputs({source: chunk, **cache})
             yield outputs.pop(result)
-            cache = {name.removeprefix("next_"): x for name, x in outputs.items()}
+            cache = caches(outputs)
 
     latents = random(1, config["z_dim"], 4, 2, 3)
     video = model.decode(latents).sample
@@ -146,10 +150,12 @@ def assert_lean(variant, backend_name, monkeypatch):
     _, backend, manifest = opened(variant, backend_name)
     latents = random(1, len(manifest["config"]["latents_mean"]), 1, 3, 5)
     outputs = backend.open(VAE_DECODER[0]).run({"latents": latents})
-    cache = {name.removeprefix("next_"): x for name, x in outputs.items() if name != "frames"}
+    cache = caches(outputs)
     graph, layouts, conv = backend.open(VAE_DECODER[1]), [], STANDARD_OPS["Conv"]
     with Tally() as tally:
-        outputs = graph.run({"latents": latents, **cache})
+        outputs = graph.run(
+            {"latents": latents, **cache}, ["frames", *(f"next_{x}" for x in cache)]
+        )
     assert tally.calls["sigmoid"] == 0 and tally.calls["silu"] == len(cache) - 3
     for name in cache:  # A cache that was a view would keep more frames alive than its own.
         tensor = outputs[f"next_{name}"].tensor
