@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 from tests.video import profiles
 from thor_trt import Error
 from thor_trt.video import mp4
-from thor_trt.video.images import first_frame, read_image
+from thor_trt.video.images import as_signal, fitted, read_image
 from thor_trt.video.prompts import clean_prompt
 
 COLOURS = np.array([[(220, 30, 40), (20, 200, 60)], [(30, 40, 210), (128, 128, 128)]], np.uint8)
@@ -136,9 +136,13 @@ def test_a_colour_profile_is_converted_to_srgb(tmp_path, mode, colour, suffix, p
 def test_an_image_is_scaled_as_diffusers_does_and_cropped_to_fit():
     image = read_image(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
     expected = VideoProcessor().preprocess(image, height=32, width=48)[0].permute(1, 2, 0)
-    np.testing.assert_allclose(first_frame(image, 48, 32), expected, atol=1e-6)
+    np.testing.assert_allclose(as_signal(fitted(image, 48, 32)), expected, atol=1e-6)
     centre = np.asarray(image)[:, 15:75] / 127.5 - 1
-    np.testing.assert_allclose(first_frame(image, 60, 60), centre, atol=1e-6)
+    np.testing.assert_allclose(as_signal(fitted(image, 60, 60)), centre, atol=1e-6)
+
+
+def test_floats_from_0_to_1_are_the_same_image():
+    np.testing.assert_array_equal(read_image(QUARTERS / np.float32(255)), QUARTERS)
 
 
 def test_bad_images(tmp_path, monkeypatch):
@@ -156,7 +160,10 @@ def test_bad_images(tmp_path, monkeypatch):
         (tmp_path / "cut.heic", "cut.heic"),
         (tmp_path / "text.png", "not an image that Pillow reads"),
         (tmp_path / "profile.png", "colour profile .* Save the image as sRGB"),
-        (np.zeros((8, 8, 3)), "give uint8"),
+        (np.zeros((8, 8, 3), int), "give uint8"),
+        (np.full((8, 8, 3), 255.0), "0 is black and 1 is white"),
+        (np.full((8, 8, 3), -1.0), "0 is black and 1 is white"),
+        (np.full((8, 8, 3), np.nan), "0 is black and 1 is white"),
         (Image.new("RGB", (8, 0)), "one that has pixels"),
         (b"bytes", "must be a path"),
     ]:
@@ -189,7 +196,7 @@ def test_an_mp4_plays_back(tmp_path, monkeypatch, name, count):
     ("fault", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "full"), Error)]
 )
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch, fault, raised):
-    def encode_half(frames, path, fps):
+    def encode_half(frames, path, fps, tags):
         path.write_bytes(b"half")
         raise fault
 

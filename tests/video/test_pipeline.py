@@ -78,6 +78,106 @@ def test_frames_from_the_kernels_match_diffusers(variant, image, guidance):
     compare(variant, image, guidance, "cuda")
 
 
+def test_a_last_image_matches_diffusers():
+    last, given = PICTURE.rotate(180), {"latents": noise("i2v"), "frames": FRAMES, **SIZE}
+    expected = upstream("i2v", PICTURE, last_image=last, num_inference_steps=2, guidance_scale=1)
+    video = functools.partial(ours("i2v"), PROMPT, image=PICTURE, steps=2, guidance=1, **given)
+    assert decibels(video(last_image=last), expected) >= 40 > decibels(video(), expected) + 5
+
+
+@pytest.mark.parametrize("variant", ["t2v", "i2v", "ti2v"])
+@on_each_backend
+def test_our_transformers_stand_in_for_diffusers_own(variant, backend):
+    kind = diffusers.WanPipeline if variant == "t2v" else diffusers.WanImageToVideoPipeline
+    pipeline = kind.from_pretrained(exports.checkpoint(variant), dtype=AS_RELEASED)
+    pipeline.to("cuda" if backend == "cuda" else "cpu")
+    arguments = {"num_frames": FRAMES, "num_inference_steps": 3, "output_type": "latent", **SIZE}
+    arguments |= {} if variant == "t2v" else {"image": PICTURE}
+    expected = pipeline(prompt=PROMPT, latents=noise(variant), **arguments).frames
+
+    bundle, used = thor_trt.load(bundles.shared(variant), backend), set()
+    experts = bundle.keys() & {"transformer", "transformer_2"}
+    for name in experts:
+        setattr(pipeline, name, module := bundle[name].as_module())
+        module.register_forward_hook(lambda *_, name=name: used.add(name))
+    del bundle  # The modules keep the weights.
+    pipeline.to(expected.device)
+    actual = pipeline(prompt=PROMPT, latents=noise(variant), **arguments).frames
+    assert used == experts and module.device == actual.device == expected.device
+    assert (actual - expected).norm() < 0.04 * expected.norm()
+
+
+def test_the_module_takes_a_batch_and_a_sparsity_and_refuses_what_it_would_ignore():
+    part = thor_trt.load(bundles.shared("t2v"), "reference")["transformer"]
+    inputs = {
+        "hidden_states": torch.randn(2, 16, 1, 24, 24),
+        "timestep": torch.tensor([900, 100]),
+        "encoder_hidden_states": torch.randn(2, 4, 128),
+    }
+    module = part.as_module()
+    for module.sparsity, kept in (0, 0), (0.5, 1):
+        np.testing.assert_array_equal(
+            module(**inputs).sample, part(**inputs, kept_blocks=kept)["sample"]
+        )
+    with pytest.raises(thor_trt.Error, match="no attention_kwargs"):
+        module(**inputs, attention_kwargs={"scale": 0.5})
+
+
+def test_the_stages_run_apart_and_a_step_can_cancel():
+    pipeline, seen, given = ours("t2v"), [], QUICK | {"seed": 0, "guidance": 2, "frames": 5}
+    expected = pipeline(PROMPT, NEGATIVE, **given)
+    with pytest.raises(ZeroDivisionError):
+        pipeline(PROMPT, **given, on_step=lambda step, _: 1 / step)
+
+    def on_step(step, latents):
+        seen.append((step, latents.copy()))
+        latents[:] = 0  # It is the caller's own.
+
+    text, negative = map(pipeline.encode_prompt, (PROMPT, NEGATIVE))
+    short = torch.from_numpy(negative[0, :20])
+    latents = pipeline(text, short, **given, output="latents", on_step=on_step)
+    assert [step for step, _ in seen] == [0, 1]
+    np.testing.assert_array_equal(seen[-1][1], latents)
+    np.testing.assert_array_equal(pipeline.decode(latents), expected)
+    assert pipeline.settings["arrays"] == ["prompt", "negative_prompt"]
+    with pytest.raises(thor_trt.Error, match=r"embeddings \[tokens, 128\]"):
+        pipeline(text[..., :64], **given)
+    with pytest.raises(thor_trt.Error, match=r"give \[1, 16, frames"):
+        pipeline.decode(latents[0])
+
+
+@pytest.mark.parametrize("variant", ["i2v", "ti2v"])
+def test_a_clip_is_continued_from_its_last_five_frames(variant, monkeypatch):
+    pipeline, clip = ours(variant), np.random.default_rng(0).integers(0, 256, (7, 32, 64, 3), "u1")
+    video = functools.partial(pipeline, PROMPT, continue_from=clip, steps=1, guidance=1, seed=0)
+    calls = calls_of(pipeline, monkeypatch)
+    joined = video(frames=9)
+    np.testing.assert_array_equal(joined[:7], clip)
+    np.testing.assert_array_equal(
+        joined[7:], pipeline.decode(video(frames=9, output="latents"))[5:]
+    )
+
+    inputs = calls[0][1]
+    states = inputs["hidden_states"].astype(np.float32)
+    if variant == "i2v":
+        assert (states[0, 16:20].transpose(0, 2, 3, 1) == [1, 1, 0]).all()
+    else:
+        assert (inputs["timestep"] == 0).tolist() == [[True, True, False]]
+    encoded = pipeline._vae.encode(clip[2:] / np.float32(127.5) - 1)
+    np.testing.assert_allclose(states[:, -encoded.shape[1] :, :2], encoded, rtol=2**-7)
+    with pytest.raises(thor_trt.Error, match="Ask for 9 or more"):
+        video(frames=5)
+
+
+def test_the_step_cache_saves_calls_and_stays_near(monkeypatch):
+    pipeline, given = ours("t2v"), QUICK | {"steps": 20, "guidance": 1, "seed": 0}
+    exact = pipeline(PROMPT, **given)
+    calls = calls_of(pipeline, monkeypatch)
+    cached = pipeline(PROMPT, **given, step_cache=0.2)
+    assert 0 < pipeline.calls_saved == 20 - len(calls)
+    assert decibels(cached, exact.astype(float)) > 25
+
+
 def test_the_four_step_preset_matches_diffusers_on_its_schedule():
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=5)
     scheduler.set_timesteps = functools.partial(

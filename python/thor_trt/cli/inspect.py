@@ -1,4 +1,4 @@
-"""Show what a bundle holds, how it was made, which engines it has, and what it costs on Thor."""
+"""Show a bundle's parts, origin, engines and costs on Thor, or what an MP4 was made with."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thor_trt import models
+from thor_trt import command_line, models
 from thor_trt.bundle.manifest import Manifest, read_manifest
-from thor_trt.command_line import add_bundle
 from thor_trt.errors import Error, amount
 
 _CHECK_FAILED = 1
@@ -21,7 +20,9 @@ _LONGEST_LIST = 8  # The text sums up longer ones; the JSON has them whole.
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add_bundle(parser)
+    parser.add_argument(
+        "bundle", type=command_line.path, metavar="DIR|FILE.mp4", help="a bundle, or a video"
+    )
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     parser.add_argument("--check", action="store_true", help="read every file, to find damage")
     sizes = parser.add_argument_group("the size at which FLOPs and bytes are counted")
@@ -30,6 +31,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.bundle.suffix.lower() == ".mp4" and not args.bundle.is_dir():
+        return _show_video(args)
     manifest = read_manifest(args.bundle)
     if args.check and not _is_whole(args.bundle, manifest):
         return _CHECK_FAILED
@@ -44,6 +47,23 @@ def run(args: argparse.Namespace) -> int:
     }
     report = {**manifest, "parts": parts, "bytes": sum(manifest["files"].values())}
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return 0
+
+
+def _show_video(args: argparse.Namespace) -> int:
+    from thor_trt.video.settings import read_settings
+
+    sizes = [x.flag for x in models.all_options("count_options") if vars(args)[x.name] is not None]
+    if flags := ["--check"] * args.check + sizes:
+        raise Error(f"{flags[0]} is for a bundle, and {args.bundle} is a video. Leave it out.")
+    settings = read_settings(args.bundle)
+    lines = [
+        _row(key, _brief(value))
+        for key, value in settings.items()
+        if key != "model" and value not in (None, [])
+    ]
+    lines += ["", "model", *(_row(_brief(key), _brief(x)) for key, x in settings["model"].items())]
+    print(json.dumps(settings, indent=2) if args.json else "\n".join(["settings", *lines]))
     return 0
 
 

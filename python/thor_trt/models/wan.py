@@ -158,6 +158,7 @@ NEGATIVE_PROMPT = _FAULTS.replace(" ", "\N{FULLWIDTH COMMA}")
 
 # What diffusers' conversion of Wan writes into a scheduler, so it is nobody's choice for the model.
 STOCK_SHIFT = 3.0
+USUAL_STEP_CACHE = 0.05  # The threshold that EasyCache's authors use for Wan.
 
 
 @dataclass(frozen=True)

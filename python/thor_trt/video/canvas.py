@@ -1,24 +1,29 @@
-"""A video's size, length and first frame, checked and completed before any work."""
+"""A video's size, length and given frames, checked and completed before any work."""
 
 from __future__ import annotations
 
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from PIL import Image
 
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
 from thor_trt.models.geometry import Geometry, whole_number
-from thor_trt.models.wan import EXPERTS, VAE_DECODER, VAE_ENCODER, wan_pipeline_config
+from thor_trt.models.wan import DECODERS, EXPERTS, VAE_ENCODER, wan_pipeline_config
 from thor_trt.runtime.backend import Backend
-from thor_trt.video.images import ImageSource, first_frame, read_image
+from thor_trt.video.clips import ClipSource, clip_size, read_clip
+from thor_trt.video.images import ImageSource, as_signal, fitted, read_image
 
 Size = tuple[int, int]
 
 NOTABLE_CROP = 0.1
+CARRIED_FRAMES = 5  # Of a clip's end. They fill two latent frames, the fewest that show motion.
+
+_LARGEST_TRAINED_AREA = 1280 * 720
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +33,12 @@ class Canvas:
     width: int
     height: int
     frames: int
-    image: np.ndarray | None  # [height, width, 3] in [-1, 1].
     latent_shape: tuple[int, ...]
     grid: list[int]  # Of tokens.
+    # The given frames at each end, [height, width, 3] in [-1, 1].
+    first_frames: Sequence[np.ndarray] = ()
+    last_frames: Sequence[np.ndarray] = ()
+    clip: Sequence[np.ndarray] = ()  # What it continues, as bytes. That ends in `first_frames`.
 
 
 def choose_canvas(
@@ -40,13 +48,17 @@ def choose_canvas(
     height: int | None,
     frames: int | None,
     image: ImageSource | None,
+    last_image: ImageSource | None = None,
+    clip: ClipSource | None = None,
+    decoder: str = "full",
 ) -> Canvas:
     config, geometry = wan_pipeline_config(manifest), Geometry.of(manifest)
-    if image is None and config["variant"] == "i2v":
-        raise Error("this is an image-to-video model, so give it an image to start from.")
-    if image is not None and config["variant"] == "t2v":
-        raise Error("this is a text-to-video model. For an image, export i2v-a14b or ti2v-5b.")
-    picture = None if image is None else read_image(image)
+    _check_variant(config["variant"], *(x is not None for x in (image, last_image, clip)))
+    decoders = decoder_parts(manifest, decoder)
+    picture, last = (None if x is None else read_image(x) for x in (image, last_image))
+    start_size = picture.size if picture else None
+    if clip is not None:
+        start_size = clip_size(clip, config["fps"])
     experts = [name for name in EXPERTS if name in manifest["parts"]]
     built = [
         geometry.video_size(shape[2:])
@@ -63,10 +75,11 @@ def choose_canvas(
         raise Error("give both the width and the height, or neither.")
     else:
         offered = [size[:2] for size in built]
-        for part in VAE_DECODER:  # The experts may have no engines.
+        for part in decoders:  # The experts may have no engines.
             offered += [geometry.video_size(x[2:])[:2] for x in backend.built_for(part, "latents")]
-        image_size = None if picture is None else picture.size
-        sizes = _sizes_by_fit(geometry, config["default_size"], image_size, offered)
+        sizes = _sizes_by_fit(geometry, config["default_size"], start_size, offered)
+        if clip is not None and start_size and _is_a_video_size(geometry, start_size):
+            sizes.insert(0, start_size)
 
     refusals = []
     for size in sizes:  # Engines take only the sizes that they were built for.
@@ -74,16 +87,60 @@ def choose_canvas(
         shape = (1, len(config["latents_mean"]), *geometry.latent_size(width, height, frames))
         try:
             geometry.check(width, height, frames)
-            _check_engines(manifest, backend, experts, shape, None if picture is None else size)
+            _check_engines(manifest, backend, experts, decoders, shape, start_size and size)
         except Error as refusal:
             refusals.append(refusal)
             continue
-        first = None
-        if picture is not None:
-            first = first_frame(picture, width, height)
-            _report_crop(geometry, picture.size, size, bool(built or refusals))
-        return Canvas(width, height, frames, first, shape, geometry.grid(width, height, frames))
+        if start_size:
+            _report_crop(geometry, start_size, size, bool(built or refusals))
+        canvas = Canvas(width, height, frames, shape, geometry.grid(width, height, frames))
+        earlier = [] if clip is None else read_clip(clip, width, height, config["fps"])
+        return _with_frames(canvas, picture, last, earlier)
     raise refusals[0]
+
+
+def decoder_parts(manifest: Manifest, decoder: str) -> Sequence[str]:
+    if not isinstance(decoder, str) or decoder not in DECODERS:
+        raise Error(f"there is no decoder {decoder!r}; use {' or '.join(DECODERS)}.")
+    if DECODERS[decoder][0] not in manifest["parts"]:
+        name = "taew2_1" if manifest["config"]["vae_stride"][1] == 8 else "taew2_2"
+        raise Error(f"this bundle has no fast decoder. Export it with --fast-decoder {name}.")
+    return DECODERS[decoder]
+
+
+def _check_variant(variant: str, image: bool, last_image: bool, clip: bool) -> None:
+    if variant == "t2v" and (image or last_image or clip):
+        what = "a clip" if clip else "an image"
+        raise Error(f"this is a text-to-video model. For {what}, export i2v-a14b or ti2v-5b.")
+    if variant == "ti2v" and last_image:
+        raise Error("TI2V takes no last image. Leave it out, or export i2v-a14b.")
+    if variant == "i2v" and not (image or clip):
+        raise Error("this is an image-to-video model, so give it an image to start from.")
+    if image and clip:
+        raise Error("a video starts from an image or continues a clip. Give only one of them.")
+
+
+def _is_a_video_size(geometry: Geometry, size: Size) -> bool:
+    """Whether the model may have made a clip of this size, which is then kept."""
+    whole = all(side % step == 0 for side, step in zip(size, geometry.size_steps(), strict=True))
+    return whole and math.prod(size) <= _LARGEST_TRAINED_AREA
+
+
+def _with_frames(
+    canvas: Canvas, first: Image.Image | None, last: Image.Image | None, clip: list[np.ndarray]
+) -> Canvas:
+    size = canvas.width, canvas.height
+    start = clip[-CARRIED_FRAMES if len(clip) >= CARRIED_FRAMES else -1 :]
+    start += [fitted(first, *size)] if first else []
+    if (clip or last) and canvas.frames <= len(start):
+        raise Error(
+            f"all {canvas.frames} frames of this video would be given ones. "
+            f"Ask for {len(start) + 4} or more."
+        )
+    if last and (share := cropped_share(last.size, size)) > NOTABLE_CROP:
+        logger.warning("%.0f%% of the last image is cropped to fit %dx%d.", 100 * share, *size)
+    end = [as_signal(fitted(last, *size))] if last else []
+    return replace(canvas, first_frames=[*map(as_signal, start)], last_frames=end, clip=clip)
 
 
 def _sizes_by_fit(
@@ -120,6 +177,7 @@ def _check_engines(
     manifest: Manifest,
     backend: Backend,
     experts: list[str],
+    decoders: Sequence[str],
     latent_shape: tuple[int, ...],
     image: Size | None,
 ) -> None:
@@ -129,7 +187,7 @@ def _check_engines(
         channels = 2 * channels + manifest["config"]["vae_stride"][0]
     for expert in experts:  # First, since their refusals also give the length.
         backend.check(expert, {"hidden_states": (1, channels, frames, *size)})
-    for part in VAE_DECODER:
+    for part in decoders:
         backend.check(part, {"latents": (1, latent_channels, 1, *size)})
     for part, count in zip(VAE_ENCODER, (1, manifest["config"]["vae_stride"][0]), strict=True):
         if image and part in manifest["parts"]:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from thor_trt.errors import Error
+from thor_trt.video.canvas import Canvas
 from thor_trt.video.sampling import Sampling, Step
+from thor_trt.video.step_cache import StepCache
 from thor_trt.video.transformer import WanTransformer
 from thor_trt.video.vae import Vae
 
@@ -20,20 +22,29 @@ class Condition:
 
     texts: Sequence[np.ndarray]  # The prompt and, if any step is guided, the negative one.
     extra_channels: np.ndarray | None = None  # I2V appends these to the latents.
-    first_latents: np.ndarray | None = None  # TI2V holds frame 0 at these, with a timestep of 0.
+    first_latents: np.ndarray | None = None  # TI2V starts with these, at a timestep of 0.
 
-    def with_image(self, vae: Vae, variant: str, image: np.ndarray, frames: int) -> Condition:
+    def with_frames(self, vae: Vae, variant: str, canvas: Canvas) -> Condition:
+        first, last = canvas.first_frames, canvas.last_frames
         if variant == "ti2v":
-            return replace(self, first_latents=vae.encode([image]))
-        latents = vae.encode([image, *itertools.repeat(np.zeros_like(image), frames - 1)])
+            return replace(self, first_latents=vae.encode(first))
+        unknown = canvas.frames - len(first) - len(last)
+        latents = vae.encode([*first, *itertools.repeat(np.zeros_like(first[0]), unknown), *last])
         # One channel for each of the video frames that a latent frame stands for: 1 if it is given.
-        given = np.zeros((1, vae.frames_per_latent, *latents.shape[2:]), np.float32)
-        given[:, :, 0] = 1
-        return replace(self, extra_channels=np.concatenate([given, latents], axis=1))
+        # The first latent frame stands for only one.
+        flags = [1] * (vae.frames_per_latent - 1 + len(first)) + [0] * unknown + [1] * len(last)
+        given = np.array(flags, np.float32).reshape(-1, vae.frames_per_latent).T
+        mask = np.broadcast_to(given[None, ..., None, None], (1, len(given), *latents.shape[2:]))
+        return replace(self, extra_channels=np.concatenate([mask, latents], axis=1))
 
-    def hold_first_frame(self, latents: np.ndarray) -> np.ndarray:
+    @property
+    def held(self) -> slice:
+        """The latent frames that are given."""
+        return slice(0 if self.first_latents is None else self.first_latents.shape[2])
+
+    def hold_first_frames(self, latents: np.ndarray) -> np.ndarray:
         if self.first_latents is not None:
-            latents[:, :, :1] = self.first_latents
+            latents[:, :, self.held] = self.first_latents
         return latents
 
 
@@ -42,39 +53,46 @@ def denoise(
     sampling: Sampling,
     condition: Condition,
     noises: Iterator[np.ndarray],
+    cache: StepCache | None = None,
 ) -> Iterator[np.ndarray]:
     """The normalised latents after each step, which the next step may overwrite.
 
     It starts from the first of `noises`, and overwrites that too.
     """
     sampler = sampling.start(next(noises), noises)
-    latents = condition.hold_first_frame(next(sampler))
-    velocity = _GuidedVelocity(experts, condition, latents.shape)
+    latents = condition.hold_first_frames(next(sampler))
+    velocity = _GuidedVelocity(experts, condition, latents.shape, cache)
     for index, step in enumerate(sampling.steps):
         with np.errstate(over="ignore", invalid="ignore"):
-            latents = sampler.send(velocity(latents, step, sampling.sparsity_at(index)))
+            found = cache.reuse(index, latents) if cache else None
+            if found is None:
+                found = velocity(latents, step, sampling.sparsity_at(index))
+            latents = sampler.send(found)
         if not np.isfinite(latents).all():
             raise Error(
                 f"the latents stopped being finite at step {index + 1} of {len(sampling.steps)} "
                 f"({step.expert}, timestep {step.timestep:g}). Check the bundle with `python "
                 "-m export verify`; then try less guidance or a higher --precision."
             )
-        yield condition.hold_first_frame(latents)
+        yield condition.hold_first_frames(latents)
 
 
 class _GuidedVelocity:
     """The GPU idles between steps, so all that one video's steps share is made once."""
 
     def __init__(
-        self, experts: Mapping[str, WanTransformer], condition: Condition, shape: tuple[int, ...]
+        self,
+        experts: Mapping[str, WanTransformer],
+        condition: Condition,
+        shape: tuple[int, ...],
+        cache: StepCache | None,
     ) -> None:
         expert = next(iter(experts.values()))  # They all take the same inputs.
-        self._experts = experts
+        self._experts, self._cache = experts, cache
         self._texts = [expert.upload("encoder_hidden_states", text) for text in condition.texts]
         self._velocities = np.empty((2, *shape), np.float32)
         self._noisy = np.ones(1 if condition.first_latents is None else shape[2], np.float32)
-        if condition.first_latents is not None:
-            self._noisy[0] = 0
+        self._noisy[condition.held] = 0
         self._input = None
         if condition.extra_channels is not None:
             extra = condition.extra_channels.astype(expert.latent_type)
@@ -84,14 +102,17 @@ class _GuidedVelocity:
         if self._input is not None:
             self._input[:, : latents.shape[1]] = latents
             latents = self._input
-        expert, texts = self._experts[step.expert], self._texts[: 2 if step.guided else 1]
+        expert, texts = self._experts[step.expert], self._texts[: step.calls]
         kept = expert.kept_blocks(latents.shape, sparsity)
         samples = expert.predict(latents, self._noisy * step.timestep, texts, kept)
         for buffer, sample in zip(self._velocities, samples, strict=False):
             np.copyto(buffer, sample.numpy())
         velocity, negative = self._velocities
+        prompted = velocity.copy() if self._cache else velocity
         if step.guided:
             velocity -= negative
             velocity *= step.guidance
             velocity += negative
+        if self._cache:
+            self._cache.record(prompted, velocity)
         return velocity

@@ -1,4 +1,4 @@
-"""The first frame of image-to-video, from a file, a Pillow image or an array."""
+"""A given frame of image-to-video, from a file, a Pillow image or an array."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ pillow_heif.register_heif_opener()
 
 # Pillow's decoders report a damaged file with any of these.
 _DAMAGED = (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError)
+_OVERSHOOT = 0.2  # Resizing leaves floats this far outside [0, 1] at sharp edges.
 _GREY_MODES = ("1", "L", "LA", "F")
 _MODE_OF_COLOUR_SPACE = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 _TOO_LARGE = (Image.DecompressionBombError, Image.DecompressionBombWarning)
@@ -61,20 +62,30 @@ def read_image(source: ImageSource) -> Image.Image:
         raise Error(f"cannot read the image {source}: {cause}. Check the file.") from None
 
 
-def first_frame(image: Image.Image, width: int, height: int) -> np.ndarray:
-    """FP32 [height, width, 3] in [-1, 1]. Another aspect ratio is cropped, never stretched."""
-    fitted = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
-    return np.asarray(fitted, np.float32) / 127.5 - 1
+def fitted(image: Image.Image, width: int, height: int) -> np.ndarray:
+    """uint8 [height, width, 3]. Another aspect ratio is cropped, never stretched."""
+    return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS))
+
+
+def as_signal(frame: np.ndarray) -> np.ndarray:
+    """From bytes to FP32 in [-1, 1]."""
+    return frame.astype(np.float32) / 127.5 - 1
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
-    has_channels = array.ndim == 3 and array.shape[2] in (3, 4)
-    if array.dtype != np.uint8 or not (array.ndim == 2 or has_channels) or not array.size:
+    has_channels, is_float = array.ndim == 3 and array.shape[2] in (3, 4), array.dtype.kind == "f"
+    has_type = is_float or array.dtype == np.uint8
+    if not has_type or not (array.ndim == 2 or has_channels) or not array.size:
         raise Error(
             f"the image is {array.dtype} {list(array.shape)}; "
-            "give uint8 [height, width], or with 3 or 4 channels last."
+            "give uint8 or floats, [height, width] or with 3 or 4 channels last."
         )
-    return Image.fromarray(array)
+    if is_float and not -_OVERSHOOT <= array.min() <= array.max() <= 1 + _OVERSHOOT:
+        raise Error(
+            f"the image's floats run from {array.min():g} to {array.max():g}. "
+            "Scale them so that 0 is black and 1 is white."
+        )
+    return Image.fromarray(np.rint(array.clip(0, 1) * 255).astype(np.uint8) if is_float else array)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

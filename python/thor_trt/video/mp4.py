@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import json
 import numbers
 import os
+import queue
 import secrets
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 
 from thor_trt.errors import Error
+
+SETTINGS_KEY = "thor-trt"  # In the JSON of a file's comment.
 
 _ENCODER = "libx264"
 _PIXELS = "yuv420p"  # The one format that every player takes.
@@ -29,16 +37,64 @@ _COLOUR_TAGS = {
 }
 
 
-def write_mp4(frames: np.ndarray, path: str | os.PathLike[str], fps: float) -> None:
-    """Writes uint8 RGB `frames` [F, H, W, 3]. A file at `path` is replaced only on success."""
+def write_mp4(
+    frames: np.ndarray,
+    path: str | os.PathLike[str],
+    fps: float,
+    settings: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes uint8 RGB `frames` [F, H, W, 3]. A file at `path` is replaced only on success.
+
+    `settings`, which are a pipeline's, go into the file's comment.
+    """
     try:
         frames = np.asarray(frames)
     except (TypeError, ValueError, RuntimeError) as error:  # Unequal sizes, or a tensor on a GPU.
         raise Error(f"the frames are not one array ({error}); give uint8 [F, H, W, 3].") from None
     _check_frames(frames, fps)
-    with _partial_file(path) as (partial, destination):
-        _encode(frames, partial, Fraction(float(fps)).limit_denominator(1001))
-        partial.replace(destination)
+    _write(frames, path, fps, settings)
+
+
+@contextlib.contextmanager
+def writing_mp4(
+    path: Path, fps: float, settings: Callable[[], Mapping[str, Any] | None]
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """Gives a function that takes the next frames, which a thread encodes while more are made.
+
+    `settings` is asked once the first have come.
+    """
+    chunks: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
+    abandoned = threading.Event()
+
+    def arriving() -> Iterator[np.ndarray]:
+        while (chunk := chunks.get()) is not None:
+            yield from itertools.takewhile(lambda _: not abandoned.is_set(), chunk)
+        if abandoned.is_set():
+            raise CancelledError
+
+    def write(frames: Iterator[np.ndarray]) -> None:
+        first = next(frames)
+        _write(itertools.chain([first], frames), path, fps, settings())
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            writing = thread.submit(write, arriving())
+            yield chunks.put
+            chunks.put(None)
+            writing.result()
+        finally:
+            abandoned.set()
+            chunks.put(None)
+
+
+@contextlib.contextmanager
+def opened_mp4(path: str | os.PathLike[str]) -> Iterator[av.container.InputContainer]:
+    """Only as an MP4 or a MOV: FFmpeg would follow a URL, or the addresses in a playlist."""
+    try:
+        with av.open(os.path.realpath(path), "r", format="mp4", metadata_errors="replace") as file:
+            yield file
+    except (OSError, av.FFmpegError) as error:
+        raise Error(f"cannot read {path} as an MP4: {error.strerror}. Check the file.") from None
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
@@ -84,13 +140,27 @@ def _check_frames(frames: np.ndarray, fps: float) -> None:
         raise Error(f"fps must be from 1 to 1000, not {fps!r}.")
 
 
-def _encode(frames: np.ndarray, path: Path, fps: Fraction) -> None:
+def _write(
+    frames: Iterable[np.ndarray],
+    path: str | os.PathLike[str],
+    fps: float,
+    settings: Mapping[str, Any] | None,
+) -> None:
+    tags = {"comment": json.dumps({SETTINGS_KEY: settings})} if settings else {}
+    with _partial_file(path) as (partial, destination):
+        _encode(frames, partial, Fraction(float(fps)).limit_denominator(1001), tags)
+        partial.replace(destination)
+
+
+def _encode(frames: Iterable[np.ndarray], path: Path, fps: Fraction, tags: dict[str, str]) -> None:
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as file:
+        file.metadata.update(tags)
         stream = file.add_stream(_ENCODER, fps, options=_QUALITY | _COLOUR_TAGS)
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = _PIXELS
-        for rgb in frames:
+        for index, rgb in enumerate(frames):
+            if not index:
+                stream.height, stream.width = rgb.shape[:2]
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
             frame = frame.reformat(
                 format=_PIXELS, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG

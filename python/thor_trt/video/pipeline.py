@@ -8,28 +8,32 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 from tqdm import tqdm
 
 from thor_trt.errors import Error
+from thor_trt.models.geometry import Geometry
 from thor_trt.models.wan import (
+    DECODERS,
     MODEL,
     NEGATIVE_PROMPT,
     TEXT_ENCODER,
-    VAE_DECODER,
     VAE_ENCODER,
     wan_pipeline_config,
 )
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video import noise
-from thor_trt.video.canvas import Canvas, choose_canvas
+from thor_trt.video.canvas import Canvas, choose_canvas, decoder_parts
+from thor_trt.video.clips import ClipSource
 from thor_trt.video.denoising import Condition, denoise
 from thor_trt.video.images import ImageSource
 from thor_trt.video.prompts import clean_prompt
 from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
+from thor_trt.video.settings import Settings, describe_file, describe_model
+from thor_trt.video.step_cache import EXACT_FIRST_STEPS, StepCache
 from thor_trt.video.text_encoder import TextEncoder
 from thor_trt.video.transformer import WanTransformer
 from thor_trt.video.vae import Vae
@@ -38,13 +42,17 @@ logger = logging.getLogger(__name__)
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}, {remaining} left"
 _SLOW_ON_CPU = 10_000  # Tokens.
+_PROMPT_NAMES = ("the prompt", "the negative prompt")
+
+Prompt = str | np.ndarray  # Or embeddings in any DLPack tensor.
 
 
 class WanPipeline:
     """Makes videos from a Wan bundle. The first call loads the parts, and later ones reuse them.
 
     `backend` is as for `thor_trt.load`. `progress` draws bars on standard error. `fps` is the
-    model's frame rate. Of the last call, `seed` is the seed and `timings` has each stage's seconds.
+    model's frame rate. Of the last call, `seed` is the seed, `timings` has each stage's seconds,
+    `settings` is what `write_mp4` can record, and `calls_saved` is the step cache's count.
     `close`, or the end of a `with` block, frees the parts.
     """
 
@@ -62,6 +70,8 @@ class WanPipeline:
         self.fps = self._config["fps"]
         self.timings: dict[str, float] = {}
         self.seed: int | None = None
+        self.settings: Settings | None = None
+        self.calls_saved = 0
         self._closed = False
 
     def close(self) -> None:
@@ -79,10 +89,12 @@ class WanPipeline:
 
     def __call__(
         self,
-        prompt: str,
-        negative_prompt: str | None = None,
+        prompt: Prompt,
+        negative_prompt: Prompt | None = None,
         *,
         image: ImageSource | None = None,
+        last_image: ImageSource | None = None,
+        continue_from: ClipSource | None = None,
         width: int | None = None,
         height: int | None = None,
         frames: int | None = None,
@@ -92,47 +104,100 @@ class WanPipeline:
         shift: float | None = None,
         sparsity: float | None = None,
         dense_steps: int | None = None,
+        step_cache: float | None = None,
         seed: int | None = None,
         latents: Any = None,
+        decoder: Literal["full", "fast"] = "full",
+        output: Literal["frames", "latents"] = "frames",
+        on_step: Callable[[int, np.ndarray], object] | None = None,
+        on_frames: Callable[[np.ndarray], object] | None = None,
     ) -> np.ndarray:
         """uint8 RGB frames [F, H, W, 3]. docs/reference/generate.md explains the arguments."""
         self._check_open()
+        if output not in ("frames", "latents"):
+            raise Error(f"the output must be 'frames' or 'latents', not {output!r}.")
+        manifest, backend = self._manifest, self._backend
         sampling = choose_sampling(
-            self._manifest, preset, steps, guidance, shift, sparsity, dense_steps
+            manifest, preset, steps, guidance, shift, sparsity, dense_steps, step_cache
         )
         prompts = _prompts(prompt, negative_prompt, sampling)
-        canvas = choose_canvas(self._manifest, self._backend, width, height, frames, image)
+        canvas = choose_canvas(
+            manifest, backend, width, height, frames, image, last_image, continue_from, decoder
+        )
         shape = canvas.latent_shape
-        given = [] if latents is None else [noise.given_noise(self._backend, latents, shape)]
+        given = [] if latents is None else [noise.given_noise(backend, latents, shape)]
         self.seed = seed = noise.choose_seed(seed)
         drawn = noise.draw_ahead(seed, shape, 1 + sampling.fresh_noises - len(given))
-        logger.info(
-            "%dx%d, %d frames; %s; seed %d.",
-            canvas.width,
-            canvas.height,
-            canvas.frames,
-            sampling,
-            seed,
+        arrays = {"prompt": prompt, "negative_prompt": negative_prompt, "latents": latents}
+        self.settings = Settings(
+            prompt=prompt if isinstance(prompt, str) else None,
+            negative_prompt=negative_prompt if isinstance(negative_prompt, str) else None,
+            seed=seed,
+            width=canvas.width,
+            height=canvas.height,
+            frames=canvas.frames,
+            preset=preset,
+            steps=len(sampling.steps),
+            guidance=list(sampling.guidance),
+            shift=sampling.shift,
+            sparsity=sampling.sparsity,
+            dense_steps=sampling.dense_steps,
+            step_cache=sampling.step_cache,
+            decoder=decoder,
+            image=describe_file(image),
+            last_image=describe_file(last_image),
+            continue_from=describe_file(continue_from),
+            arrays=[name for name, x in arrays.items() if not isinstance(x, str | None)],
+            model=describe_model(manifest),
         )
+        size = canvas.width, canvas.height, canvas.frames
+        logger.info("%dx%d, %d frames; %s; seed %d.", *size, sampling, seed)
         if self.backend == "reference" and math.prod(canvas.grid) > _SLOW_ON_CPU:
             logger.warning("This is very slow on a CPU. To try it out, use 96x64 and 9 frames.")
 
         self.timings = {}
-        self._load(sampling, canvas)
+        self._load(sampling, canvas, prompts, DECODERS[decoder] if output == "frames" else ())
         condition = self._encode(prompts, canvas)
-        denoised = self._denoise(sampling, condition, itertools.chain(given, drawn))
-        return self._decode(denoised, canvas)
+        denoised = self._denoise(sampling, condition, itertools.chain(given, drawn), on_step)
+        if output == "latents":
+            return denoised
+        repeated = len(canvas.first_frames) if canvas.clip else 0
+        return self._decode(denoised, decoder, on_frames, canvas.clip, repeated)
+
+    def encode_prompt(self, prompt: str) -> np.ndarray:
+        """FP32 [1, 512, width], which a call takes in place of a prompt."""
+        self._check_open()
+        return self._text_encoder(clean_prompt(prompt))
+
+    def decode(self, latents: Any, decoder: Literal["full", "fast"] = "full") -> np.ndarray:
+        """uint8 RGB frames, from the latents that `output="latents"` or `on_step` gave."""
+        self._check_open()
+        parts, channels = decoder_parts(self._manifest, decoder), len(self._config["latents_mean"])
+        latents = self._backend.upload(latents, np.dtype(np.float32), name="latents").numpy()
+        if latents.ndim != 5 or latents.shape[:2] != (1, channels) or not latents.size:
+            raise Error(
+                f"latents has the shape {list(latents.shape)}; "
+                f"give [1, {channels}, frames, height, width]."
+            )
+        if not np.isfinite(latents).all():
+            raise Error("latents holds NaN or infinity; give the latents of a video.")
+        for part in parts:
+            self._backend.check(part, {"latents": (1, channels, 1, *latents.shape[3:])})
+        return self._decode(latents, decoder)
 
     def _check_open(self) -> None:
         if self._closed:
             raise Error("this pipeline was closed. Make a new WanPipeline.")
 
-    def _load(self, sampling: Sampling, canvas: Canvas) -> None:
+    def _load(
+        self, sampling: Sampling, canvas: Canvas, prompts: Sequence[Prompt], decoder: Sequence[str]
+    ) -> None:
         """All at once, so that a damaged part or too little memory shows before any work."""
-        graphs = 1 if canvas.frames == 1 else 2
-        parts = [TEXT_ENCODER, *VAE_DECODER[:graphs]]
-        if canvas.image is not None:
-            parts += VAE_ENCODER[: 1 if self._config["variant"] == "ti2v" else graphs]
+        parts = [TEXT_ENCODER] if any(isinstance(prompt, str) for prompt in prompts) else []
+        parts += decoder[: min(canvas.frames, 2)]
+        if canvas.first_frames:
+            is_ti2v = self._config["variant"] == "ti2v"
+            parts += VAE_ENCODER[: min(len(canvas.first_frames) if is_ti2v else canvas.frames, 2)]
         with self._stage("loading"):
             for step in sampling.steps:
                 if step.expert not in self._experts:
@@ -141,29 +206,66 @@ class WanPipeline:
             for part in parts:
                 self._backend.open(part)
 
-    def _encode(self, prompts: Sequence[str], canvas: Canvas) -> Condition:
+    def _encode(self, prompts: Sequence[Prompt], canvas: Canvas) -> Condition:
+        encoder, width = self._text_encoder, next(iter(self._experts.values())).text_width
         with self._stage("text encoder"):
-            condition = Condition([self._text_encoder(prompt) for prompt in prompts])
-        if canvas.image is None:
-            return condition
+            texts = [
+                encoder(x) if isinstance(x, str) else encoder.given(x, width, name)
+                for x, name in zip(prompts, _PROMPT_NAMES, strict=False)
+            ]
+        if not canvas.first_frames:
+            return Condition(texts)
         with self._stage("VAE encoder"):
-            variant = self._config["variant"]
-            return condition.with_image(self._vae, variant, canvas.image, canvas.frames)
+            return Condition(texts).with_frames(self._vae, self._config["variant"], canvas)
 
     def _denoise(
-        self, sampling: Sampling, condition: Condition, noises: Iterator[np.ndarray]
+        self,
+        sampling: Sampling,
+        condition: Condition,
+        noises: Iterator[np.ndarray],
+        on_step: Callable[[int, np.ndarray], object] | None,
     ) -> np.ndarray:
+        cache = StepCache(sampling.step_cache, sampling.steps) if sampling.step_cache else None
+        each_step = denoise(self._experts, sampling, condition, noises, cache)
         with self._stage("denoising"), self._bar("Denoising", len(sampling.steps), "steps") as bar:
-            for latents in denoise(self._experts, sampling, condition, noises):  # noqa: B007
+            for index, latents in enumerate(each_step):
                 bar.update()
+                if on_step:
+                    on_step(index, latents.copy())
+        self.calls_saved = cache.calls_saved if cache else 0
+        if cache and len(sampling.steps) <= EXACT_FIRST_STEPS + 1:
+            message = "The step cache has no effect: the first %d steps and the last always run."
+            logger.warning(message, EXACT_FIRST_STEPS)
+        elif cache:
+            calls = sum(step.calls for step in sampling.steps)
+            logger.info("The step cache saved %d of %d transformer calls.", self.calls_saved, calls)
         return latents
 
-    def _decode(self, latents: np.ndarray, canvas: Canvas) -> np.ndarray:
-        video, done = np.empty((canvas.frames, canvas.height, canvas.width, 3), np.uint8), 0
-        with self._stage("VAE decoder"), self._bar("Decoding", canvas.frames, "frames") as bar:
-            for chunk in self._vae.decode(latents):
-                video[done : done + len(chunk)] = chunk
-                done += len(chunk)
+    def _decode(
+        self,
+        latents: np.ndarray,
+        decoder: str,
+        on_frames: Callable[[np.ndarray], object] | None = None,
+        clip: Sequence[np.ndarray] = (),
+        repeated: int = 0,
+    ) -> np.ndarray:
+        """They follow `clip`, whose last frames are their first `repeated` ones."""
+        width, height, count = Geometry.of(self._manifest).video_size(latents.shape[2:])
+        video, done = np.empty((len(clip) + count - repeated, height, width, 3), np.uint8), 0
+
+        def add(frames: np.ndarray) -> None:
+            nonlocal done
+            video[done : done + len(frames)] = frames
+            if on_frames and len(frames):
+                on_frames(video[done : done + len(frames)])
+            done += len(frames)
+
+        with self._stage("VAE decoder"), self._bar("Decoding", count, "frames") as bar:
+            for frame in clip:
+                add(frame[None])
+            for chunk in self._vae.decode(latents, decoder):
+                add(chunk[repeated:])
+                repeated = max(0, repeated - len(chunk))
                 bar.update(len(chunk))
         return video
 
@@ -178,11 +280,15 @@ class WanPipeline:
         return tqdm(desc=name, total=total, unit=unit, bar_format=_BAR, disable=not self._progress)
 
 
-def _prompts(prompt: str, negative: str | None, sampling: Sampling) -> list[str]:
-    prompts = [clean_prompt(prompt)]
-    cleaned = clean_prompt(NEGATIVE_PROMPT if negative is None else negative, "the negative prompt")
+def _prompts(prompt: Prompt, negative: Prompt | None, sampling: Sampling) -> list[Prompt]:
+    """Those that are used. Strings are cleaned."""
+    both = prompt, NEGATIVE_PROMPT if negative is None else negative
+    prompts = [
+        x if hasattr(x, "__dlpack__") else clean_prompt(x, name)
+        for x, name in zip(both, _PROMPT_NAMES, strict=True)
+    ]
     if any(step.guided for step in sampling.steps):
-        prompts.append(cleaned)
-    elif cleaned and negative is not None:
+        return prompts
+    if negative is not None and (not isinstance(prompts[1], str) or prompts[1]):
         logger.warning("The negative prompt has no effect, since the guidance is not above 1.")
-    return prompts
+    return prompts[:1]

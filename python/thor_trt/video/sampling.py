@@ -18,6 +18,7 @@ from thor_trt.models.wan import (
     EXPERTS,
     PRESETS,
     STOCK_SHIFT,
+    USUAL_STEP_CACHE,
     Preset,
     defaults_for,
     wan_pipeline_config,
@@ -39,6 +40,11 @@ class Step:
     def guided(self) -> bool:
         return self.guidance > 1
 
+    @property
+    def calls(self) -> int:
+        """Of the expert."""
+        return 2 if self.guided else 1
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -49,6 +55,8 @@ class Sampling:
     steps: tuple[Step, ...]
     sparsity: float
     dense_steps: int  # So many steps come before the sparsity starts.
+    guidance: tuple[float, float]  # At high noise, then at low.
+    step_cache: float  # Its threshold. 0 turns it off.
 
     @property
     def fresh_noises(self) -> int:
@@ -82,6 +90,7 @@ def choose_sampling(
     shift: float | None = None,
     sparsity: float | None = None,
     dense_steps: int | None = None,
+    step_cache: float | None = None,
 ) -> Sampling:
     config = wan_pipeline_config(manifest)
     boundary = config["boundary_ratio"]
@@ -114,7 +123,11 @@ def choose_sampling(
         )
     sparsity = _sparsity(manifest["options"], preset, chosen, sparsity)
     dense_steps = _dense_steps(manifest, chosen, steps, dense_steps)
-    return Sampling(sampler, order, shift, schedule.sigmas, plan, sparsity, dense_steps)
+    if (threshold := 0.0 if step_cache is None else _number("step_cache", step_cache)) < 0:
+        raise Error(f"the step cache's threshold must be 0 or more, such as {USUAL_STEP_CACHE}.")
+    return Sampling(
+        sampler, order, shift, schedule.sigmas, plan, sparsity, dense_steps, scales, threshold
+    )
 
 
 def _preset(manifest: Manifest, name: str | None) -> Preset:
@@ -173,9 +186,9 @@ def _guidance(given: Guidance, two_experts: bool) -> tuple[float, float]:
 def _sparsity(
     options: Mapping[str, Any], name: str | None, preset: Preset, given: float | None
 ) -> float:
-    attention = options["attention"] if options["plugins"] else "--no-plugins"
+    attention = _attention(options)
     if given is not None:
-        sparsity = _number("sparsity", given)
+        sparsity = given
     elif name is None or name == (options.get("preset") or "none"):
         sparsity = options["sparsity"]  # Export's own options may have overridden its preset.
     elif preset.sparsity and preset.vsa != (attention == "vsa"):
@@ -185,6 +198,16 @@ def _sparsity(
         )
     else:
         sparsity = preset.sparsity
+    return checked_sparsity(options, sparsity)
+
+
+def _attention(options: Mapping[str, Any]) -> str:
+    return options["attention"] if options["plugins"] else "--no-plugins"
+
+
+def checked_sparsity(options: Mapping[str, Any], given: float) -> float:
+    """`options` are the manifest's."""
+    sparsity, attention = _number("sparsity", given), _attention(options)
     check_sparsity(sparsity)
     if sparsity and attention in ("mxfp8", "--no-plugins"):
         raise Error(
@@ -194,17 +217,20 @@ def _sparsity(
     return sparsity
 
 
+def trained_sparse(manifest: Manifest) -> bool:
+    return bool((manifest["config"].get("preset") or {}).get("sparsity"))
+
+
 def _dense_steps(manifest: Manifest, preset: Preset, steps: int, given: int | None) -> int:
     """The first steps lay out the scene, and suffer most from sparsity that was not trained."""
     if given is None:
-        recorded = manifest["config"].get("preset") or {}
-        return 0 if preset.sparsity or recorded.get("sparsity") else math.ceil(steps / 3)
+        return 0 if preset.sparsity or trained_sparse(manifest) else math.ceil(steps / 3)
     if not 0 <= (count := whole_number("dense_steps", given)) <= steps:
         raise Error(f"the dense steps must be from 0 to the video's {steps} steps, not {count}.")
     return count
 
 
 def _number(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise Error(f"{name} must be a finite number, not {value!r}.")
     return float(value)

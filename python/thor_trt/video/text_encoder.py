@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -47,3 +48,16 @@ class TextEncoder:
         if not np.isfinite(states).all():
             raise Error("the text encoder gave NaN or infinity. Run `python -m export verify`.")
         return states
+
+    def given(self, embeddings: Any, width: object, name: str) -> np.ndarray:
+        """The caller's own, as `__call__` would give them."""
+        states = self._backend.upload(embeddings, np.dtype(np.float32), name=name).numpy()
+        rows = states[0] if states.ndim == 3 and len(states) == 1 else states
+        if rows.ndim != 2 or rows.shape[1] != width or not 0 < len(rows) <= self._length:
+            raise Error(
+                f"{name} has the shape {list(states.shape)}; give a string, or embeddings "
+                f"[tokens, {width}] of 1 to {self._length} tokens."
+            )
+        if not np.isfinite(rows).all():
+            raise Error(f"{name} holds NaN or infinity. Encode it again.")
+        return np.pad(rows, [(0, self._length - len(rows)), (0, 0)])[None]

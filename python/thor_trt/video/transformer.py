@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,10 @@ from thor_trt.errors import Error
 from thor_trt.limits import fits_attention
 from thor_trt.models.wan import kept_blocks
 from thor_trt.runtime.backend import DeviceArray, Graph
+from thor_trt.video.sampling import checked_sparsity, trained_sparse
+
+if TYPE_CHECKING:
+    from thor_trt.video.module import WanModule
 
 _REQUIRED = ("hidden_states", "timestep", "encoder_hidden_states")
 
@@ -25,6 +29,7 @@ class WanTransformer:
         self._patch: list[int] = manifest["config"]["patch"]
         self._per_frame_timestep = len(graph.inputs["timestep"].shape) == 2
         self.latent_type = graph.inputs["hidden_states"].dtype
+        self.text_width = graph.inputs["encoder_hidden_states"].shape[2]
         self._kept: dict[int, DeviceArray] = {}  # The last `kept_blocks`, as it was uploaded.
 
     def upload(self, name: str, value: Any) -> DeviceArray:
@@ -57,7 +62,29 @@ class WanTransformer:
         samples = [sample.numpy() for sample in self.predict_batch(**inputs)]
         return {"sample": np.concatenate(samples, dtype=np.float32)}
 
-    def predict_batch(self, **inputs: Any) -> Iterator[DeviceArray]:
+    def as_module(self) -> WanModule:
+        """A torch module that stands in for the transformer of diffusers' Wan pipelines.
+
+        It cannot know a video's first steps, so it is dense unless the weights were trained sparse.
+        """
+        import torch
+
+        from thor_trt.video.module import WanModule
+
+        config = {
+            "patch_size": tuple(self._patch),
+            "in_channels": self._graph.inputs["hidden_states"].shape[1],
+            "out_channels": self._graph.outputs["sample"].shape[1],
+            "text_dim": self.text_width,
+            "image_dim": None,
+        }
+        device = torch.from_dlpack(self._graph.backend.zeros([1], np.float32)).device
+        sparsity = self._manifest["options"]["sparsity"] if trained_sparse(self._manifest) else 0.0
+        return WanModule(self.predict_batch, config, device, sparsity)
+
+    def predict_batch(
+        self, sparsity: float | None = None, /, **inputs: Any
+    ) -> Iterator[DeviceArray]:
         """Checks inputs as diffusers' transformer takes them, and predicts each entry in turn."""
         if unknown := inputs.keys() - self._graph.inputs.keys():
             raise Error(
@@ -76,7 +103,7 @@ class WanTransformer:
                 f"{text.shape[0]}; give one text for each latent."
             )
         timesteps = self._timesteps(timestep.numpy(), batch, grid)
-        kept = self._given_blocks(inputs.get("kept_blocks"), grid)
+        kept = self._given_blocks(inputs.get("kept_blocks"), grid, sparsity)
         for index in range(batch):
             entry = slice(index, index + 1)
             yield from self.predict(latents[entry], timesteps[index], [text[entry]], kept)
@@ -129,9 +156,11 @@ class WanTransformer:
             )
         return by_frame[..., 0]
 
-    def _given_blocks(self, given: Any, grid: list[int]) -> int:
+    def _given_blocks(self, given: Any, grid: list[int], sparsity: float | None) -> int:
         if given is None:
-            return kept_blocks(self._manifest, grid, self._manifest["options"]["sparsity"])
+            options = self._manifest["options"]
+            share = options["sparsity"] if sparsity is None else checked_sparsity(options, sparsity)
+            return kept_blocks(self._manifest, grid, share)
         try:
             count = self._graph.backend.upload(given, np.dtype(np.int64)).numpy().item()
         except (Error, ValueError):
