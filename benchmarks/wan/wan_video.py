@@ -31,6 +31,7 @@ from benchmarks.runner.link import reported
 from benchmarks.wan import wan_video_models as models
 from benchmarks.wan.wan_block import run_exactly
 from benchmarks.wan.wan_sizes import SPARSITY, TEXT_TOKENS
+from benchmarks.wan.wan_video_coders import encoder_row, fast_decoder_row
 from benchmarks.wan.wan_video_demand import text_demand, vae_demand
 from benchmarks.wan.wan_video_models import Sizes
 from export.surgery.plan import Plan
@@ -95,15 +96,18 @@ def measure(sizes: Sizes, backend: TorchBackend) -> Iterator[Row]:
         demands[_DENOISING] = _step_demand(sizes, plan, weights) * _STEPS
     del weights
     ours = _time_ours(pipeline, backend)
-    for part in manifest["parts"]:
-        backend.close(part)
+    card = torch.cuda.get_device_name() if backend.device == "cuda" else "CPU"
+    coders = [
+        encoder_row(sizes, backend, Vae(backend, manifest), vae, card),
+        fast_decoder_row(sizes, backend, pipeline, _latent_shape(sizes, sizes.frames), card),
+    ]
+    backend.close_all()
     gc.collect()
     with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
         theirs = _time_peer(sizes, peer, backend)
     if wrong := [stage for stage, limit in _LIMITS.items() if not errors[stage] <= limit]:
         raise AssertionError(f"{wrong[0]} is off by {errors[wrong[0]]}, past its limit")
 
-    card = torch.cuda.get_device_name() if backend.device == "cuda" else "CPU"
     names, errors["total"] = _ROWS | {"total": "wan_video_total"}, max(errors.values())
     demands["total"] = sum(demands.values(), Demand())
     for stage, name in names.items():
@@ -113,6 +117,7 @@ def measure(sizes: Sizes, backend: TorchBackend) -> Iterator[Row]:
         yield with_floor(row, demands[stage]) if backend.device == "cuda" else row
     budget, allowed = f"{_OVERHEAD_BUDGET:.0%} of denoising", _OVERHEAD_BUDGET * ours[_DENOISING]
     yield Row("wan_video_overhead", card, 1e3 * ours[_OVERHEAD], budget, 1e3 * allowed, 0.0)
+    yield from coders
 
 
 def _shared_errors(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from export.wan.source.config import DEFAULTS, Config
 from export.wan.text_graph import text_encoder_graph
 from export.wan.vae.graph import vae_graphs
 from thor_trt.bundle.manifest import FORMAT_VERSION, TOKENIZER_NAME, Manifest
-from thor_trt.models.wan import EXPERTS, PRESETS, TEXT_ENCODER
+from thor_trt.models.wan import EXPERTS, FAST_DECODER, PRESETS, TEXT_ENCODER
 from thor_trt.runtime.eager.backend import TorchBackend
 from thor_trt.runtime.eager.standard_ops import TORCH_TYPES
 
@@ -68,7 +68,8 @@ def add_shared_parts(backend: TorchBackend, sizes: Sizes, text: Any, vae: Any) -
     graphs[TEXT_ENCODER] = text_encoder_graph(sizes.text_encoder, plugins=True)
     for part, graph in graphs.items():
         plan = graph.plan()
-        backend.add(part, plan.model, _weights_from(text if part == TEXT_ENCODER else vae, plan))
+        stored = (text if part == TEXT_ENCODER else vae).state_dict()
+        backend.add(part, plan.model, weights_from(stored, plan))
     return list(graphs)
 
 
@@ -94,7 +95,7 @@ def manifest_for(sizes: Sizes, parts: list[str], folder: Path) -> Manifest:
             "default_frames": sizes.frames,
             "fps": 16,
         },
-        "parts": {part: {"onnx": "", "data": ""} for part in (*EXPERTS, *parts)},
+        "parts": {part: {"onnx": "", "data": ""} for part in (*EXPERTS, FAST_DECODER, *parts)},
         "files": {},
     }
 
@@ -126,12 +127,12 @@ def _randomised(build: Callable[[], nn.Module], device: str) -> Any:
 
     with init_empty_weights(include_buffers=False):
         model = build()
-    tensors = {key: _draw(key, x.shape, device) for key, x in model.state_dict().items()}
+    tensors = {key: draw(key, x.shape, device) for key, x in model.state_dict().items()}
     model.load_state_dict(tensors, assign=True)
     return model.to(device).eval()
 
 
-def _draw(key: str, shape: torch.Size, device: str) -> Tensor:
+def draw(key: str, shape: tuple[int, ...], device: str) -> Tensor:
     """Each layer keeps its input's variance, so that the results can be compared."""
     values = torch.randn(shape, device=device, dtype=torch.bfloat16)
     if key.endswith(("bias", "scale_shift_table")):
@@ -144,8 +145,8 @@ def _draw(key: str, shape: torch.Size, device: str) -> Tensor:
     return values.mul_(gain / math.sqrt(math.prod(shape[1:])))
 
 
-def _weights_from(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
-    stored, weights = model.state_dict(), {}
+def weights_from(stored: Mapping[str, Tensor], plan: Plan) -> dict[str, Tensor]:
+    weights = {}
     initializers = {tensor.name: tensor for tensor in plan.model.graph.initializer}
     for recipe in plan.recipes:
         assert isinstance(recipe, Copied)

@@ -78,11 +78,19 @@ def test_frames_from_the_kernels_match_diffusers(variant, image, guidance):
     compare(variant, image, guidance, "cuda")
 
 
-def test_a_last_image_matches_diffusers():
+def test_a_last_image_matches_diffusers(monkeypatch):
+    kind, prepared = diffusers.WanImageToVideoPipeline, []
+    prepare, calls = kind.prepare_latents, calls_of(ours("i2v"), monkeypatch)
+    monkeypatch.setattr(
+        kind, "prepare_latents", lambda *x: prepared.extend(prepare(*x)) or prepared
+    )
     last, given = PICTURE.rotate(180), {"latents": noise("i2v"), "frames": FRAMES, **SIZE}
     expected = upstream("i2v", PICTURE, last_image=last, num_inference_steps=2, guidance_scale=1)
-    video = functools.partial(ours("i2v"), PROMPT, image=PICTURE, steps=2, guidance=1, **given)
-    assert decibels(video(last_image=last), expected) >= 40 > decibels(video(), expected) + 5
+    frames = ours("i2v")(PROMPT, image=PICTURE, last_image=last, steps=2, guidance=1, **given)
+    assert decibels(frames, expected) >= 40
+    condition = torch.from_numpy(calls[0][1]["hidden_states"][:, 16:].astype(np.float32))
+    assert torch.equal(condition[:, :4], prepared[1][:, :4])
+    assert (condition - prepared[1]).norm() < 0.02 * prepared[1].norm()
 
 
 @pytest.mark.parametrize("variant", ["t2v", "i2v", "ti2v"])
@@ -170,12 +178,12 @@ def test_a_clip_is_continued_from_its_last_five_frames(variant, monkeypatch):
 
 
 def test_the_step_cache_saves_calls_and_stays_near(monkeypatch):
-    pipeline, given = ours("t2v"), QUICK | {"steps": 20, "guidance": 1, "seed": 0}
+    pipeline, given = ours("t2v"), QUICK | {"steps": 20, "guidance": 2, "seed": 0}
     exact = pipeline(PROMPT, **given)
     calls = calls_of(pipeline, monkeypatch)
-    cached = pipeline(PROMPT, **given, step_cache=0.2)
-    assert 0 < pipeline.calls_saved == 20 - len(calls)
-    assert decibels(cached, exact.astype(float)) > 25
+    cached = pipeline(PROMPT, **given, step_cache=1)
+    assert 0 < pipeline.calls_saved == 40 - len(calls)
+    assert decibels(cached, exact.astype(float)) > 30
 
 
 def test_the_four_step_preset_matches_diffusers_on_its_schedule():

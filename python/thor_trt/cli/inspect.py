@@ -166,8 +166,8 @@ def _ports(ports: Mapping[str, Any]) -> Iterator[str]:
 def _brief(value: Any) -> str:
     if isinstance(value, dict):
         short = len(value) <= _LONGEST_LIST
-        pairs = ", ".join(f"{key} {_brief(x)}" for key, x in value.items() if x is not None)
-        return f"({pairs})" if short else str(value.get("_class_name", f"{len(value)} entries"))
+        pairs = ", ".join(f"{_brief(key)} {_brief(x)}" for key, x in value.items() if x is not None)
+        return f"({pairs})" if short else _brief(value.get("_class_name", f"{len(value)} entries"))
     if isinstance(value, list):
         short = len(value) <= _LONGEST_LIST
         return f"[{', '.join(map(_brief, value))}]" if short else f"{len(value)} entries"

@@ -13,7 +13,7 @@ from PIL import Image
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.errors import Error
 from thor_trt.models.geometry import Geometry, whole_number
-from thor_trt.models.wan import DECODERS, EXPERTS, VAE_ENCODER, wan_pipeline_config
+from thor_trt.models.wan import DECODERS, EXPERTS, FAST_DECODER, VAE_ENCODER, wan_pipeline_config
 from thor_trt.runtime.backend import Backend
 from thor_trt.video.clips import ClipSource, clip_size, read_clip
 from thor_trt.video.images import ImageSource, as_signal, fitted, read_image
@@ -102,7 +102,7 @@ def choose_canvas(
 def decoder_parts(manifest: Manifest, decoder: str) -> Sequence[str]:
     if not isinstance(decoder, str) or decoder not in DECODERS:
         raise Error(f"there is no decoder {decoder!r}; use {' or '.join(DECODERS)}.")
-    if DECODERS[decoder][0] not in manifest["parts"]:
+    if decoder == "fast" and FAST_DECODER not in manifest["parts"]:
         name = "taew2_1" if manifest["config"]["vae_stride"][1] == 8 else "taew2_2"
         raise Error(f"this bundle has no fast decoder. Export it with --fast-decoder {name}.")
     return DECODERS[decoder]

@@ -62,7 +62,7 @@ def _decoded(path: str | os.PathLike[str], fps: int) -> Generator[Image.Image, N
         start, count, rate = shown.time, 0, file.streams.video[0].average_rate or fps
         for following in itertools.chain(frames, [None]):
             end = shown.time + 1 / rate if following is None else following.time
-            while not count or (count + 0.5) / fps < end - start:
+            while (count + 0.5) / fps < end - start or not (count or following):
                 yield Image.fromarray(shown.to_ndarray(format="rgb24")).rotate(
                     shown.rotation, expand=True
                 )
