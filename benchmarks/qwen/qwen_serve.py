@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import statistics
 import time
 import timeit
@@ -92,6 +93,8 @@ def measure(
         yield Row(f"qwen_pause_{sizes.long_prompt}", card, pause, "the whole prompt", whole, error)
         cached, fresh = load.first_token_ms()
         yield Row(f"qwen_first_token_{sizes.cached}", card, cached, "nothing cached", fresh, error)
+    if error > LIMIT:  # Last, so that the times are not lost.
+        raise AssertionError(f"a row's logits in a batch are {error} from those that it has alone")
 
 
 def _random_tokens(decoder: Decoder, count: int) -> list[int]:
@@ -105,7 +108,7 @@ def _error_from_company(decoder: Decoder, batch: int, context: int) -> float:
     together = decoder.step(tokens, [context] * batch, range(batch)).logits(slot)
     decoder.restore(slot, 0)
     single = decoder.step(tokens[-1:], [context], [slot]).logits()
-    return relative_error(torch.from_numpy(together), torch.from_numpy(single), LIMIT)
+    return relative_error(torch.from_numpy(together), torch.from_numpy(single), math.inf)
 
 
 def _graph_alone(graph: Graph, decoder: Decoder, batch: int, context: int) -> Work:
