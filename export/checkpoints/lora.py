@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from export.checkpoints.lora_keys import Change, LoraKeys, Matrix
+from export.checkpoints.lora_keys import Change, LoraKeys, Magnitude, Matrix
 from export.checkpoints.tensor_files import TensorFiles
 from export.checkpoints.weights import LazyTensor, Storage, Weights
 from export.rounding.quantise import QuantisedMatrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,15 @@ class Lora:
     def alters(self, key: str) -> bool:
         return bool(self.strength) and key in self.keys.changes
 
-    def add_to(self, values: Tensor, key: str, shape: Shape, rows: slice) -> None:
-        """`values` are those `rows` of the model's tensor, in FP32."""
-        for change in self.keys.changes[key]:
-            term = self._term(change, shape, rows).view(values.shape)
-            values += term.mul_(self.strength * change.scale * self._alpha(change))
+    def difference(self, change: Change, shape: Shape, rows: slice) -> Tensor:
+        """Those `rows` of what it adds to a tensor of `shape` at a strength of 1."""
+        term = self._term(change, shape, rows).reshape(-1, *shape[1:])
+        return term.mul_(change.scale * self._alpha(change))
 
     def _term(self, change: Change, shape: Shape, rows: slice) -> Tensor:
         first, *others = change.matrices
         if change.method == "diff":
-            return self._read(first[0]).view(shape)[rows]
+            return self.read(first[0]).view(shape)[rows]
         if change.method == "lokr":
             outer, inner = map(self._matrix, change.matrices)
             places = torch.arange(shape[0])[rows]
@@ -43,17 +44,17 @@ class Lora:
         return term.mul_(self._matrix(others[0], rows)) if change.method == "loha" else term
 
     def _matrix(self, keys: Matrix, rows: slice = slice(None)) -> Tensor:
-        first, *second = (self._read(key).flatten(1) for key in keys)
+        first, *second = (self.read(key).flatten(1) for key in keys)
         return first[rows] @ second[0] if second else first[rows]
 
     def _alpha(self, change: Change) -> float:
         if not change.alpha_key:
             return 1.0
-        if (alpha := self._read(change.alpha_key)).numel() != 1:
+        if (alpha := self.read(change.alpha_key)).numel() != 1:
             raise Error(f"{self.files.where}: {change.alpha_key} is not one number. Fix it.")
         return alpha.item()
 
-    def _read(self, key: str) -> Tensor:
+    def read(self, key: str) -> Tensor:
         values = self.files.read(key).float()
         if not values.isfinite().all():
             raise Error(
@@ -67,20 +68,53 @@ class _Merged(LazyTensor):
     """It has no `input_bound`, since a LoRA moves the activations of every later layer."""
 
     def __init__(self, key: str, base: LazyTensor, loras: Sequence[Lora]) -> None:
-        self._key, self._base, self.shape = key, base, base.shape
-        self._loras = [lora for lora in loras if lora.alters(key)]
-        self.storage = Storage(base.storage.weight_format) if self._loras else base.storage
+        self._base, self.shape = base, base.shape
+        self._changes = [
+            (x, change) for x in loras if x.alters(key) for change in x.keys.changes[key]
+        ]
+        self.storage = Storage(base.storage.weight_format) if self._changes else base.storage
+        self._column_lengths: dict[int, Tensor] = {}  # By the place in `_changes`.
 
-    def values(self, rows: slice = slice(None)) -> Tensor:
-        values = self._base.values(rows)
-        if self._loras:
-            values = values.to(torch.float32, copy=True)
-        for lora in self._loras:
-            lora.add_to(values, self._key, self.shape, rows)
+    def values(self, rows: slice = _ALL) -> Tensor:
+        stored = self._base.values(rows)
+        values = stored.to(torch.float32, copy=True) if self._changes else stored
+        for place, (lora, change) in enumerate(self._changes):
+            added = lora.difference(change, self.shape, rows)
+            if not (magnitude := change.magnitude):
+                values.add_(added, alpha=lora.strength)
+            elif magnitude.convention == "peft":  # It measures without the other adapters.
+                added *= lora.strength
+                factors = self._wanted(lora, magnitude, rows) / _lengths(stored + added, 0)
+                values.add_(added).mul_(factors)
+            else:
+                changed = added.add_(values)
+                if magnitude.convention == "comfyui_rows":  # It measures them before the change.
+                    factors = self._wanted(lora, magnitude, rows) / _lengths(values, 0)
+                else:
+                    lengths = self._columns(place, changed, rows)
+                    factors = lora.read(magnitude.key).view_as(lengths) / lengths
+                values.lerp_(changed.mul_(factors), lora.strength)
         return values
+
+    def _wanted(self, lora: Lora, magnitude: Magnitude, rows: slice) -> Tensor:
+        return lora.read(magnitude.key).view(-1, *[1] * (len(self.shape) - 1))[rows]
+
+    def _columns(self, place: int, changed: Tensor, rows: slice) -> Tensor:
+        """Their lengths take all rows, so they are kept for a tensor that is read in pieces."""
+        if rows == _ALL:
+            self._column_lengths[place] = _lengths(changed, 1)
+        elif place not in self._column_lengths:
+            self.values()
+        return self._column_lengths[place]
 
     def quantised(self, rows: slice = slice(None)) -> QuantisedMatrix:
         return self._base.quantised(rows)
+
+
+def _lengths(values: Tensor, axis: int) -> Tensor:
+    """One for each place along `axis`, and never zero."""
+    others = [x for x in range(values.ndim) if x != axis]
+    return values.square().sum(others, keepdim=True).sqrt() + torch.finfo(values.dtype).eps
 
 
 def merged(base: Weights, loras: Sequence[Lora]) -> Weights:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from export.checkpoints.repository import abridge
@@ -27,18 +27,33 @@ _ROLES = {
     "diff": r"\.(diff|w_norm)",
     "diff_b": r"\.(diff_b|b_norm)",
     "diff_m": r"\.diff_m",
+    "dora_scale": r"\.dora_scale",
+    "magnitude": r"\.(lora_magnitude_vector(\.\w+)??(\.weight)?|magnitude)",
     **{name: rf"\.{name}(\.\w+)?" for name in _LYCORIS},
 }
 _KEY = re.compile(rf"(?P<layer>.+?)({'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
-_OTHER_METHODS = re.compile(
-    r"dora_scale|lora_magnitude_vector|lokr_t2|hada_t[12]|lora_mid|oft_|set_weight|\.[ab][12]\."
-)
+_OTHER_METHODS = {
+    "OFT or BOFT": re.compile(r"\.b?oft_"),
+    "GLoRA": re.compile(r"\.[ab][12]\.weight"),
+    "AdaLoRA": re.compile(r"\.lora_E"),
+    "Tucker-factored": re.compile(r"\.(lokr_t2|hada_t[12]|lora_mid)"),
+    "a replacement of whole tensors": re.compile(r"\.set_weight"),
+}
+_PEFT_TYPES = (None, "LORA", "LOHA", "LOKR")
 # PEFT's other initialisers, such as PiSSA, also change the base weights whenever it loads the file.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _DIFF_TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "diff_m": (".modulation",)}
 
 Method = Literal["diff", "lora", "loha", "lokr"]
 Matrix = tuple[str, ...]  # The key of a matrix, or the keys of two whose product it is.
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    """DoRA's lengths for the changed tensor's rows or columns. Each tool has its own formula."""
+
+    key: str
+    convention: Literal["peft", "comfyui_rows", "comfyui_columns"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,7 @@ class Change:
     matrices: tuple[Matrix, ...]
     scale: float = 1.0
     alpha_key: str | None = None
+    magnitude: Magnitude | None = None  # With one, the change is no longer a sum.
 
 
 class LoraKeys:
@@ -73,8 +89,9 @@ class LoraKeys:
     ) -> None:
         self._where, self._stored, self._model = where, stored, model
         self.changes: dict[str, list[Change]] = {}  # By the model's key.
-        if other := next(filter(_OTHER_METHODS.search, stored), None):
-            raise _not_plain(where, f"has {other}")
+        for method, sign in _OTHER_METHODS.items():
+            if key := next(filter(sign.search, stored), None):
+                raise _not_plain(where, f"is {method} (it has {key})")
         self._settings = _Settings(where, metadata, peft_config)
         layers: dict[str, dict[str, str]] = {}
         for key in stored:
@@ -86,6 +103,7 @@ class LoraKeys:
             self._add_layer(layer, keys, find)
         changes = [change for listed in self.changes.values() for change in listed]
         used = {key for change in changes for matrix in change.matrices for key in matrix}
+        used |= {change.magnitude.key for change in changes if change.magnitude}
         used |= {x["alpha"] for x in layers.values() if "alpha" in x and used & {*x.values()}}
         self.unused = sorted(stored.keys() - used)
         if not changes:
@@ -125,36 +143,52 @@ class LoraKeys:
             # LyCORIS does not scale a LoKr of two whole matrices, and its alpha may be anything.
             return Change(method, matrices, *((1 / rank, keys["alpha"]) if rank else ()))
 
+        def add(change: Change, *shapes: Shape) -> None:
+            self._add(target, replace(change, magnitude=self._magnitude(target, keys)), *shapes)
+
         if keys.keys() & {"up", "down"}:
             pair, shape = matrix("up", "down")
-            self._add(target, scaled("lora", pair), shape)
+            add(scaled("lora", pair), shape)
             if "up_bias" in keys and (bias := find(f"{layer}.bias")):
                 key = keys["up_bias"]
                 self._add(bias, scaled("diff", (key,), ranked_by=pair), self._stored[key])
         if any(role.startswith("hada") for role in keys):
             (a, shape), (b, other) = (matrix(f"hada_w{n}_a", f"hada_w{n}_b") for n in "12")
-            self._add(target, scaled("loha", b, a), shape, other)
+            add(scaled("loha", b, a), shape, other)
         if any(role.startswith("lokr") for role in keys):
             (a, outer), (b, inner) = (
                 matrix(x) if x in keys else matrix(f"{x}_a", f"{x}_b")
                 for x in ("lokr_w1", "lokr_w2")
             )
-            self._add(target, scaled("lokr", a, b), (outer[0] * inner[0], outer[1] * inner[1]))
+            add(scaled("lokr", a, b), (outer[0] * inner[0], outer[1] * inner[1]))
+
+    def _magnitude(self, target: str, keys: Mapping[str, str]) -> Magnitude | None:
+        if not (key := keys.get("magnitude") or keys.get("dora_scale")):
+            return None
+        shape, wanted = self._stored[key], self._model[target]
+        is_peft = "magnitude" in keys
+        axis = 0 if is_peft or shape[:1] == wanted[:1] else 1
+        if (math.prod(shape),) != wanted[axis : axis + 1]:
+            raise self._misfit(key, shape, target)
+        return Magnitude(key, "peft" if is_peft else "comfyui_columns" if axis else "comfyui_rows")
 
     def _add(self, target: str, change: Change, *shapes: Shape) -> None:
         wanted, key = self._model[target], change.matrices[0][0]
         flat = (wanted[0], math.prod(wanted[1:]))
         for shape in shapes:
             if shape != flat and [n for n in shape if n != 1] != [n for n in wanted if n != 1]:
-                raise Error(
-                    f"{self._where}: {key} is for a tensor of shape {list(shape)}, "
-                    f"but {target} has {list(wanted)}. Use a LoRA that was made for this model."
-                )
+                raise self._misfit(key, shape, target)
         earlier = self.changes.setdefault(target, [])
         for other in earlier:
             if other.method == change.method != "diff":
                 raise self._several(other.matrices[0][0], key)
         earlier.append(change)
+
+    def _misfit(self, key: str, shape: Shape, target: str) -> Error:
+        return Error(
+            f"{self._where}: {key} is for a tensor of shape {list(shape)}, but {target} has "
+            f"{list(self._model[target])}. Use a LoRA that was made for this model."
+        )
 
     def _several(self, first: str, second: str) -> Error:
         return Error(
@@ -176,6 +210,8 @@ class _Settings:
         except (ValueError, TypeError, AttributeError, re.error) as error:
             kind = "a damaged adapter_config.json" if config else "damaged lora_adapter_metadata"
             raise Error(f"{where} has {kind} ({error}). Correct its alphas and ranks.") from None
+        if (method := given.get("peft_type")) not in _PEFT_TYPES:
+            raise _not_plain(where, f"is PEFT's {method}")
         if (start := given.get("init_lora_weights")) not in _PLAIN_STARTS:
             raise _not_plain(where, f"was made with init_lora_weights={start!r}")
         self._power = 0.5 if given.get("use_rslora") else 1
@@ -205,6 +241,6 @@ def _by_pattern(patterns: Any, otherwise: Any) -> dict[re.Pattern[str], float]:
 
 def _not_plain(where: str, reason: str) -> Error:
     return Error(
-        f"{where} {reason}, so it is not a plain LoRA, LoHa or LoKr. Merge it into the checkpoint "
-        "with the tool that trained it."
+        f"{where} {reason}, so it is not a plain LoRA, DoRA, LoHa or LoKr. Merge it with PEFT's "
+        "merge_and_unload, or apply it in ComfyUI and use ModelSave. Give the result to --model."
     )

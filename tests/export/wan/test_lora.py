@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from torch.nn.functional import normalize
 
 from export.__main__ import main
 from export.wan.source.loras import Request, merge
@@ -70,8 +71,8 @@ def test_key_styles_alpha_and_strength(tmp_path, layer, up, down, alpha):
     torch.testing.assert_close(actual, {KEY: -0.5 * (alpha or RANK) / RANK * UP @ DOWN})
 
 
-@pytest.mark.parametrize("rank_stabilised", [False, True])
-def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank_stabilised):
+@pytest.mark.parametrize("kind", [{}, {"use_rslora": True}, {"use_dora": True}], ids=str)
+def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, kind):
     from peft import LoraConfig
 
     model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
@@ -79,9 +80,9 @@ def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, rank
         r=RANK,
         lora_alpha=12,
         alpha_pattern={"attn2.to_q": 3, r"^blocks\.\d+\.attn1\.to_(q|k)": 5},
-        use_rslora=rank_stabilised,
         target_modules=["to_q", "ffn.net.2", "proj_out"],
         init_lora_weights=False,
+        **kind,
     )
     model.add_adapter(config)
     model.save_lora_adapter(tmp_path)
@@ -187,6 +188,51 @@ def test_a_lokr_of_lycoris_is_scaled_only_if_a_factor_has_a_rank(tmp_path):
         torch.testing.assert_close(actual, {KEY: scale * torch.kron(outer, up @ down)})
 
 
+def test_doras_on_top_of_each_other_merge_as_peft_merges_them(tmp_path):
+    import peft
+
+    torch.manual_seed(0)
+    model = WanTransformer3DModel.from_pretrained(exports.checkpoint() / HIGH).float()
+    layers = ["to_out.0", "ffn.net.2", "patch_embedding"]
+    config = peft.LoraConfig(r=RANK, lora_alpha=6, target_modules=layers, use_dora=True)
+    adapted = peft.get_peft_model(model, config, "x")
+    adapted.add_adapter("y", config)
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    adapted.save_pretrained(tmp_path)
+    theirs = adapted.merge_and_unload(adapter_names=["x", "y"]).state_dict()
+    requests = [Request(str(tmp_path / x / "adapter_model.safetensors"), 1, None) for x in "xy"]
+    ours = merge(open_source(str(exports.checkpoint())), requests).parts[HIGH]
+    assert not ours.loras[0].keys.unused
+    torch.testing.assert_close({k: x.float() for k, x in ours.state_dict().items()}, dict(theirs))
+    torch.testing.assert_close(ours.weights.tensor(KEY, slice(7, 99)), theirs[KEY][7:99])
+
+
+@pytest.mark.parametrize("style", ["magnitude", "rows", "columns"])
+def test_the_doras_of_ai_toolkit_and_comfyui(tmp_path, style):
+    before, added = plain("t2v")[KEY].float(), 0.01 * UP @ DOWN
+    wanted, after = random(256, 1, seed=2).abs(), before + added
+    name, magnitude, expected = {
+        "magnitude": ("magnitude", wanted[:, 0], wanted * normalize(before + 0.7 * added)),
+        "rows": ("dora_scale", wanted, wanted * after / before.norm(dim=1, keepdim=True)),
+        "columns": ("dora_scale", wanted.T, wanted.T * normalize(after, dim=0)),
+    }[style]
+    if name == "dora_scale":
+        expected = 0.3 * before + 0.7 * expected
+    file = save(tmp_path / "a.safetensors", pair() | {f"{LAYER}.{name}": magnitude})
+    ours = merge(open_source(str(exports.checkpoint())), [Request(file, 0.7, None)]).parts[HIGH]
+    torch.testing.assert_close(ours.weights.tensor(KEY, slice(7, 99)), expected[7:99])
+    torch.testing.assert_close(ours.tensor(KEY), expected)
+
+
+def test_another_of_pefts_methods_is_refused_by_its_name(tmp_path, capsys):
+    lora = save(tmp_path / "adapter_model.safetensors", {f"{LAYER}.ia3_l": UP})
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "IA3"}')
+    status, printed = run(capsys, "--lora", lora, "--dry-run")
+    assert status == 2 and "is PEFT's IA3" in printed and "merge_and_unload" in printed
+
+
 def test_a_prefix_that_names_an_expert(tmp_path):
     high, low = pair(f"transformer.{LAYER}", 1), pair(f"transformer_2.{LAYER}", 2)
     both = Request(save(tmp_path / "a.safetensors", high | low), 1, None)
@@ -250,7 +296,11 @@ def test_export_reports_merges_and_verifies(tmp_path, capsys):
         ("--lora", "a", {f"{LAYER}.lokr_w1": UP}, "two halves"),
         ("--lora", "a", pair("blocks.0.ffn.0"), "[256, 256], but blocks.0.ffn.net.0.proj.weight"),
         ("--lora", "a", {f"{LAYER}.lora_up.weight": UP}, "two halves"),
-        ("--lora", "a", pair() | {f"{LAYER}.dora_scale": UP}, "not a plain LoRA"),
+        ("--lora", "a", pair() | {f"{LAYER}.dora_scale": UP}, "dora_scale is for a tensor of"),
+        ("--lora", "a", {f"{LAYER}.oft_blocks": UP}, "is OFT or BOFT"),
+        ("--lora", "a", {f"{LAYER}.a1.weight": UP}, "is GLoRA"),
+        ("--lora", "a", pair() | {f"{LAYER}.lora_E": UP}, "is AdaLoRA"),
+        ("--lora", "a", pair() | {f"{LAYER}.lora_mid.weight": UP}, "is Tucker-factored"),
         ("--lora", "a", pair(size=torch.nan), "lora_up.weight holds NaN"),
     ],
 )
