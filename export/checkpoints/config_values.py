@@ -11,6 +11,8 @@ from thor_trt.errors import Error
 
 Stored = Mapping[str, Any]
 
+MAX_COUNT = 2**24
+
 # In compressed-tensors' `transform_config`. The other locations are folded into the weights.
 _AT_RUN_TIME = re.compile(r'"location": "(input|output|q_attn|k_cache)"')
 
@@ -31,7 +33,7 @@ def check_no_rotations(stored: Stored, where: str) -> None:
         )
 
 
-def count(stored: Stored, key: str, where: str, limit: int = 2**24) -> int:
+def count(stored: Stored, key: str, where: str, limit: int = MAX_COUNT) -> int:
     """The limit is there so that a damaged config fails at once."""
     value = stored.get(key)
     if type(value) is not int or value < 1:

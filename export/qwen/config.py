@@ -6,8 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from export.checkpoints.config_values import check_fixed, check_no_rotations, count, positive
-from export.qwen.rope import FIXED_ROPE, Yarn, parse_rope
+from export.checkpoints.config_values import (
+    MAX_COUNT,
+    check_fixed,
+    check_no_rotations,
+    count,
+    positive,
+)
+from export.qwen.rope import FIXED_ROPE, Scaling, parse_rope
 from thor_trt.contracts import FusedLinear
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
@@ -66,6 +72,7 @@ _DEFAULTS = {  # transformers', where they do not depend on the model's size.
     "max_position_embeddings": 32768,
 }
 _MIXERS = ("linear_attention", "full_attention")
+_OLDER_MIXERS = {"mamba": "linear_attention", "attention": "full_attention"}
 _MAX_LAYERS = _MAX_EXPERTS = 1024  # So that a damaged config fails at once.
 _SUPPORTED = "Use a Qwen3-Next or Qwen3.5 checkpoint in transformers' layout."
 
@@ -94,7 +101,7 @@ class Config:
     chosen_experts: int = 0
     expert_width: int = 0
     shared_width: int = 0
-    yarn: Yarn | None = None
+    yarn: Scaling | None = None  # Linear scaling is a special case of it.
 
     @property
     def head_rows(self) -> int:
@@ -133,14 +140,14 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     text |= {key: _FIXED[key] for key, others in _SYNONYMS.items() if text.get(key) in others}
     check_fixed(text, _FIXED, where, _SUPPORTED)
     check_no_rotations(stored, where)
-    theta, yarn = parse_rope(text, where, _SUPPORTED)
     layers = _layers(text, family, where)
     keys = dict(_SIZES)
     for layer in set(layers):
         keys |= _MOE_SIZES if layer.has_experts else _MLP_SIZES
     sizes = {name: count(text, key, where) for name, key in keys.items()}
+    theta, yarn = parse_rope(stored, sizes["max_positions"], where, _SUPPORTED)
     if yarn:  # Qwen's model cards add the scaling, and leave max_position_embeddings as it was.
-        sizes["max_positions"] = max(sizes["max_positions"], yarn.max_positions)
+        sizes["max_positions"] = max(sizes["max_positions"], min(yarn.max_positions, MAX_COUNT))
     config = Config(
         family,
         layers,
@@ -165,6 +172,8 @@ def _layers(text: Mapping[str, Any], family: str, where: str) -> tuple[Layer, ..
     if (mixers := text.get("layer_types")) is None:
         interval = count(text, "full_attention_interval", where)
         mixers = [_MIXERS[(index + 1) % interval == 0] for index in range(depth)]
+    if isinstance(mixers, list):
+        mixers = [_OLDER_MIXERS.get(str(x), x) for x in mixers]
     if (
         not isinstance(mixers, list)
         or len(mixers) != depth

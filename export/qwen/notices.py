@@ -19,9 +19,10 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
     yield f"Layers: {len(source.config.layers)}."
     if yarn := source.config.yarn:
         yield (
-            f"YaRN stretches the context {yarn.factor:g} times, to {source.config.max_positions} "
-            "tokens. It changes the answers to short prompts too."
+            f"RoPE scaling stretches the context {yarn.factor:g} times, to "
+            f"{source.config.max_positions} tokens. It changes the answers to short prompts too."
         )
+    yield from source.notes
     for title, routed in {"Routed experts": True, "Dense layers and head": False}.items():
         chosen = {name: layer for name, layer in layers.items() if is_routed(name) == routed}
         if routes := count_routes(chosen, source.weights):

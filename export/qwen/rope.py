@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -14,7 +14,24 @@ from thor_trt.errors import Error
 FIXED_ROPE = {"partial_rotary_factor": ROTARY_WIDTH / GATED_HEAD_WIDTH}
 
 _YARN_OPTIONS = ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow")
+_ORIGINAL = "original_max_position_embeddings"
+_DEFAULT_THETA = 10_000  # transformers'.
 _LARGEST = 1e30
+
+
+@dataclass(frozen=True)
+class Linear:
+    """It slows every pair, so it is a YaRN whose ramp ends before the first."""
+
+    factor: float
+    max_positions: int
+    gain = 1.0
+
+    def to_transformers(self) -> dict[str, Any]:
+        return {"rope_type": "linear", "factor": self.factor}
+
+    def ramp(self, theta: float) -> tuple[float, float]:
+        return -1.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -60,30 +77,79 @@ class Yarn:
         return float(max(start, 0)), float(min(end, ROTARY_WIDTH - 1))
 
 
-def parse_rope(text: Mapping[str, Any], where: str, fix: str) -> tuple[float, Yarn | None]:
-    """Theta and the scaling, in the spelling of transformers 4 or 5."""
-    rope = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
+Scaling = Linear | Yarn
+
+
+def parse_rope(
+    stored: Mapping[str, Any], positions: int, where: str, fix: str
+) -> tuple[float, Scaling | None]:
+    """Theta and the scaling of a `config.json` whose max_position_embeddings is `positions`."""
+    text = _text_config(stored)
     for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(inner := text.get(key) or {}, dict):
-            raise Error(f"{where}: {key} is {inner!r}; it must be an object or null.")
-        rope |= ({"rope_type": inner["type"]} if "type" in inner else {}) | inner
+        if not isinstance(text.get(key) or {}, dict):
+            raise Error(f"{where}: {key} is {text[key]!r}; it must be an object or null.")
+    rope = {"rope_theta": _DEFAULT_THETA, _ORIGINAL: positions} | _settings(text)
     check_fixed(rope, FIXED_ROPE, where, fix)
-    theta = positive(rope, "rope_theta", where, _LARGEST)
-    if (kind := rope.get("rope_type", "default")) == "default":
+    theta, kind = positive(rope, "rope_theta", where, _LARGEST), rope["rope_type"]
+    if kind in ("default", "dynamic"):  # They are the same up to max_position_embeddings.
         return theta, None
-    if kind != "yarn":
-        raise Error(f"{where}: rope_type is {kind!r}; the kernels have only 'default' and 'yarn'.")
-    original = "original_max_position_embeddings"
-    rope.setdefault(original, text.get("max_position_embeddings"))
+    if kind not in ("linear", "yarn"):
+        raise Error(
+            f"{where}: rope_type is {kind!r}, whose frequencies the kernels cannot make. Use "
+            "'yarn', 'linear' or no scaling, unless the model was trained with this one."
+        )
+    original = math.ceil(positive(rope, _ORIGINAL, where, _LARGEST))
+    if kind == "yarn" and rope.get("factor", 1) is None:
+        rope["factor"] = positions / original
+    if (factor := positive(rope, "factor", where, _LARGEST)) < 1:
+        raise Error(f"{where}: RoPE's factor is {factor:g}; the kernels need 1 or more.")
+    if kind == "linear":
+        return theta, Linear(factor, int(factor * original))
     yarn = Yarn(
-        positive(rope, "factor", where, _LARGEST),
-        math.ceil(positive(rope, original, where, _LARGEST)),
+        factor,
+        original,
         truncate=bool(rope.get("truncate", True)),
         **{key: positive(rope, key, where, _LARGEST) for key in _YARN_OPTIONS if rope.get(key)},
     )
-    if yarn.factor < 1 or theta <= 1 or yarn.ramp(theta)[0] >= yarn.ramp(theta)[1]:
+    if theta <= 1 or yarn.ramp(theta)[0] >= yarn.ramp(theta)[1]:
         raise Error(
-            f"{where}: YaRN needs a factor of 1 or more, and a beta_fast above its beta_slow. "
-            "Copy its settings from the model's card."
+            f"{where}: YaRN needs a beta_fast above its beta_slow, and the length that the model "
+            f"was trained for as {_ORIGINAL}. Copy its settings from the model's card."
         )
     return theta, yarn
+
+
+def notes_on_rope(stored: Mapping[str, Any]) -> Iterator[str]:
+    """Where transformers' reading of a valid config may not be what its editor meant."""
+    text = _text_config(stored)
+    rope, scaling = _settings(text), text.get("rope_scaling")
+    if stored.get("rope_scaling") not in (None, scaling):
+        yield (
+            "Note: as in transformers, rope_scaling outside text_config has no effect. Put its "
+            "settings in text_config's rope_parameters."
+        )
+    if scaling and text.get("rope_parameters") not in (None, scaling):
+        yield "Note: as in transformers, rope_scaling replaces all of rope_parameters."
+    if "rope_theta" not in rope:
+        yield (
+            f"Warning: rope_theta falls to transformers' default of {_DEFAULT_THETA}, which spoils "
+            "a model that was trained with another, as Qwen's are. Put rope_theta and any scaling "
+            "together in rope_parameters, and remove rope_scaling."
+        )
+    if rope["rope_type"] == "dynamic":
+        yield (
+            "Note: dynamic RoPE scaling starts past max_position_embeddings, where this bundle's "
+            "context ends. Use YaRN for a longer one."
+        )
+
+
+def _text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    return nested if isinstance(nested := stored.get("text_config"), dict) else stored
+
+
+def _settings(text: Mapping[str, Any]) -> dict[str, Any]:
+    """With transformers' order of priority among the spellings of its versions 4 and 5."""
+    inner = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    rope = {key: text[key] for key in ("rope_theta", *FIXED_ROPE) if key in text}
+    rope |= {"rope_type": inner.get("type", "default"), **inner}
+    return rope | ({_ORIGINAL: text[_ORIGINAL]} if _ORIGINAL in text else {})

@@ -20,6 +20,7 @@ from export.checkpoints.repository import (
 from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import check_named_file, find_files, refuse_other_formats
 from export.checkpoints.text_files import read_json
+from export.checkpoints.tokenizer_files import load_tokenizer
 from export.checkpoints.weights import Weights
 from export.qwen import miniature
 from export.qwen.checkpoint import QwenCheckpoint
@@ -27,8 +28,9 @@ from export.qwen.config import Config, parse_config
 from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, parse_generation
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
+from export.qwen.rope import notes_on_rope
 from export.qwen.shapes import tensor_shapes
-from export.qwen.tokenizer import bundle_files, load_tokenizer
+from export.qwen.tokenizer import bundle_files
 from thor_trt.bundle.manifest import TOKENIZER_NAME
 from thor_trt.errors import Error
 
@@ -48,6 +50,7 @@ class Source:
     tokenizer: Any = None  # transformers' own, for a checkpoint that has one.
     stored: StoredWeights | None = None  # The files behind `weights`.
     skipped: Sequence[str] = ()  # The purpose of each tensor that is left out.
+    notes: Sequence[str] = ()  # About its config.
 
     def download_bytes(self) -> int:
         return self.stored.files.download_bytes() if self.stored else 0
@@ -149,6 +152,7 @@ def _open_checkpoint(repository: Repository) -> Source:
         tokenizer,
         weights.stored,
         weights.skipped,
+        list(notes_on_rope(stored)),
     )
 
 

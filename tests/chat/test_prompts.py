@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from export.checkpoints.folder import Folder
-from export.qwen.tokenizer import bundle_files, load_tokenizer
+from export.checkpoints.tokenizer_files import load_tokenizer
+from export.qwen.tokenizer import bundle_files
 from export.verify.qwen_prompts import CONVERSATIONS, compare_prompts
 from thor_trt import Error
 from thor_trt.chat.text import SPECIAL_TOKENS_NAME, ChatText

@@ -12,6 +12,7 @@ from export.checkpoints.repository import Repository
 from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles, find_files
 from export.checkpoints.text_files import read_json, read_text
+from export.checkpoints.tokenizer_files import load_tokenizer
 from export.surgery.graph_builder import GraphBuilder
 from export.wan.source.base_configs import parse_text_config, parse_vae_config
 from export.wan.source.config import Config, variant_of
@@ -26,6 +27,7 @@ from thor_trt.models.wan import TEXT_ENCODER
 TIED_EMBEDDING = "encoder.embed_tokens.weight"
 
 _END_TOKEN = "</s>"
+_SENTENCEPIECE = "tokenizer/spiece.model"
 _NOT_ENCODER = ("decoder.", "lm_head.", "spiece_model")  # The rest of UMT5, and its tokenizer.
 
 
@@ -112,7 +114,11 @@ def _read_config(
 
 def _read_tokenizer(repository: Repository, embedded_tokens: int) -> bytes:
     name = f"tokenizer/{TOKENIZER_NAME}"
-    where, text = repository.describe(name), read_text(repository, name)
+    if not repository.has(name) and repository.has(_SENTENCEPIECE):
+        loaded = load_tokenizer(repository, {"model_type": "t5"}, "tokenizer")  # As diffusers does.
+        where, text = repository.describe(_SENTENCEPIECE), loaded.backend_tokenizer.to_str()
+    else:
+        where, text = repository.describe(name), read_text(repository, name)
     try:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.

@@ -1,5 +1,6 @@
 """Checkpoints as people change and save them, against what transformers makes of them."""
 
+import copy
 import json
 import re
 import shutil
@@ -16,6 +17,7 @@ from export.qwen.limits import check_kernel_limits
 from export.qwen.options import Options
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.rewrites.mixers import _attention
+from export.qwen.rope import notes_on_rope
 from export.qwen.shapes import tensor_shapes
 from export.qwen.source import open_source
 from export.qwen.tracing import plain_functions
@@ -71,29 +73,60 @@ def test_the_padding_is_never_a_candidate(tuned):
     assert verify(tuned[1], tuned[0]) == 0
 
 
+def scaled(scaling, **others):
+    return {"rope_theta": 1e7, "rope_scaling": scaling, **others}
+
+
+PLAIN = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}}
+ORIGINAL = "original_max_position_embeddings"
+
+
 @pytest.mark.parametrize(
-    "scaling",
+    ("rope", "stretch", "note"),
     [
-        AS_ON_THE_CARD,
-        {"type": "yarn", "factor": 2},
-        AS_ON_THE_CARD | {"attention_factor": 1.5, "beta_fast": 64, "beta_slow": 2},
-        AS_ON_THE_CARD | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False},
+        (scaled(AS_ON_THE_CARD), 4, ""),
+        (scaled({"type": "yarn", "factor": 2}), 2, ""),
+        (scaled(AS_ON_THE_CARD | {"attention_factor": 1.5, "beta_fast": 64}), 4, ""),
+        (scaled(AS_ON_THE_CARD | {"mscale": 1.0, "mscale_all_dim": 0.5, "beta_slow": 2}), 4, ""),
+        (scaled(AS_ON_THE_CARD | {"factor": None, ORIGINAL: 4096, "truncate": False}), 1, ""),
+        (scaled(AS_ON_THE_CARD, **{ORIGINAL: 4096}), 1, ""),
+        (scaled({"rope_type": "linear", "factor": 2.5}), 2.5, ""),
+        (scaled({"type": "dynamic", "factor": 2.0}), 1, "Use YaRN"),
+        (scaled(AS_ON_THE_CARD, rope_parameters={"rope_theta": 5e5}), 4, "replaces all"),
+        (PLAIN | {"rope_scaling": AS_ON_THE_CARD}, 4, "default of 10000"),
+        (PLAIN | {"rope_scaling": None}, 1, ""),
     ],
 )
-def test_yarn_turns_a_head_as_transformers_does(scaling):
+def test_a_head_turns_as_in_transformers(rope, stretch, note):
     from transformers.models.qwen3_next import modeling_qwen3_next as upstream
 
-    stored = NEXT_80B.to_transformers() | {"rope_theta": 1e7, "rope_scaling": scaling}
-    del stored["rope_parameters"]
-    config = parse_config(stored, "config.json")
-    assert config.max_positions == 262144 * scaling["factor"]
-    theirs = upstream.Qwen3NextRotaryEmbedding(transformers.AutoConfig.for_model(**stored))
+    stored = {k: x for k, x in NEXT_80B.to_transformers().items() if k != "rope_parameters"} | rope
+    config, notes = parse_config(stored, "config.json"), " ".join(notes_on_rope(stored))
+    assert config.max_positions == 262144 * stretch
+    assert note in notes and bool(note) == bool(notes)
+    theirs, traced = (
+        upstream.Qwen3NextRotaryEmbedding(transformers.AutoConfig.for_model(**copy.deepcopy(x)))
+        for x in (stored, config.to_transformers())
+    )
+    torch.testing.assert_close(traced.inv_freq, theirs.inv_freq, rtol=1e-6, atol=0)
     x = torch.randn(1, 3, 256, generator=torch.Generator().manual_seed(0))
     x, places = torch.nn.functional.rms_norm(x, [256]), torch.tensor([1, 700, 9000])
     expected, _ = upstream.apply_rotary_pos_emb(x[None], x[None], *theirs(x, places[None]))
     mixer = _attention(config)
-    ours = norm_and_rotate(mixer.op, x, torch.tensor(mixer.gain_factors), places)
+    ours = norm_and_rotate(mixer.op, x, torch.tensor(mixer.gain_factors or [1.0] * 256), places)
     torch.testing.assert_close(ours, expected[0], rtol=0, atol=3e-3)  # Its angles are FP32.
+
+
+@pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
+def test_scaling_outside_the_text_config_has_no_effect():
+    text = json.loads((qwen_models.checkpoint("flat") / "config.json").read_text())["text_config"]
+    stored = {"model_type": "qwen3_5_moe", "text_config": text, "rope_scaling": AS_ON_THE_CARD}
+    stored["max_position_embeddings"] = 262144  # Without it, transformers fails.
+    config = parse_config(stored, "config.json")
+    assert "has no effect" in next(notes_on_rope(stored))
+    theirs = transformers.AutoConfig.for_model(**stored).get_text_config().rope_parameters
+    assert (config.yarn, theirs["rope_type"]) == (None, "default")
+    assert config.rope_theta == theirs["rope_theta"]
 
 
 def resaved(folder, rename=str, extra=()):
@@ -165,6 +198,30 @@ def test_fp8_attention_beside_nvfp4_experts_as_nvidia_releases_qwen3_6(tmp_path)
         assert (layer.weight_format, layer.input_bound) == expected and not layer.rounded
         key = f"{name}.weight"
         assert row_errors(source.weights.tensor(key), plain.tensor(key)).mean() < 0.11
+
+
+def test_the_older_names_of_the_kinds_of_layer():
+    stored = NEXT_80B.to_transformers() | {"layer_types": (3 * ["mamba"] + ["attention"]) * 12}
+    ours = parse_config(stored, "config.json").to_transformers()["layer_types"]
+    assert ours == transformers.AutoConfig.for_model(**stored).layer_types
+
+
+def test_the_config_of_qwen3_next_implies_the_tensors_that_nvidia_released():
+    """The counts are of its revision 8fb2682f, as github.com/6ixLabs-AI/dgpp records them."""
+    stored = {k: x for k, x in NEXT_80B.to_transformers().items() if k != "rope_parameters"}
+    stored |= scaled(None, partial_rotary_factor=0.25, intermediate_size=5120, dtype="bfloat16")
+    four_bits = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
+    group = {"weights": four_bits, "input_activations": four_bits, "targets": ["Linear"]}
+    stored["quantization_config"] = {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+    config = parse_config(stored, "config.json")
+    check_kernel_limits(config)
+    assert config == NEXT_80B and not list(notes_on_rope(stored))
+    shapes = tensor_shapes(config)
+    assert shapes["model.layers.0.linear_attn.in_proj_qkvz.weight"] == (12288, 2048)
+    assert shapes["model.layers.3.self_attn.q_proj.weight"] == (8192, 2048)
+    in_nvfp4 = sum(map(bool, map(re.compile(r"\.(gate|up|down|o|out)_proj").search, shapes)))
+    cache_scales, draft_head = 2 * 12, 1553
+    assert (in_nvfp4, len(shapes) + 3 * in_nvfp4 + cache_scales + draft_head) == (73_920, 297_728)
 
 
 def test_the_config_of_qwen3_5_0_8b_as_it_is_released():

@@ -201,6 +201,28 @@ def test_a_mistake_is_status_2_and_spares_the_bundle(folder, capsys, name, damag
     assert snapshot(out) == snapshot(exports.bundle("ti2v", *BF16))
 
 
+def test_a_tokenizer_that_has_only_its_sentencepiece_model(folder):
+    import sentencepiece
+    from tokenizers import Tokenizer
+
+    shutil.rmtree(folder / "tokenizer")
+    (folder / "tokenizer").mkdir()
+    (folder / "tokenizer/tokenizer_config.json").write_text('{"extra_ids": 0}')
+    model, prompt = folder / "tokenizer/spiece.model", "a red \uff46ox jumps over the dog"
+    with model.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the quick red fox jumps over a lazy dog"] * 9),
+            model_writer=file,
+            **{"vocab_size": 28, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1},
+            **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+        )
+    ours = Tokenizer.from_buffer(open_source(str(folder)).base.tokenizer).encode(prompt).ids
+    assert ours == sentencepiece.SentencePieceProcessor(str(model)).encode(prompt, add_eos=True)
+    lfs_pointer(model)
+    with pytest.raises(Error, match=r"spiece\.model is only a Git LFS pointer"):
+        open_source(str(folder))
+
+
 def test_ti2v_takes_no_image_in_extra_channels(folder):
     base = open_source(str(folder)).base
     with pytest.raises(Error, match="in_channels 100, and TI2V's pipeline gives it 48"):
