@@ -1,7 +1,9 @@
 """Quantised checkpoints from their real writers, held to the weights that they were made from."""
 
+import copy
 import functools
 import itertools
+import json
 import shutil
 
 import pytest
@@ -63,6 +65,7 @@ def assert_carried(node, codes, block_scales):
 
 
 def test_modelopt_nvfp4_as_nvidia_releases_it(tmp_path, capsys):
+    """Its input projections are BF16 in Qwen3-Next and FP8 in later models. This has both kinds."""
     import modelopt.torch.quantization as quantization
     from modelopt.torch.export import export_hf_checkpoint
 
@@ -74,12 +77,17 @@ def test_modelopt_nvfp4_as_nvidia_releases_it(tmp_path, capsys):
     model.config.architectures = [type(model).__name__]
     with torch.no_grad(), plain_functions(model):
         prompt = torch.tensor([qwen_models.tokens(128, 1)])
-        quantization.quantize(model, quantization.NVFP4_DEFAULT_CFG, lambda m: m(prompt))
-        for pattern in ("*self_attn.[qkv]_proj*", "*in_proj*"):
-            quantization.disable_quantizer(model, pattern)
+        recipe = copy.deepcopy(quantization.NVFP4_DEFAULT_CFG)
+        recipe["quant_cfg"] += quantization.FP8_KV_CFG["quant_cfg"] + [
+            {"quantizer_name": f"*self_attn.?_proj.{x}_quantizer", "cfg": {"num_bits": (4, 3)}}
+            for x in ("weight", "input")
+        ]
+        quantization.quantize(model, recipe, lambda m: m(prompt))
+        quantization.disable_quantizer(model, "*in_proj*")
         export_hf_checkpoint(model, export_dir=folder)
-    others = {f"{ATTENTION}.{x}_proj.{x}_scale": torch.ones(()) for x in "kv"}
-    others["mtp.fc.weight"] = torch.ones(2, 2)
+    settings = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
+    assert (settings["quant_algo"], settings["kv_cache_quant_algo"]) == ("MIXED_PRECISION", "FP8")
+    others = {"mtp.fc.weight": torch.ones(2, 2)}
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update(others))
 
     assert export(out, folder) == 0
@@ -87,16 +95,19 @@ def test_modelopt_nvfp4_as_nvidia_releases_it(tmp_path, capsys):
     for line in (
         "read as modelopt: its quantization_config names ModelOpt",
         "Routed experts: 192 in nvfp4 carried over bit for bit.",
-        "7 in fp8; 16 in nvfp4 carried over bit for bit.",
+        "4 in fp8 carried over",
+        "15 in nvfp4 carried over bit for bit",
         "2 tensors for a quantised KV cache",
         "1 tensors for multi-token prediction",
-        "Activations: 4 layers",
+        "Activations: 7 layers",
     ):
         assert line in printed
     stored, ours = load_file(folder / "model.safetensors"), initializers(out)
     experts = ports(ours, f"{MLP}.gate_up")
     assert_carried(experts, expert_stack(stored, "weight"), expert_stack(stored, "weight_scale"))
     assert torch.equal(experts["global_scales"], expert_stack(stored, "weight_scale_2"))
+    codes = stored[f"{ATTENTION}.o_proj.weight"].view(torch.int8)
+    assert torch.equal(ours[f"{ATTENTION}.o_proj.weight"].view(torch.int8), codes)
     calibrated = 2688 * stored[f"{DELTA}.out_proj.input_scale"].item()
     assert ours[f"{DELTA}.out_proj.input_bound"].item() == pytest.approx(calibrated)
     assert read_manifest(out)["options"]["precision"] == "nvfp4"
