@@ -69,6 +69,12 @@ def test_an_image(generate, tmp_path):
     frames, rate = decoded("a.mp4")
     assert (len(frames), frames[0].shape, rate) == (5, (32, 64, 3), 24)
 
+    assert generate("ti2v", "--continue-from a.mp4 --frames 9 -o b.mp4") == 0
+    longer, _ = decoded("b.mp4")
+    distances = np.abs(np.array(longer, int)[:, None] - frames).mean((2, 3, 4))
+    assert len(longer) == 9 and distances.argmin(0).tolist() == [0, 1, 2, 3, 4]
+    assert read_settings(Path("b.mp4"))["continue_from"]["name"] == "a.mp4"
+
 
 @pytest.mark.parametrize(
     ("variant", "options", "message"),

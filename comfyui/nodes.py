@@ -1,0 +1,90 @@
+"""The loader, and how its parts take part in ComfyUI's management of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import folder_paths
+import torch
+from comfy import model_management, supported_models
+from comfy.model_patcher import ModelPatcher
+
+from thor_trt import Error
+from thor_trt.bundle.manifest import MANIFEST_NAME
+from thor_trt.models.wan import DECODERS, EXPERTS, TEXT_ENCODER, VAE_ENCODER
+from thor_trt.runtime.loading import BACKENDS
+
+from .parts import NO_LORA, Expert, OpenBundle, Parts, TextEncoder, Vae
+
+_BUNDLES = Path(folder_paths.models_dir, "thor_trt")
+
+
+class LoadWan:
+    CATEGORY = "loaders"
+    DESCRIPTION = "Opens a bundle in models/thor_trt. A model with one expert gives it twice."
+    FUNCTION = "load"
+    RETURN_TYPES = ("MODEL", "MODEL", "CLIP", "VAE", "VAE")
+    RETURN_NAMES = ("high noise", "low noise", "text encoder", "VAE", "fast VAE")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        names = sorted(path.parent.name for path in _BUNDLES.glob(f"*/{MANIFEST_NAME}"))
+        return {"required": {"bundle": (names,), "backend": (list(BACKENDS),)}}
+
+    @classmethod
+    def IS_CHANGED(cls, bundle: str, backend: str) -> int:
+        """So that a new export is loaded."""
+        return (_BUNDLES / bundle / MANIFEST_NAME).stat().st_mtime_ns
+
+    def load(self, bundle: str, backend: str) -> tuple[Any, ...]:
+        check_interrupt = model_management.throw_exception_if_processing_interrupted
+        opened = OpenBundle(_BUNDLES / bundle, backend, check_interrupt)
+        experts = [_model(opened, name) for name in EXPERTS if name in opened.manifest["parts"]]
+        if len(experts) == 1 and opened.config["boundary_ratio"]:
+            raise Error(f"{bundle} holds one expert of two. Export with --model HIGH --model LOW.")
+        text = TextEncoder(opened, _loader(opened, [TEXT_ENCODER]))
+        full = Vae(opened, "full", _loader(opened, [*DECODERS["full"], *VAE_ENCODER]))
+        fast = Vae(opened, "fast", _loader(opened, DECODERS["fast"]))
+        return experts[0], experts[-1], text, full, fast
+
+
+class _Patcher(ModelPatcher):
+    """Its model's `thor_trt_parts` are loaded whole or not at all."""
+
+    def load(self, *arguments: Any, **options: Any) -> None:
+        super().load(*arguments, **options)
+        self.model.thor_trt_parts.open()
+        self.model.model_loaded_weight_memory = self.model_size()
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if unpatch_all:  # Otherwise a clone takes over the weights.
+            self.model.thor_trt_parts.close()
+        return super().detach(unpatch_all)
+
+    def add_patches(self, *_: Any, **__: Any) -> NoReturn:
+        raise Error(NO_LORA)
+
+
+def _managed(model: Any, bundle: OpenBundle, names: Sequence[str]) -> _Patcher:
+    model.thor_trt_parts = parts = Parts(bundle, [x for x in names if x in bundle.backend.parts])
+    devices = model_management.get_torch_device(), model_management.unet_offload_device()
+    return _Patcher(model, *devices, parts.size_bytes())
+
+
+def _loader(bundle: OpenBundle, names: Sequence[str]) -> Callable[[], None]:
+    patcher = _managed(torch.nn.Module(), bundle, names)
+    return lambda: model_management.load_models_gpu([patcher])
+
+
+def _model(bundle: OpenBundle, name: str) -> _Patcher:
+    if len(bundle.config["latents_mean"]) == supported_models.WAN22_T2V.unet_config["out_dim"]:
+        family = supported_models.WAN22_T2V
+    elif bundle.config["variant"] == "i2v":
+        family = supported_models.WAN21_I2V
+    else:
+        family = supported_models.WAN21_T2V
+    model = family({**family.unet_config, "disable_unet_model_creation": True}).get_model({})
+    model.diffusion_model = Expert(bundle, name)
+    return _managed(model, bundle, [name])

@@ -1,0 +1,168 @@
+"""A bundle's parts, with the methods that ComfyUI's stock nodes call. It imports no ComfyUI."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thor_trt import Error
+from thor_trt.models.wan import MODEL, VAE_ENCODER, wan_pipeline_config
+from thor_trt.runtime.loading import open_backend
+from thor_trt.video import text_encoder, vae
+from thor_trt.video.canvas import decoder_parts
+from thor_trt.video.prompts import clean_prompt
+from thor_trt.video.transformer import WanTransformer
+
+NO_LORA = "a bundle takes no LoRA at run time. Merge it with `python -m export wan22 --lora`."
+
+_Item = TypeVar("_Item")
+
+
+class OpenBundle:
+    """`check_interrupt` raises once the user has cancelled."""
+
+    def __init__(self, folder: Path, backend: str, check_interrupt: Callable[[], None]) -> None:
+        self.folder, self.check_interrupt = folder, check_interrupt
+        self.manifest, self.backend = open_backend(folder, backend, MODEL)
+        self.config = wan_pipeline_config(self.manifest)
+        self.backend.close_with(self)
+
+    def interruptible(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        for item in items:
+            self.check_interrupt()
+            yield item
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Those that ComfyUI loads and unloads as one model."""
+
+    bundle: OpenBundle
+    names: Sequence[str]
+
+    def size_bytes(self) -> int:
+        manifest = self.bundle.manifest
+        return sum(manifest["files"][manifest["parts"][name]["data"]] for name in self.names)
+
+    def open(self) -> None:
+        for name in self.names:
+            self.bundle.backend.open(name)
+
+    def close(self) -> None:
+        for name in self.names:
+            self.bundle.backend.close(name)
+
+
+class Expert(torch.nn.Module):
+    """Takes the place of ComfyUI's Wan network."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, bundle: OpenBundle, name: str) -> None:
+        super().__init__()
+        self._bundle, self._name = bundle, name
+        channels = len(bundle.config["latents_mean"])
+        if bundle.config["variant"] == "i2v":
+            channels = 2 * channels + bundle.config["vae_stride"][0]
+        # From this shape ComfyUI learns whether to append an image's channels.
+        self.patch_embedding = SimpleNamespace(weight=torch.empty(0, channels))
+
+    def forward(
+        self,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        transformer_options: Mapping[str, Any],
+        **others: Any,
+    ) -> Tensor:
+        inside = {name: others.get(name) is not None for name in ("control", "time_dim_concat")}
+        inside |= {x: bool(transformer_options.get(x)) for x in ("patches", "patches_replace")}
+        inside["a wrapper"] = bool(transformer_options.get("wrappers", {}).get("diffusion_model"))
+        if asked := [name for name, is_asked in inside.items() if is_asked]:
+            raise Error(
+                f"a node changes the inside of the model ({asked[0]}), which is fixed in a "
+                "bundle. Remove that node."
+            )
+        bundle = self._bundle
+        bundle.check_interrupt()
+        module = WanTransformer(bundle.backend.open(self._name), bundle.manifest).as_module()
+        return module(x, timestep, context).sample
+
+
+class TextEncoder:
+    """A CLIP, in ComfyUI's terms. `load` has ComfyUI make room for it."""
+
+    def __init__(self, bundle: OpenBundle, load: Callable[[], None]) -> None:
+        self._encode = text_encoder.TextEncoder(bundle.backend, bundle.manifest, bundle.folder)
+        self._bundle, self._load = bundle, load
+
+    def tokenize(self, text: str) -> str:
+        return clean_prompt(text)
+
+    def encode_from_tokens_scheduled(self, tokens: str) -> list[list[Any]]:
+        self._load()
+        return [[torch.from_numpy(self._encode(tokens)), {"pooled_output": None}]]
+
+    @property
+    def cond_stage_model(self) -> NoReturn:
+        """The stock LoRA loader asks for this first."""
+        raise Error(NO_LORA)
+
+
+class Vae:
+    """ComfyUI's latents are not normalised, and its pictures are floats from 0 to 1."""
+
+    def __init__(self, bundle: OpenBundle, decoder: str, load: Callable[[], None]) -> None:
+        self._bundle, self._decoder, self._load = bundle, decoder, load
+        self._vae = vae.Vae(bundle.backend, bundle.manifest)
+        self._in_time, self._zoom, _ = bundle.config["vae_stride"]
+        self._mean = torch.tensor(bundle.config["latents_mean"]).view(-1, 1, 1, 1)
+        self._std = torch.tensor(bundle.config["latents_std"]).view(-1, 1, 1, 1)
+        self.latent_channels = len(self._mean)
+
+    def decode(self, samples: Tensor) -> Tensor:
+        """[B, C, T, h, w] to [B, F, H, W, 3]."""
+        decoder_parts(self._bundle.manifest, self._decoder)
+        if samples.ndim != 5 or samples.shape[1] != self.latent_channels:
+            raise Error(
+                f"these latents are {list(samples.shape)}, and this VAE takes a video's, with "
+                f"{self.latent_channels} channels. Use the VAE of the model that made them."
+            )
+        self._load()
+        videos = []
+        for latents in ((samples.float().cpu() - self._mean) / self._std).split(1):
+            chunks = self._vae.decode(latents.numpy(), self._decoder)
+            videos.append(np.concatenate(list(self._bundle.interruptible(chunks))))
+        return torch.from_numpy(np.stack(videos)) / 255
+
+    def decode_tiled(self, samples: Tensor, **_: object) -> Tensor:
+        """Tiles would only add seams: it already works on one latent frame at a time."""
+        return self.decode(samples)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        """[F, H, W, 3] to [1, C, T, h, w]. Spare frames and edges are cut off."""
+        if VAE_ENCODER[0] not in self._bundle.manifest["parts"]:
+            raise Error("a text-to-video bundle has no VAE encoder. Use an image-to-video one.")
+        self._load()
+        pixels = pixels[: len(pixels) - (len(pixels) - 1) % self._in_time, ..., :3]
+        for axis in 1, 2:
+            spare = pixels.shape[axis] % self._zoom
+            pixels = pixels.narrow(axis, spare // 2, pixels.shape[axis] - spare)
+        frames = ((2 * frame.float() - 1).cpu().numpy() for frame in pixels)
+        latents = self._vae.encode(self._bundle.interruptible(frames))
+        return torch.from_numpy(latents) * self._std + self._mean
+
+    def spacial_compression_encode(self) -> int:
+        return self._zoom
+
+    spacial_compression_decode = spacial_compression_encode
+
+    def temporal_compression_decode(self) -> int:
+        return self._in_time

@@ -1,0 +1,49 @@
+"""The parts that the ComfyUI node gives, called as ComfyUI's stock nodes call them."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+
+import thor_trt
+from comfyui import parts
+from tests.support import exports
+from tests.video import bundles
+
+
+@pytest.fixture
+def bundle():
+    return parts.OpenBundle(bundles.shared("i2v"), "reference", lambda: None)
+
+
+@torch.no_grad()
+def test_the_vae_takes_comfyuis_ranges(bundle):
+    theirs = AutoencoderKLWan.from_pretrained(exports.checkpoint("i2v") / "vae")
+    ours = parts.Vae(bundle, "full", lambda: None)
+    pixels = torch.rand(6, 18, 24, 4, generator=torch.Generator().manual_seed(0))
+    video = (2 * pixels[:5, 1:17, :, :3] - 1).permute(3, 0, 1, 2)[None]
+    latents = theirs.encode(video).latent_dist.mode()
+    assert (ours.encode(pixels) - latents).norm() < 0.02 * latents.norm()
+    expected = (theirs.decode(latents).sample.movedim(1, -1) + 1) / 2
+    assert (ours.decode(latents) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_an_expert_runs_again_after_unloading_and_refuses_patches(bundle):
+    ((text, _),) = parts.TextEncoder(bundle, lambda: None).encode_from_tokens_scheduled("a fox")
+    expert = parts.Expert(bundle, "transformer_2")
+    x = torch.randn(1, expert.patch_embedding.weight.shape[1], 1, 4, 4)
+    part = thor_trt.load(bundle.folder, "reference")["transformer_2"]
+    expected = part(hidden_states=x, timestep=500, encoder_hidden_states=text)["sample"]
+    for _ in range(2):
+        actual = expert(x, torch.tensor([500.0]), text, control=None, transformer_options={})
+        np.testing.assert_array_equal(actual, expected)
+        parts.Parts(bundle, ["transformer_2"]).close()
+        assert list(bundle.backend._graphs) == ["text_encoder"]
+    with pytest.raises(thor_trt.Error, match="patches_replace"):
+        expert(x, torch.tensor([500.0]), text, transformer_options={"patches_replace": {"dit": 1}})
+
+
+def test_an_interrupt_stops_the_decoder(bundle):
+    bundle.check_interrupt = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        parts.Vae(bundle, "full", lambda: None).decode(torch.zeros(1, 16, 2, 2, 2))
