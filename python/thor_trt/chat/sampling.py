@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ from thor_trt.errors import BadRequest, Error, MachineFault
 # Takes the answer's last token, or None at its start. Gives None if any token may follow, or else
 # 32-bit words in which bit `id % 32` of word `id // 32` allows a token, as llguidance fills them.
 TokenMask = Callable[[int | None], np.ndarray | None]
+
+_FEW_ROWS = 4  # Up to here plain Python is quicker than NumPy, whose code goes cold during a step.
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda x: x >= 0, "0 (always the likeliest token) or more"),
@@ -107,7 +110,9 @@ class Draw:
 
     def __init__(self, samplers: Sequence[Sampler]) -> None:
         self._samplers, self._rows = samplers, np.arange(len(samplers))
-        self._settings = np.array([(*x.settings, x.random.random()) for x in samplers]).T[..., None]
+        self._uniforms = [x.random.random() for x in samplers]
+        settings = np.column_stack(([x.settings for x in samplers], self._uniforms))
+        self._settings = settings.T[..., None]
         self._last_kept = np.array([x.kept - 1 for x in samplers])
         self._masks: dict[int, np.ndarray] = {}
         self._failures: dict[int, Error] = {}
@@ -118,37 +123,44 @@ class Draw:
             except Exception as error:  # It is the caller's code, and ends only its own answer.
                 self._failures[row] = BadRequest(f"the token mask failed: {error}")
         self._penalises = any(x.penalises for x in samplers)
+        self._is_small = len(samplers) <= _FEW_ROWS and not (self._penalises or self._masks)
 
     def choose(
         self, ids: np.ndarray, logits: np.ndarray, all_logits: Callable[[int], np.ndarray]
     ) -> list[int | Error]:
         """`ids` and `logits` are each row's likeliest few, best first. A failure is an Error."""
-        scores, rows = logits.astype(np.float64), self._rows
-        with np.errstate(all="ignore"):  # Rows that are not finite are chosen again below.
-            usable = np.isfinite(scores.sum(1))
-            if self._penalises or self._masks:
-                ids, scores = self._adjusted(ids, scores)
-                usable &= [not x.rewards for x in self._samplers]
-            # All that tie with the last are kept, as transformers does.
-            least = scores[rows, np.minimum(self._last_kept, ids.shape[1] - 1)]
-            usable &= least > logits[:, -1]  # No other token has more than the last candidate.
-            kept = scores >= least[:, None]
-            width = max(1, np.count_nonzero(kept.any(0)))
-            order = ids[:, :width].argsort(1)
-            scores = np.where(kept, scores, -np.inf)[rows[:, None], order]
-            tokens: list[int | Error] = ids[
-                rows, order[rows, _draw(scores, *self._settings)]
-            ].tolist()
-            for row, (sampler, decided) in enumerate(
-                zip(self._samplers, usable.tolist(), strict=True)
-            ):
-                if row in self._failures or not decided:
-                    tokens[row] = self._failures.get(row) or self._from_all(row, all_logits(row))
-                if isinstance(token := tokens[row], int):
-                    sampler.last = token
-                    if sampler.penalises:
-                        sampler.counts[token] = sampler.counts.get(token, 0) + 1
+        tokens: list[Any]
+        if self._is_small:
+            rows = ids.tolist(), logits.tolist()
+            tokens = list(map(_draw_one, self._samplers, self._uniforms, *rows))
+        else:
+            tokens = self._from_candidates(ids, logits)
+        for row, sampler in enumerate(self._samplers):
+            if row in self._failures or tokens[row] is None:
+                tokens[row] = self._failures.get(row) or self._from_all(row, all_logits(row))
+            if isinstance(token := tokens[row], int):
+                sampler.last = token
+                if sampler.penalises:
+                    sampler.counts[token] = sampler.counts.get(token, 0) + 1
         return tokens
+
+    @np.errstate(all="ignore")
+    def _from_candidates(self, ids: np.ndarray, logits: np.ndarray) -> list[int | None]:
+        """None where the candidates do not decide it, or are not finite."""
+        scores, rows = logits.astype(np.float64), self._rows
+        usable = np.isfinite(scores.sum(1))
+        if self._penalises or self._masks:
+            ids, scores = self._adjusted(ids, scores)
+            usable &= [not x.rewards for x in self._samplers]
+        # All that tie with the last are kept, as transformers does.
+        least = scores[rows, np.minimum(self._last_kept, ids.shape[1] - 1)]
+        usable &= least > logits[:, -1]  # No other token has more than the last candidate.
+        kept = scores >= least[:, None]
+        width = max(1, np.count_nonzero(kept.any(0)))
+        order = ids[:, :width].argsort(1)
+        scores = np.where(kept, scores, -np.inf)[rows[:, None], order]
+        tokens = ids[rows, order[rows, _draw(scores, *self._settings)]].tolist()
+        return [x if decided else None for x, decided in zip(tokens, usable.tolist(), strict=True)]
 
     def _adjusted(self, ids: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """After the penalties and the masks, and best first again."""
@@ -159,6 +171,7 @@ class Draw:
         order = self._rows[:, None], (-scores).argsort(1)
         return ids[order], scores[order]
 
+    @np.errstate(all="ignore")
     def _from_all(self, row: int, logits: np.ndarray) -> int | Error:
         if not math.isfinite(logits.max()):
             return MachineFault("the logits are not finite. Check the bundle with `export verify`.")
@@ -184,6 +197,24 @@ class Draw:
 def _allowed(words: np.ndarray, vocabulary: int) -> np.ndarray:
     """Ids past the mask's end are refused: a model may have more than its tokenizer."""
     return np.unpackbits(words.view(np.uint8), count=vocabulary, bitorder="little").view(bool)
+
+
+def _draw_one(sampler: Sampler, uniform: float, ids: list[int], logits: list[float]) -> int | None:
+    """`Draw._from_candidates`, for one row with no penalty or mask."""
+    count, top = min(sampler.kept, len(ids)), logits[0]
+    if not (logits[count - 1] > logits[-1] and math.isfinite(sum(logits))):
+        return None
+    while logits[count] == logits[count - 1]:
+        count += 1
+    temperature, top_p, min_p = sampler.settings
+    pairs = zip(logits[:count], ids, strict=False)
+    falling = sorted([(-math.exp((logit - top) / temperature), id_) for logit, id_ in pairs])
+    if top_p < 1:
+        sums = list(itertools.accumulate([-weight for weight, _ in falling]))
+        del falling[bisect.bisect_left(sums, top_p * sums[-1]) + 1 :]
+    kept = sorted([(id_, -weight) for weight, id_ in falling if -weight >= min_p])
+    sums = list(itertools.accumulate([weight for _, weight in kept]))
+    return kept[bisect.bisect_right(sums, uniform * sums[-1])][0]
 
 
 def _draw(
