@@ -129,7 +129,7 @@ class Draw:
         self, ids: np.ndarray, logits: np.ndarray, all_logits: Callable[[int], np.ndarray]
     ) -> list[int | Error]:
         """`ids` and `logits` are each row's likeliest few, best first. A failure is an Error."""
-        tokens: list[Any]
+        tokens: Any  # A list, with None for a row that is still undecided.
         if self._is_small:
             rows = ids.tolist(), logits.tolist()
             tokens = list(map(_draw_one, self._samplers, self._uniforms, *rows))
@@ -142,7 +142,7 @@ class Draw:
                 sampler.last = token
                 if sampler.penalises:
                     sampler.counts[token] = sampler.counts.get(token, 0) + 1
-        return tokens
+        return list(tokens)
 
     @np.errstate(all="ignore")
     def _from_candidates(self, ids: np.ndarray, logits: np.ndarray) -> list[int | None]:
