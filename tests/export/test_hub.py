@@ -9,6 +9,7 @@ import pytest
 from tests.export import writers
 from tests.export.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, shard
 from tests.export.hub import COMMIT, GATED_REPOSITORY, REPOSITORY, StandInHub
+from tests.export.wan.fast_decoders import write_fast_decoder
 from tests.support import exports
 from thor_trt.bundle.manifest import read_manifest
 
@@ -33,11 +34,14 @@ except Error as error:
 REOPEN = """
 import sys
 from export.wan.source.opening import reopen_source
+from export.wan.vae.fast_source import reopen_fast_decoder
 from thor_trt.bundle.manifest import read_manifest
 origin = read_manifest(sys.argv[1])["source"]
 source = reopen_source(origin)
 source.fetch()
 assert source.origin.items() <= origin.items() and source.download_bytes() == 0
+if fast := origin.get("fast_decoder"):
+    assert reopen_fast_decoder(fast, None, source.base).files.download_bytes() == 0
 """
 
 
@@ -148,6 +152,9 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
         path = tmp_path / "original" / folder / "diffusion_pytorch_model.safetensors"
         writers.single_file(path, tensors=writers.plain("i2v", part))
     (tmp_path / "original/Wan2.1_VAE.pth").write_text("never read")
+    tiny = hub.folders["lightx2v/Autoencoders"] = tmp_path / "tiny"
+    tiny.mkdir()
+    write_fast_decoder(tiny / "taew2_1.safetensors", "t2v")
 
     two, one = (f"{x}, text encoder and VAE in BF16. Linear layers:" for x in ("_2", "transformer"))
     expected = {
@@ -164,13 +171,15 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
         "lightx2v/LightWan2.2-A14B/x.safetensors": "is missing; the folder holds Wan2.2-I2V",
         "lightx2v/LightWan2.2-A14B": "holds several models",
     }
-    runs = [f"--model {name} --dry-run" for name in expected] + ["--model t2v-a14b-4step --out b"]
+    runs = [f"--model {name} --dry-run" for name in expected]
+    runs.append("--model t2v-a14b-4step --fast-decoder TAEW2_1 --out b")
     *dry_runs, whole = python("-c", SHARE_TRACES + EXPORT_EACH, *runs).split("## ")[1:]
     for printed, words in zip(dry_runs, expected.values(), strict=True):
         assert words in printed
     assert "status 0" in whole and "read as lightx2v" in whole
     files = [f"Wan2.2-T2V-A14B_NVFP4_Sparse_{level}.safetensors" for level in ("high", "low")]
-    assert [name for name in hub.downloads if not name.endswith(".json")] == files + BASE_WEIGHTS
+    weights = [name for name in hub.downloads if not name.endswith(".json")]
+    assert weights == ["taew2_1.safetensors", *files, *BASE_WEIGHTS]
     manifest = read_manifest(tmp_path / "b")
     assert manifest["source"]["files"] == files
     assert manifest["source"]["base"]["id"] == "Wan-AI/Wan2.2-T2V-A14B-Diffusers"

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from export.checkpoints.repository import Repository, names_a_file, open_file, open_repository
+from export.checkpoints.repository import (
+    Repository,
+    names_a_file,
+    open_file,
+    open_repository,
+    require_file,
+)
 from export.checkpoints.stored_weights import StoredWeights, wrong_shape
 from export.checkpoints.tensor_files import TensorFiles, check_named_file
 from export.checkpoints.weights import Computed, LazyTensor, Weights
@@ -38,7 +44,9 @@ def open_fast_decoder(model: str, base: Base | None) -> FastDecoder:
     if base is None:
         raise Error("--fast-decoder needs a whole pipeline. Name one with --base, or leave it out.")
     if model.lower() in FAST_DECODERS and not Path(model).exists():
-        model = f"{_REPOSITORY}/{model.lower()}.safetensors"
+        repository, name = open_repository(_REPOSITORY), f"{model.lower()}.safetensors"
+        require_file(repository, name)
+        return _open(repository, name, base)
     if not names_a_file(model):
         raise Error(
             f"there is no file {model!r}. Give --fast-decoder a safetensors file, or one of "

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import thor_trt
 from export.__main__ import main
@@ -16,6 +15,7 @@ from export.wan.vae.layers import VaeLayers, Video
 from export.wan.vae.pixels import output_frames
 from export.wan.verify.fast_decoder import decode_plainly
 from tests.export.wan.base_graphs import fp32_session, rtx_builds
+from tests.export.wan.fast_decoders import NARROW, write_fast_decoder
 from tests.export.wan.test_vae import caches, config_of, random
 from tests.runtime import stand_ins
 from tests.runtime.conftest import cuda, plugins  # noqa: F401
@@ -23,19 +23,6 @@ from tests.support import exports
 from tests.support.nvidia import needs_rtx
 from tests.support.qwen_models import on_each_backend
 from thor_trt.runtime.eager.backend import TorchBackend
-
-NARROW = (12, 8, 6, 4)
-
-
-def write(path, variant, **changes):
-    """As released: in FP16, and with an encoder."""
-    shapes = fast_decoder_graph(miniature.base(variant).vae.config, NARROW, True).shapes
-    weights = miniature.RandomWeights(shapes | {"encoder.0.bias": (4,)} | changes, "tiny", 0)
-    tensors = {key: weights.tensor(key).half() for key in weights.shapes}
-    tensors["decoder.22.weight"] *= 0.1
-    tensors["decoder.22.bias"] += 0.5  # Few pixels reach the clamp.
-    save_file(tensors, path)
-    return {key: x.float() for key, x in tensors.items()}
 
 
 def test_the_released_decoder_has_its_known_size():
@@ -46,7 +33,7 @@ def test_the_released_decoder_has_its_known_size():
 @pytest.mark.parametrize(("variant", "name"), [("t2v", "LightTAEw2_1"), ("ti2v", "taew2_2")])
 def test_the_graph_equals_the_plain_decoder_in_fp32(tmp_path, variant, name):
     path, base = tmp_path / f"{name}.safetensors", miniature.base(variant)
-    weights = write(path, variant, **{"decoder.7.conv.weight": (24, 12, 1, 1)})
+    weights = write_fast_decoder(path, variant, **{"decoder.7.conv.weight": (24, 12, 1, 1)})
     weights["decoder.7.conv.weight"] = weights["decoder.7.conv.weight"][12:]
     fast = open_fast_decoder(str(path), base)
     session = fp32_session(fast.graph, fast.weights)
@@ -81,7 +68,7 @@ def test_every_bf16_value_is_packed_as_its_nearest_byte(backend):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fast")
-    weights = write(file := folder / "taew2_2.safetensors", "ti2v")
+    weights = write_fast_decoder(file := folder / "taew2_2.safetensors", "ti2v")
     options = ["--model", str(exports.checkpoint("ti2v")), "--fast-decoder", str(file)]
     export = ["wan22", "--out", str(folder / "out"), "--no-build", "--precision", "bf16"]
     assert main([*export, "--size", "64x32", *options]) == 0
@@ -113,7 +100,9 @@ def test_verify_compares_it(exported, tmp_path, capsys):
     assert "Say where that is with --fast-decoder" in capsys.readouterr().err
     assert main([*verify, *options]) == 0
     assert "ok   fast_decoder on reference" in capsys.readouterr().out
-    write(other := tmp_path / "lighttaew2_2.safetensors", "ti2v")  # The other normalisation.
+    write_fast_decoder(
+        other := tmp_path / "lighttaew2_2.safetensors", "ti2v"
+    )  # The other normalisation.
     assert main([*verify, *options[:3], str(other)]) == 1
     assert "FAIL fast_decoder" in capsys.readouterr().out
 
@@ -134,6 +123,6 @@ def test_tensorrt_rtx_builds_it(exported):
     ],
 )
 def test_files_that_are_refused(tmp_path, name, variant, changes, message):
-    write(tmp_path / name, variant, **changes)
+    write_fast_decoder(tmp_path / name, variant, **changes)
     with pytest.raises(thor_trt.Error, match=message):
         open_fast_decoder(str(tmp_path / name), miniature.base())
