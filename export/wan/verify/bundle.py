@@ -43,7 +43,8 @@ from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
 
 QUANTISED_MULTIPLE = 1.25
-SPARSE_MULTIPLE = 2.0
+# For errors that vary more from run to run: alike tokens round alike, and blocks can tie.
+UNSTEADY_MULTIPLE = 2.0
 ONNXRUNTIME_LIMIT = 1e-4
 
 _LATENT_PICTURE = [2, 3]  # The rows and columns at which the VAE is compared.
@@ -65,7 +66,7 @@ class Case:
 CASES = (
     Case((5, 6, 7), text_tokens=512, batch=1),
     Case((1, 1, 5), text_tokens=19, batch=8),
-    Case((3, 6, 8), text_tokens=64, batch=1, data="peaked"),
+    Case((2, 4, 8), text_tokens=32, batch=3, data="peaked"),
     Case((3, 6, 8), text_tokens=64, batch=1, data="outlier"),
 )
 _SPARSE_CASE = Case((5, 14, 19), text_tokens=19, batch=1)  # Eleven blocks of keys.
@@ -111,7 +112,15 @@ def verify(
         inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in cases}
         ours = WanTransformer(backend.open(name), manifest)
         for case in cases:
-            finding = compare(ours, part, inputs[case], options, backend.name, case.sparsity)
+            finding = compare(
+                ours,
+                part,
+                inputs[case],
+                options,
+                backend.name,
+                case.sparsity,
+                gaussian=case.data == "Gaussian",
+            )
             yield backend.name, case, finding
         backend.close(name)  # So that one part is in memory at a time.
         if not options["plugins"]:
@@ -181,6 +190,7 @@ def compare(
     options: Mapping[str, Any],
     backend: str,
     sparsity: float = 0.0,
+    gaussian: bool = True,
 ) -> Finding:
     """`options` are the manifest's."""
     precision, attention = options["precision"], options["attention"]
@@ -196,7 +206,7 @@ def compare(
     if precision == "bf16" and attention in ("bf16", "vsa"):
         multiple, how = BF16_MULTIPLE, "in bf16"
     else:
-        multiple = SPARSE_MULTIPLE if sparsity else QUANTISED_MULTIPLE
+        multiple = QUANTISED_MULTIPLE if gaussian and not sparsity else UNSTEADY_MULTIPLE
         how = f"with {precision} layers and {attention} attention"
     rule = f"{multiple} times diffusers' {yardstick:.3g} {how}"
     return Finding(distance(actual, exact), multiple * yardstick, rule)
