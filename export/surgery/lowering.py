@@ -31,7 +31,7 @@ DEPLOYABLE_OPS: Mapping[str, Set[int]] = {
     **dict.fromkeys(("Concat", "Expand", "Gather", "Identity", "Slice"), _FLOATS | _INTEGERS),
     **dict.fromkeys(("Reshape", "Squeeze", "Transpose", "Unsqueeze"), _FLOATS | _INTEGERS),
     **dict.fromkeys(("Add", "Cast", "Div", "Mul", "Shape", "Sub"), _FLOATS | _INTEGERS),
-    **dict.fromkeys(("Conv", "Gelu", "Gemm", "MatMul", "Sigmoid"), _FLOATS),
+    **dict.fromkeys(("Conv", "Gelu", "Gemm", "MatMul", "Relu", "Sigmoid"), _FLOATS),
     **dict.fromkeys(("Cos", "ReduceMean", "Sin", "Softmax", "Sqrt", "TopK"), _FP32),
 }
 _BANNED_TYPES = (TensorProto.UINT8, TensorProto.DOUBLE)

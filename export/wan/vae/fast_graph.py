@@ -14,7 +14,7 @@ import numpy as np
 from export.surgery.graph_builder import BF16, FP32, GraphBuilder
 from export.wan.source.config import Config
 from export.wan.vae.layers import VaeLayers, Video, picture_sizes
-from export.wan.vae.pixels import COLOURS, affine, output_frames, relu
+from export.wan.vae.pixels import COLOURS, affine, output_frames
 from thor_trt.models.wan import FAST_DECODER
 
 RELEASED_WIDTHS = (256, 128, 64, 64)
@@ -63,4 +63,4 @@ def _conv(layers: VaeLayers, x: Video, layer: str, channels: int, bias: bool = T
 
 
 def _relu(layers: VaeLayers, x: Video) -> Video:
-    return x.named(relu(layers.graph, x.name, BF16))
+    return x.named(layers.graph.add("Relu", x.name))

@@ -12,13 +12,6 @@ from thor_trt.models.wan import FRAMES_MEAN, PACKED_FRAMES
 COLOURS = 3
 
 _WORD_BYTES = 4
-_STEEP = 2.0**40
-
-
-def relu(graph: GraphBuilder, x: str, dtype: int) -> str:
-    """From deployable ops. So steep a sigmoid is exactly 0 or 1 wherever |x| is above 1e-10."""
-    steep = graph.cast(graph.constant(np.array(_STEEP, np.float32)), dtype)
-    return graph.add("Mul", x, graph.add("Sigmoid", graph.add("Mul", x, steep)))
 
 
 def affine(graph: GraphBuilder, x: str, scale: object, offset: object) -> str:
@@ -47,8 +40,8 @@ def output_frames(layers: VaeLayers, x: Video, patch: int, rows_first: bool) -> 
 
 def _levels(graph: GraphBuilder, x: str) -> str:
     """[-1, 1] as the nearest of 0 to 255. The cast truncates, so they are half a level up."""
-    below_white = relu(graph, affine(graph, x, -127.5, 127.5), FP32)
-    return graph.cast(relu(graph, affine(graph, below_white, -1, 255.5), FP32), TensorProto.INT32)
+    below_white = graph.add("Relu", affine(graph, x, -127.5, 127.5))
+    return graph.cast(graph.add("Relu", affine(graph, below_white, -1, 255.5)), TensorProto.INT32)
 
 
 def _packed(graph: GraphBuilder, levels: str) -> str:

@@ -180,6 +180,7 @@ STANDARD_OPS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Pad": lambda x, pads: _padded(x, *pads.view(2, -1).tolist()),
     "Range": lambda start, limit, step: torch.arange(int(start), int(limit), int(step)),
     "ReduceMean": lambda x, axes, keepdims=1: x.mean(axes.tolist(), bool(keepdims)),
+    "Relu": torch.relu,
     "Reshape": _reshape,
     "Resize": _resize,
     "RMSNormalization": _rms_norm,
