@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 10
 # With no network, each repository costs the sum of the waits before its cached copy is used.
 _RETRIES, _FIRST_WAIT_SECONDS = 3, 0.5
 _LENGTH_BYTES = 8  # A safetensors file starts with its header's length.
-_USUAL_HEADER_BYTES, _MAX_HEADER_BYTES = 100_000, 25_000_000
+_USUAL_HEADER_BYTES, MAX_HEADER_BYTES = 100_000, 25_000_000
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Hub:
 
     def safetensors_header(self, name: str) -> dict[str, Any]:
         """As the file holds it, but without downloading the file."""
-        start = self._first_bytes(name, _USUAL_HEADER_BYTES)
+        start = self.first_bytes(name, _USUAL_HEADER_BYTES)
         end = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
-        if len(start) < end <= min(self.sizes[name], _MAX_HEADER_BYTES):
-            start = self._first_bytes(name, end)
+        if len(start) < end <= min(self.sizes[name], MAX_HEADER_BYTES):
+            start = self.first_bytes(name, end)
         try:
             header = json.loads(start[_LENGTH_BYTES:end])
             metadata = header.pop("__metadata__", None)
@@ -77,7 +77,7 @@ class Hub:
             ) from None
         return entries | {"__metadata__": metadata}
 
-    def _first_bytes(self, name: str, count: int) -> bytes:
+    def first_bytes(self, name: str, count: int) -> bytes:
         from huggingface_hub import hf_hub_url
 
         with _hub_errors(f"cannot read {self.describe(name)}"):

@@ -40,6 +40,10 @@ def names_a_file(model: str) -> bool:
     return path.is_file() or (not path.is_dir() and model.lower().endswith(_WEIGHT_SUFFIXES))
 
 
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
 def open_file(file: str) -> tuple[Repository, str]:
     """`file` is a path if one exists there, else owner/name/path on the Hub."""
     path = command_line.path(file)
@@ -48,7 +52,7 @@ def open_file(file: str) -> tuple[Repository, str]:
     repo_id, name = "/".join(file.split("/")[:2]), "/".join(file.split("/")[2:])
     if not name or not _HUB_ID.fullmatch(repo_id) or Path(path.parts[0]).exists():
         raise Error(
-            f"there is no file {file!r}. Give a safetensors file's path, or its place on the "
+            f"there is no file {file!r}. Give the file's path, or its place on the "
             "Hugging Face Hub as owner/name/path."
         )
     repository = open_hub(repo_id, None)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from export.checkpoints.hub import Hub
-from export.checkpoints.repository import Repository, abridge, contents
+from export.checkpoints.repository import Repository, abridge, contents, is_gguf
 from export.checkpoints.text_files import LFS_POINTER, read_json
 from thor_trt.bundle.manifest import stays_inside
 from thor_trt.contracts import Shape
@@ -33,7 +33,10 @@ TYPES |= {"I32": torch.int32, "I64": torch.int64}
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 _SHARD = re.compile(r"\d+-of-(?P<count>\d+)\.safetensors$")
 _PICKLE = "can run code and is never loaded. Use a safetensors checkpoint."
-_GGUF = "is GGUF, whose formats the kernels lack. Use a safetensors checkpoint."
+_GGUF = (
+    "is GGUF, which is read only where --model names the file itself, ending in .gguf. Do that if "
+    "it is Wan's transformer or Qwen, and otherwise use safetensors."
+)
 _OTHER_FILES = {  # By their first bytes.
     LFS_POINTER: "is only a Git LFS pointer. Run `git lfs pull`.",
     b"GGUF": _GGUF,
@@ -63,10 +66,7 @@ class TensorFiles:
         self._data_starts: dict[str, tuple[Path, int]] = {}
         self._descriptors: dict[Path, int] = {}
         for name in names:
-            if isinstance(repository, Hub) and repository.download_bytes([name]):
-                header = repository.safetensors_header(name)
-            else:
-                header = self._open(name)
+            header = self._header(name)
             self.metadata |= header.pop("__metadata__", None) or {}
             for key, entry in header.items():
                 if key in self.entries:
@@ -89,8 +89,7 @@ class TensorFiles:
                 self._open(name)
 
     def read(self, key: str, rows: slice = slice(None)) -> Tensor:
-        entry, data = self.entries[key], self.read_bytes(key, rows)
-        return torch.from_numpy(data).view(TYPES[entry.dtype]).view(len(data), *entry.shape[1:])
+        return self._read(key, self.entries[key], rows)
 
     def read_floats(self, key: str) -> np.ndarray:
         """Flat, in FP32. For scales, on which each of torch's calls costs more than the read."""
@@ -100,7 +99,13 @@ class TensorFiles:
 
     def read_bytes(self, key: str, rows: slice = slice(None)) -> np.ndarray:
         """[rows, bytes]. Not mapped: every page seen through a mapping would stay resident."""
-        entry = self.entries[key]
+        return self._read_bytes(key, self.entries[key], rows)
+
+    def _read(self, key: str, entry: Entry, rows: slice) -> Tensor:
+        data = self._read_bytes(key, entry, rows)
+        return torch.from_numpy(data).view(TYPES[entry.dtype]).view(len(data), *entry.shape[1:])
+
+    def _read_bytes(self, key: str, entry: Entry, rows: slice) -> np.ndarray:
         if entry.dtype not in TYPES:
             raise Error(f"{self.file_of(key)} stores {key} as {entry.dtype}. Use a float type.")
         if entry.file not in self._data_starts:
@@ -126,16 +131,15 @@ class TensorFiles:
             weakref.finalize(self, os.close, self._descriptors[path])
         return self._descriptors[path]
 
+    def _header(self, name: str) -> dict[str, Any]:
+        if isinstance(self._repository, Hub) and self._repository.download_bytes([name]):
+            return self._repository.safetensors_header(name)
+        return self._open(name)
+
     def _open(self, name: str) -> dict[str, Any]:
         """safetensors checks the header against the file, but does not tell us the offsets."""
         path, where = self._repository.fetch(name), self._repository.describe(name)
-        with _reading(where), path.open("rb") as file:
-            # aria2 gives a file its full size at once, so the missing weights would read as zeros.
-            if (progress := path.with_name(f"{path.name}.aria2")).exists():
-                raise Error(
-                    f"{where} is not fully downloaded, since {progress.name} lies beside it. "
-                    "Run the download again to finish it."
-                )
+        with opened(path, where) as file:
             try:
                 safe_open(path, framework="np", backend="pread")
             except SafetensorError as error:
@@ -153,9 +157,16 @@ class TensorFiles:
 
 
 @contextmanager
-def _reading(where: str) -> Iterator[None]:
+def opened(path: Path, where: str) -> Iterator[BinaryIO]:
+    # aria2 gives a file its full size at once, so the missing weights would read as zeros.
     try:
-        yield
+        if (progress := path.with_name(f"{path.name}.aria2")).exists():
+            raise Error(
+                f"{where} is not fully downloaded, since {progress.name} lies beside it. "
+                "Run the download again to finish it."
+            )
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise _unreadable(where, error) from None
 
@@ -169,7 +180,7 @@ def refuse_other_formats(name: str, where: str) -> None:
     """By the suffix, so that nothing is downloaded in vain."""
     if name.lower().endswith(_PICKLE_SUFFIXES):
         raise Error(f"{where} is a pickle file, which {_PICKLE}")
-    if name.lower().endswith(".gguf"):
+    if is_gguf(name):
         raise Error(f"{where} {_GGUF}")
 
 

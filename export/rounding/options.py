@@ -13,7 +13,7 @@ def add_precision_options(parser: argparse.ArgumentParser, layers: str, kept: st
         "--precision",
         type=str.lower,
         choices=("nvfp4", "fp8", "bf16"),
-        help=f"of {layers} (default: a quantised checkpoint's own, else fp8)",
+        help=f"of {layers} (default: a quantised checkpoint's own, bf16 for GGUF, else fp8)",
     )
     parser.add_argument(
         "--keep",

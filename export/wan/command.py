@@ -54,7 +54,9 @@ def run(args: argparse.Namespace, options: Options) -> None:
     source = loras.merge(open_source(args.model, args.base), requests)
     if replaced := check_replacement(args, MODEL, source.origin):
         print(replaced)
-    own = own_precision(*(part.weights for part in source.parts.values()))
+    own = source.needed_precision or own_precision(
+        *(part.weights for part in source.parts.values())
+    )
     has_gate = any(part.has_gate for part in source.parts.values())
     options = follow_checkpoint(options, args, own, source.preset, has_gate)
     options = follow_size(options, args, next(iter(source.parts.values())).config)

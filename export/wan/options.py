@@ -60,8 +60,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     repeatable(
         "--model",
         "M",
-        f"a folder, a safetensors file, a Hugging Face id or one of {', '.join(RELEASES)}; twice "
-        "for a high-noise and a low-noise file (default: a miniature with random weights)",
+        f"a folder, a safetensors or GGUF file, a Hugging Face id or one of {', '.join(RELEASES)}; "
+        "twice for a high-noise and a low-noise file (default: a miniature with random weights)",
     )
     parser.add_argument(
         "--base",
@@ -166,7 +166,8 @@ def follow_checkpoint(
     if not options.plugins:
         return options
     if args.precision is None and own_precision:
-        options = replace(options, precision=own_precision)
+        attention = args.attention or ("bf16" if own_precision == "bf16" else options.attention)
+        options = replace(options, precision=own_precision, attention=attention)
     if args.attention is None and (has_gate or (preset and preset.vsa)):
         options = replace(options, attention="vsa")
     if args.sparsity is None and preset:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from export.checkpoints.gguf_files import GGUF_PRECISION, block_formats
 from export.checkpoints.repository import Repository
 from export.checkpoints.tensor_files import TensorFiles
 from export.wan.options import Options
@@ -16,6 +17,7 @@ from export.wan.source.base_choice import (
 from export.wan.source.config import Config, variant_of
 from export.wan.source.part import Part
 from export.wan.source.shapes import tensor_shapes
+from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 
 
@@ -53,6 +55,12 @@ class Source:
     def vae_stride(self) -> tuple[int, int, int]:
         usual = (4, 16, 16) if self.architecture == "ti2v" else (4, 8, 8)
         return self.base.vae_stride if self.base else usual
+
+    @property
+    def needed_precision(self) -> WeightFormat | None:
+        """The default for weights that are quantised in a format that the kernels lack."""
+        files = (part.stored.files for part in self.parts.values() if part.stored)
+        return GGUF_PRECISION if any(map(block_formats, files)) else None
 
     def prepare(self, options: Options) -> None:
         """Applies the options that say how to read the checkpoint."""

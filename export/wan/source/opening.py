@@ -106,8 +106,8 @@ def _open_one(model: str) -> Source:
         return open_files(repository, [name])
     if re.fullmatch(r"\w[\w.-]*", model) and not Path(model).is_dir():
         raise Error(
-            f"there is no folder {model!r}. Give --model a folder, a safetensors file, a Hugging "
-            f"Face id of the form owner/name, or alone one of {', '.join(RELEASES)}."
+            f"there is no folder {model!r}. Give --model a folder, a safetensors or GGUF file, a "
+            f"Hugging Face id of the form owner/name, or alone one of {', '.join(RELEASES)}."
         )
     return open_folder(open_repository(model), full_name(model))
 

@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 
 from torch import Tensor
 
+from export.checkpoints.gguf_files import GgufFiles
 from export.checkpoints.key_names import unwrapped
 from export.checkpoints.lora import Lora
-from export.checkpoints.repository import Repository, abridge
+from export.checkpoints.repository import Repository, abridge, is_gguf
 from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles, check_named_file, find_files, refuse_shard
 from export.checkpoints.text_files import read_json
@@ -72,6 +73,8 @@ def part_in_folder(repository: Repository, folder: str) -> Part:
 
 
 def part_in_file(repository: Repository, name: str) -> Part:
+    if is_gguf(name):
+        return _checked(_open_weights(GgufFiles(repository, name)), None)
     check_named_file(name, repository.describe(name))
     refuse_shard(name, repository.describe(name))
     return _checked(_open_weights(TensorFiles(repository, [name])), None)

@@ -144,7 +144,10 @@ def qwen(folder):
 
 ONE = torch.ones(4, 4)
 MISTAKES = {
-    "a.gguf is GGUF": lambda d: [written(d, "a.gguf", b"GGUF")],
+    "a.gguf is truncated": lambda d: [written(d, "a.gguf", b"GGUF")],
+    "a.gguf is only a Git LFS": lambda d: [written(d, "a.gguf", b"version https://git-lfs.github")],
+    "llama-gguf-split": lambda d: [written(d, "a-00001-of-00002.gguf", b"GGUF")],
+    "names the file itself": lambda d: [written(d, "a.gguf", b"GGUF").parent],
     "a.safetensors is GGUF": lambda d: [written(d, "a.safetensors", b"GGUF" + bytes(99))],
     "a.pth is a pickle": lambda d: [pickled(d, "a.pth")],
     "a.safetensors is a pickle": lambda d: [pickled(d, "a.safetensors")],
