@@ -92,6 +92,17 @@ void check_accumulator() {
   }
 }
 
+void check_whole_numbers() {
+  const auto descriptor =
+      UMMA::make_instr_desc<int8_t, uint8_t, int32_t, 64, 128, Major::K, Major::K>();
+  const emulator::Mma mma{descriptor.desc_, emulator::Kind::kI8, 1};
+  expect("instructions", !mma.fault() && mma.rows() == 64 && mma.n() == 128 && mma.depth() == 32 &&
+                             emulator::widen(0x1ff, mma.format(0)) == -1 &&
+                             emulator::widen(0x1ff, mma.format(1)) == 255);
+  for (int bit : {3, 4, 5, 13, 14})  // Saturation, another result, and negation.
+    expect("instructions", emulator::Mma{mma.descriptor ^ 1u << bit, mma.kind, 1}.fault());
+}
+
 void check_scales() {
   using Fragment = UMMA::tmem_sf_frg<float_ue4m3_t, 16, 1, false,
                                      UMMA::TmemAllocMode::ScaleFactorDuplicated4by1>;
@@ -129,6 +140,7 @@ int main() {
   check_accumulator<1, 128>();
   check_accumulator<2, 64>();
   check_accumulator<2, 128>();
+  check_whole_numbers();
   check_scales();
   check_numbers<half_t>(emulator::Format::kF16);
   check_numbers<bfloat16_t>(emulator::Format::kBf16);

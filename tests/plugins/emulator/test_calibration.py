@@ -31,6 +31,8 @@ def gemm_error(name, m=656, n=528, k=1376):
     exact, data, scales = [], [], []
     for operand, rows in ("A", m), ("B", n):
         values = random.normal(0, 2, (rows, k)).astype(TYPES[macros["BITS"]])
+        if "WHOLE" in macros:
+            values = random.integers(-128, 128, (rows, k), np.int8)
         exact.append(values.astype(np.float64))
         if macros["BITS"] == 4:
             scale = random.uniform(0.25, 4, (rows, k // 16)).astype(TYPES[8])
@@ -58,6 +60,11 @@ def attention_error(name, queries=600, keys=700, heads=2):
 @pytest.mark.parametrize("name", GEMMS)
 def test_gemm(name):
     assert gemm_error(name) < SUM_ERROR
+
+
+@needs_gpu
+def test_a_gemm_of_whole_numbers_is_exact():
+    assert gemm_error("int8_1sm") == 0
 
 
 # The kernel rounds its probabilities to the inputs' type.

@@ -30,7 +30,7 @@ class Program:
     fault: Callable[[str], str] = str
 
 
-def _gemm(bits, sms, tile, cluster, k_major="AB", persistent=False) -> Program:
+def _gemm(bits, sms, tile, cluster, k_major="AB", persistent=False, **more) -> Program:
     macros = {
         "BITS": bits,
         "SMS": sms,
@@ -39,7 +39,7 @@ def _gemm(bits, sms, tile, cluster, k_major="AB", persistent=False) -> Program:
         "PERSISTENT": int(persistent),
         "SCHEDULE": f"KernelTmaWarpSpecialized{sms}Sm{'Nvf4' if bits == 4 else ''}Sm100",
     }
-    return Program("gemm.cu", macros)
+    return Program("gemm.cu", macros | more)
 
 
 # CUTLASS's attention passes its row statistics between warps with no tcgen05.wait.
@@ -51,6 +51,7 @@ PROGRAMS = {
     "bf16_2sm": _gemm(16, 2, (256, 128), (2, 2), k_major="B"),
     "fp8_1sm": _gemm(8, 1, (64, 128), (2, 1), persistent=True),
     "fp8_2sm": _gemm(8, 2, (128, 128), (2, 1), k_major="A"),
+    "int8_1sm": _gemm(8, 1, (128, 128), (1, 1), WHOLE=1),
     "nvfp4_1sm": _gemm(4, 1, (128, 128), (1, 1)),
     "nvfp4_2sm": _gemm(4, 2, (256, 256), (2, 1), persistent=True),
     "attention_bf16": Program("attention.cu", {"BITS": 16}, _LENIENT),

@@ -7,7 +7,7 @@ from tests.support.emulator.front_end import EmulatorError
 from tests.support.emulator.ptx import Instruction, members
 
 # In the order of the enums in device/layouts.h.
-KINDS = ("f16", "f8f6f4", "mxf4nvf4")
+KINDS = ("f16", "f8f6f4", "mxf4nvf4", "i8")
 REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
 
 GROUP = r"\.cta_group::(?P<blocks>[12])"
@@ -115,7 +115,7 @@ def _access(code, found):
             code.emit("ld.local.b32", value, place)
 
 
-@rule(rf"tcgen05\.mma{GROUP}\.kind::(?P<kind>f16|f8f6f4)")
+@rule(rf"tcgen05\.mma{GROUP}\.kind::(?P<kind>f16|f8f6f4|i8)")
 @rule(rf"tcgen05\.mma{GROUP}\.kind::(?P<kind>mxf4nvf4)\.block_scale\.(block16|scale_vec::4X)")
 def _mma(code, found):
     d, a, b, descriptor, *rest = code.operands

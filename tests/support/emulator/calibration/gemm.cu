@@ -24,22 +24,26 @@ using layout::RowMajor;
 #if BITS == 4
 using Element = nv_float4_t<float_e2m1_t>;
 using Operator = arch::OpClassBlockScaledTensorOp;
+#elif defined(WHOLE)
+using Element = int8_t;
+using Operator = arch::OpClassTensorOp;
 #else
 using Element = std::conditional_t<BITS == 8, float_e4m3_t, bfloat16_t>;
 using Operator = arch::OpClassTensorOp;
 #endif
+using Sum = std::conditional_t<std::is_integral_v<Element>, int32_t, float>;
 constexpr int kAlignment = 128 / BITS;
 using Tile = cute::Shape<Int<TILE_M>, Int<TILE_N>, Int<1024 / BITS>>;
 using Cluster = cute::Shape<Int<CLUSTER_M>, Int<CLUSTER_N>, Int<1>>;
 
 using Epilogue = epilogue::collective::CollectiveBuilder<
-    arch::Sm100, Operator, Tile, Cluster, epilogue::collective::EpilogueTileAuto, float, float,
-    void, RowMajor, 4, float, RowMajor, 4,
+    arch::Sm100, Operator, Tile, Cluster, epilogue::collective::EpilogueTileAuto, Sum, float, void,
+    RowMajor, 4, float, RowMajor, 4,
     std::conditional_t<SMS == 2, epilogue::TmaWarpSpecialized2Sm,
                        epilogue::TmaWarpSpecialized1Sm>>::CollectiveOp;
 using Mainloop = gemm::collective::CollectiveBuilder<
     arch::Sm100, Operator, Element, std::conditional_t<A_K_MAJOR, RowMajor, ColumnMajor>,
-    kAlignment, Element, std::conditional_t<B_K_MAJOR, ColumnMajor, RowMajor>, kAlignment, float,
+    kAlignment, Element, std::conditional_t<B_K_MAJOR, ColumnMajor, RowMajor>, kAlignment, Sum,
     Tile, Cluster, gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
     gemm::SCHEDULE>::CollectiveOp;
 using Kernel = gemm::kernel::GemmUniversal<

@@ -81,12 +81,15 @@ static __device__ __noinline__ void multiply(const Operation& shared_operation, 
       const float a_scale =
           (mma.negated() ? -1 : 1) * scale(operation.a_scales, row + i * row_step);
       const Cell first = cell_at(operation.destination) + cells[i];
+      uint32_t words[kItemColumns];
       for (uint32_t j = 0; j < kItemColumns; ++j) {
-        sums[i][j] *= a_scale * scale(operation.b_scales, column + j);
-        if (operation.accumulate || start) sums[i][j] += as_float(storage.load(first + Cell{0, j}));
+        const float sum = sums[i][j] * (a_scale * scale(operation.b_scales, column + j));
+        const uint32_t old = operation.accumulate || start ? storage.load(first + Cell{0, j}) : 0;
+        // One instruction's sum of bytes is under 2^24, so FP32 has held it exactly.
+        words[j] = kKind == Kind::kI8 ? old + static_cast<int32_t>(sum)
+                                      : __float_as_uint(sum + as_float(old));
       }
-      for (uint32_t j = 0; j < kItemColumns; ++j)
-        storage.store(first + Cell{0, j}, __float_as_uint(sums[i][j]));
+      for (uint32_t j = 0; j < kItemColumns; ++j) storage.store(first + Cell{0, j}, words[j]);
     }
   }
 }
@@ -117,6 +120,7 @@ __device__ inline void execute(const Operation& operation, uint32_t issuer, uint
   if (operation.type == Operation::kCopy) return copy(operation, rank, item);
   if (operation.kind == Kind::kF16) return multiply<Kind::kF16>(operation, rank, item);
   if (operation.kind == Kind::kF8f6f4) return multiply<Kind::kF8f6f4>(operation, rank, item);
+  if (operation.kind == Kind::kI8) return multiply<Kind::kI8>(operation, rank, item);
   multiply<Kind::kNvfp4>(operation, rank, item);
 }
 

@@ -76,7 +76,7 @@ struct SharedMatrix {
   }
 };
 
-enum class Kind : uint32_t { kF16, kF8f6f4, kNvfp4 };
+enum class Kind : uint32_t { kF16, kF8f6f4, kNvfp4, kI8 };
 
 // An instruction descriptor. Rows and columns are those of one block's share of D.
 struct Mma {
@@ -99,6 +99,7 @@ struct Mma {
   }
   EMULATOR_FUNCTION Format format(int operand) const {
     if (kind == Kind::kNvfp4) return Format::kE2m1;
+    if (kind == Kind::kI8) return type(operand) ? Format::kInt8 : Format::kUint8;
     if (kind == Kind::kF16) return type(operand) ? Format::kBf16 : Format::kF16;
     return type(operand) ? Format::kE5m2 : Format::kE4m3;
   }
@@ -114,15 +115,18 @@ struct Mma {
 
   EMULATOR_FUNCTION const char* fault() const {
     constexpr uint32_t kTypes = 0x3f << 7, kNegations = 3 << 13, kMajors = 3 << 15;
-    constexpr uint32_t kSizes = 0x3f << 17 | 0x1f << 24, kFp32Result = 1 << 4;
-    const bool scaled = kind == Kind::kNvfp4;
-    if (descriptor & ~(kTypes | kNegations | kSizes | (scaled ? 0 : kMajors | kFp32Result)))
+    constexpr uint32_t kSizes = 0x3f << 17 | 0x1f << 24, kFp32Result = 1 << 4,
+                       kInt32Result = 2 << 4;
+    const bool scaled = kind == Kind::kNvfp4, whole = kind == Kind::kI8;
+    const uint32_t result = whole ? kInt32Result : kFp32Result;
+    if (descriptor &
+        ~(kTypes | kSizes | (whole ? 0 : kNegations) | (scaled ? 0 : kMajors | result)))
       return "the instruction descriptor has bits that are reserved or not emulated";
-    if (!scaled && !(descriptor & kFp32Result)) return "only FP32 accumulators are emulated";
-    if (type(0) > 1 || type(1) > 1 || (kind != Kind::kF8f6f4 && type(0) != type(1)) ||
+    if (!scaled && !(descriptor & result)) return "only 32-bit accumulators are emulated";
+    if (type(0) > 1 || type(1) > 1 || (element_bits() != 8 && type(0) != type(1)) ||
         (scaled && type(0) != 1))
       return "the operand types are invalid or not emulated";
-    const uint32_t n_step = (kind == Kind::kF8f6f4 && !k_major(1) ? 16 : 8) * blocks;
+    const uint32_t n_step = (whole || (kind == Kind::kF8f6f4 && !k_major(1)) ? 16 : 8) * blocks;
     if ((rows() != 128 && (scaled || rows() != 64)) || !n() || n() > 256 || n() % n_step)
       return "the MMA's shape is invalid or not emulated";
     return nullptr;

@@ -13,7 +13,7 @@
 
 namespace emulator {
 
-enum class Format : uint32_t { kF16, kBf16, kE4m3, kE5m2, kE2m1 };
+enum class Format : uint32_t { kF16, kBf16, kE4m3, kE5m2, kE2m1, kUint8, kInt8 };
 
 EMULATOR_FUNCTION uint32_t field(uint64_t word, int first_bit, int bits) {
   return word >> first_bit & ((1u << bits) - 1);
@@ -40,6 +40,8 @@ EMULATOR_FUNCTION float widen_finite(uint32_t code) {
 // Bits above the format's width are ignored.
 EMULATOR_FUNCTION float widen(uint32_t code, Format format) {
   if (format == Format::kBf16) return as_float(code << 16);
+  if (format == Format::kUint8) return static_cast<uint8_t>(code);
+  if (format == Format::kInt8) return static_cast<int8_t>(code);
   if (format == Format::kE2m1) return widen_finite<2, 1>(code);
   if (format == Format::kE4m3) return field(code, 0, 7) == 0x7f ? NAN : widen_finite<4, 3>(code);
   const uint32_t half = format == Format::kE5m2 ? code << 8 : code;
