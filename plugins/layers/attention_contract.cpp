@@ -48,6 +48,12 @@ void check_norm_and_rope_attributes(const Attributes& attributes) {
   require(attributes.real("rope_theta") > 0, "rope_theta must be positive");
 }
 
+void check_query_block(const Attributes& attributes) {
+  const int32_t queries = attributes.integer("query_block");
+  require(queries == kQuerySpan / 2 || queries == kQuerySpan, "query_block is ", queries,
+          "; it must be ", kQuerySpan / 2, " or ", kQuerySpan);
+}
+
 void check_gains(const Call& call) {
   call.require_shape("query_gain", {head_features(call.attributes)});
   call.require_shape("key_gain", {head_features(call.attributes)});

@@ -26,6 +26,7 @@ void check_mode(const Call& call);
 
 void check_heads(const Attributes& attributes);
 void check_norm_and_rope_attributes(const Attributes& attributes);
+void check_query_block(const Attributes& attributes);
 void check_gains(const Call& call);
 void require_grid(const Call& call, const char* port);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/check/sample.h"
 #include "layers/head_sources.h"
@@ -21,9 +22,26 @@ inline int64_t fused_features(const Attributes& attributes, int count) {
   return last + head_features(attributes);
 }
 
-inline void add_gains(Sample& sample, const Attributes& attributes) {
+// Trained attention is peaked, and has outlier channels. So in BF16 [..., heads, tokens, 128] of Q
+// or K, each fourth head of five is doubled, and in each fifth a few channels are 8 times as large.
+// A sample of three heads stays flat, so that no peaked row hides a fault in small averages.
+inline void sharpen_heads(Bytes& bytes, int64_t heads, int64_t tokens) {
+  constexpr int kPeaked = 3, kWithOutliers = 4, kOutlierSpacing = 50, kOctave = 1 << 7;
+  for (size_t i = 0; i < bytes.size() / 2; ++i) {
+    const int kind = i / kHeadWidth / tokens % heads % (kWithOutliers + 1);
+    const bool is_outlier = kind == kWithOutliers && i % kHeadWidth % kOutlierSpacing == 0;
+    uint16_t value = 0;
+    std::memcpy(&value, &bytes[2 * i], 2);
+    value += kOctave * (is_outlier ? 3 : kind == kPeaked);
+    std::memcpy(&bytes[2 * i], &value, 2);
+  }
+}
+
+inline void add_gains(Sample& sample, const Attributes& attributes, bool sharp = false) {
+  const int32_t heads = attributes.integer("heads");
   for (const char* port : {"query_gain", "key_gain"}) {
     sample.push_back({port, {head_features(attributes)}, Fill::normal(0.2f, 1.1f)});
+    if (sharp) sample.back().edit = [=](Bytes& bytes) { sharpen_heads(bytes, heads, 1); };
   }
 }
 

@@ -1,6 +1,8 @@
 // What the tactics of every op around an attention core share.
 #pragma once
 
+#include <algorithm>
+
 #include "core/workspace.h"
 #include "layers/attention_contract.h"
 
@@ -18,20 +20,25 @@ inline HeadLayout head_layout(const Call& call, const Shape& any, Format format 
   return {format, static_cast<int32_t>(any[0]), call.attributes.integer("heads")};
 }
 
+// BF16 tiles have no scales.
 inline HeadTiles take_tiles(Workspace& workspace, const HeadLayout& layout, int32_t padded_tokens,
-                            int64_t scales_per_head = 1) {
-  return {workspace.take(layout.bytes(padded_tokens)), padded_tokens,
-          workspace.take<float>(scales_per_head * layout.batch * layout.heads)};
+                            int32_t tokens_per_scale) {
+  HeadTiles tiles{workspace.take(layout.bytes(padded_tokens)), padded_tokens};
+  if (layout.format == Format::kBf16) return tiles;
+  const int64_t scales_per_head = padded_tokens / std::max(tokens_per_scale, 1);
+  tiles.scales = workspace.take<float>(scales_per_head * layout.batch * layout.heads);
+  return tiles;
 }
 
-// Tiles for dense attention or VSA, with a scale for each head.
+// Tiles for VSA, or for dense attention in BF16.
 inline Attention take_attention(Workspace& workspace, const HeadLayout& layout, int32_t tokens) {
+  const int32_t keys = round_up(tokens, kKeyBlock);
   Attention attention;
   attention.layout = layout;
   attention.queries = attention.keys = tokens;
-  attention.q = take_tiles(workspace, layout, round_up(tokens, kQueryBlock));
-  attention.k = take_tiles(workspace, layout, round_up(tokens, kKeyBlock));
-  attention.v = take_tiles(workspace, layout, round_up(tokens, kKeyBlock));
+  attention.q = take_tiles(workspace, layout, round_up(tokens, kQuerySpan), 1);
+  attention.k = take_tiles(workspace, layout, keys, kTileTokens);
+  attention.v = take_tiles(workspace, layout, keys, keys);
   return attention;
 }
 

@@ -15,12 +15,12 @@ NormedAttention::NormedAttention(const Call& call, Format format, Workspace& wor
   pack.key.gain = call.data<uint8_t>("key_gain");
   pack.epsilon = attributes.real("epsilon");
 
-  const int32_t queries = round_up(attention.queries, kQueryBlock);
+  const int32_t queries = round_up(attention.queries, kQuerySpan);
   const int32_t keys = round_up(attention.keys, kKeyBlock);
   const int64_t key_blocks = int64_t{layout.batch} * layout.heads * (keys / kKeyBlock);
-  attention.q = pack.query.tiles = take_tiles(workspace, layout, queries);
-  attention.k = pack.key.tiles = take_tiles(workspace, layout, keys);
-  attention.v = take_tiles(workspace, layout, keys, keys / kKeyBlock);
+  attention.q = pack.query.tiles = take_tiles(workspace, layout, queries, 1);
+  attention.k = pack.key.tiles = take_tiles(workspace, layout, keys, kKeyBlock);
+  attention.v = take_tiles(workspace, layout, keys, kKeyBlock);
   pack.key_samples = workspace.take<float>(layout.elements(kKeySampleParts));
   if (is_cross(attributes)) return;
 
@@ -29,10 +29,12 @@ NormedAttention::NormedAttention(const Call& call, Format format, Workspace& wor
   pack.rope = rope.data;
   pack.query.sums = workspace.take<float>(layout.elements(queries / kKeyBlock));
   pack.key.sums = workspace.take<float>(layout.elements(keys / kKeyBlock));
+  attention.choice.queries = attributes.integer("query_block");
+  const int64_t query_blocks = ceil_div(attention.queries, attention.choice.queries);
   attention.choice.kept = call.data<int32_t>("kept_blocks");
   attention.choice.blocks = call.find("blocks")
                                 ? call.data<int32_t>("blocks")
-                                : workspace.take<int32_t>(key_blocks * (queries / kQueryBlock));
+                                : workspace.take<int32_t>(key_blocks * query_blocks);
 }
 
 void NormedAttention::launch(AttentionCore attend, const Gpu& gpu, Stream stream) const {

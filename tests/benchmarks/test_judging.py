@@ -71,7 +71,7 @@ def test_sampled_attention_is_the_definition_on_its_rows():
     with sampled_attention():
         (some,) = definitions.run(op, inputs)
     actual, expected = defined_rows(whole, some)
-    assert torch.equal(actual, expected) and len(actual) == 7 * 256 + 6
+    assert torch.equal(actual, expected) and len(actual) == 7 * op.query_block + 6
     with pytest.raises(AssertionError):
         defined_rows(some, some)
 

@@ -12,11 +12,11 @@ from thor_trt.costs.report import summarise
 
 
 @pytest.mark.parametrize("size", [(832, 480), (1280, 720)])
-def test_an_nvfp4_block_of_a14b_moves_at_most_28_units(size):
+def test_an_nvfp4_block_of_a14b_moves_at_most_29_units(size):
     block = summarise(graphs.a14b(), graphs.a14b_step({"size": size, "frames": 81}))["block"]
     tokens = 21 * math.prod(size) // 16**2
     assert block["unit_bytes"] == 2 * tokens * 5120
-    assert block["activation_bytes"] <= 28 * block["unit_bytes"]
+    assert block["activation_bytes"] <= 29 * block["unit_bytes"]
 
 
 def standard_nodes_on_tokens(model, inputs):

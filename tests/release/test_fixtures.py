@@ -17,9 +17,10 @@ from thor_trt.bundle.onnx_files import read_model
 from thor_trt.kernels import abi, native
 
 each_release = pytest.mark.parametrize("version", archive.RELEASES)
-# Relative. Another CPU may round a few activations the other way, and a GPU has another arithmetic.
+# Relative. An NVFP4 miniature's frames are 0.13 from exact. Any other rounding early on, such as a
+# later release's attention, draws that noise anew, and a GPU has another arithmetic too.
 # To misread a weight's layout gives an error of about 1.
-TOLERANCES = {"reference": 0.1, "cuda": 0.3}
+TOLERANCES = {"reference": 0.2, "cuda": 0.3}
 
 
 def bundles(version):

@@ -39,6 +39,7 @@ def _replace(found: Found, context: WanContext, new_ports: Found, **attributes: 
         inner.rope_theta,
         out_op.gate_row,
         has_attended_bound=out_op.has_input_bound,
+        query_block=inner.query_block,
         **attributes,
     )
     ports = out | prefixed("out_", out) | ports | new_ports

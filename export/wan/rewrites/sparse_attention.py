@@ -13,7 +13,7 @@ from export.surgery.patterns import Found, Mismatch, Pattern, Rule, node, requir
 from export.surgery.tensors import evaluate, origin, producer
 from export.wan.rewrites.context import WanContext
 from export.wan.rewrites.fused_linear import new_linear, require_one_reader
-from thor_trt.contracts import HEAD_WIDTH, SparseAttention
+from thor_trt.contracts import HEAD_WIDTH, QUERY_BLOCK, SparseAttention
 from thor_trt.definitions.qk_norm_rope import rope_angles
 
 _PROBE_GRID = (3, 4, 5)
@@ -142,7 +142,15 @@ def _check_self(found: Found, context: WanContext) -> None:
 def _replace_self(found: Found, context: WanContext) -> None:
     x = join_projections(found, context, ("query", "key", "value"))
     ports, width = {"x": x, "kept_blocks": context.kept_blocks}, found["query"].shape[-1]
-    _replace(found, context, ports, mode="self", key_offset=width, value_offset=2 * width)
+    _replace(
+        found,
+        context,
+        ports,
+        mode="self",
+        key_offset=width,
+        value_offset=2 * width,
+        query_block=QUERY_BLOCK,
+    )
 
 
 SELF_ATTENTION = Rule(

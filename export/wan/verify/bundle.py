@@ -32,10 +32,11 @@ from export.wan.source.opening import reopen_source
 from export.wan.source.part import Part
 from export.wan.vae.fast_source import reopen_fast_decoder
 from export.wan.verify import base as wan_base
-from export.wan.verify.sparse_blocks import SparseBlocks
+from export.wan.verify.sparse_blocks import SparseBlocks, query_block_of
 from export.wan.verify.standard_graph import Fp32Session
 from export.wan.verify.upstream import run_exact, run_rounded
 from thor_trt.bundle.onnx_files import read_model
+from thor_trt.contracts import QUERY_BLOCK
 from thor_trt.errors import Error
 from thor_trt.models.wan import FAST_DECODER, TEXT_ENCODER
 from thor_trt.runtime.eager.backend import read_weights
@@ -111,6 +112,9 @@ def verify(
         part = source.parts[name]
         inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in cases}
         ours = WanTransformer(backend.open(name), manifest)
+        path = bundle / manifest["parts"][name]["onnx"]
+        graph = read_model(path)
+        query_block = query_block_of(graph.graph)
         for case in cases:
             finding = compare(
                 ours,
@@ -120,12 +124,11 @@ def verify(
                 backend.name,
                 case.sparsity,
                 gaussian=case.data == "Gaussian",
+                query_block=query_block,
             )
             yield backend.name, case, finding
         backend.close(name)  # So that one part is in memory at a time.
         if not options["plugins"]:
-            path = bundle / manifest["parts"][name]["onnx"]
-            graph = read_model(path)
             session = Fp32Session(graph, read_weights(graph, path, "cpu"))
             for case in cases:
                 yield "onnxruntime", case, _compare_standard(session, part, inputs[case], case)
@@ -191,6 +194,7 @@ def compare(
     backend: str,
     sparsity: float = 0.0,
     gaussian: bool = True,
+    query_block: int = QUERY_BLOCK,
 ) -> Finding:
     """`options` are the manifest's."""
     precision, attention = options["precision"], options["attention"]
@@ -198,7 +202,8 @@ def compare(
     choice = {"kept_blocks": kept} if options["plugins"] and attention != "mxfp8" else {}
     actual = torch.from_numpy(ours(**inputs, **choice)["sample"])
     device, vsa_sparsity = library_device(backend), sparsity * (attention == "vsa")
-    with SparseBlocks(kept) if kept and attention != "vsa" else contextlib.nullcontext():
+    by_blocks = kept and attention != "vsa"
+    with SparseBlocks(kept, query_block) if by_blocks else contextlib.nullcontext():
         exact = run_exact(part, inputs, device, vsa_sparsity=vsa_sparsity)
         rounded = run_rounded(part, inputs, device, Options.of_manifest(options), vsa_sparsity)
     distance = _median_error if sparsity else relative_error

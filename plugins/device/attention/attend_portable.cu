@@ -1,7 +1,7 @@
 // Block-sparse attention on mma.sync. A block takes 64 queries, 16 per warp.
 //
-// E4M3 operands are widened to FP16 in registers, which is exact. K's next block loads during the
-// product with V, and V's during the product with K.
+// E4M3 weights and V are widened to FP16 in registers, which is exact. K's next block loads during
+// the product with V, and V's during the product with K.
 #include "device/attention/key_runs.cuh"
 #include "device/base/mma.cuh"
 
@@ -51,8 +51,15 @@ __device__ void multiply(float* sums, const Words<4>& a, const Words<4>& b) {
   }
 }
 
+// The same in INT8.
 template <Format kFormat>
-__device__ void score(const Shared<kFormat>& shared, Scores& scores) {
+__device__ void multiply(uint32_t* sums, const Words<4>& a, const Words<4>& b) {
+  mma_16x8x32(sums, a, b[0], b[2]);
+  mma_16x8x32(sums + 4, a, b[1], b[3]);
+}
+
+template <Format kFormat>
+__device__ void score(const Shared<kFormat>& shared, Scores<kFormat>& scores) {
   using Layout = Tiles<kFormat>;
   const int row = threadIdx.x % 16, half = threadIdx.x / 16 % 2, warp = threadIdx.x / kWarp;
 #pragma unroll
@@ -95,12 +102,10 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
   const int kept = schedule.kept();
   auto next_step = [&] {
     if constexpr (kVsa) {
-      return [runs = KeyRuns(attention, shared.runs[threadIdx.x / kWarp], head, blockIdx.x,
+      return [runs = KeyRuns(attention, shared.runs[threadIdx.x / kWarp], head, first_query,
                              kept)]() mutable { return runs.next(); };
     } else {
-      return [&, index = 0]() mutable {
-        return schedule.step(head, first_query / schedule.kQueries, kept, index++);
-      };
+      return [&, index = 0]() mutable { return schedule.step(head, first_query, kept, index++); };
     }
   }();
 
@@ -109,7 +114,9 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
       head * (attention.q.padded_tokens / kRunTokens) + first_query / kRunTokens;
   start_copy<kFormat>(shared.q, attention.q, [&](int i) { return query_run + i; });
   start_copy<kFormat>(shared.k, attention.k, [&](int i) { return step.run(i); });
-  RunningSoftmax softmax(schedule.score_unit(head));
+  const int own_query = first_query + threadIdx.x / kWarp * 16;
+  using Score = LateScore<kFormat, kVsa>;
+  RunningSoftmax<kFormat, Score> softmax(schedule.template query_scales<kFormat>(head, own_query));
   Outputs sums = {};
   float unit = step.value_scale;  // Of `sums`.
 
@@ -119,11 +126,13 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
     wait_for_copies<0>();
     __syncthreads();
     start_copy<kFormat>(shared.v, attention.v, [&](int i) { return step.run(i); });
-    Scores scores = {};
+    Scores<kFormat> scores = {};
     score(shared, scores);
-    const Floats<2> decay = softmax.raise_maxima(scores, step.valid);
+    const auto keys = step.keys();
+    const float key_scale = keys.template share_scale<Score>(scores);
+    const Floats<2> decay = softmax.raise_references(scores, keys.valid, key_scale);
     Weights<kFormat> weights;
-    softmax.weigh<kFormat>(scores, weights);
+    softmax.weigh(scores, weights);
     const float ratio = unit / step.value_scale;
 #pragma unroll
     for (int j = 0; j < kOutputCount; ++j) sums[j] *= decay[row_of(j)] * ratio;
@@ -136,7 +145,6 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
     step = next;
   }
   const Floats<2> factors = softmax.normalisers(unit);
-  const int own_query = first_query + threadIdx.x / kWarp * 16;
   if (kFormat == Format::kE4m3 && !kVsa && !attention.out) {
     schedule.template write_nvfp4<Fp4Rounding::kSoftware>(sums, factors, head, own_query);
   } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/attention/attend_sm110_loads.cuh"
+#include "device/attention/attend_sm110_weights.cuh"
 
 namespace thor_trt::attend_sm110_parts {
 
@@ -39,14 +40,19 @@ template <class S>
 class ProductWarp {
   using Layout = typename S::Layout;
   using Mma = tcgen05::Mma<S::kFormat, 1, kKeyBlock, S::kRows>;
+  using ScoreMma =
+      std::conditional_t<S::kFormat == Format::kE4m3, tcgen05::Int8Mma<kKeyBlock, S::kRows>, Mma>;
   using Swizzle = tcgen05::umma::LayoutType;
   static_assert(kKeyBlock == kHeadWidth, "both products have the same shape");
 
  public:
-  __device__ explicit ProductWarp(const Group<S>& group) : group_(group), stream_(group.stream) {}
+  __device__ ProductWarp(const Group<S>& group, bool shared)
+      : group_(group), stream_(group.stream), shared_(shared) {
+    if (!shared) key_at_.stage = group.reader;
+  }
 
   __device__ void run(const Attention& attention) {
-    S::for_each_query_block(attention, group_.stream_index, [&](int, int) {
+    S::for_each_span(attention, group_.stream_index, [&](int, int) {
       stream_.queries.wait_full(query_at_);
 #pragma unroll 1
       for (bool first = true, last = false; !last; first = false) {
@@ -67,14 +73,14 @@ class ProductWarp {
     const uint64_t k =
         tcgen05::describe(stream_.slots[key_at_.stage], Swizzle::SWIZZLE_128B, Layout::kGroupBytes);
     stream_.keys.wait_full(key_at_);
-    const auto note = stream_.notes[key_at_.stage];
+    const auto note = stream_.note(key_at_);
     const bool last = __any_sync(kAllLanes, note.last);
     tcgen05::fence_after_sync();
 #pragma unroll
     for (int byte = 0; byte < Layout::kTokenBytes; byte += tcgen05::kDepthBytes) {
       const uint32_t offset = Layout::token_offset(0, byte / kChunkBytes);
-      Mma::multiply(group_.scores, byte > 0, tcgen05::advance(q, offset),
-                    tcgen05::advance(k, offset));
+      ScoreMma::multiply(group_.scores, byte > 0, tcgen05::advance(q, offset),
+                         tcgen05::advance(k, offset));
     }
     tcgen05::commit<1>(signals.scored);
     // The slot's own note may be replaced before the softmax gets to it.
@@ -101,10 +107,12 @@ class ProductWarp {
   __device__ void release_slot() {
     tcgen05::commit<1>(stream_.keys.empty[key_at_.stage]);
     key_at_.advance();
+    if (!shared_) key_at_.advance();
   }
 
   Group<S> group_;
   S& stream_;
+  bool shared_;
   RingCursor<S::kSlots> key_at_;
   RingCursor<S::kQueryStages> query_at_;
   Phase weighed_;
@@ -112,6 +120,8 @@ class ProductWarp {
 
 template <class S>
 class SoftmaxWarp {
+  using Softmax = RunningSoftmax<S::kFormat, float>;  // Thor compares three at once only in FP32.
+
  public:
   // `warp` counts within the group.
   __device__ SoftmaxWarp(const Group<S>& group, int warp)
@@ -119,7 +129,9 @@ class SoftmaxWarp {
 
   __device__ __forceinline__ void run(const Attention& attention) {
     const Schedule<S::kVsa> schedule(attention);
-    S::for_each_query_block(attention, group_.stream_index, [&](int head, int query_block) {
+    S::for_each_span(attention, group_.stream_index, [&](int head, int first_query) {
+      const int query = first_query + group_.reader * S::kRows + place_.row;
+      softmax_ = Softmax(schedule.template query_scales<S::kFormat>(head, query));
 #pragma unroll 1
       for (bool first = true; !step(first);) first = false;
 
@@ -127,7 +139,6 @@ class SoftmaxWarp {
       Outputs sums;
       summed_.await(group_.signals().summed);
       tcgen05::load_fragment(place_.in(group_.sums()), sums);
-      const int query = query_block * schedule.kQueries + group_.reader * S::kRows + place_.row;
       if (S::kFormat == Format::kE4m3 && !S::kVsa && !attention.out) {
         schedule.template write_nvfp4<Fp4Rounding::kHardware>(sums, factors, head, query);
       } else {
@@ -141,23 +152,27 @@ class SoftmaxWarp {
   __device__ __forceinline__ bool step(bool first) {
     auto& signals = group_.signals();
     const auto& note = signals.note;
-    Scores scores;
+    Scores<S::kFormat> scores;
     scored_.await(signals.scored);
     tcgen05::load_fragment(place_.in(group_.scores), scores);
-    if (first) softmax_ = RunningSoftmax(note.score_unit);
-    const Floats<2> decay = softmax_.raise_maxima(scores, note.valid);
+    const float key_scale = note.keys.template share_scale<float>(scores);
+    const Floats<2> decay = softmax_.raise_references(scores, note.keys.valid, key_scale);
 
-    // Groups on the same keys would otherwise fall into step, and want the same unit at once. The
+    // The groups of a stream would otherwise fall into step, and want the same unit at once. The
     // first waits for the second's previous step, and the second for the first's present one.
     if (S::kReaders == 2) signals.turn.wait(scored_.parity ^ group_.reader), __syncwarp();
     Weights<S::kFormat> weights;
-    softmax_.template weigh<S::kFormat>(scores, weights);
+    softmax_.template weigh<WeightMethod<S::kFormat, S::kVsa>>(scores, weights);
     tcgen05::start_operand_store(place_.in(group_.scores), weights);
     if constexpr (S::kReaders == 2) arrive(group_.stream.signals[1 - group_.reader].turn);
 
-    const Floats<2> factors{decay[0] * note.value_ratio, decay[1] * note.value_ratio};
-    if (__any_sync(kAllLanes, !first && (factors[0] != 1 || factors[1] != 1))) correct(factors);
-    value_scale_ = note.value_scale;
+    const float value_scale = S::kFormat == Format::kBf16 ? 1 : note.value_scale;
+    const bool changed = (decay[0] != 1) | (decay[1] != 1) | (value_scale != value_scale_);
+    if (__any_sync(kAllLanes, changed & !first)) {
+      const float ratio = __fdividef(value_scale_, value_scale);
+      correct({decay[0] * ratio, decay[1] * ratio});
+    }
+    value_scale_ = value_scale;
     const bool last = __any_sync(kAllLanes, note.last);
     tcgen05::finish_stores();
     tcgen05::fence_before_sync();
@@ -182,7 +197,7 @@ class SoftmaxWarp {
   Group<S> group_;
   tcgen05::FragmentPlace place_;
   Phase scored_, summed_;
-  RunningSoftmax softmax_;
+  Softmax softmax_;
   float value_scale_ = 1;
 };
 

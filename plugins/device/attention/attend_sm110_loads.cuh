@@ -10,13 +10,11 @@ constexpr int kGroups = 2;                // Of queries, in a block.
 constexpr int kOperandBytes = 224 << 10;  // Of Thor's 227 KiB.
 
 // What the softmax needs to know about a step's keys.
-template <class Valid>
+template <bool kVsa>
 struct Note {
-  Valid valid;
-  uint32_t last;      // Of its query block.
-  float value_ratio;  // The previous step's value scale over this one's.
+  StepKeys<kVsa> keys;
+  uint32_t last;  // Of its query block.
   float value_scale;
-  float score_unit;
 };
 
 // What a group's warps tell each other.
@@ -29,8 +27,9 @@ struct Signals {
   StepNote note;
 };
 
-// A stream is the keys of one query block at a time, in a ring of slots that hold a step's K and
-// then its V. Outside VSA one stream feeds both groups of queries. In VSA each has its own.
+// A stream is the keys of one span at a time, in a ring of slots that hold a step's K and then its
+// V. Outside VSA one stream feeds both groups of queries; if they do not share their keys, the
+// second has the odd slots. In VSA each group has its own stream.
 template <Format kFormatValue, bool kVsaValue>
 struct alignas(1024) KeyStream {
   static constexpr Format kFormat = kFormatValue;
@@ -42,37 +41,42 @@ struct alignas(1024) KeyStream {
   using Layout = Tiles<kFormat>;
   using Queries = uint8_t[kReaders][kRows * Layout::kTokenBytes];
   using Slot = uint8_t[kKeyBlock * Layout::kTokenBytes];
-  using StepNote = Note<std::conditional_t<kVsa, ValidRuns, ValidKeys>>;
+  using StepNote = Note<kVsa>;
   static constexpr int kQueryStages = kFormat == Format::kE4m3 ? 2 : 1;
-  static constexpr int kSlots =
-      (kOperandBytes / kPerBlock - kQueryStages * sizeof(Queries)) / sizeof(Slot);
+  static constexpr int kSlots = (kOperandBytes / kPerBlock - kQueryStages * sizeof(Queries)) /
+                                sizeof(Slot) / kReaders * kReaders;
+  // Only slots that hold K have a note. In VSA with an even count, those are the even ones.
+  static constexpr int kSlotsPerNote = kVsa && kSlots % 2 == 0 ? 2 : 1;
 
   Queries q[kQueryStages];
   Slot slots[kSlots];
-  StepNote notes[kSlots];  // Of those that hold K.
+  StepNote notes[kSlots / kSlotsPerNote];
   RingBarriers<kSlots> keys;
   RingBarriers<kQueryStages> queries;
   Signals<StepNote> signals[kReaders];
   KeyRuns::Queue runs;     // For VSA's loading warp.
   uint32_t tensor_memory;  // The block's, in its first stream.
 
-  __device__ void init() {
-    keys.init(1, kReaders), queries.init(1, kReaders);
+  __device__ StepNote& note(RingCursor<kSlots> at) { return notes[at.stage / kSlotsPerNote]; }
+
+  __device__ void init(bool shared) {
+    keys.init(1, shared ? kReaders : 1), queries.init(1, kReaders);
     for (auto& each : signals) {
       each.scored.init(2);  // The tensor cores, and the note's writer.
       each.weighed.init(kSoftmaxWarps), each.summed.init(1), each.turn.init(kSoftmaxWarps);
     }
   }
 
-  // A stream takes every so many query blocks, counted through the heads.
+  // A stream takes every so many spans, counted through the heads. `body` gets each one's head and
+  // first query.
   template <class Body>
-  __device__ static void for_each_query_block(const Attention& attention, int stream, Body body) {
+  __device__ static void for_each_span(const Attention& attention, int stream, Body body) {
     const Schedule<kVsa> schedule(attention);
-    const int blocks = schedule.query_blocks();
+    const int spans = schedule.spans();
 #pragma unroll 1
-    for (int index = blockIdx.x * kPerBlock + stream; index < blocks * schedule.batch_heads();
+    for (int index = blockIdx.x * kPerBlock + stream; index < spans * schedule.batch_heads();
          index += gridDim.x * kPerBlock) {
-      body(index / blocks, index % blocks);
+      body(index / spans, index % spans * schedule.kQueries);
     }
   }
 };
@@ -83,18 +87,18 @@ class Loader {
  public:
   __device__ Loader(const Attention& attention, S& stream) : a_(attention), stream_(stream) {}
 
-  __device__ void run(int stream_index) {
-    const Schedule<S::kVsa> schedule(a_);
-    const int kept = schedule.kept();
-    S::for_each_query_block(a_, stream_index, [&](int head, int query_block) {
-      if (leads()) load_queries(head, query_block * schedule.kQueries);
+  __device__ void run(int stream_index, bool shared) {
+    const int kept = Schedule<S::kVsa>(a_).kept();
+    S::for_each_span(a_, stream_index, [&](int head, int query) {
+      if (leads()) load_queries(head, query);
       query_at_.advance();
       __syncwarp();
-      const float unit = schedule.score_unit(head);
       if constexpr (S::kVsa) {
-        load_steps(KeyRuns(a_, stream_.runs, head, query_block, kept), unit);
+        load_steps(KeyRuns(a_, stream_.runs, head, query, kept));
+      } else if (shared) {
+        load_steps(KeyBlocks(a_, head, query, kept));
       } else {
-        load_steps(KeyBlocks(a_, head, query_block, kept), unit);
+        load_steps(KeyBlocks(a_, head, query, kept), KeyBlocks(a_, head, query + S::kRows, kept));
       }
     });
   }
@@ -110,19 +114,20 @@ class Loader {
               sizeof(typename S::Queries), full);
   }
 
-  template <class Steps>
-  __device__ void load_steps(Steps steps, float unit) {
-    float previous_scale = 1;
+  // All walks take the same number of steps.
+  template <class... Walks>
+  __device__ void load_steps(Walks... walks) {
 #pragma unroll 1
     for (bool last = false; !last;) {
-      const auto step = steps.next();
-      // In VSA a head's values have one scale, and a ratio of exactly 1 may save a correction.
-      const float ratio =
-          S::kVsa || S::kFormat == Format::kBf16 ? 1 : __fdividef(previous_scale, step.value_scale);
-      const typename S::StepNote note{step.valid, step.last, ratio, step.value_scale, unit};
-      fill_slot(a_.k, step, &note);
-      fill_slot(a_.v, step, nullptr);
-      previous_scale = step.value_scale, last = step.last;
+      const std::common_type_t<decltype(walks.next())...> steps[] = {walks.next()...};
+#pragma unroll
+      for (const auto& step : steps) {
+        const typename S::StepNote note{step.keys(), step.last, step.value_scale};
+        fill_slot(a_.k, step, &note);
+      }
+#pragma unroll
+      for (const auto& step : steps) fill_slot(a_.v, step, nullptr);
+      last = steps[0].last;
     }
   }
 
@@ -132,7 +137,7 @@ class Loader {
     Barrier& full = stream_.keys.full[key_at_.stage];
     if (leads()) {
       stream_.keys.wait_empty(key_at_);
-      if (note) stream_.notes[key_at_.stage] = *note;
+      if (note) stream_.note(key_at_) = *note;
       full.arrive_expecting(sizeof(typename S::Slot));
     }
     __syncwarp();

@@ -1,7 +1,7 @@
-// Block-sparse attention on Hopper, in E4M3 or BF16.
+// Block-sparse attention on Hopper, in eight bits or BF16.
 //
-// Persistent blocks have two warpgroups of 64 queries each, and warps that load for them. Where 256
-// queries share their keys, a pair of blocks takes them and shares K and V by multicast. A step
+// Persistent blocks have two warpgroups of 64 queries each, and warps that load for them. A pair of
+// blocks takes a span of 256 queries, and loads K and V by multicast if both want the same. A step
 // multiplies by 128 keys and the previous step's values, also across query blocks, so the pipeline
 // never drains; one warpgroup's softmax runs while the other has the tensor cores.
 //
@@ -23,6 +23,9 @@ class MathGroup {
   using Layout = typename S::Layout;
   static constexpr Format kFormat = S::kFormat;
   static constexpr bool kFp8 = S::kFp8;
+  using Score = LateScore<kFormat, S::kVsa>;
+  using Softmax = RunningSoftmax<kFormat, Score>;
+  using ScoreMma = std::conditional_t<kFp8, wgmma::SharedInt8x128, wgmma::Shared128<kFormat>>;
 
  public:
   // `group` counts within the stream.
@@ -32,27 +35,32 @@ class MathGroup {
     if (group_ == 1) pass_turn();
     for (;; work.index += work.stride()) {
       const bool live = work.live();
-      if (live) stream_.queries.wait_full(query_at_);
+      Floats<2> query_scales{};
+      if (live) {
+        query_scales = work.schedule.template query_scales<kFormat>(work.head(), own_query(work));
+        stream_.queries.wait_full(query_at_);
+      }
       update_output();
       start_scores();
       start_values();
-      const auto note = stream_.notes[key_at_.stage];
+      const auto& note = stream_.notes[key_at_.stage];
+      const auto valid = note.keys.valid;
+      const bool only_step = note.last;
+      const float value_scale = note.previous_value_scale, key_scale = finish_scores(note.keys);
       finish_values();
       if constexpr (kFp8) add_block_sums();
-      if (const Work<S> done{work.schedule, work.index - work.stride()}; done.index >= 0) {
-        work.schedule.write(sums_, softmax_.normalisers(note.previous_value_scale), done.head(),
-                            done.first_query() + threadIdx.x / kWarp % (4 * S::kGroups) * 16);
-      }
+      if (const Work<S> done{work.schedule, work.index - work.stride()}; done.index >= 0)
+        work.schedule.write(sums_, softmax_.normalisers(value_scale), done.head(), own_query(done));
       if (!live) break;
 
 #pragma unroll
       for (int i = 0; i < kOutputCount; ++i) sums_[i] = block_sums_[i] = 0;
       carry_ = {};
-      softmax_ = RunningSoftmax(note.score_unit);
-      decay_ = softmax_.raise_maxima(scores_, note.valid);
-      softmax_.template weigh<kFormat>(scores_, weights_);
+      softmax_ = Softmax(query_scales);
+      decay_ = softmax_.raise_references(scores_, valid, key_scale);
+      softmax_.weigh(scores_, weights_);
 #pragma unroll 1
-      for (bool last = note.last; !__any_sync(kAllLanes, last);) last = step();
+      for (bool last = only_step; !__any_sync(kAllLanes, last);) last = step();
 
       if (threadIdx.x % kWarp == 0) stream_.queries.empty[query_at_.stage].arrive();
       query_at_.advance();
@@ -60,6 +68,10 @@ class MathGroup {
   }
 
  private:
+  __device__ static int own_query(const Work<S>& work) {
+    return work.first_query() + threadIdx.x / kWarp % (4 * S::kGroups) * 16;
+  }
+
   // Whether it was the query block's last.
   __device__ __forceinline__ bool step() {
     start_scores();
@@ -69,15 +81,13 @@ class MathGroup {
     update_output();
     start_values();
     const auto& note = stream_.notes[key_at_.stage];
-    const auto valid = note.valid;
+    const auto valid = note.keys.valid;
     const bool last = note.last;
     const float value_ratio = note.value_ratio;
-    cute::warpgroup_wait<1>();
-    wgmma::pin(scores_);
-    decay_ = softmax_.raise_maxima(scores_, valid);
+    decay_ = softmax_.raise_references(scores_, valid, finish_scores(note.keys));
     if constexpr (kFp8) decay_ = {decay_[0] * value_ratio, decay_[1] * value_ratio};
     finish_values();
-    softmax_.template weigh<kFormat>(scores_, weights_);
+    softmax_.weigh(scores_, weights_);
     return last;
   }
 
@@ -93,10 +103,17 @@ class MathGroup {
 #pragma unroll
     for (int byte = 0; byte < Layout::kTokenBytes; byte += wgmma::kDepthBytes) {
       const uint32_t offset = Layout::token_offset(0, byte / kChunkBytes);
-      wgmma::multiply<wgmma::Shared128<kFormat>>(scores_, byte > 0, wgmma::advance(q, offset),
-                                                 wgmma::advance(k, offset));
+      wgmma::multiply<ScoreMma>(scores_, byte > 0, wgmma::advance(q, offset),
+                                wgmma::advance(k, offset));
     }
     cute::warpgroup_commit_batch();
+  }
+
+  // Gives their keys' scale.
+  __device__ __forceinline__ float finish_scores(const StepKeys<S::kVsa>& keys) {
+    cute::warpgroup_wait<1>();
+    wgmma::pin(scores_);
+    return keys.template share_scale<Score>(scores_);
   }
 
   __device__ __forceinline__ void update_output() {
@@ -152,9 +169,9 @@ class MathGroup {
   int group_;
   RingCursor<S::kStages> key_at_;
   RingCursor<S::kQueryStages> query_at_;
-  RunningSoftmax softmax_;
+  Softmax softmax_;
   // Not initialised: the first step's product with V is dropped.
-  Scores scores_;
+  Scores<kFormat> scores_;
   Weights<kFormat> weights_;
   Outputs sums_, block_sums_;
   Floats<2> carry_ = {};  // Brings `sums_` to the units of `block_sums_`,
@@ -203,7 +220,7 @@ void attend_sm90(const Attention& attention, const Gpu& gpu, Stream stream) {
   for_mode(attention, [&](auto format, auto vsa) {
     using S = KeyStream<decltype(format)::value, decltype(vsa)::value>;
     const Schedule<S::kVsa> schedule(attention);
-    const int wanted = ceil_div(schedule.batch_heads() * schedule.query_blocks(), S::kPerBlock);
+    const int wanted = ceil_div(schedule.batch_heads() * schedule.spans(), S::kPerBlock);
     launch_kernel(attend_sm90_kernel<S>,
                   S::kCluster * std::min(wanted, gpu.multiprocessors / S::kCluster), kThreads,
                   S::kPerBlock * sizeof(S), stream, attention);

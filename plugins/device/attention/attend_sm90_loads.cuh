@@ -6,17 +6,17 @@
 namespace thor_trt::attend_sm90_parts {
 
 // What the softmax needs to know about a stage's keys.
-template <class Valid>
+template <bool kVsa>
 struct alignas(16) Note {
-  Valid valid;
+  StepKeys<kVsa> keys;
   uint32_t last;      // Of its query block.
   float value_ratio;  // The previous step's value scale over this one's.
   float previous_value_scale;
-  float score_unit;
 };
 
-// A stream is the keys of one query block at a time. Outside VSA, one stream feeds both warpgroups
-// of both blocks of a cluster. In VSA each warpgroup has its own, and in BF16 only one fits.
+// A stream is the keys of one span at a time. Outside VSA, a block's stream feeds both warpgroups,
+// in step with the other block of its cluster. In VSA each warpgroup has its own, and in BF16 only
+// one fits.
 template <Format kFormatValue, bool kVsaValue>
 struct KeyStream {
   static constexpr Format kFormat = kFormatValue;
@@ -33,13 +33,13 @@ struct KeyStream {
     Tile k[2], v[2];
   } stages[kStages];
   Tile q[kQueryStages][kGroups];
-  Note<std::conditional_t<kVsa, ValidRuns, ValidKeys>> notes[kStages];
+  Note<kVsa> notes[kStages];
   RingBarriers<kStages> keys;
   RingBarriers<kQueryStages> queries;
   KeyRuns::Queue runs;  // For VSA's loading warp.
 };
 
-// A stream takes every so many query blocks, counted through the heads.
+// A stream takes every so many spans, counted through the heads.
 template <class S>
 struct Work {
   const Schedule<S::kVsa>& schedule;
@@ -49,11 +49,11 @@ struct Work {
     return {schedule, static_cast<int>(blockIdx.x / S::kCluster * S::kPerBlock + stream)};
   }
   __device__ static int stride() { return gridDim.x / S::kCluster * S::kPerBlock; }
-  __device__ bool live() const { return index < schedule.query_blocks() * schedule.batch_heads(); }
-  __device__ int head() const { return index / schedule.query_blocks(); }
-  __device__ int query_block() const { return index % schedule.query_blocks(); }
+  __device__ bool live() const { return index < schedule.spans() * schedule.batch_heads(); }
+  __device__ int head() const { return index / schedule.spans(); }
   __device__ int first_query() const {
-    return query_block() * schedule.kQueries + blockIdx.x % S::kCluster * S::kGroups * kTileTokens;
+    return index % schedule.spans() * schedule.kQueries +
+           blockIdx.x % S::kCluster * S::kGroups * kTileTokens;
   }
 };
 
@@ -69,14 +69,17 @@ __device__ void load_queries(const Attention& attention, S& stream, Work<S> work
   }
 }
 
-// Each block of the cluster loads one of the two tiles for both.
+// If they share their keys, each block of the cluster loads one of the two tiles for both.
 template <class S>
 __device__ void load_pair(typename S::Tile (&target)[2], const HeadTiles& source,
-                          uint32_t first_tile, Barrier& full) {
+                          uint32_t first_tile, bool shared, Barrier& full) {
   constexpr uint32_t kBytes = sizeof(target[0]);
-  const int rank = blockIdx.x % 2;
-  bulk_multicast(target[rank], source.data + uint64_t{first_tile + rank} * kBytes, kBytes, full,
-                 0b11);
+  const uint8_t* tiles = source.data + uint64_t{first_tile} * kBytes;
+  if (const int rank = blockIdx.x % 2; shared) {
+    bulk_multicast(target[rank], tiles + rank * kBytes, kBytes, full, 0b11);
+  } else {
+    bulk_copy(target, tiles, sizeof(target), full);
+  }
 }
 
 template <class S>
@@ -84,47 +87,51 @@ __device__ void load_key_blocks(const Attention& attention, S& stream, Work<S> w
   const int lane = threadIdx.x % kWarp;
   RingCursor<S::kStages> at;
   // The first step's V and the last step's K are stand-ins, whose products are dropped.
-  KeyStep previous{0, {0, 0}, 1, true};
+  KeyStep previous{0, {}, 1, true};
+  const bool shared = work.schedule.shares_keys(kept);
 
-  const auto load_step = [&](const KeyStep& step, float unit) {
+  const auto load_step = [&](const KeyStep& step) {
     if (lane == 0) {
       auto& stage = stream.stages[at.stage];
       Barrier& full = stream.keys.full[at.stage];
       stream.keys.wait_empty(at);
-      stream.notes[at.stage] = {step.valid, step.last,
+      stream.notes[at.stage] = {step.keys(), step.last,
                                 __fdividef(previous.value_scale, step.value_scale),
-                                previous.value_scale, unit};
+                                previous.value_scale};
       full.arrive_expecting(sizeof(stage));
-      load_pair<S>(stage.k, attention.k, step.first_tile, full);
-      load_pair<S>(stage.v, attention.v, previous.first_tile, full);
+      load_pair<S>(stage.k, attention.k, step.first_tile, shared, full);
+      load_pair<S>(stage.v, attention.v, previous.first_tile, shared, full);
     }
     at.advance();
     previous = step;
   };
 
   for (; work.live(); work.index += work.stride()) {
-    const float unit = work.schedule.score_unit(work.head());
-    KeyBlocks blocks(attention, work.head(), work.query_block(), kept);
+    KeyBlocks blocks(attention, work.head(), work.first_query(), kept);
 #pragma unroll 1
     do {
-      load_step(blocks.next(), unit);
+      load_step(blocks.next());
     } while (!previous.last);
   }
-  load_step(KeyStep(previous), 1);
+  load_step(KeyStep(previous));
 }
 
 template <class S>
 __device__ void load_key_runs(const Attention& attention, S& stream, Work<S> work, int kept) {
   const int lane = threadIdx.x % kWarp;
   RingCursor<S::kStages> at;
-  RunStep previous{0, {}, 1, true};  // A stand-in, as above.
+  RunStep previous{0, 1, {}, 1, true};  // A stand-in, as above.
 
-  const auto load_step = [&](const RunStep& step, float unit) {
+  const auto load_step = [&](const RunStep& step) {
     Barrier& full = stream.keys.full[at.stage];
+    auto& note = stream.notes[at.stage];
+    if (lane == 0) stream.keys.wait_empty(at);
+    __syncwarp();
+    if (lane < kRunsPerStep) note.keys.scales[lane] = step.own_scale;
+    __syncwarp();
     if (lane == 0) {
-      stream.keys.wait_empty(at);
-      // A head's values have one scale.
-      stream.notes[at.stage] = {step.valid, step.last, 1, previous.value_scale, unit};
+      note.keys.valid = step.valid, note.last = step.last;
+      note.value_ratio = 1, note.previous_value_scale = previous.value_scale;  // One for a head.
       full.arrive_expecting(sizeof(stream.stages[0]));
     }
     __syncwarp();
@@ -136,14 +143,13 @@ __device__ void load_key_runs(const Attention& attention, S& stream, Work<S> wor
   };
 
   for (; work.live(); work.index += work.stride()) {
-    const float unit = work.schedule.score_unit(work.head());
-    KeyRuns runs(attention, stream.runs, work.head(), work.query_block(), kept);
+    KeyRuns runs(attention, stream.runs, work.head(), work.first_query(), kept);
 #pragma unroll 1
     do {
-      load_step(runs.next(), unit);
+      load_step(runs.next());
     } while (!previous.last);
   }
-  load_step(RunStep(previous), 1);
+  load_step(RunStep(previous));
 }
 
 }  // namespace thor_trt::attend_sm90_parts

@@ -9,7 +9,7 @@ namespace thor_trt {
 
 constexpr int kHeadWidth = 128;
 constexpr int kMaxHeads = 64;
-constexpr int kQueryBlock = 256;
+constexpr int kQuerySpan = 256;  // The most that a core takes at once: one or two query blocks.
 constexpr int kKeyBlock = 128;
 constexpr int kMaxKeyBlocks = 2048;
 constexpr int kKeySamples = 128;
@@ -32,12 +32,13 @@ struct HeadRows {
 struct HeadTiles {
   uint8_t* data = nullptr;
   int32_t padded_tokens = 0;
-  // E4M3 only: [batch, heads]. Outside VSA, V has one for each key block.
+  // Not in BF16: [batch, heads, n]. Q has one for each padded token, and K and V one for each key
+  // block. In VSA, K has one for each padded tile, and V one in all.
   float* scales = nullptr;
 };
 
 struct HeadLayout {
-  Format format = Format::kBf16;  // Or E4M3.
+  Format format = Format::kBf16;  // Or E4M3, for V and the weights; Q and K are then INT8.
   int32_t batch = 0, heads = 0;
 
   constexpr int64_t elements(int64_t tokens) const { return tokens * batch * heads * kHeadWidth; }
@@ -68,16 +69,16 @@ struct PackQueriesAndKeys {
   float epsilon = 0;
   const float* rope = nullptr;   // Optional.
   float* key_samples = nullptr;  // Scratch: [batch, kKeySampleParts, heads * 128].
-  // Optional, with E4M3 tiles: the query's rows are E4M3 too, with these scales [batch, tokens].
+  // Optional, and not with BF16 tiles: the query's rows are E4M3, with these scales [batch,
+  // tokens].
   const float* query_row_scales = nullptr;
 };
 
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream);
 
-// With no norm, and with the scales that `tiles` already holds. `typical` [batch, heads, 128] is
-// optional, and is subtracted first.
+// Q or K as it is, in BF16.
 void pack_tokens(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
-                 const float* typical, Stream stream);
+                 Stream stream);
 
 enum class ValueScales { kFindForEachBlock, kGivenForEachHead };
 void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
@@ -87,6 +88,7 @@ void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles
 struct BlockChoice {
   const int32_t* kept = nullptr;  // On the device. Null, 0 or less: all.
   int32_t* blocks = nullptr;      // [batch, heads, query blocks, key blocks], ascending, then -1.
+  int32_t queries = kQuerySpan;   // In a query block: a span, or half of one. VSA ignores it.
 };
 
 void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream stream);

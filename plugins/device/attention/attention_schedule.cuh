@@ -10,43 +10,58 @@ namespace thor_trt {
 // key_runs.cuh.
 struct KeyStep {
   uint32_t first_tile;  // Counted through the heads.
-  ValidKeys valid;
+  BlockOfKeys block;
   float value_scale;
-  uint32_t last;  // Of its query block.
+  bool last;  // Of its query block.
 
+  __device__ BlockOfKeys keys() const { return block; }
   __device__ uint32_t run(int index) const { return first_tile * kRunsPerTile + index; }
 };
 
 template <bool kVsa>
 class Schedule {
  public:
-  static constexpr int kQueries = kVsa ? kTileTokens : kQueryBlock;  // That share their keys.
+  static constexpr int kQueries = kVsa ? kTileTokens : kQuerySpan;  // In a span.
 
   constexpr explicit Schedule(const Attention& attention) : a_(attention) {}
 
-  constexpr int query_blocks() const { return ceil_div(a_.queries, kQueries); }
+  constexpr int spans() const { return ceil_div(a_.queries, kQueries); }
   constexpr int key_blocks() const { return ceil_div(a_.keys, kVsa ? kTileTokens : kKeyBlock); }
   constexpr int batch_heads() const { return a_.layout.batch * a_.layout.heads; }
   __device__ int kept() const { return kept_count(a_.choice, key_blocks()); }
 
-  __device__ float score_unit(int head) const {
-    return a_.layout.format == Format::kE4m3 ? a_.q.scales[head] * a_.k.scales[head] : 1;
+  // Whether all of a span's queries visit the same keys. Otherwise each half has its own.
+  __device__ bool shares_keys(int kept) const {
+    return block_queries() == kQueries || kept == key_blocks();
   }
 
-  __device__ int chosen_block(int head, int query_block, int index) const {
-    const int count = key_blocks();
-    if (a_.choice.blocks)
-      index = a_.choice.blocks[(int64_t{head} * query_blocks() + query_block) * count + index];
+  // Of a thread's two rows, among the warp's 16 queries from `first_query` on.
+  template <Format kFormat>
+  __device__ Floats<2> query_scales(int head, int first_query) const {
+    if (kFormat == Format::kBf16) return {1, 1};
+    const float* scales =
+        a_.q.scales + int64_t{head} * a_.q.padded_tokens + first_query + threadIdx.x % kWarp / 4;
+    return {scales[0], scales[8]};
+  }
+
+  // A span's second half may be all padding, and then follows the first.
+  __device__ int chosen_block(int head, int query, int index) const {
+    const int count = key_blocks(), rows = (a_.queries - 1) / block_queries() + 1;
+    const int row = min(query / block_queries(), rows - 1);
+    if (a_.choice.blocks) index = a_.choice.blocks[(int64_t{head} * rows + row) * count + index];
     return max(0, min(index, count - 1));
   }
 
-  __device__ KeyStep step(int head, int query_block, int kept, int index) const {
+  __device__ KeyStep step(int head, int query, int kept, int index) const {
     static_assert(!kVsa);
-    const int block = chosen_block(head, query_block, index);
+    const int block = chosen_block(head, query, index);
     const int left = min(a_.keys - block * kKeyBlock, kKeyBlock);
+    const auto scale = [&](const HeadTiles& tiles) {
+      return a_.layout.format == Format::kE4m3 ? tiles.scales[head * key_blocks() + block] : 1;
+    };
     return {uint32_t(head) * (a_.k.padded_tokens / kTileTokens) + 2 * block,
-            ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)),
-            a_.layout.format == Format::kE4m3 ? a_.v.scales[head * key_blocks() + block] : 1,
+            {ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)), scale(a_.k)},
+            scale(a_.v),
             index + 1 >= kept};
   }
 
@@ -69,8 +84,8 @@ class Schedule {
         for (int run = 0; run < kRuns; ++run) {
           gates[run] = load<Words<4>>(a_.gate + offset(int64_t{batch_head} * a_.queries + query) +
                                       kRunBytes * run);
-          coarse[run] = load<Words<4>>(
-              a_.coarse + offset((batch * query_blocks() + tile) * heads + head) + kRunBytes * run);
+          coarse[run] = load<Words<4>>(a_.coarse + offset((batch * spans() + tile) * heads + head) +
+                                       kRunBytes * run);
         }
       }
 #pragma unroll
@@ -121,6 +136,8 @@ class Schedule {
   }
 
  private:
+  __device__ int block_queries() const { return kVsa ? kTileTokens : a_.choice.queries; }
+
   // Of a thread's channels: see channel_slot.
   static constexpr int kRuns = 4, kRunChannels = kHeadWidth / kRuns, kRunBytes = 2 * kRunChannels;
 

@@ -53,9 +53,15 @@ __device__ inline int kept_count(const BlockChoice& choice, int key_blocks) {
   return kept <= 0 ? key_blocks : min(kept, key_blocks);
 }
 
-__device__ inline float e4m3_scale(float bound) {
-  constexpr float kSmallestBound = 0x1p-30f;  // Keeps the ratio of two scales finite.
-  return max_or_nan(bound, kSmallestBound) * (1 / kE4m3Max);
+constexpr float kSmallestHeadBound = 0x1p-30f;  // Keeps the ratio of two scales finite.
+
+// V's scale is the next power of 16. E4M3 has the range to spare, and most blocks of a head then
+// have the same scale, so the sums seldom change their unit.
+__device__ inline float value_scale_for(float bound) {
+  constexpr uint32_t kOctave = 1 << 23;  // Added to the exponent's bias, it makes a multiple of 4.
+  const float least = max_or_nan(bound, kSmallestHeadBound) * (1 / kE4m3Max);
+  const uint32_t below = ((__float_as_uint(least) + kOctave) & -(4 * kOctave)) - kOctave;
+  return least < INFINITY ? 16 * __uint_as_float(below) : least;
 }
 
 }  // namespace thor_trt

@@ -10,25 +10,26 @@ namespace thor_trt {
 // As KeyRuns, outside VSA. Each lane looks one step up, so that 32 steps share the latency.
 class KeyBlocks {
  public:
-  __device__ KeyBlocks(const Attention& attention, int head, int query_block, int kept)
-      : schedule_(attention), head_(head), query_block_(query_block), kept_(kept) {}
+  __device__ KeyBlocks(const Attention& attention, int head, int query, int kept)
+      : schedule_(attention), head_(head), query_(query), kept_(kept) {}
 
   __device__ KeyStep next() {
-    if (taken_ % kWarp == 0) {
+    const int lane = taken_ % kWarp;
+    if (lane == 0) {
       const int index = min(taken_ + static_cast<int>(threadIdx.x % kWarp), kept_ - 1);
-      mine_ = bit_cast<Words<4>>(schedule_.step(head_, query_block_, kept_, index));
+      mine_ = schedule_.step(head_, query_, kept_, index);
     }
-    Words<4> step;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) step[i] = __shfl_sync(kAllLanes, mine_[i], taken_ % kWarp);
-    ++taken_;
-    return bit_cast<KeyStep>(step);
+    const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, lane); };
+    return {take(mine_.first_tile),
+            {bit_cast<ValidKeys>(take(mine_.block.valid.counts)), take(mine_.block.scale)},
+            take(mine_.value_scale),
+            ++taken_ >= kept_};
   }
 
  private:
   Schedule<false> schedule_;
-  int head_, query_block_, kept_, taken_ = 0;
-  Words<4> mine_ = {};
+  int head_, query_, kept_, taken_ = 0;
+  KeyStep mine_ = {};
 };
 
 // Each of the first `kSteps` * 8 lanes has a run, counted through the heads of its `source`, for

@@ -9,11 +9,19 @@ namespace thor_trt {
 // Spread over a warp: lane i has run i % 8.
 struct RunStep {
   uint32_t own_run;  // Counted through the heads.
+  float own_scale;
   ValidRuns valid;
   float value_scale;
   bool last;  // Of its query tile.
 
   __device__ uint32_t run(int index) const { return __shfl_sync(kAllLanes, own_run, index); }
+
+  __device__ RunsOfKeys keys() const {
+    RunsOfKeys keys{{}, valid};
+#pragma unroll
+    for (int i = 0; i < kRunsPerStep; ++i) keys.scales[i] = __shfl_sync(kAllLanes, own_scale, i);
+    return keys;
+  }
 };
 
 // One warp's walk through a query tile's keys. All its lanes call it together.
@@ -21,11 +29,11 @@ class KeyRuns {
  public:
   using Queue = uint32_t[kWarp * kRunsPerTile + kRunsPerStep];  // In shared memory.
 
-  __device__ KeyRuns(const Attention& attention, Queue& queue, int head, int query_tile, int kept)
+  __device__ KeyRuns(const Attention& attention, Queue& queue, int head, int query, int kept)
       : a_(attention),
         queue_(queue),
         head_(head),
-        query_tile_(query_tile),
+        query_(query),
         kept_(kept),
         value_scale_(attention.layout.format == Format::kE4m3 ? attention.v.scales[head] : 1) {}
 
@@ -38,7 +46,9 @@ class KeyRuns {
     counts |= __shfl_xor_sync(kAllLanes, counts, 1);
     counts |= __shfl_xor_sync(kAllLanes, counts, 2);
     taken_ += kRunsPerStep;
-    return {head_ * (a_.k.padded_tokens / kRunTokens) + (entry >> 8),
+    const uint32_t run = head_ * (a_.k.padded_tokens / kRunTokens) + (entry >> 8);
+    return {run,
+            a_.layout.format == Format::kE4m3 ? a_.k.scales[run / kRunsPerTile] : 1,
             {__shfl_sync(kAllLanes, counts, 0), __shfl_sync(kAllLanes, counts, 4)},
             value_scale_,
             tiles_seen_ >= kept_ && taken_ >= queued_};
@@ -49,7 +59,7 @@ class KeyRuns {
   // its real keys.
   __device__ void refill() {
     const int lane = threadIdx.x % kWarp, index = tiles_seen_ + lane;
-    const int tile = Schedule<true>(a_).chosen_block(head_, query_tile_, min(index, kept_ - 1));
+    const int tile = Schedule<true>(a_).chosen_block(head_, query_, min(index, kept_ - 1));
     const int keys = index < kept_ ? a_.grid.tile(tile).size() : 0, left_over = queued_ - taken_;
     const uint32_t moved = lane < left_over ? queue_[taken_ + lane] : 0;
     __syncwarp();
@@ -74,7 +84,7 @@ class KeyRuns {
 
   const Attention& a_;
   Queue& queue_;
-  int head_, query_tile_, kept_;
+  int head_, query_, kept_;
   float value_scale_;
   int tiles_seen_ = 0, queued_ = 0, taken_ = 0;
 };

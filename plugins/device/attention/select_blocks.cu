@@ -16,17 +16,21 @@ __global__ __launch_bounds__(kThreads, 2) void select_blocks_kernel(const PackQu
   __shared__ float4 queries[kQueryBlocks][kQuads];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int key_blocks = packed.key.tiles.padded_tokens / kKeyBlock;
-  const int query_blocks = packed.query.tiles.padded_tokens / kQueryBlock;
+  const int query_blocks = ceil_div(packed.query.rows.tokens, choice.queries);
   const int query_block = blockIdx.x * kQueryBlocks + warp, kept = kept_count(choice, key_blocks);
   const int64_t head = blockIdx.y;
 
   if (kept < key_blocks) {
     // Sums serve as well as means here: they scale a whole row of scores alike.
-    const int64_t index =
-        (head * kQuads + lane) * query_blocks + min(query_block, query_blocks - 1);
-    const auto halves = load<Floats<8>>(packed.query.sums + 8 * index);
-    queries[warp][lane] = {halves[0] + halves[4], halves[1] + halves[5], halves[2] + halves[6],
-                           halves[3] + halves[7]};
+    const int parts = choice.queries / kKeyBlock;
+    const int64_t first = (head * kQuads + lane) * (packed.query.tiles.padded_tokens / kKeyBlock) +
+                          min(query_block, query_blocks - 1) * parts;
+    float4 sum{};
+    for (int part = 0; part < parts; ++part) {
+      const auto q = load<float4>(packed.query.sums + 4 * (first + part));
+      sum = {sum.x + q.x, sum.y + q.y, sum.z + q.z, sum.w + q.w};
+    }
+    queries[warp][lane] = sum;
     __syncthreads();
     for (int block = threadIdx.x; block < key_blocks; block += kThreads) {
       float scores[kQueryBlocks] = {};
@@ -56,7 +60,7 @@ __global__ __launch_bounds__(kThreads, 2) void select_blocks_kernel(const PackQu
 }  // namespace
 
 void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, Stream stream) {
-  const dim3 grid(ceil_div(packed.query.tiles.padded_tokens / kQueryBlock, kQueryBlocks),
+  const dim3 grid(ceil_div(packed.query.rows.tokens, choice.queries * kQueryBlocks),
                   packed.layout.batch * packed.layout.heads);
   const int shared_bytes =
       kQueryBlocks * packed.key.tiles.padded_tokens / kKeyBlock * sizeof(uint32_t);

@@ -1,100 +1,76 @@
-// The running softmax of 16 queries per warp, as mma.sync and wgmma both lay sums out: entry
-// 4i + 2h + e is row lane / 4 + 8h, column 8i + 2 (lane % 4) + e.
+// The running softmax of 16 queries per warp. Its sums are laid out as the scores are.
+//
+// A row's weights are relative to its reference, which is one of its earlier maxima. It follows the
+// maximum only once a weight would pass E4M3's largest value, so the sums seldom change their unit.
 #pragma once
 
-#include "device/attention/attention_tiles.cuh"
-#include "device/base/launch.cuh"
-#include "device/base/numbers.cuh"
+#include "device/attention/scores.cuh"
 
 namespace thor_trt {
 
-constexpr int kScoreCount = kKeyBlock / 2, kOutputCount = kHeadWidth / 2;  // Per thread.
-using Scores = float[kScoreCount];
+constexpr int kOutputCount = kHeadWidth / 2;  // Per thread.
 using Outputs = float[kOutputCount];
-
-constexpr int row_of(int entry) { return entry / 2 % 2; }
-
-// How many of each tile's keys are real, for a step's two tiles.
-struct ValidKeys {
-  uint32_t counts;
-
-  ValidKeys() = default;
-  constexpr ValidKeys(uint32_t first, uint32_t second) : counts(first | second << 16) {}
-
-  __device__ bool all() const { return counts == ValidKeys(kTileTokens, kTileTokens).counts; }
-
-  __device__ void mask(Scores& scores) const {
-    const int first = threadIdx.x % 4 * 2;
-    const int limits[] = {static_cast<int>(counts & 0xffff) - first,
-                          static_cast<int>(counts >> 16) - first};
-#pragma unroll
-    for (int i = 0; i < kScoreCount; ++i) {
-      const int key = i / 4 * 8 + i % 2;
-      if (key % kTileTokens >= limits[key / kTileTokens]) scores[i] = -INFINITY;
-    }
-  }
-};
-
-// Likewise for a step's eight runs, a byte each.
-struct ValidRuns {
-  Words<2> counts;
-
-  __device__ bool all() const { return (counts[0] & counts[1]) == kRunTokens * 0x01010101u; }
-
-  __device__ void mask(Scores& scores) const {
-#pragma unroll
-    for (int i = 0; i < kScoreCount; ++i) {
-      const int key = i / 4 * 8 + i % 2, run = key / kRunTokens;
-      const int limit = (counts[run / 4] >> run % 4 * 8 & 0xff) - threadIdx.x % 4 * 2;
-      if (key % kRunTokens >= limit) scores[i] = -INFINITY;
-    }
-  }
-};
 
 // The softmax weights as the left operand of their product with V, four words per instruction.
 template <Format kFormat>
 using Weights = uint32_t[kScoreCount * element_bits(kFormat) / 32];
 
-class RunningSoftmax {
- public:
-  // Scores are in units of `unit`.
-  __device__ explicit RunningSoftmax(float unit = 1) : to_exponent_(unit * kLog2EOverRootWidth) {}
+// A weight is 2^(score * unit + offset), which is under 2^9. `entry` is the score's index.
+struct HardwareWeights {
+  __device__ static float weight(float score, float unit, float offset, int /*entry*/) {
+    return fast_exp2(fmaf(score, unit, offset));
+  }
+};
 
-  // Masks a block's missing keys and takes in its maxima. Gives the factor by which each row's
+// `Score` is what `share_scale` leaves in the scores' words.
+template <Format kFormat, class Score>
+class RunningSoftmax {
+  static constexpr bool kWhole = std::is_integral_v<Score>;
+
+ public:
+  __device__ explicit RunningSoftmax(Floats<2> query_scales = {1, 1})
+      : query_units_{query_scales[0] * kLog2EOverRootWidth, query_scales[1] * kLog2EOverRootWidth} {
+  }
+
+  // Masks a step's missing keys and takes in its maxima. Gives the factor by which each row's
   // earlier sums shrink.
   template <class Valid>
-  __device__ Floats<2> raise_maxima(Scores& scores, Valid valid) {
+  __device__ Floats<2> raise_references(Scores<kFormat>& scores, Valid valid, float key_scale) {
     // The rare branch comes second so that the compiler keeps the maxima ahead of what follows.
-    Floats<2> maxima = maxima_with(scores);
+    Floats<2> maxima = maxima_of(scores);
     if (!valid.all()) {
-      valid.mask(scores);
-      maxima = maxima_with(scores);
+      valid.mask(scores, bit_cast<std::decay_t<decltype(scores[0])>>(lowest()));
+      maxima = maxima_of(scores);
     }
     Floats<2> decay;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      decay[row] = fast_exp2((max_[row] - maxima[row]) * to_exponent_);
-      max_[row] = maxima[row];
-      total_[row] *= decay[row];
+      units_[row] = kFormat == Format::kBf16 ? kLog2EOverRootWidth : query_units_[row] * key_scale;
+      if (kWhole) units_[row] = max_or_nan(units_[row], kSmallestUnit);
+      const float top = __fmul_rn(maxima[row], units_[row]), before = references_[row];
+      if (top > before + kLag) references_[row] = top;
+      decay[row] = fast_exp2(before - references_[row]);
+      totals_[row] *= decay[row];
     }
     return decay;
   }
 
-  template <Format kFormat>
-  __device__ void weigh(const Scores& scores, Weights<kFormat>& weights) {
-    const float offsets[] = {fmaf(-max_[0], to_exponent_, kWeightExponent),
-                             fmaf(-max_[1], to_exponent_, kWeightExponent)};
+  template <class Method = HardwareWeights>
+  __device__ void weigh(const Scores<kFormat>& scores, Weights<kFormat>& weights) {
+    const float offsets[] = {kWeightExponent - references_[0], kWeightExponent - references_[1]};
 #pragma unroll
     for (int first = 0; first < kScoreCount; first += 8) {
       float w[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        w[i] = fast_exp2(fmaf(scores[first + i], to_exponent_, offsets[row_of(i)]));
-        total_[row_of(i)] += w[i];
+        const int row = row_of(i);
+        w[i] = Method::weight(bit_cast<Score>(scores[first + i]), units_[row], offsets[row],
+                              first + i);
+        totals_[row] += w[i];
       }
       if constexpr (kFormat == Format::kE4m3) {
-        weights[first / 4] = pack_e4m3(w[0], w[1], w[4], w[5]);
-        weights[first / 4 + 1] = pack_e4m3(w[2], w[3], w[6], w[7]);
+        weights[first / 4] = pack_weights(w[0], w[1], w[4], w[5]);
+        weights[first / 4 + 1] = pack_weights(w[2], w[3], w[6], w[7]);
       } else {
 #pragma unroll
         for (int i = 0; i < 8; i += 2) weights[(first + i) / 2] = pack_bf16(w[i], w[i + 1]);
@@ -107,34 +83,56 @@ class RunningSoftmax {
     Floats<2> factors;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float half = total_[row] + __shfl_xor_sync(kAllLanes, total_[row], 1);
+      const float half = totals_[row] + __shfl_xor_sync(kAllLanes, totals_[row], 1);
       factors[row] = __fdividef(unit, half + __shfl_xor_sync(kAllLanes, half, 2));
     }
     return factors;
   }
 
  private:
-  __device__ Floats<2> maxima_with(const Scores& scores) const {
-    float partial[4] = {max_[0], scores[1], max_[1], scores[3]};
+  // As pack_e4m3, in the form for which Thor's assembler needs no third instruction.
+  __device__ static uint32_t pack_weights(float a, float b, float c, float d) {
+    uint32_t word;
+    asm("{\n"
+        ".reg .b16 low, high;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+        "mov.b32 %0, {low, high};\n"
+        "}"
+        : "=r"(word)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
+    return word;
+  }
+
+  __device__ static Score lowest() {
+    return bit_cast<Score>(kWhole ? uint32_t{1} << 31 : __float_as_uint(-INFINITY));
+  }
+
+  __device__ static Floats<2> maxima_of(const Scores<kFormat>& scores) {
+    const auto score = [&](int i) { return bit_cast<Score>(scores[i]); };
+    Score partial[4] = {score(0), score(1), score(2), score(3)};
 #pragma unroll
-    for (int i = 0; i < kScoreCount; ++i) {
-      if (i != 1 && i != 3) partial[i % 4] = fmaxf(partial[i % 4], scores[i]);
-    }
+    for (int i = 4; i < kScoreCount; ++i) partial[i % 4] = max(partial[i % 4], score(i));
     Floats<2> maxima;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float largest = fmaxf(partial[2 * row], partial[2 * row + 1]);
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-      maxima[row] = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+      Score largest = max(partial[2 * row], partial[2 * row + 1]);
+      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+      maxima[row] = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
     }
     return maxima;
   }
 
   static constexpr float kLog2EOverRootWidth = 1.4426950409f / 11.3137084990f;
   static constexpr float kWeightExponent = 8;  // Lifts the weights into E4M3's normal range.
+  static constexpr float kLag = 0.8f;          // 2^8.8 is just under 448.
+  // Whole numbers have no infinity. At this unit the lowest still weighs nothing, and real scores
+  // are all close to zero, as they are at any smaller one.
+  static constexpr float kSmallestUnit = 0x1p-26f;
 
-  float to_exponent_;
-  float max_[2] = {-INFINITY, -INFINITY}, total_[2] = {};
+  // All but the totals are exponents of two.
+  Floats<2> query_units_, units_;
+  Floats<2> references_ = {-INFINITY, -INFINITY}, totals_ = {};
 };
 
 }  // namespace thor_trt

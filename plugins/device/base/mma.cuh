@@ -31,4 +31,13 @@ __device__ void mma_16x8x16(float* sums, const Words<4>& a, uint32_t b_low, uint
 #undef THOR_TRT_MMA
 }
 
+// sums[0:4] += a (16x32) @ b (32x8), in INT8. The operands' bytes lie as above.
+__device__ inline void mma_16x8x32(uint32_t* sums, const Words<4>& a, uint32_t b_low,
+                                   uint32_t b_high) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+}
+
 }  // namespace thor_trt

@@ -114,6 +114,17 @@ class Mma {
   }
 };
 
+// The same in INT8, into whole numbers, for one block.
+template <int kWidth, int kHeight = kLanes>
+struct Int8Mma {
+  __device__ static void multiply(uint32_t sums, bool add, uint64_t a, uint64_t b) {
+    constexpr auto kK = umma::Major::K;
+    cute::SM100_MMA_S8_SS<int8_t, int8_t, int32_t, kHeight, kWidth, kK, kK>::fma(
+        a, b, sums, add,
+        umma::make_runtime_instr_desc<int8_t, int8_t, int32_t, kHeight, kWidth, kK, kK>());
+  }
+};
+
 // One tile of swizzled NVFP4 scales, from each block's shared memory to four of its columns.
 template <int kBlocks>
 __device__ void copy_scales(uint32_t target, uint64_t source) {

@@ -40,8 +40,8 @@ __device__ __forceinline__ void store_words(uint32_t address, const uint32_t (&w
 constexpr int kWordsAtOnce = 16;
 
 // Sums: entry 4i + 2h + e is row lane / 4 + 8h, column 8i + 2 (lane % 4) + e.
-template <int kCount>
-__device__ __forceinline__ void load_fragment(uint32_t address, float (&sums)[kCount]) {
+template <class Sum, int kCount>
+__device__ __forceinline__ void load_fragment(uint32_t address, Sum (&sums)[kCount]) {
   uint32_t words[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; i += kWordsAtOnce) {
@@ -50,7 +50,7 @@ __device__ __forceinline__ void load_fragment(uint32_t address, float (&sums)[kC
   }
   finish_loads();
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] = __uint_as_float(words[i]);
+  for (int i = 0; i < kCount; ++i) sums[i] = bit_cast<Sum>(words[i]);
 }
 
 template <int kCount>

@@ -47,19 +47,20 @@ using Shared256 = Choose<kFormat, gmma::MMA_64x256x16_F32BF16BF16_SS<kK, kK>,
 template <Format kFormat>
 using Shared128 = Choose<kFormat, gmma::MMA_64x128x16_F32BF16BF16_SS<kK, kK>,
                          gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>>;
+using SharedInt8x128 = gmma::MMA_64x128x32_S32S8S8_SS_TN;
 template <Format kFormat>
 using Register128 = Choose<kFormat, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kK>,
                            gmma::MMA_64x128x32_F32E4M3E4M3_RS_TN<>>;
 
-template <class Mma, size_t... kIndex, class... Operands>
-__device__ __forceinline__ void spread(float* sums, bool add, std::index_sequence<kIndex...>,
+template <class Mma, class Sum, size_t... kIndex, class... Operands>
+__device__ __forceinline__ void spread(Sum* sums, bool add, std::index_sequence<kIndex...>,
                                        Operands... operands) {
   Mma::fma(operands..., sums[kIndex]..., static_cast<gmma::ScaleOut>(add));
 }
 
 // sums = (add ? sums : 0) + a @ b.T. The operands are A's descriptor or four words, then B's.
-template <class Mma, int kCount, class... Operands>
-__device__ __forceinline__ void multiply(float (&sums)[kCount], bool add, Operands... operands) {
+template <class Mma, class Sum, int kCount, class... Operands>
+__device__ __forceinline__ void multiply(Sum (&sums)[kCount], bool add, Operands... operands) {
   spread<Mma>(sums, add, std::make_index_sequence<kCount>{}, operands...);
 }
 

@@ -31,16 +31,6 @@ class NormRope {
   __device__ static int channel() { return threadIdx.x * kChannels; }
   __device__ bool active() const { return channel() < width_; }
 
-  // No value of this thread's head can be larger.
-  __device__ float head_bound() const {
-    float largest = largest_magnitude<kChannels>(gain_.items);
-#pragma unroll
-    for (int step = 1; step < kThreadsPerHead; step *= 2) {
-      largest = max_or_nan(largest, __shfl_xor_sync(kAllLanes, largest, step));
-    }
-    return largest * sqrtf(width_);
-  }
-
   // Calls `consume(i, values)` with token `token_at(i)`, for i below `count`. Rows in E4M3 have
   // a scale for each token.
   template <Format kRows = Format::kBf16, class TokenAt, class Consume>

@@ -1,14 +1,16 @@
 // tiles = round(rope(rms_norm(rows)) - typical key), and each 128 tokens' sums for block selection.
 //
-// The norm bounds every value, so the E4M3 scales follow from the gains; the typical key comes from
-// a sample. That leaves one pass over Q and K, in which a block takes 128 tokens of one of them.
-#include "device/attention/attention_tiles.cuh"
+// A block takes 128 tokens of Q or of K. The typical key comes from a sample, so one pass is
+// enough, except for INT8 keys: they share a scale, and are too many to keep while their maximum is
+// found.
+#include "device/packing/int8_heads.cuh"
 #include "device/packing/norm_rope.cuh"
 
 namespace thor_trt {
 namespace {
 
 constexpr int kChannels = NormRope::kChannels;
+static_assert(kChannels == kLaneChannels);
 constexpr int kSamplesPerPart = kKeySamples / kKeySampleParts;
 constexpr int kRegisters = 96;  // Two blocks of 40 heads then fit a multiprocessor.
 
@@ -34,64 +36,127 @@ __global__ __launch_bounds__(NormRope::kMaxThreads) void sample_keys_kernel(
   if (rows.active()) store(sample_part(args, blockIdx.x), mean);
 }
 
+// A thread's 16 channels of its block's tokens.
+class TokenBlock {
+ public:
+  __device__ TokenBlock(const PackQueriesAndKeys& args, const PackQueriesAndKeys::Side& side,
+                        int block)
+      : args_(args),
+        side_(side),
+        rows_(args.layout.heads, side.gain, args.epsilon, args.rope),
+        block_(block),
+        count_(max(0, min(kKeyBlock, side.rows.tokens - block * kKeyBlock))) {}
+
+  __device__ void subtract_typical_key() {
+    if (!rows_.active()) return;
+#pragma unroll 2
+    for (int i = 0; i < kKeySampleParts; ++i) {
+      const auto mean = load<LaneChannels>(sample_part(args_, i));
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) typical_[c] += mean[c];
+    }
+  }
+
+  __device__ __forceinline__ void pack_bf16_tokens() const {
+    const auto write = [&](int i, const LaneChannels& x) {
+      store_chunk<Format::kBf16>(i, 2 * part(), pack_bf16<8>(x.items));
+      store_chunk<Format::kBf16>(i, 2 * part() + 1, pack_bf16<8>(x.items + 8));
+    };
+    stream_and_sum(write);
+    for (int i = count_; i < kKeyBlock; ++i) write(i, {});
+  }
+
+  template <Format kRows>
+  __device__ __forceinline__ void pack_int8_queries() const {
+    float* scales = side_.tiles.scales + head() * side_.tiles.padded_tokens + block_ * kKeyBlock;
+    const auto write = [&](int i, const Int8Rounding& rounding, const LaneChannels& x) {
+      store_chunk<Format::kE4m3>(i, part(), rounding.pack(x));
+      if (rows_.active() && part() == 0) scales[i] = rounding.scale();
+    };
+    stream_and_sum<kRows>([&](int i, LaneChannels& x) {
+      mix_channels(x);
+      write(i, Int8Rounding(largest_in_head(largest_magnitude<kChannels>(x.items))), x);
+    });
+    for (int i = count_; i < kKeyBlock; ++i) write(i, Int8Rounding(0), {});
+  }
+
+  __device__ __forceinline__ void pack_int8_keys() const {
+    float largest = 0;
+    stream_and_sum([&](int, LaneChannels& x) {
+      mix_channels(x);
+      largest = max_or_nan(largest, largest_magnitude<kChannels>(x.items));
+    });
+    const Int8Rounding rounding(largest_in_head(largest));
+    if (rows_.active() && part() == 0)
+      side_.tiles.scales[head() * blocks() + block_] = rounding.scale();
+    __syncthreads();  // The second pass takes the same shared memory.
+    stream([&](int i, LaneChannels& x) {
+      mix_channels(x);
+      store_chunk<Format::kE4m3>(i, part(), rounding.pack(x));
+    });
+    for (int i = count_; i < kKeyBlock; ++i) store_chunk<Format::kE4m3>(i, part(), {});
+  }
+
+ private:
+  __device__ static int part() { return threadIdx.x % kLanesPerHead; }
+  __device__ int blocks() const { return side_.tiles.padded_tokens / kKeyBlock; }
+  // Counted through the batch.
+  __device__ int64_t head() const {
+    return blockIdx.y * args_.layout.heads + threadIdx.x / kLanesPerHead;
+  }
+
+  template <Format kFormat>
+  __device__ void store_chunk(int token, int chunk, const Words<4>& words) const {
+    uint8_t* tiles = Tiles<kFormat>::at(side_.tiles, head(), block_ * kKeyBlock);
+    if (rows_.active()) store(tiles + Tiles<kFormat>::token_offset(token, chunk), words);
+  }
+
+  template <Format kRows = Format::kBf16, class Consume>
+  __device__ __forceinline__ void stream(Consume consume) const {
+    rows_.stream<kRows>(
+        side_.rows, blockIdx.y, count_, [&](int i) { return block_ * kKeyBlock + i; },
+        [&](int i, LaneChannels& x) {
+#pragma unroll
+          for (int c = 0; c < kChannels; ++c) x[c] -= typical_[c];
+          consume(i, x);
+        },
+        args_.query_row_scales);
+  }
+
+  template <Format kRows = Format::kBf16, class Consume>
+  __device__ __forceinline__ void stream_and_sum(Consume consume) const {
+    LaneChannels sums{};
+    stream<kRows>([&](int i, LaneChannels& x) {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) sums[c] += x[c];
+      consume(i, x);
+    });
+    if (!side_.sums || !rows_.active()) return;
+#pragma unroll
+    for (int c = 0; c < kChannels; c += 4) {
+      const int64_t quad = (head() * kHeadWidth + part() * kChannels + c) / 4;
+      store(side_.sums + (quad * blocks() + block_) * 4,
+            float4{sums[c], sums[c + 1], sums[c + 2], sums[c + 3]});
+    }
+  }
+
+  const PackQueriesAndKeys& args_;
+  const PackQueriesAndKeys::Side& side_;
+  NormRope rows_;
+  int block_, count_;
+  LaneChannels typical_{};
+};
+
 template <Format kFormat, Format kQueryRows = Format::kBf16>
 __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
     const __grid_constant__ PackQueriesAndKeys args) {
-  using Layout = Tiles<kFormat>;
-  const int key_blocks = args.key.tiles.padded_tokens / kKeyBlock;
-  const bool is_key = blockIdx.x < key_blocks;
-  const PackQueriesAndKeys::Side& side = is_key ? args.key : args.query;
-  const int block = blockIdx.x - (is_key ? 0 : key_blocks), first = block * kKeyBlock;
-  const int head = threadIdx.x / NormRope::kThreadsPerHead,
-            part = threadIdx.x % NormRope::kThreadsPerHead;
-  const int batch_head = blockIdx.y * args.layout.heads + head;
-  const NormRope rows(args.layout.heads, side.gain, args.epsilon, args.rope);
-
-  // Smoothing can double a key.
-  const float bound = rows.head_bound() * (is_key ? 2 : 1);
-  const float scale = e4m3_scale(bound), factor = 1 / scale;
-  if (rows.active() && block == 0 && part == 0) side.tiles.scales[batch_head] = scale;
-
-  NormRope::Values typical{}, sums{};
-  if (is_key && rows.active()) {
-    for (int i = 0; i < kKeySampleParts; ++i) {
-      const auto mean = load<NormRope::Values>(sample_part(args, i));
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) typical[c] += mean[c];
-    }
-  }
-
-  uint8_t* tiles = Layout::at(side.tiles, batch_head, first);
-  const auto write = [&](int token, const NormRope::Values& x) {
-    if (!rows.active()) return;
-    if constexpr (kFormat == Format::kE4m3) {
-      store(tiles + Layout::token_offset(token, part), pack_e4m3<kChannels>(x.items, factor));
-    } else {
-      store(tiles + Layout::token_offset(token, 2 * part), pack_bf16<8>(x.items));
-      store(tiles + Layout::token_offset(token, 2 * part + 1), pack_bf16<8>(x.items + 8));
-    }
-  };
-  const int count = max(0, min(kKeyBlock, side.rows.tokens - first));
-  const auto token_at = [&](int i) { return first + i; };
-  const auto consume = [&](int i, NormRope::Values& x) {
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) sums[c] += x[c] -= typical[c];
-    write(i, x);
-  };
-  if (kQueryRows == Format::kBf16 || is_key) {
-    rows.stream(side.rows, blockIdx.y, count, token_at, consume);
+  if (const int key_blocks = args.key.tiles.padded_tokens / kKeyBlock; blockIdx.x < key_blocks) {
+    TokenBlock keys(args, args.key, blockIdx.x);
+    keys.subtract_typical_key();
+    kFormat == Format::kBf16 ? keys.pack_bf16_tokens() : keys.pack_int8_keys();
   } else {
-    rows.stream<kQueryRows>(side.rows, blockIdx.y, count, token_at, consume, args.query_row_scales);
-  }
-  for (int token = count; token < kKeyBlock; ++token) write(token, {});
-
-  if (!side.sums || !rows.active()) return;
-  const int blocks = side.tiles.padded_tokens / kKeyBlock;
-#pragma unroll
-  for (int c = 0; c < kChannels; c += 4) {
-    const int64_t quad = (int64_t{batch_head} * kHeadWidth + part * kChannels + c) / 4;
-    store(side.sums + (quad * blocks + block) * 4,
-          float4{sums[c], sums[c + 1], sums[c + 2], sums[c + 3]});
+    const TokenBlock queries(args, args.query, blockIdx.x - key_blocks);
+    kFormat == Format::kBf16 ? queries.pack_bf16_tokens() : queries.pack_int8_queries<kQueryRows>();
   }
 }
 

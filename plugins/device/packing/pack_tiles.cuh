@@ -13,35 +13,23 @@ inline dim3 pack_grid(const HeadLayout& layout, const HeadTiles& tiles) {
   return dim3(layout.heads, tiles.padded_tokens / kKeyBlock, layout.batch);
 }
 
-// Q or K, less `typical` [batch, heads, 128] if there is one. E4M3 takes each head's given scale.
-template <Format kFormat, class Source>
+// Q or K, in BF16.
+template <class Source>
 __global__ __launch_bounds__(kPackThreads) void pack_tokens_kernel(const Source source,
-                                                                   const HeadTiles tiles,
-                                                                   const float* typical) {
+                                                                   const HeadTiles tiles) {
+  using Layout = Tiles<Format::kBf16>;
   constexpr int kAcross = kHeadWidth / 8, kDown = kPackThreads / kAcross;
-  const int batch_head = blockIdx.z * gridDim.x + blockIdx.x, channel = threadIdx.x % kAcross * 8;
+  const int batch_head = blockIdx.z * gridDim.x + blockIdx.x, chunk = threadIdx.x % kAcross;
   const int first = blockIdx.y * kKeyBlock + threadIdx.x / kAcross;
   EightChannels chunks[kKeyBlock / kDown];
 #pragma unroll
   for (int i = 0; i < kKeyBlock / kDown; ++i)
-    chunks[i] = source(blockIdx.z, blockIdx.x, first + i * kDown, channel);
+    chunks[i] = source(blockIdx.z, blockIdx.x, first + i * kDown, 8 * chunk);
 
-  const auto offsets =
-      typical ? load<Floats<8>>(typical + batch_head * kHeadWidth + channel) : Floats<8>{};
-  const float factor = kFormat == Format::kE4m3 ? reciprocal(tiles.scales[batch_head]) : 1;
-  uint8_t* target = Tiles<kFormat>::at(tiles, batch_head, 0);
+  uint8_t* target = Layout::at(tiles, batch_head, 0);
 #pragma unroll
-  for (int i = 0; i < kKeyBlock / kDown; ++i) {
-    if constexpr (kFormat == Format::kE4m3) {
-      Floats<8> values = unpack_bf16(chunks[i]);
-#pragma unroll
-      for (int c = 0; c < 8; ++c) values[c] -= offsets[c];
-      store(target + Tiles<kFormat>::token_offset(first + i * kDown, channel / 16) + channel % 16,
-            pack_e4m3<8>(values.items, factor));
-    } else {
-      store(target + Tiles<kFormat>::token_offset(first + i * kDown, channel / 8), chunks[i]);
-    }
-  }
+  for (int i = 0; i < kKeyBlock / kDown; ++i)
+    store(target + Layout::token_offset(first + i * kDown, chunk), chunks[i]);
 }
 
 // V, transposed. A thread holds 16 tokens of 8 channels, which are whole chunks both as read and as
@@ -63,7 +51,7 @@ __global__ __launch_bounds__(kPackThreads) void pack_values_kernel(const Source 
   float factor = 1;
   if (kFormat == Format::kE4m3 && scales == ValueScales::kFindForEachBlock) {
     __shared__ alignas(float) uint8_t partials[BlockReducer::kBytes];
-    const float scale = e4m3_scale(BlockReducer(partials).max(largest_magnitude(patch)));
+    const float scale = value_scale_for(BlockReducer(partials).max(largest_magnitude(patch)));
     if (threadIdx.x == 0) tiles.scales[batch_head * gridDim.y + blockIdx.y] = scale;
     factor = reciprocal(scale);
   } else if (kFormat == Format::kE4m3) {

@@ -37,9 +37,8 @@ void widen(const Mxfp8Operand (&operands)[kMxOperands], const Attention& attenti
   const HeadLayout& layout = attention.layout;
   for (int i = 0; i < kMxValue; ++i) {
     const HeadTiles& tiles = i == 0 ? attention.q : attention.k;
-    launch_kernel(pack_tokens_kernel<Format::kBf16, Mxfp8Heads<false>>, pack_grid(layout, tiles),
-                  kPackThreads, 0, stream,
-                  Mxfp8Heads<false>{operands[i], layout.heads, attention.keys}, tiles, nullptr);
+    launch_kernel(pack_tokens_kernel<Mxfp8Heads<false>>, pack_grid(layout, tiles), kPackThreads, 0,
+                  stream, Mxfp8Heads<false>{operands[i], layout.heads, attention.keys}, tiles);
   }
   launch_kernel(pack_values_kernel<Format::kBf16, Mxfp8Heads<true>>, pack_grid(layout, attention.v),
                 kPackThreads, 0, stream,

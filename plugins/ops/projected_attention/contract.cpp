@@ -12,6 +12,7 @@ void add_layer_ports(std::vector<Port>& ports, const WeightPorts& names) {
 
 Signature signature(const Attributes& attributes) {
   check_norm_and_rope_attributes(attributes);
+  check_query_block(attributes);
   check_linear_attributes(attributes);
   const bool cross = is_cross(attributes);
   require(cross || !attributes.integer("has_input_bound"),
@@ -92,6 +93,7 @@ const Op& projected_attention_op() {
           {"shards", 0},
           {"has_input_bound", 0},
           {"has_attended_bound", 0},
+          {"query_block", kQuerySpan},
       },
       projected_attention::signature,
       projected_attention::output_shapes,

@@ -8,6 +8,7 @@ namespace {
 
 Signature signature(const Attributes& attributes) {
   check_norm_and_rope_attributes(attributes);
+  check_query_block(attributes);
   std::vector<Port> inputs{{"x", DType::kBFloat16}};
   if (is_cross(attributes)) inputs.push_back({"context", DType::kBFloat16});
   inputs.push_back({"query_gain", DType::kBFloat16});
@@ -28,8 +29,9 @@ std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
   const SymbolicShape y = joined_heads(inputs[0], attributes, algebra);
   if (!attributes.integer("output_blocks")) return {y};
   const Dim tokens = count_tokens(y, algebra);
+  const Dim queries = algebra.constant(attributes.integer("query_block"));
   return {y,
-          {y[0], algebra.constant(heads), algebra.ceil_div(tokens, algebra.constant(kQueryBlock)),
+          {y[0], algebra.constant(heads), algebra.ceil_div(tokens, queries),
            algebra.ceil_div(tokens, algebra.constant(kKeyBlock))}};
 }
 
@@ -57,6 +59,7 @@ const Op& sparse_attention_op() {
           {"epsilon", 1e-6f},
           {"rope_theta", 10000.0f},
           {"output_blocks", 0},
+          {"query_block", kQuerySpan},
       },
       sparse_attention::signature,
       sparse_attention::output_shapes,

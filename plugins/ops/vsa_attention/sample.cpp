@@ -21,8 +21,11 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
   const int kept = attributes.integer("output_blocks") ? std::max(5, grid.tiles() / 10) : 0;
   Sample sample{{"like", like, Fill::constant(0)}, {"kept_blocks", {1}, Fill::constant(kept)}};
   for (const char* port : kTiledPorts) {
-    sample.push_back(
-        {port, tiled, Fill::normal(1), [=](Bytes& bytes) { clear_padding(bytes, grid); }});
+    const bool sharp = port == kTiledPorts[0] || port == kTiledPorts[1];
+    sample.push_back({port, tiled, Fill::normal(1), [=](Bytes& bytes) {
+                        if (sharp) sharpen_heads(bytes, tiled[1], tiled[2]);
+                        clear_padding(bytes, grid);
+                      }});
   }
   return sample;
 }
@@ -32,7 +35,7 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
 const Samples& vsa_attention_samples() {
   static const Samples samples{
       describe,
-      {"heads=3;has_gate=1;output_blocks=1", "heads=3",
+      {"heads=3;has_gate=1;output_blocks=1", "heads=3", "heads=5",
        "heads=3;precision=bf16;has_gate=1;output_blocks=1", "heads=3;precision=bf16"}};
   return samples;
 }

@@ -1,4 +1,4 @@
-// Each tile's mean and largest magnitude, and from those each head's typical key and E4M3 scales.
+// Each tile's mean and V's largest magnitude, and from those each head's typical key and V's scale.
 #include "device/attention/attention_tiles.cuh"
 #include "device/base/rows.cuh"
 #include "device/packing/head_rows.cuh"
@@ -48,33 +48,30 @@ __global__ __launch_bounds__(kTileThreads) void summarise_tiles_kernel(
   for (int i = 0; i < kTileTokens * kAcross / kTileThreads; ++i) add(sums, chunks[i]);
   store(summary.means[operand] + 2 * (tile * kHeadWidth + threadIdx.x),
         __float2bfloat16(channel_total<kTileThreads>(sums) / size));
+  if (operand != kValue || !summary.largest_values) return;
   const float largest = BlockReducer(partials).max(largest_magnitude(chunks));
-  if (threadIdx.x == 0) summary.largest[operand][tile] = largest;
+  if (threadIdx.x == 0) summary.largest_values[tile] = largest;
 }
 
 __global__ __launch_bounds__(kHeadThreads) void summarise_heads_kernel(
     const __grid_constant__ Summary summary) {
   __shared__ alignas(float) uint8_t partials[BlockReducer::kBytes];
-  BlockReducer reducer(partials);
-  const int operand = blockIdx.y, tiles = summary.grid.tiles();
+  const int tiles = summary.grid.tiles();
   const int64_t first = int64_t{blockIdx.x} * tiles;
   float largest = 0;
   for (int tile = threadIdx.x; tile < tiles; tile += kHeadThreads) {
-    largest = max_or_nan(largest, summary.largest[operand][first + tile]);
+    largest = max_or_nan(largest, summary.largest_values[first + tile]);
   }
-  float bound = reducer.max(largest);
+  largest = BlockReducer(partials).max(largest);
+  if (threadIdx.x == 0) summary.value_scales[blockIdx.x] = value_scale_for(largest);
 
-  if (operand == kKey) {
-    Floats<8> sums{};
-    for (int chunk = threadIdx.x; chunk < tiles * kAcross; chunk += kHeadThreads) {
-      add(sums, load<EightChannels>(summary.means[kKey] + (first * kAcross + chunk) * kChunkBytes));
-    }
-    const float typical = channel_total<kHeadThreads>(sums) / tiles;
-    if (threadIdx.x < kHeadWidth)
-      summary.typical_key[blockIdx.x * kHeadWidth + threadIdx.x] = typical;
-    bound += reducer.max(fabsf(typical));
+  Floats<8> sums{};
+  for (int chunk = threadIdx.x; chunk < tiles * kAcross; chunk += kHeadThreads) {
+    add(sums, load<EightChannels>(summary.means[kKey] + (first * kAcross + chunk) * kChunkBytes));
   }
-  if (threadIdx.x == 0) summary.scales[operand][blockIdx.x] = e4m3_scale(bound);
+  const float typical = channel_total<kHeadThreads>(sums) / tiles;
+  if (threadIdx.x < kHeadWidth)
+    summary.typical_key[blockIdx.x * kHeadWidth + threadIdx.x] = typical;
 }
 
 }  // namespace
@@ -84,7 +81,7 @@ void summarise(const Summary& summary, Stream stream) {
   launch_kernel(summarise_tiles_kernel, dim3(summary.grid.tiles(), heads, kOperands), kTileThreads,
                 0, stream, summary);
   if (summary.layout.format == Format::kE4m3) {
-    launch_kernel(summarise_heads_kernel, dim3(heads, kOperands), kHeadThreads, 0, stream, summary);
+    launch_kernel(summarise_heads_kernel, heads, kHeadThreads, 0, stream, summary);
   }
 }
 

@@ -28,15 +28,14 @@ struct Steps {
 
     summary.layout = layout;
     summary.grid = grid;
-    const HeadTiles tiles[] = {fine.q, fine.k, fine.v};
     for (int i = 0; i < kOperands; ++i) {
       summary.tiled[i] = call.data<uint8_t>(kTiledPorts[i]);
       summary.means[i] = workspace.take(wide.bytes(grid.tiles()));
-      summary.largest[i] = workspace.take<float>(all_tiles);
-      summary.scales[i] = tiles[i].scales;
     }
-    if (layout.format == Format::kE4m3)
-      summary.typical_key = workspace.take<float>(layout.elements(1));
+    if (layout.format == Format::kBf16) return;
+    summary.largest_values = workspace.take<float>(all_tiles);
+    summary.typical_key = workspace.take<float>(layout.elements(1));
+    summary.value_scales = fine.v.scales;
   }
 
   Summary summary;
@@ -44,16 +43,20 @@ struct Steps {
 };
 
 // From BF16 [batch, heads, tokens, 128].
-void pack(const uint8_t* const (&operands)[kOperands], const float* typical_key,
+void pack(const uint8_t* const (&operands)[kOperands], const Summary& summary,
           const Attention& attention, Stream stream) {
   const int64_t row_bytes = 2 * kHeadWidth, head_bytes = attention.keys * row_bytes;
   const auto rows = [&](int i) {
     return HeadRows{operands[i], attention.keys, attention.layout.heads * head_bytes, row_bytes,
                     head_bytes};
   };
-  pack_tokens(attention.layout, rows(0), attention.q, nullptr, stream);
-  pack_tokens(attention.layout, rows(1), attention.k, typical_key, stream);
-  pack_values(attention.layout, rows(2), attention.v, ValueScales::kGivenForEachHead, stream);
+  if (attention.layout.format == Format::kE4m3) {
+    round_tiles(summary, attention.q, attention.k, stream);
+  } else {
+    pack_tokens(attention.layout, rows(0), attention.q, stream);
+    pack_tokens(attention.layout, rows(kKey), attention.k, stream);
+  }
+  pack_values(attention.layout, rows(kValue), attention.v, ValueScales::kGivenForEachHead, stream);
 }
 
 template <AttentionCore kAttend>
@@ -62,10 +65,10 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
   summarise(summary, stream);
   select_tiles(summary, fine.choice, stream);
   if (fine.gate) {
-    pack({summary.means[0], summary.means[1], summary.means[2]}, nullptr, coarse, stream);
+    pack({summary.means[0], summary.means[1], summary.means[2]}, summary, coarse, stream);
     kAttend(coarse, gpu, stream);
   }
-  pack(summary.tiled, summary.typical_key, fine, stream);
+  pack(summary.tiled, summary, fine, stream);
   kAttend(fine, gpu, stream);
 }
 

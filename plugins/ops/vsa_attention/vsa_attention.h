@@ -6,7 +6,7 @@
 
 namespace thor_trt::vsa_attention {
 
-constexpr int kOperands = 3, kKey = 1;
+constexpr int kOperands = 3, kKey = 1, kValue = 2;
 
 // What one pass over the tiled Q, K and V finds out.
 struct Summary {
@@ -14,15 +14,17 @@ struct Summary {
   TokenGrid grid;
   const uint8_t* tiled[kOperands] = {};  // BF16 [batch, heads, slots, 128].
   uint8_t* means[kOperands] = {};        // BF16 [batch, heads, tiles, 128].
-  float* largest[kOperands] = {};        // [batch, heads, tiles]
 
-  // E4M3 only.
-  float* typical_key = nullptr;   // [batch, heads, 128]
-  float* scales[kOperands] = {};  // [batch, heads]
+  // Not in BF16.
+  float* largest_values = nullptr;  // [batch, heads, tiles]
+  float* typical_key = nullptr;     // [batch, heads, 128]
+  float* value_scales = nullptr;    // [batch, heads]
 };
 
 void summarise(const Summary& summary, Stream stream);
 void select_tiles(const Summary& summary, const BlockChoice& choice, Stream stream);
+// Fills the INT8 tiles of Q and K, and their scales.
+void round_tiles(const Summary& summary, const HeadTiles& q, const HeadTiles& k, Stream stream);
 std::vector<Tactic> tactics();
 
 }  // namespace thor_trt::vsa_attention

@@ -19,7 +19,7 @@ from thor_trt.contracts.base import (
 from thor_trt.errors import Error
 
 HEAD_WIDTH = 128
-QUERY_BLOCK = 256
+QUERY_BLOCK = 128  # What export chooses.
 KEY_BLOCK = 128
 
 ATTENTION_LIMITS = {"heads": Limit(64), "B": Limit(1023), "tokens": Limit(2**18)}
@@ -30,12 +30,14 @@ class SparseAttention(Contract):
     """RMS norm of Q and K across all heads, then attention with heads of 128.
 
     Attributes:
-        mode: `self`: Q and K get 3D RoPE, and each block of 256 queries attends to the blocks of
+        mode: `self`: Q and K get 3D RoPE, and each block of queries attends to the blocks of
             128 keys whose means have the largest product with its own. `cross`: dense, no RoPE.
-        precision: Of the products.
+        precision: Of the products. With `fp8`, Q and K are INT8.
         query_offset, key_offset, value_offset: The first column of each, a multiple of 8.
         epsilon: Of the norms.
         output_blocks: Only in mode `self`.
+        query_block: The queries in a block, 128 or 256. Export sets 128, which keeps more of the
+            keys that matter.
 
     Inputs:
         x [B, ..., C]: `self`: Q, K and V over the token axes F, H, W. `cross`: Q.
@@ -58,6 +60,7 @@ class SparseAttention(Contract):
     epsilon: float = 1e-6
     rope_theta: float = 10000.0
     output_blocks: int = 0
+    query_block: int = 256
 
     def inputs(self) -> Ports:
         gains: Ports = {"query_gain": "bfloat16", "key_gain": "bfloat16"}
@@ -73,7 +76,7 @@ class SparseAttention(Contract):
         result = [(batch, *grid, self.heads * HEAD_WIDTH)]
         if self.output_blocks:
             tokens = math.prod(grid)
-            result.append((batch, self.heads, *count_blocks(tokens)))
+            result.append((batch, self.heads, *count_blocks(tokens, self.query_block)))
         return result
 
     def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
@@ -82,7 +85,7 @@ class SparseAttention(Contract):
             products = 2 * tokens * shapes["context"][1]
         else:  # Each pair of blocks also gets a score.
             keys = min(tokens, kept_blocks * KEY_BLOCK) if kept_blocks > 0 else tokens
-            products = 2 * tokens * keys + math.prod(count_blocks(tokens))
+            products = 2 * tokens * keys + math.prod(count_blocks(tokens, self.query_block))
         return 2 * shapes["x"][0] * self.heads * HEAD_WIDTH * products
 
     def limits(self) -> Limits:
@@ -114,9 +117,9 @@ class QkNormRope(Contract):
         return ATTENTION_LIMITS
 
 
-def count_blocks(tokens: int) -> tuple[int, int]:
+def count_blocks(tokens: int, query_block: int) -> tuple[int, int]:
     """Of queries, and of keys."""
-    return ceil_div(tokens, QUERY_BLOCK), ceil_div(tokens, KEY_BLOCK)
+    return ceil_div(tokens, query_block), ceil_div(tokens, KEY_BLOCK)
 
 
 def check_sparsity(sparsity: float) -> None:

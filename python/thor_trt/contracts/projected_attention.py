@@ -24,7 +24,7 @@ class ProjectedAttention(Contract):
         cross: y = x + out(attention(query(layer_norm(x) * norm_weight + norm_bias), context))
 
     Attributes:
-        heads, mode, rope_theta: As in `SparseAttention`.
+        heads, mode, rope_theta, query_block: As in `SparseAttention`.
         epsilon: Of all norms.
         gate_row, shards: As in `FusedLinear`.
         has_input_bound: Only in mode `cross`.
@@ -60,6 +60,7 @@ class ProjectedAttention(Contract):
     shards: int = 0
     has_input_bound: int = 0
     has_attended_bound: int = 0
+    query_block: int = 256
 
     def inputs(self) -> Ports:
         ports: Ports = {"x": "bfloat16"}
@@ -79,8 +80,8 @@ class ProjectedAttention(Contract):
         return [shapes["x" if self.mode == "cross" else "residual"]]
 
     def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
-        attention = SparseAttention(self.heads, self.mode).flops(shapes, kept_blocks)
-        return attention + self.layer_flops(shapes)
+        attention = SparseAttention(self.heads, self.mode, query_block=self.query_block)
+        return attention.flops(shapes, kept_blocks) + self.layer_flops(shapes)
 
     def layer_flops(self, shapes: Shapes) -> int:
         """The share of the NVFP4 layers."""

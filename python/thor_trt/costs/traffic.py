@@ -105,19 +105,23 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
         return Buffer(_FP32 * HEAD_WIDTH * tokens, 1 + readers)
 
     def attention(heads: int, form: str, queries: int, keys: int) -> Buffer:
-        return Buffer(batch * heads * HEAD_WIDTH * (queries + 2 * keys) * _ELEMENT_BYTES[form])
+        scales = _FP32 * queries if form == "fp8" else 0  # Those of K and V are too few to count.
+        operands = HEAD_WIDTH * (queries + 2 * keys) * _ELEMENT_BYTES[form]
+        return Buffer(batch * heads * (operands + scales))
 
     def choice(heads: int, query_blocks: int, key_blocks: int) -> Buffer:
         """Each block's mean, and the lists of chosen blocks."""
         numbers = HEAD_WIDTH * (query_blocks + key_blocks) + query_blocks * key_blocks
         return Buffer(_FP32 * batch * heads * numbers)
 
-    def block_attention(heads: int, form: str) -> Iterator[Buffer]:
-        if "context" in call.ports:
-            yield attention(heads, form, tokens, shapes["context"][1])
-        else:
-            yield attention(heads, form, tokens, tokens)
-            yield from (rope_table(2), choice(heads, *count_blocks(tokens)))
+    def block_attention(heads: int, form: str, query_block: int) -> Iterator[Buffer]:
+        keys = shapes["context"][1] if "context" in call.ports else tokens
+        key_passes = 2 if form == "fp8" else 1  # The first finds each block's scale.
+        yield attention(heads, form, tokens, keys)
+        yield Buffer(_BF16 * batch * keys * heads * HEAD_WIDTH, key_passes - 1, is_port=True)
+        if "context" not in call.ports:
+            yield rope_table(1 + key_passes)
+            yield choice(heads, *count_blocks(tokens, query_block))
 
     def residual() -> Buffer:
         return Buffer(call.bytes("x"), passes=1, is_port=True)
@@ -133,14 +137,14 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
             yield from product("nvfp4", shapes["up_weight"][0], width, op.shards)
             yield residual()
         case contracts.SparseAttention():
-            yield from block_attention(op.heads, op.precision)
+            yield from block_attention(op.heads, op.precision, op.query_block)
         case contracts.ProjectedAttention():
             inner = op.heads * HEAD_WIDTH
             if op.mode == "cross":
                 yield from product("nvfp4", width, inner, op.shards)
                 yield Buffer(rows * inner * (1 if gpu.has_fp4 else _BF16))  # Q before its norm.
                 yield residual()
-            yield from block_attention(op.heads, "fp8")
+            yield from block_attention(op.heads, "fp8", op.query_block)
             # With FP4 the heads' results are in NVFP4 already, and only their scales are joined.
             scales = _FP32 * op.heads + inner // NVFP4_BLOCK
             yield Buffer(rows * (scales if gpu.has_fp4 else _BF16 * inner))

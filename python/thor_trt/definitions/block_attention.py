@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from thor_trt.contracts import HEAD_WIDTH, KEY_BLOCK, QUERY_BLOCK
+from thor_trt.contracts import HEAD_WIDTH, KEY_BLOCK
 from thor_trt.errors import Error
-from thor_trt.formats import E4M3_MAX, round_to_e4m3
+from thor_trt.formats import round_to_e4m3
 
 PROBABILITY_SCALE = 256.0  # Moves softmax weights up into E4M3's normal range.
-SMALLEST_BOUND = 2.0**-30  # Keeps the ratio of two blocks' scales finite.
+LAG = 0.8 * math.log(2)  # By this much a score may pass its reference: 256 becomes nearly 448.
 RUN_KEYS = 16
 _SCORES_AT_ONCE = 2**26
+_DENSE_QUERIES_AT_ONCE = 256
 
 
 def resolve_arithmetic(precision: str, arithmetic: str | None) -> str:
@@ -41,9 +42,16 @@ def select_blocks(scores: Tensor, kept: int) -> Tensor:
     return pad(best.sort(-1).values, (0, count - kept), value=-1).int()
 
 
-def round_bounded(x: Tensor, bound: Tensor) -> Tensor:
-    scale = bound.clamp(min=SMALLEST_BOUND) * (1 / E4M3_MAX)
-    return round_to_e4m3(x * (1 / scale)) * scale
+def references(maxima: Tensor) -> Tensor:
+    """What each step's weights are relative to, from its largest score; steps are on axis -2.
+
+    It is an earlier step's, until one passes that by more than `LAG`.
+    """
+    running = maxima.cummax(-2).values
+    found = running[..., :1, :].expand_as(running)
+    while (passed := running > found + LAG).any():
+        found = running.where(passed, math.inf).amin(-2, keepdim=True).where(passed, found)
+    return found
 
 
 def _attend_one(
@@ -62,10 +70,9 @@ def _attend_one(
         -1, (-1, KEY_BLOCK)
     )
 
-    # Each 128 keys' weights are rounded relative to the largest score seen up to them.
-    running_max = scores.amax(-1, keepdim=True).cummax(-2).values
-    weights = (scores - running_max).exp()
-    decay = (running_max - running_max[..., -1:, :]).exp()
+    reference = references(scores.amax(-1, keepdim=True))
+    weights = (scores - reference).exp()
+    decay = (reference - reference[..., -1:, :]).exp()
     total = (weights * decay).sum((-2, -1)).unsqueeze(-1)
     if arithmetic == "fp8":
         weights = round_to_e4m3(weights * PROBABILITY_SCALE) / PROBABILITY_SCALE
@@ -93,11 +100,16 @@ def attend_blocks(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, arithmetic: str, blocks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    arithmetic: str,
+    blocks: Tensor | None = None,
+    query_block: int = _DENSE_QUERIES_AT_ONCE,
 ) -> Tensor:
     """For consecutive tokens, [B, heads, tokens, 128]. Without `blocks` it is dense."""
     sizes = block_sizes(k.shape[2], KEY_BLOCK, k.device)
-    queries = in_blocks(q, min(QUERY_BLOCK, q.shape[2]))
+    queries = in_blocks(q, min(query_block, q.shape[2]))
     if blocks is None:
         blocks = torch.arange(len(sizes), device=k.device).expand(*queries.shape[:3], -1)
     k, v = in_blocks(k, KEY_BLOCK), in_blocks(v, KEY_BLOCK)

@@ -25,7 +25,9 @@ def inner_attention(op: ProjectedAttention) -> SparseAttention:
     width = op.heads * HEAD_WIDTH
     key_offset = width if op.mode == "self" else 0
     offsets = 0, key_offset, key_offset + width
-    return SparseAttention(op.heads, op.mode, "fp8", *offsets, op.epsilon, op.rope_theta)
+    return SparseAttention(
+        op.heads, op.mode, "fp8", *offsets, op.epsilon, op.rope_theta, query_block=op.query_block
+    )
 
 
 def queries(op: ProjectedAttention, tensors: Mapping[str, Tensor], arithmetic: str) -> Tensor:

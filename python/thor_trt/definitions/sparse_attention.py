@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from thor_trt.contracts import HEAD_WIDTH, KEY_BLOCK, QUERY_BLOCK, SparseAttention
+from thor_trt.contracts import KEY_BLOCK, SparseAttention
+from thor_trt.definitions.attention_operands import round_keys, round_queries, round_values
 from thor_trt.definitions.block_attention import (
     attend,
     block_sizes,
     in_blocks,
     resolve_arithmetic,
-    round_bounded,
     select_blocks,
 )
 from thor_trt.definitions.qk_norm_rope import join_heads, norm_across_heads, rotate, split_heads
@@ -42,36 +41,22 @@ def smooth(k: Tensor) -> Tensor:
     return k - k[:, :, index].mean(2, keepdim=True)
 
 
-def block_scores(q: Tensor, k: Tensor) -> Tensor:
+def block_scores(q: Tensor, k: Tensor, query_block: int) -> Tensor:
     """[B, heads, query blocks, key blocks]: products of the blocks' means."""
 
     def means(x: Tensor, size: int) -> Tensor:
         return in_blocks(x, size).sum(3) / block_sizes(x.shape[2], size, x.device).unsqueeze(-1)
 
-    return means(q, QUERY_BLOCK) @ means(k, KEY_BLOCK).mT
+    return means(q, query_block) @ means(k, KEY_BLOCK).mT
 
 
 def selection_scores(op: SparseAttention, tensors: Mapping[str, Tensor]) -> Tensor:
     q, k, _ = project(op, tensors)
-    return block_scores(q, smooth(k))
+    return block_scores(q, smooth(k), op.query_block)
 
 
-def _round_operands(
-    q: Tensor, k: Tensor, v: Tensor, tensors: Mapping[str, Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """E4M3. Q and K have a scale per head, bounded from the gains; V has one per head and block."""
-
-    def bound(gain: Tensor) -> Tensor:
-        largest = gain.float().abs().view(-1, 1, HEAD_WIDTH).amax(-1, keepdim=True)
-        return largest * math.sqrt(len(gain))
-
-    blocks = in_blocks(v, KEY_BLOCK)
-    blocks = round_bounded(blocks, blocks.abs().amax((3, 4), keepdim=True))
-    return (
-        round_bounded(q, bound(tensors["query_gain"])),
-        round_bounded(k, 2 * bound(tensors["key_gain"])),  # Smoothing can double a value.
-        blocks.flatten(2, 3)[:, :, : v.shape[2]],
-    )
+def _by_key_block(rounding: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return rounding(in_blocks(x, KEY_BLOCK)).flatten(2, 3)[:, :, : x.shape[2]]
 
 
 def sparse_attention(
@@ -86,10 +71,10 @@ def sparse_attention(
     k = smooth(k)
     if blocks is None:
         kept = int(tensors["kept_blocks"]) if op.mode == "self" else 0
-        blocks = select_blocks(block_scores(q, k), kept)
+        blocks = select_blocks(block_scores(q, k, op.query_block), kept)
     if arithmetic == "fp8":
-        q, k, v = _round_operands(q, k, v, tensors)
+        q, k, v = round_queries(q), _by_key_block(round_keys, k), _by_key_block(round_values, v)
     elif arithmetic == "bf16":
         q, k = q.bfloat16().float(), k.bfloat16().float()
-    y = join_heads(attend(q, k, v, arithmetic, blocks), tensors["x"])
+    y = join_heads(attend(q, k, v, arithmetic, blocks, op.query_block), tensors["x"])
     return [y, blocks] if op.output_blocks else [y]

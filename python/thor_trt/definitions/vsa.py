@@ -10,12 +10,12 @@ from torch.nn.functional import pad
 
 from thor_trt.contracts import Vsa64Tile, VsaAttention
 from thor_trt.contracts.vsa import TILE_EDGE, TILE_SLOTS
+from thor_trt.definitions.attention_operands import round_keys, round_queries, round_values
 from thor_trt.definitions.block_attention import (
     attend,
     attend_blocks,
     in_blocks,
     resolve_arithmetic,
-    round_bounded,
     select_blocks,
 )
 from thor_trt.definitions.qk_norm_rope import join_heads, split_heads
@@ -63,12 +63,6 @@ def selection_scores(op: VsaAttention, tensors: Mapping[str, Tensor]) -> Tensor:
     return _means(tensors["query"], like) @ _means(tensors["key"], like).mT
 
 
-def _round_operand(x: Tensor, typical: Tensor) -> Tensor:
-    """E4M3 of `x - typical`, with one scale per head."""
-    bound = x.abs().amax((2, 3), keepdim=True) + typical.abs().amax(3, keepdim=True)
-    return round_bounded(x - typical, bound)
-
-
 def vsa_attention(
     op: VsaAttention,
     tensors: Mapping[str, Tensor],
@@ -81,13 +75,15 @@ def vsa_attention(
     query_means, key_means, value_means = (_means(x, like) for x in operands)
     if blocks is None:
         blocks = select_blocks(query_means @ key_means.mT, int(tensors["kept_blocks"]))
-    if arithmetic == "fp8":
-        typical_key = key_means.mean(2, keepdim=True)  # Softmax ignores it.
-        zero = torch.zeros_like(typical_key)
-        operands = list(map(_round_operand, operands, (zero, typical_key, zero)))
-
     q, k, v = (in_blocks(x, TILE_SLOTS) for x in operands)
-    y = attend_blocks(q, k, v, _tile_sizes(like), blocks, arithmetic)
+    sizes = _tile_sizes(like)
+    if arithmetic == "fp8":
+        typical_key = key_means.mean(2)[:, :, None, None]  # Softmax ignores it.
+        real = torch.arange(TILE_SLOTS, device=k.device) < sizes.unsqueeze(-1)
+        q, k = round_queries(q), round_keys((k - typical_key) * real.unsqueeze(-1))
+        v = round_values(v.flatten(2, 3)).view_as(v)  # One scale for each head.
+
+    y = attend_blocks(q, k, v, sizes, blocks, arithmetic)
     if op.has_gate:
         coarse = attend(
             query_means, key_means, value_means, "exact" if arithmetic == "exact" else "bf16"

@@ -12,7 +12,9 @@ from export.wan.source.opening import open_source
 from export.wan.source.part import Part
 from export.wan.source.shapes import tensor_shapes
 from export.wan.verify.bundle import Case, random_inputs, relative_error
+from export.wan.verify.sparse_blocks import query_block_of
 from export.wan.verify.upstream import run_exact
+from tests.release import archive
 from tests.support import exports
 from tests.support.gpu import needs_gpu
 from thor_trt import contracts
@@ -42,6 +44,18 @@ def part_of(variant):
 
 def run(bundle, inputs, backend="reference"):
     return torch.from_numpy(thor_trt.load(bundle, backend)["transformer"](**inputs)["sample"])
+
+
+@pytest.mark.parametrize("precision", ["nvfp4", "bf16"])
+def test_key_blocks_are_chosen_for_each_128_queries(precision):
+    bundle = exports.bundle("t2v", "--precision", precision)
+    assert attention_ops(bundle)["attn1"].query_block == 128
+    assert query_block_of(read_model(bundle / "transformer.onnx").graph) == 128
+
+
+def test_a_bundle_of_an_earlier_release_is_verified_with_its_own_query_blocks():
+    graph = read_model(archive.unpacked("0.1.0") / "wan/transformer.onnx").graph
+    assert query_block_of(graph) == 256
 
 
 def test_the_nodes_of_mxfp8():

@@ -23,4 +23,27 @@ def values_of_one_sign(q, k, v):
     v += 4
 
 
-CHANGES = (zero_blocks, an_element_of_500, small_values, offset_keys)
+def outlier_channels(q, k, v):
+    q[:, 5::64] *= 8
+    k[:, 5::64] *= 8
+
+
+def a_sink(q, k, v):
+    q[:, 42::128] += 9
+    k[0, 42::128] += 12
+
+
+def values_of_many_sizes(q, k, v):
+    v[128:256] *= 40
+    v[384:512] /= 40
+
+
+CHANGES = (
+    zero_blocks,
+    an_element_of_500,
+    small_values,
+    offset_keys,
+    outlier_channels,
+    a_sink,
+    values_of_many_sizes,
+)

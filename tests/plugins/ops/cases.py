@@ -106,6 +106,7 @@ def attention_case(
         "kept_blocks": torch.tensor([kept], device=device),
     }
     if context_tokens is None:
+        attributes.setdefault("query_block", contracts.QUERY_BLOCK)
         op = SparseAttention(heads, key_offset=width, value_offset=2 * width, **attributes)
         tensors["x"] = randn(*shape, 3 * width)
     else:
@@ -131,6 +132,7 @@ def projected_attention_case(
     inner = attention_case(
         shape, heads, kept=kept, context_tokens=context_tokens, seed=seed, device=device
     )
+    attributes.setdefault("query_block", inner[0].query_block)
     op = contracts.ProjectedAttention(heads, inner[0].mode, **attributes)
     randn = normal(seed + 1000, device)
     tensors = {

@@ -118,6 +118,7 @@ def test_unsupported_shapes_are_refused_with_the_reason(host_node, case, changes
         (FusedLinear(epsilon=float("nan")), "finite"),
         (FusedLinear(shards=2**31), "must be an integer"),
         (SparseAttention(heads=65), "1 to 64"),
+        (SparseAttention(query_block=64), "128 or 256"),
     ],
 )
 def test_bad_attributes_are_refused(host_node, op, message):

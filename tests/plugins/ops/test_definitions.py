@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tests.plugins.ops import trained_heads
 from tests.plugins.ops.cases import (
     attention_case,
     ffn_case,
@@ -13,9 +14,10 @@ from tests.plugins.ops.cases import (
     run_as_separate_ops,
 )
 from thor_trt import definitions
-from thor_trt.contracts import SparseAttention
+from thor_trt.contracts import QUERY_BLOCK, SparseAttention, kept_blocks
 from thor_trt.definitions import sparse_attention as attention
-from thor_trt.definitions.block_attention import select_blocks
+from thor_trt.definitions.attention_operands import hadamard
+from thor_trt.definitions.block_attention import references, select_blocks
 
 
 def distance(a, b):
@@ -44,13 +46,13 @@ def test_a_token_does_not_depend_on_the_others():
     assert torch.equal(definitions.run(op, inputs)[0][0, 0], before[0, 0])
 
 
-@pytest.mark.parametrize("kept", [0, 1, 3])
-def test_attention_equals_pytorchs_under_the_same_mask(kept):
-    op, inputs = attention_case((2, 5, 11, 13), kept=kept, output_blocks=1)
+@pytest.mark.parametrize(("kept", "query_block"), [(0, 128), (1, 128), (3, 128), (3, 256)])
+def test_attention_equals_pytorchs_under_the_same_mask(kept, query_block):
+    op, inputs = attention_case((2, 5, 11, 13), kept=kept, output_blocks=1, query_block=query_block)
     y, blocks = definitions.run(op, inputs, "exact")
     q, k, v = attention.project(op, named(op, inputs))
     token = torch.arange(q.shape[2])
-    mask = (blocks[:, :, token // 256, None, :] == (token // 128).unsqueeze(-1)).any(-1)
+    mask = (blocks[:, :, token // query_block, None, :] == (token // 128).unsqueeze(-1)).any(-1)
     assert mask.all() == (kept == 0)
     expected = scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).reshape(y.shape)
     assert distance(y, expected) < 0.003
@@ -60,7 +62,7 @@ def test_selection_follows_the_block_means():
     q, k = torch.zeros(1, 1, 300, 128), torch.zeros(1, 1, 300, 128)
     q[..., :256, 0], q[..., 256:, 0] = 1, -1
     k[..., :128, 0], k[..., 256:, 0] = 1, 2  # The short last block has the smaller sum.
-    blocks = select_blocks(attention.block_scores(q, k), 1)
+    blocks = select_blocks(attention.block_scores(q, k, 256), 1)
     assert blocks[0, 0].tolist() == [[2, -1, -1], [1, -1, -1]]
 
 
@@ -73,7 +75,32 @@ def test_fp8_attention_keeps_its_accuracy(change):
     elif change == "offset keys":
         k += 10 * k[:, :1].clone()
         named(op, inputs)["key_gain"].mul_(10)
-    assert added_error((op, inputs), "fp8") < 0.07
+    assert added_error((op, inputs), "fp8") < 0.045
+
+
+@pytest.mark.parametrize(("trait", "limit"), trained_heads.ERROR_LIMITS.items())
+def test_fp8_attention_is_accurate_on_trained_heads(trait, limit):
+    case = trained_heads.trained_case(trait, (1, 30, 52), 4)
+    assert trained_heads.error_from_fp32(case, definitions.run(*case)[0]) < limit
+
+
+def test_the_rotation_is_a_hadamard_matrix():
+    matrix = hadamard()
+    assert (matrix.abs() == 1).all() and torch.equal(matrix @ matrix.T, 128 * torch.eye(128))
+
+
+def test_a_reference_follows_the_maximum_only_where_a_weight_would_saturate():
+    maxima = torch.tensor([1, 1.5, 0, 1.6, 2.1, 9, 3]).unsqueeze(-1)
+    assert references(maxima).flatten().tolist() == pytest.approx([1, 1, 1, 1.6, 1.6, 9, 9])
+
+
+@pytest.mark.parametrize(("query_block", "least", "most"), [(QUERY_BLOCK, 0.8, 1), (256, 0, 0.6)])
+def test_small_query_blocks_can_follow_one_place_through_the_frames(query_block, least, most):
+    grid = (21, 30, 52)
+    kept = kept_blocks(21 * 30 * 52, 0.9)
+    op, inputs = trained_heads.following_case(grid, kept, query_block=query_block)
+    blocks = select_blocks(attention.selection_scores(op, named(op, inputs)), kept)
+    assert least < trained_heads.share_of_own_place(blocks, grid, query_block) < most
 
 
 def as_separate_ops(op, tensors, arithmetic):

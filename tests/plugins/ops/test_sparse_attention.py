@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.plugins.ops import awkward, harness
+from tests.plugins.ops import awkward, harness, trained_heads
 from tests.plugins.ops.cases import attention_case, named
 from tests.support.gpu import needs_gpu
 from thor_trt import contracts
@@ -72,6 +72,36 @@ def test_awkward_data(tactic, precision, change, kept):
     op, inputs = case((1, 5, 11, 13), kept=kept, precision=precision)
     change(*inputs[0].flatten(0, -2).chunk(3, -1))
     harness.check((op, inputs), tactic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("trait", trained_heads.ERROR_LIMITS)
+def test_trained_heads(tactic, precision, trait):
+    made = trained_heads.trained_case(trait, (2, 30, 52), 8, precision=precision, device="cuda")
+    (y,) = harness.check(made, tactic)
+    assert trained_heads.error_from_fp32(made, y) < trained_heads.ERROR_LIMITS[trait]
+
+
+@needs_gpu
+@pytest.mark.parametrize("grid", [(1, 5, 13), (3, 1, 43), (5, 11, 13), (3, 30, 52)], ids=str)
+def test_blocks_of_256_queries(tactic, precision, grid):
+    harness.check(case((2, *grid), kept=2, query_block=256, precision=precision), tactic)
+
+
+@needs_gpu
+def test_a_head_that_follows_one_place_keeps_most_of_its_keys(tactic, precision):
+    grid, options = (21, 30, 52), {"query_block": contracts.QUERY_BLOCK, "precision": precision}
+    op, inputs = trained_heads.following_case(grid, 25, device="cuda", **options)
+    _, blocks = native.run(op, inputs, harness.find_tactic(op, tactic))
+    assert trained_heads.share_of_own_place(blocks, grid, op.query_block) > 0.8
+
+
+@needs_gpu
+@pytest.mark.parametrize("key", [1, 59, 298])  # The typical key's sample has none of these.
+def test_a_nan_in_one_key_shows(tactic, precision, key):
+    op, inputs = case((1, 9), context_tokens=300, precision=precision)
+    inputs[1][0, key, 0] = torch.nan
+    assert native.run(op, inputs, harness.find_tactic(op, tactic))[0].isnan().all()
 
 
 @needs_gpu

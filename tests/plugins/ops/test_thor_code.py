@@ -13,6 +13,7 @@ import pytest
 RESERVED_SHARED_BYTES = 1024  # CUDA's own, in every block.
 # By the Format in a kernel's name: BF16, E4M3, NVFP4.
 PRODUCTS = {"0": "UTCHMMA", "1": "UTCQMMA", "2": "UTCOMMA"}
+INT8_PRODUCT = "UTCIMMA"
 FP4_CONVERSION = "F2FP.SATFINITE.E2M1"
 
 
@@ -76,7 +77,14 @@ def test_thors_kernels_exist_for_no_other_gpu_and_there_is_no_ptx_to_fall_back_o
 def test_each_tuned_kernel_has_the_product_that_it_claims_and_no_other():
     for name, code in tensor_core_kernels().items():
         claimed = "1" if "fp8_dual_gemm" in name else re.search(r"FormatE(\d)", name)[1]
-        assert set(re.findall(r"\b\w*MMA\b", code)) == {PRODUCTS[claimed]}, name
+        scores = {INT8_PRODUCT} if "attend_sm110" in name and claimed == "1" else set()
+        assert set(re.findall(r"\b\w*MMA\b", code)) == {PRODUCTS[claimed], *scores}, name
+
+
+def test_attention_takes_an_eighth_of_its_weights_off_the_special_function_unit():
+    (code,) = (c for n, c in thor_code().items() if re.search(r"attend_sm110\w+FormatE1ELb0", n))
+    weights, decays = 64, 2  # Of a thread, in a step.
+    assert code.count("MUFU.EX2") == weights * 7 // 8 + decays
 
 
 def test_the_widest_gemm_multiplies_in_pairs_of_blocks():

@@ -125,7 +125,7 @@ class TestAttention:
     def test_without_sparsity_or_gate_it_is_dense(self, tactic, precision, grid):
         op, inputs = case((2, *grid), 2, has_gate=0, precision=precision)
         y, _ = harness.check((op, inputs), tactic)
-        assert dense_error(op, inputs, y) < (0.06 if precision == "fp8" else 0.003)
+        assert dense_error(op, inputs, y) < (0.043 if precision == "fp8" else 0.003)
 
     @pytest.mark.parametrize("change", awkward.CHANGES)
     def test_awkward_data(self, tactic, precision, change):

@@ -25,8 +25,8 @@ int64_t head_bytes(const HeadLayout& layout, int64_t count) {
   return 4 * count * layout.batch * layout.heads;
 }
 
-int64_t choice_bytes(const HeadLayout& layout, const HeadTiles& q, const HeadTiles& k) {
-  return head_bytes(layout, int64_t{q.padded_tokens / kQueryBlock} * (k.padded_tokens / kKeyBlock));
+int64_t choice_bytes(const HeadLayout& layout, const BlockChoice& choice, int queries, int keys) {
+  return head_bytes(layout, int64_t{ceil_div(queries, choice.queries)} * ceil_div(keys, kKeyBlock));
 }
 
 void touch(const HeadLayout& layout, const Mxfp8Operand& operand, bool writes) {
@@ -49,28 +49,31 @@ void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream) {
   read_rows(layout, args.query.rows, args.query_row_scales ? 1 : 2);
   read(args.query_row_scales, int64_t{4} * layout.batch * args.query.rows.tokens);
   read_rows(layout, args.key.rows);
+  if (layout.format == Format::kE4m3) {  // The keys' first pass.
+    read_rows(layout, args.key.rows);
+    read(args.rope, int64_t{4} * args.key.rows.tokens * kHeadWidth);
+  }
+  write(args.query.tiles.scales, head_bytes(layout, args.query.tiles.padded_tokens));
+  write(args.key.tiles.scales, head_bytes(layout, args.key.tiles.padded_tokens / kKeyBlock));
   for (const auto& side : {args.query, args.key}) {
     read(side.gain, 2 * layout.heads * kHeadWidth);
     read(args.rope, int64_t{4} * side.rows.tokens * kHeadWidth);
     write(side.tiles.data, layout.bytes(side.tiles.padded_tokens));
-    write(side.tiles.scales, head_bytes(layout, 1));
     write(side.sums, 4 * layout.elements(side.tiles.padded_tokens / kKeyBlock));
   }
   write(args.key_samples, 4 * layout.elements(kKeySampleParts));
 }
 
-void pack_tokens(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
-                 const float* typical, Stream) {
+void pack_tokens(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles, Stream) {
   count_launch();
   read_rows(layout, rows);
-  read(typical, head_bytes(layout, kHeadWidth));
   read(tiles.scales, head_bytes(layout, 1));
   write(tiles.data, layout.bytes(tiles.padded_tokens));
 }
 
 void pack_values(const HeadLayout& layout, const HeadRows& rows, const HeadTiles& tiles,
                  ValueScales scales, Stream stream) {
-  pack_tokens(layout, rows, tiles, nullptr, stream);
+  pack_tokens(layout, rows, tiles, stream);
   if (scales == ValueScales::kFindForEachBlock)
     write(tiles.scales, head_bytes(layout, tiles.padded_tokens / kKeyBlock));
 }
@@ -80,7 +83,8 @@ void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, 
   read(choice.kept, 4);
   for (const auto& side : {packed.query, packed.key})
     read(side.sums, 4 * packed.layout.elements(side.tiles.padded_tokens / kKeyBlock));
-  write(choice.blocks, choice_bytes(packed.layout, packed.query.tiles, packed.key.tiles));
+  write(choice.blocks,
+        choice_bytes(packed.layout, choice, packed.query.rows.tokens, packed.key.rows.tokens));
 }
 
 void attend_portable(const Attention& attention, const Gpu&, Stream) {
@@ -90,8 +94,12 @@ void attend_portable(const Attention& attention, const Gpu&, Stream) {
     read(tiles.data, layout.bytes(tiles.padded_tokens));
   }
   const int64_t tiles = attention.grid.tiles();
+  read(attention.q.scales, head_bytes(layout, attention.q.padded_tokens));
+  read(attention.k.scales,
+       head_bytes(layout, attention.k.padded_tokens / (tiles ? kTileTokens : kKeyBlock)));
   read(attention.choice.blocks,
-       tiles ? head_bytes(layout, tiles * tiles) : choice_bytes(layout, attention.q, attention.k));
+       tiles ? head_bytes(layout, tiles * tiles)
+             : choice_bytes(layout, attention.choice, attention.queries, attention.keys));
   read(attention.gate, 2 * layout.elements(attention.queries));
   read(attention.coarse, 2 * layout.elements(tiles));
   write(attention.out, 2 * layout.elements(tiles ? attention.grid.tokens() : attention.queries));
@@ -162,10 +170,22 @@ void vsa_attention::summarise(const Summary& summary, Stream) {
   for (int i = 0; i < kOperands; ++i) {
     read(summary.tiled[i], 2 * layout.elements(summary.grid.tiles() * kTileTokens));
     write(summary.means[i], 2 * layout.elements(summary.grid.tiles()));
-    write(summary.largest[i], head_bytes(layout, summary.grid.tiles()));
-    write(summary.scales[i], head_bytes(layout, 1));
   }
+  write(summary.largest_values, head_bytes(layout, summary.grid.tiles()));
+  write(summary.value_scales, head_bytes(layout, 1));
   write(summary.typical_key, head_bytes(layout, kHeadWidth));
+}
+
+void vsa_attention::round_tiles(const Summary& summary, const HeadTiles& q, const HeadTiles& k,
+                                Stream) {
+  count_launch();
+  const HeadLayout& layout = summary.layout;
+  for (int i : {0, kKey})
+    read(summary.tiled[i], 2 * layout.elements(summary.grid.tiles() * kTileTokens));
+  read(summary.typical_key, head_bytes(layout, kHeadWidth));
+  for (const auto& tiles : {q, k}) write(tiles.data, layout.bytes(tiles.padded_tokens));
+  write(q.scales, head_bytes(layout, q.padded_tokens));
+  write(k.scales, head_bytes(layout, k.padded_tokens / kTileTokens));
 }
 
 void vsa_attention::select_tiles(const Summary& summary, const BlockChoice& choice, Stream) {
