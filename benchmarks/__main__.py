@@ -81,8 +81,9 @@ def describe(row: Row) -> str:
         parts.append(f"floor {row.floor_ms / row.ours_ms:.0%}")
     if "peak_bytes_per_token" in row.details:
         parts.append(f"{row.details['peak_bytes_per_token'] / 1024:.3g} KiB a token")
+    errors = (f"{trait} {error:.2g}" for trait, error in row.details.get("errors", {}).items())
     flags = (f"FLAG: {flag}" for flag in row.details.get("flags", ()))
-    return ", ".join([*parts, f"error {row.error:.2g}", *flags])
+    return ", ".join([*parts, f"error {row.error:.2g}", *errors, *flags])
 
 
 def _parse_arguments() -> argparse.Namespace:

@@ -112,4 +112,7 @@ _COLUMNS: dict[str, Callable[[Entry], str]] = {
     "Floor, ms": _floor,
     "Share": lambda x: f"{floor_share(x):.0%}" if floor_share(x) else "",
     "Error": lambda x: "" if x["error"] is None else f"{x['error']:.2g}",
+    "Errors by kind of head": lambda x: ", ".join(
+        f"{trait} {error:.3f}" for trait, error in x.get("errors", {}).items()
+    ),
 }

@@ -15,17 +15,21 @@ from benchmarks.common.timing import compare, randn, relative_error, require_gpu
 from benchmarks.runner.link import reported
 from benchmarks.wan.sampled_attention import defined_rows, sampled_attention
 from benchmarks.wan.wan_sizes import HEADS, TOKENS, reserve_rows, sizes
-from tests.plugins.ops import cases, harness
+from tests.plugins.ops import cases, harness, trained_heads
 from thor_trt import definitions
 from thor_trt.contracts import HEAD_WIDTH, SparseAttention
 from thor_trt.kernels import native
+
+_MAIN_ROW = "dense_attention"
+_CHECKED_QUERIES = slice(9000, 9256)
 
 
 @reported
 def run() -> Iterator[Row]:
     require_gpu()
     for size in sizes("dense_attention"):
-        yield _measure(*size)
+        row = _measure(*size)
+        yield row.with_details(errors=_trained_errors(size[1])) if row.name == _MAIN_ROW else row
 
 
 def _measure(name: str, grid: tuple[int, ...]) -> Row:
@@ -44,6 +48,16 @@ def _measure(name: str, grid: tuple[int, ...]) -> Row:
             error,
         )
     return with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], y))
+
+
+def _trained_errors(grid: tuple[int, ...]) -> dict[str, float]:
+    errors = {}
+    for trait, limit in trained_heads.ERROR_LIMITS.items():
+        case = trained_heads.trained_case(trait, grid, HEADS, device="cuda")
+        errors[trait] = trained_heads.error_from_fp32(case, native.run(*case)[0], _CHECKED_QUERIES)
+        if not errors[trait] < limit:
+            raise AssertionError(f"the error on {trait} heads is {errors[trait]:.3f}, over {limit}")
+    return errors
 
 
 def _error(op: SparseAttention, inputs: list[Tensor], y: Tensor) -> float:
