@@ -18,7 +18,7 @@ LOGITS = 2 * np.random.default_rng(0).standard_normal(VOCABULARY, np.float32)
 RANKED = np.argsort(-LOGITS).tolist()
 
 
-@pytest.fixture(autouse=True, params=[0, 4], ids=["numpy", "python"])
+@pytest.fixture(autouse=True, params=[0, 8], ids=["numpy", "python"])
 def few_rows(request, monkeypatch):
     monkeypatch.setattr("thor_trt.chat.sampling._FEW_ROWS", request.param)
 

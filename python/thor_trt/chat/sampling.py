@@ -18,7 +18,7 @@ from thor_trt.errors import BadRequest, Error, MachineFault
 # 32-bit words in which bit `id % 32` of word `id // 32` allows a token, as llguidance fills them.
 TokenMask = Callable[[int | None], np.ndarray | None]
 
-_FEW_ROWS = 4  # Up to here plain Python is quicker than NumPy, whose code goes cold during a step.
+_FEW_ROWS = 8  # Up to here plain Python is quicker than NumPy, whose code goes cold during a step.
 
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda x: x >= 0, "0 (always the likeliest token) or more"),
