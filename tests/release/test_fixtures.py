@@ -17,10 +17,12 @@ from thor_trt.bundle.onnx_files import read_model
 from thor_trt.kernels import abi, native
 
 each_release = pytest.mark.parametrize("version", archive.RELEASES)
-# Relative. An NVFP4 miniature's frames are 0.13 from exact. Any other rounding early on, such as a
-# later release's attention, draws that noise anew, and a GPU has another arithmetic too.
+# Relative. Another CPU may round a few activations the other way, and a GPU has another arithmetic.
 # To misread a weight's layout gives an error of about 1.
-TOLERANCES = {"reference": 0.2, "cuda": 0.3}
+TOLERANCES = {"reference": 0.1, "cuda": 0.3}
+# This bundle's 4-bit activations put it 0.13 from exact. Attention now rounds Q and K to INT8,
+# which draws that noise anew.
+NOISY = {("0.1.0", "wan"): 0.2}
 
 
 def bundles(version):
@@ -41,7 +43,8 @@ def errors(folder, backend):
 @on_each_backend
 def test_its_bundles_compute_what_they_did(version, backend):
     found = {folder.name: errors(folder, backend) for folder in bundles(version)}
-    assert max(error for x in found.values() for error in x.values()) < TOLERANCES[backend], found
+    for name, x in found.items():
+        assert max(x.values()) < max(TOLERANCES[backend], NOISY.get((version, name), 0)), found
 
 
 @pytest.mark.parametrize("name", ["wan-mxfp8", "qwen"])
