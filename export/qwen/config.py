@@ -41,6 +41,7 @@ _MOE_SIZES = {
     "expert_width": "moe_intermediate_size",
     "shared_width": "shared_expert_intermediate_size",
 }
+_SIZE_KEYS = {"num_hidden_layers", *(_SIZES | _MLP_SIZES | _MOE_SIZES).values()}
 # The same in every release. Another value is another architecture.
 _FIXED = {
     "head_dim": GATED_HEAD_WIDTH,
@@ -140,6 +141,11 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
     text |= {key: _FIXED[key] for key, others in _SYNONYMS.items() if text.get(key) in others}
     check_fixed(text, _FIXED, where, _SUPPORTED)
     check_no_rotations(stored, where)
+    if _needs_default_sizes(text, family):
+        from transformers import AutoConfig  # It takes seconds, and few configs need it.
+
+        theirs = AutoConfig.for_model(family).to_dict()
+        text = {key: theirs[key] for key in _SIZE_KEYS if key in theirs} | text
     layers = _layers(text, family, where)
     keys = dict(_SIZES)
     for layer in set(layers):
@@ -165,6 +171,11 @@ def parse_config(stored: Mapping[str, Any], where: str) -> Config:
             f"at least as many as are chosen, and at most {_MAX_EXPERTS}. {_SUPPORTED}"
         )
     return config
+
+
+def _needs_default_sizes(text: Mapping[str, Any], family: str) -> bool:
+    unused = {DENSE_3_5: _MOE_SIZES, MOE_3_5: _MLP_SIZES}.get(family, {})
+    return bool(_SIZE_KEYS - {*unused.values(), *text})
 
 
 def _layers(text: Mapping[str, Any], family: str, where: str) -> tuple[Layer, ...]:

@@ -88,6 +88,13 @@ def parse_rope(
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(text.get(key) or {}, dict):
             raise Error(f"{where}: {key} is {text[key]!r}; it must be an object or null.")
+    meant = (text.get("rope_parameters") or {}).get("rope_theta", _DEFAULT_THETA)
+    if meant != _DEFAULT_THETA and "rope_theta" not in _settings(text):
+        raise Error(
+            f"{where} has both rope_scaling and rope_parameters. transformers then ignores the "
+            f"latter, so rope_theta falls from {meant!r} to {_DEFAULT_THETA}, which spoils the "
+            "model. Move rope_scaling's settings into rope_parameters, and remove rope_scaling."
+        )
     rope = {"rope_theta": _DEFAULT_THETA, _ORIGINAL: positions} | _settings(text)
     check_fixed(rope, FIXED_ROPE, where, fix)
     theta, kind = positive(rope, "rope_theta", where, _LARGEST), rope["rope_type"]
@@ -133,8 +140,8 @@ def notes_on_rope(stored: Mapping[str, Any]) -> Iterator[str]:
     if "rope_theta" not in rope:
         yield (
             f"Warning: rope_theta falls to transformers' default of {_DEFAULT_THETA}, which spoils "
-            "a model that was trained with another, as Qwen's are. Put rope_theta and any scaling "
-            "together in rope_parameters, and remove rope_scaling."
+            "a model that was trained with another, as Qwen's are. Copy it from the base model's "
+            "config."
         )
     if rope["rope_type"] == "dynamic":
         yield (

@@ -93,7 +93,9 @@ ORIGINAL = "original_max_position_embeddings"
         (scaled({"rope_type": "linear", "factor": 2.5}), 2.5, ""),
         (scaled({"type": "dynamic", "factor": 2.0}), 1, "Use YaRN"),
         (scaled(AS_ON_THE_CARD, rope_parameters={"rope_theta": 5e5}), 4, "replaces all"),
-        (PLAIN | {"rope_scaling": AS_ON_THE_CARD}, 4, "default of 10000"),
+        ({"rope_scaling": AS_ON_THE_CARD}, 4, "default of 10000"),
+        (PLAIN | {"rope_scaling": AS_ON_THE_CARD | {"rope_theta": 1e7}}, 4, "replaces all"),
+        ({"rope_parameters": PLAIN["rope_parameters"] | AS_ON_THE_CARD}, 4, ""),
         (PLAIN | {"rope_scaling": None}, 1, ""),
     ],
 )
@@ -115,6 +117,23 @@ def test_a_head_turns_as_in_transformers(rope, stretch, note):
     mixer = _attention(config)
     ours = norm_and_rotate(mixer.op, x, torch.tensor(mixer.gain_factors or [1.0] * 256), places)
     torch.testing.assert_close(ours, expected[0], rtol=0, atol=3e-3)  # Its angles are FP32.
+
+
+def test_a_config_whose_theta_transformers_would_lose_is_refused():
+    text = NEXT_80B.to_transformers() | {"rope_scaling": AS_ON_THE_CARD}
+    theirs = transformers.AutoConfig.for_model(**copy.deepcopy(text))
+    assert theirs.rope_parameters["rope_theta"] == 10_000 != NEXT_80B.rope_theta
+    for stored in (text, {"text_config": text}):
+        with pytest.raises(Error, match=r"has both.*Move rope_scaling's settings"):
+            parse_config(stored, "config.json")
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("given", [{}, {"num_hidden_layers": 8, "hidden_size": 512}])
+def test_sizes_that_a_config_omits_are_transformers(family, given):
+    stored = {"model_type": family, **given}
+    theirs = transformers.AutoConfig.for_model(**stored).to_dict()
+    assert parse_config(stored, "config.json") == parse_config(theirs, "config.json")
 
 
 @pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")

@@ -113,3 +113,17 @@ def test_a_stack_that_cannot_be_read_is_named(by_transformers, name, change, mes
     edit_tensors(by_transformers / "model.safetensors", edit)
     with pytest.raises(Error, match=message):
         open_source(str(by_transformers))
+
+
+@pytest.mark.parametrize("variant", ["next", "flat"])
+def test_transposed_stacks_are_refused_as_by_transformers(tmp_path, variant):
+    """It turns them only for Qwen3-VL. If this fails, it has learnt to, and so should export."""
+    original = qwen_models.checkpoint(variant)
+    model = transformers.AutoModelForCausalLM.from_pretrained(original)
+    tensors = {k: x.mT if ".experts." in k else x for k, x in model.state_dict().items()}
+    writers.save(tmp_path / "model.safetensors", tensors)
+    shutil.copy(original / "config.json", tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(Error, match=r"experts\.down_proj\).*has shape"):
+        open_source(str(tmp_path))
