@@ -92,7 +92,7 @@ class LoraKeys:
         for method, sign in _OTHER_METHODS.items():
             if key := next(filter(sign.search, stored), None):
                 raise _not_plain(where, f"is {method} (it has {key})")
-        self._settings = _Settings(where, metadata, peft_config)
+        self._settings = PeftSettings(where, metadata, peft_config)
         layers: dict[str, dict[str, str]] = {}
         for key in stored:
             if found := _KEY.fullmatch(key):
@@ -197,7 +197,7 @@ class LoraKeys:
         )
 
 
-class _Settings:
+class PeftSettings:
     """PEFT keeps alpha in a config, which diffusers puts in the header."""
 
     def __init__(self, where: str, metadata: Mapping[str, str], config: Mapping[str, Any]) -> None:

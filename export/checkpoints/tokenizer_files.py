@@ -26,6 +26,10 @@ _MORE_TEMPLATES = "additional_chat_templates"
 _CONFIG_KEYS = ("model_type", "tokenizer_class", "transformers_version")  # They choose the class.
 
 
+def has_tokenizer(repository: Repository) -> bool:
+    return any(map(_VOCABULARY.fullmatch, repository.names()))
+
+
 def load_tokenizer(repository: Repository, config: Mapping[str, Any], folder: str = "") -> Any:
     """transformers' tokenizer, or None if there is no vocabulary. `config` is the model's.
 

@@ -36,11 +36,10 @@ _OUTSIDE = "something outside the language model"  # Such as a trainer's value h
 class QwenCheckpoint(Weights):
     """Making one reads and checks the files' headers, and downloads no weights."""
 
-    def __init__(self, repository: Repository, config: Config) -> None:
-        names = find_files(repository, "", _STEM)
-        if len(names) > 1:
-            _check_at_a_glance(repository, names[0], tensor_shapes(config))
-        files = UnstackedFiles(repository, names, config.experts)
+    def __init__(
+        self, repository: Repository, config: Config, files: TensorFiles | None = None
+    ) -> None:
+        files = files or _open_files(repository, config)
         prefix = _prefix(files.entries)
         purposes = {key: _left_out_for(key, prefix) for key in files.entries}
         self.skipped = list(filter(None, purposes.values()))  # One for each tensor.
@@ -56,6 +55,13 @@ class QwenCheckpoint(Weights):
         # The embedding is always decoded, and so is a head that is tied to it.
         tensors[EMBEDDING] = Computed(shapes[EMBEDDING], tensors[EMBEDDING].values)
         super().__init__(tensors)
+
+
+def _open_files(repository: Repository, config: Config) -> TensorFiles:
+    names = find_files(repository, "", _STEM)
+    if len(names) > 1:
+        _check_at_a_glance(repository, names[0], tensor_shapes(config))
+    return UnstackedFiles(repository, names, config.experts)
 
 
 def _prefix(keys: Iterable[str]) -> str:

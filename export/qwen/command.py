@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     config = source.config
     sizes = given_sizes(MODEL, "build_options", vars(args))  # Bad ones are refused now.
     DECODER_KIND.profiles({"config": {"max_positions": config.max_positions}}, {}, **sizes)
-    options = resolve_options(args, own_precision(source.weights))
+    options = resolve_options(args, source.needed_precision or own_precision(source.weights))
     layers = choose_layers(source.weights, options)
     check_rounding_options(args, layers.values(), [source.weights])
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
 
     with staged(out) as folder:
         _write_bundle(args, folder, source, options, layers)
-    is_local = source.origin["kind"] == "folder"
+    is_local = source.origin["kind"] in ("folder", "files")
     build_or_advise(args, "transformers", ["--model", args.model] if is_local else [])
 
 

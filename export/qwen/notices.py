@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from export.checkpoints.gguf_files import notes_on_gguf
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
 from export.qwen.generation import GENERATION_FILE
 from export.qwen.options import Options, is_routed
@@ -23,6 +24,8 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
             f"{source.config.max_positions} tokens. It changes the answers to short prompts too."
         )
     yield from source.notes
+    if source.stored:
+        yield from notes_on_gguf(source.stored.files, layers.values())
     for title, routed in {"Routed experts": True, "Dense layers and head": False}.items():
         chosen = {name: layer for name, layer in layers.items() if is_routed(name) == routed}
         if routes := count_routes(chosen, source.weights):

@@ -58,8 +58,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="M",
-        help=f"a transformers folder, a Hugging Face id or one of {', '.join(RELEASES)} "
-        "(default: a built-in miniature with random weights)",
+        help="a transformers or PEFT folder, a GGUF file, a Hugging Face id or one of "
+        f"{', '.join(RELEASES)} (default: a built-in miniature with random weights)",
     )
     add_precision_options(parser, "the routed experts", "'lm_head' or 'layers.0=fp8'")
     parser.add_argument(

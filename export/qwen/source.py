@@ -4,38 +4,47 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from export.checkpoints.gguf_files import GGUF_PRECISION, block_formats
 from export.checkpoints.repository import (
     Repository,
     contents,
+    is_gguf,
     names_a_file,
     open_file,
     open_repository,
 )
 from export.checkpoints.stored_weights import StoredWeights
-from export.checkpoints.tensor_files import check_named_file, find_files, refuse_other_formats
+from export.checkpoints.tensor_files import (
+    TensorFiles,
+    check_named_file,
+    find_files,
+    refuse_other_formats,
+)
 from export.checkpoints.text_files import read_json
-from export.checkpoints.tokenizer_files import load_tokenizer
+from export.checkpoints.tokenizer_files import has_tokenizer, load_tokenizer
 from export.checkpoints.weights import Weights
 from export.qwen import miniature
+from export.qwen.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from export.qwen.checkpoint import QwenCheckpoint
 from export.qwen.config import Config, parse_config
 from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, parse_generation
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
+from export.qwen.precision import own_precision
 from export.qwen.rope import notes_on_rope
 from export.qwen.shapes import tensor_shapes
 from export.qwen.tokenizer import bundle_files
 from thor_trt.bundle.manifest import TOKENIZER_NAME
+from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 
 _MINIATURE = {"kind": "miniature", "revision": miniature.REVISION}
-_ADAPTER = "adapter_config.json"  # transformers applies it when it loads the folder.
 # Qwen3.5's configs list only the first, though a turn ends with the second.
 _STOP_MARKERS = ("<|endoftext|>", "<|im_end|>")
 
@@ -51,12 +60,21 @@ class Source:
     stored: StoredWeights | None = None  # The files behind `weights`.
     skipped: Sequence[str] = ()  # The purpose of each tensor that is left out.
     notes: Sequence[str] = ()  # About its config.
+    adapter: TensorFiles | None = None  # It is merged into `weights`.
+
+    @property
+    def needed_precision(self) -> WeightFormat | None:
+        """The default for weights that are quantised in a format that the kernels lack."""
+        return GGUF_PRECISION if self.stored and block_formats(self.stored.files) else None
 
     def download_bytes(self) -> int:
-        return self.stored.files.download_bytes() if self.stored else 0
+        models = (self.stored.files if self.stored else None, self.adapter)
+        return sum(files.download_bytes() for files in models if files)
 
     def fetch(self, nvfp4_convention: str | None = None) -> None:
         """Downloads the weights that are not here yet, and settles how to read them."""
+        if self.adapter:
+            self.adapter.fetch()
         if self.stored:
             self.stored.convention = nvfp4_convention
             self.stored.open()
@@ -65,6 +83,8 @@ class Source:
 def open_source(model: str | None) -> Source:
     """What --model names, or the miniature for None. Downloads no weights yet."""
     if model is not None:
+        if names_a_file(model) and is_gguf(model):
+            return _open_gguf(*open_file(model))
         if names_a_file(model):
             return _open_checkpoint(_folder_around(model))
         if model.lower() in RELEASES and not Path(model).is_dir():
@@ -89,13 +109,21 @@ def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source
     if model is not None or origin == _MINIATURE:
         return open_source(model)
     if origin.get("kind") == "hub":
-        return _open_checkpoint(open_repository(str(origin.get("id")), str(origin.get("revision"))))
+        if files := origin.get("files"):
+            return _open_gguf(_reopen(origin), files[0])
+        base = origin.get("base", {})
+        return _open_checkpoint(_reopen(origin), _reopen(base) if "revision" in base else None)
     if origin.get("kind") == "miniature":
         raise Error("this bundle holds another release's miniature. Export it again.")
+    (name,) = origin.get("files") or [origin.get("name")]
     raise Error(
-        f"this bundle was exported from a folder named {origin.get('name')!r}. "
-        "Say where that is with --model."
+        f"this bundle was exported from a {'file' if 'files' in origin else 'folder'} named "
+        f"{name!r}. Say where that is with --model."
     )
+
+
+def _reopen(origin: Mapping[str, Any]) -> Repository:
+    return open_repository(str(origin.get("id")), str(origin.get("revision")))
 
 
 def _folder_around(file: str) -> Repository:
@@ -103,7 +131,10 @@ def _folder_around(file: str) -> Repository:
     check_named_file(file, file)
     repository, name = open_file(file)
     with contextlib.suppress(Error):
-        if repository.has("config.json") and name in find_files(repository, "", "model"):
+        is_adapter = repository.has(ADAPTER_CONFIG) and name == ADAPTER_WEIGHTS
+        if is_adapter or (
+            repository.has("config.json") and name in find_files(repository, "", "model")
+        ):
             is_local = repository.origin["kind"] == "files"
             return open_repository(repository.describe("")) if is_local else repository
     raise Error(
@@ -112,7 +143,39 @@ def _folder_around(file: str) -> Repository:
     )
 
 
-def _open_checkpoint(repository: Repository) -> Source:
+def _open_checkpoint(repository: Repository, base: Repository | None = None) -> Source:
+    """`base` takes the place of the one that an adapter names."""
+    if not repository.has(ADAPTER_CONFIG):
+        return _open_model(repository, repository)
+    adapter = Adapter(repository)
+    base = base or adapter.open_base()
+    try:
+        source = _open_model(base, repository if has_tokenizer(repository) else base)
+    except Error as error:
+        if base is repository:
+            raise
+        raise Error(
+            f"{error} The adapter's base is {base.describe('')}; to choose another, set "
+            f"base_model_name_or_path in {repository.describe(ADAPTER_CONFIG)}."
+        ) from None
+    if precision := own_precision(source.weights):
+        raise Error(
+            f"{adapter.files.where} is an adapter for {base.describe('')}, whose weights are "
+            f"{precision.upper()} and would round back to where they were. Put the adapter in a "
+            f"folder of its own, and set base_model_name_or_path in its {ADAPTER_CONFIG} to the "
+            "BF16 checkpoint."
+        )
+    note = f"The adapter {adapter.files.where} is merged into {base.describe('')}."
+    return replace(
+        source,
+        weights=adapter.merge_into(source.weights, source.config),
+        origin=repository.origin | ({} if base is repository else {"base": base.origin}),
+        notes=[*source.notes, note],
+        adapter=adapter.files,
+    )
+
+
+def _open_model(repository: Repository, tokenizer_home: Repository) -> Source:
     where = repository.describe("config.json")
     if not repository.has("config.json"):
         if not any(name.endswith(".safetensors") for name in repository.names()):
@@ -122,17 +185,11 @@ def _open_checkpoint(repository: Repository) -> Source:
             f"{where} is missing; {contents(repository)}. Give --model the top folder of a "
             f"transformers checkpoint, such as {EXAMPLE_MODEL}."
         )
-    if repository.has(_ADAPTER):
-        raise Error(
-            f"{repository.describe(_ADAPTER)} adds an adapter to this model, and export would "
-            "leave it out. Merge it with PEFT's merge_and_unload and save to a new folder, or "
-            "remove that file to export the weights as they are."
-        )
     stored = read_json(repository, "config.json")
     config = parse_config(stored, where)
     check_kernel_limits(config)
-    tokenizer = load_tokenizer(repository, stored)
-    files = {} if tokenizer is None else bundle_files(tokenizer, repository.describe(""))
+    tokenizer = load_tokenizer(tokenizer_home, stored)
+    files = {} if tokenizer is None else bundle_files(tokenizer, tokenizer_home.describe(""))
     stops = _marker_ids(files)
     stops |= end_tokens(stored) | end_tokens(stored.get("text_config"))
     generation = parse_generation(
@@ -153,6 +210,28 @@ def _open_checkpoint(repository: Repository) -> Source:
         weights.stored,
         weights.skipped,
         list(notes_on_rope(stored)),
+    )
+
+
+def _open_gguf(repository: Repository, name: str) -> Source:
+    from export.qwen.gguf_checkpoint import QwenGguf  # It imports transformers' models.
+
+    stored = QwenGguf(repository, name)
+    config = parse_config(stored.stored_config, stored.where)
+    check_kernel_limits(config)
+    files = bundle_files(stored.tokenizer, stored.where)
+    stops = _marker_ids(files) | end_tokens(stored.stored_config)
+    weights = QwenCheckpoint(repository, config, stored)
+    return Source(
+        weights.config,
+        weights,
+        files,
+        parse_generation({}, stops, stored.where),
+        repository.origin | {"files": [name]},
+        stored.tokenizer,
+        weights.stored,
+        weights.skipped,
+        stored.notes,
     )
 
 

@@ -133,8 +133,8 @@ def weights_only_as(name, *removed):
         (edit_config(model_type="qwen4_exp_text"), "of the type 'qwen4_exp_text'"),
         (edit_config(model_type="qwen4_exp", text_config={"head_dim": 8}), "type 'qwen4_exp'"),
         (edit_config(head_dim=128), "head_dim is 128"),
-        (edit_config(rope_scaling={"rope_type": "yarn"}), "factor is None"),
-        (edit_config(rope_scaling={"type": "llama3", "factor": 2}), "rope_type is 'llama3'"),
+        (edit_config(rope_parameters={"rope_type": "yarn"}), "factor is None"),
+        (edit_config(rope_parameters={"type": "llama3", "factor": 2}), "rope_type is 'llama3'"),
         (edit_config(num_experts=8), "the config implies"),
         (edit_config(num_experts_per_tok=17), "17 of 16"),
         (edit_config(hidden_size="wide"), "positive integer"),
@@ -214,7 +214,7 @@ def test_links_accents_and_files_from_windows(tmp_path):
         (["qwen3-next", "--scale-search"], "rounds no layer to NVFP4"),
         (["qwen3-next", "--model", "qwen3.5-9b"], "or one of qwen3-next, qwen3.5-0.8b"),
         (["qwen3-next", "--nvfp4-convention", "modelopt"], "holds none"),
-        (["qwen3-next", "--model", "qwen.GGUF"], "is GGUF"),
+        (["qwen3-next", "--model", "qwen.GGUF"], "there is no file"),
     ],
 )
 def test_bad_options_are_refused_first(tmp_path, capsys, words, message):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from diffusers import GGUFQuantizationConfig, WanTransformer3DModel
 from diffusers.quantizers.gguf.utils import dequantize_gguf_tensor
-from huggingface_hub import constants
 
 from export.__main__ import main
 from export.wan.source.names import HIGH, to_original
@@ -94,13 +93,7 @@ def test_on_the_hub_the_header_is_read_before_the_download(tmp_path, monkeypatch
     expected = open_source(wan_file(folder / "wan.gguf")).parts[HIGH].state_dict()
     monkeypatch.setattr("export.checkpoints.gguf_files.MAX_HEADER_BYTES", 20_000)
     with StandInHub(folder) as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setenv("no_proxy", "*")
+        server.take_the_hubs_place(monkeypatch, tmp_path / "cache")
         source = open_source(f"{REPOSITORY}/wan.gguf")
         assert source.download_bytes() == (folder / "wan.gguf").stat().st_size
         source.fetch()
