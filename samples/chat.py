@@ -20,12 +20,11 @@ def converse(model: thor_trt.LanguageModel) -> None:
     for question in ("Why is the sky blue?", "And at sunset?"):
         print(f"> {question}")
         messages.append({"role": "user", "content": question})
-        answer, text = model.chat(messages, seed=0), ""
+        answer = model.chat(messages, seed=0)
         for piece in answer:
             print(piece, end="", flush=True)
-            text += piece
         print(f"\n{answer.summary()}")
-        messages.append({"role": "assistant", "content": text})
+        messages.append(answer.message)
 
 
 if __name__ == "__main__":

@@ -54,9 +54,12 @@ class Sizes:
     cached: int = 8192
     new: int = 100
     questions: int = 5
+    http_clients: int = 8
 
 
-MINIATURE = Sizes((2,), context=6, steps=2, long_prompt=64, cached=24, new=8, questions=1)
+MINIATURE = Sizes(
+    (2,), context=6, steps=2, long_prompt=64, cached=24, new=8, questions=1, http_clients=2
+)
 
 
 def run() -> list[Row]:
@@ -78,12 +81,13 @@ def measure(
         decoder.predict(_random_tokens(decoder, sizes.context), 0, slot)
     errors = {x: _error_from_company(decoder, x, sizes.context) for x in sizes.batches}
     graph_ms = {x: time_ms(_graph_alone(graph, decoder, x, sizes.context)) for x in sizes.batches}
-    error = max(errors.values())
+    error, direct_ms = max(errors.values()), {}
 
     with alone(), contextlib.closing(Scheduler(decoder, decoder.slots)) as scheduler:
         load = _Load(scheduler, decoder, sizes)
         for batch in sizes.batches:
             ms, host_ms = load.step_ms(batch)
+            direct_ms[batch] = ms
             peer = "the graph alone", graph_ms[batch], errors[batch]
             row = Row(f"qwen_serve_{batch}", card, ms, *peer)
             yield row.with_details(tokens_per_second=1000 * batch / ms)
@@ -93,8 +97,22 @@ def measure(
         yield Row(f"qwen_pause_{sizes.long_prompt}", card, pause, "the whole prompt", whole, error)
         cached, fresh = load.first_token_ms()
         yield Row(f"qwen_first_token_{sizes.cached}", card, cached, "nothing cached", fresh, error)
+    with alone():
+        yield from _over_http(decoder, sizes, card, direct_ms[sizes.http_clients], error)
     if error > LIMIT:  # Last, so that the times are not lost.
         raise AssertionError(f"a row's logits in a batch are {error} from those that it has alone")
+
+
+def _over_http(
+    decoder: Decoder, sizes: Sizes, card: str, direct_ms: float, error: float
+) -> Iterator[Row]:
+    from benchmarks.qwen.served import http_step_ms  # Without FastAPI, the other rows still come.
+
+    batch = sizes.http_clients
+    ms, host_ms = http_step_ms(decoder, vars(_SAMPLING), batch, sizes.context, sizes.steps)
+    row = Row(f"qwen_http_{batch}", card, ms, f"qwen_serve_{batch}", direct_ms, error)
+    yield row.with_details(tokens_per_second=1000 * batch / ms)
+    yield Row(f"qwen_http_{batch}_host", card, host_ms, "a token's time", ms / batch, error)
 
 
 def _random_tokens(decoder: Decoder, count: int) -> list[int]:

@@ -12,7 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from export.qwen.source import Source
 from export.verify.finding import report
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
-from thor_trt.chat.text import ChatText, Messages
+from thor_trt.chat.messages import Messages
+from thor_trt.chat.text import ChatText
 from thor_trt.errors import Error
 
 _QUESTION = {"role": "user", "content": "It's 21.5 °C in 北京 🦊\n\n  Is that warm?"}

@@ -99,6 +99,12 @@ def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=path, metavar="DIR", help="what `python -m export` wrote")
 
 
+def add_chat_template(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--chat-template", type=path, metavar="FILE", help="a Jinja file to replace the bundle's"
+    )
+
+
 class Size(NamedTuple):
     width: int
     height: int

@@ -105,5 +105,10 @@ def open_model(folder=Path("no tokenizer"), **options):
         return thor_trt.LanguageModel(folder, **options), graph
 
 
+def pieces(text, tokens):
+    detokeniser = text.detokeniser()
+    return list(filter(None, [*map(detokeniser.add, tokens), detokeniser.finish()]))
+
+
 def ids(generation):
     return [token.id for token in generation]

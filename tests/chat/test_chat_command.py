@@ -139,14 +139,14 @@ def test_a_paste_at_a_terminal_is_one_turn():
 
 
 def test_a_terminal_outlives_a_full_context_and_ctrl_c(folder, capsys, monkeypatch):
-    def pieces(self, tokens):
-        next(tokens)
-        yield "\x1b[2J"
+    def deltas(self):
+        self._take(next(self._generation))
+        yield "content", "\x1b[2J"
         if next(interrupts):
             raise KeyboardInterrupt
 
     interrupts = iter([True, False])
-    monkeypatch.setattr("thor_trt.chat.text.ChatText.pieces", pieces)
+    monkeypatch.setattr("thor_trt.chat.answer.Answer.deltas", deltas)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello" * 20 + "\nHello\nMore\n"))
     for stream in (sys.stdin, sys.stdout):
         monkeypatch.setattr(stream, "isatty", lambda: True)
@@ -164,7 +164,7 @@ def test_ctrl_c_at_the_prompt_keeps_the_model(folder, capsys, monkeypatch):
     assert "Answer: " in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("during", ["builtins.input", "thor_trt.chat.text.ChatText.pieces"])
+@pytest.mark.parametrize("during", ["builtins.input", "thor_trt.chat.answer.Answer.deltas"])
 def test_kill_ends_a_chat_at_a_terminal(folder, monkeypatch, during):
     def kill(*_):
         monkeypatch.setattr("builtins.input", Mock(side_effect=EOFError))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import thor_trt
-from tests.chat.hashing_model import fresh_answer, open_model
+from tests.chat.hashing_model import fresh_answer, open_model, pieces
 from tests.support import host_build, qwen_models
 from thor_trt import Error
 from thor_trt.bundle.onnx_files import read_model
@@ -92,7 +92,7 @@ def test_a_filter_that_a_greedy_checkpoint_ignores_gives_a_warning(model, caplog
 
 
 def test_an_answer_ends_at_a_stop_token_a_limit_or_a_full_context(model, monkeypatch):
-    letter = model._text._tokenizer.token_to_id("a")
+    letter = model.text.tokenizer.token_to_id("a")
     script = itertools.chain([letter, 258], itertools.repeat(letter))
     monkeypatch.setattr(Draw, "choose", lambda *_: [next(script)])
     for limit, text, reason in ((9, "a", "stop"), (3, "aaa", "length"), (9, "aaaaa", "length")):
@@ -202,7 +202,7 @@ def test_a_prompt_longer_than_one_call_continues_its_state(folder, monkeypatch):
 
 def test_streaming_never_splits_a_character(folder):
     text = ChatText(folder)
-    assert list(text.pieces(text._tokenizer.encode("a🦊ß").ids)) == ["a", "🦊", "ß"]
+    assert pieces(text, text.encode("a🦊ß")) == ["a", "🦊", "ß"]
 
 
 def test_a_template_cannot_reach_python(folder, tmp_path):
@@ -221,7 +221,7 @@ def test_a_template_gets_its_variables_and_may_refuse(folder, tmp_path):
         "{% endgeneration %}"
     )
     text = ChatText(tmp_path)
-    assert "".join(text.pieces(text.prompt(HELLO, {"tools": ["<é>"]}).tokens)) == '["<é>"]'
+    assert "".join(pieces(text, text.prompt(HELLO, {"tools": ["<é>"]}).tokens)) == '["<é>"]'
     with pytest.raises(Error, match="no tools"):
         text.prompt(HELLO)
 

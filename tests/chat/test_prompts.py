@@ -13,6 +13,7 @@ from export.checkpoints.folder import Folder
 from export.checkpoints.tokenizer_files import load_tokenizer
 from export.qwen.tokenizer import bundle_files
 from export.verify.qwen_prompts import CONVERSATIONS, compare_prompts
+from tests.chat.hashing_model import pieces
 from thor_trt import Error
 from thor_trt.chat.text import SPECIAL_TOKENS_NAME, ChatText
 
@@ -231,4 +232,4 @@ def test_streamed_text_is_transformers_decode(exported):
     draws = random.Random(0)
     for _ in range(300):
         ids = draws.choices(range(len(tokenizer) + 20), k=12)  # Some are idle, as in the releases.
-        assert "".join(text.pieces(ids)) == tokenizer.decode(ids, skip_special_tokens=True)
+        assert "".join(pieces(text, ids)) == tokenizer.decode(ids, skip_special_tokens=True)

@@ -275,5 +275,5 @@ def test_bad_sizes_are_refused(option):
 def test_the_benchmark_runs_at_a_small_size():
     rows = qwen_serve.on_cpu()
     names = ["qwen_serve_2", "qwen_serve_2_host", "qwen_pause_64", "qwen_first_token_24"]
-    assert [row.name for row in rows] == names
+    assert [row.name for row in rows] == [*names, "qwen_http_2", "qwen_http_2_host"]
     assert all(row.peer_ms > 0 and row.error < 0.03 for row in rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-import functools
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -53,7 +53,7 @@ class Channel:
 
     notify_scheduler: Callable[[], None]
     events: SimpleQueue[Token | FinishReason | Error] = field(default_factory=SimpleQueue)
-    wake_reader: Callable[[], object] | None = None
+    wake_reader: Callable[[], object] | None = None  # Only the reader sets it.
     cancelled: bool = False
     reused_tokens: int = 0
     prefill_seconds: float = 0.0
@@ -61,10 +61,41 @@ class Channel:
 
     def send(self, event: Token | FinishReason | Error) -> None:
         self.events.put(event)
-        if wake := self.wake_reader:
-            self.wake_reader = None
+        self.wake()
+
+    def wake(self) -> None:
+        if (wake := self.wake_reader) and not self.events.empty():
             with contextlib.suppress(RuntimeError):  # The reader's event loop has closed.
                 wake()
+
+
+class _Doorbell:
+    """Wakes all the readers of one event loop at once, since each waking hands the GIL over."""
+
+    _of_thread = threading.local()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self._rung = loop, False
+        self.waiting: dict[Channel, asyncio.Future[None]] = {}
+
+    @classmethod
+    def here(cls) -> _Doorbell:
+        loop, bell = asyncio.get_running_loop(), getattr(cls._of_thread, "bell", None)
+        if bell is None or bell.loop is not loop:
+            bell = cls._of_thread.bell = cls(loop)
+        return bell
+
+    def ring(self) -> None:
+        if not self._rung:
+            self._rung = True
+            self.loop.call_soon_threadsafe(self._answer)
+
+    def _answer(self) -> None:
+        self._rung = False
+        for channel, arrival in self.waiting.items():
+            if not (channel.events.empty() or arrival.done()):
+                channel.wake_reader = None
+                arrival.set_result(None)
 
 
 class Generation:
@@ -121,13 +152,25 @@ class Generation:
     def __aiter__(self) -> Self:
         return self
 
+    @property
+    def has_arrived(self) -> bool:
+        """The next token, or the end, can be read without waiting."""
+        return not self._channel.events.empty() or bool(self.finish_reason or self._error)
+
+    async def arrival(self) -> None:
+        channel, bell = self._channel, _Doorbell.here()
+        if not self.has_arrived:
+            bell.waiting[channel] = arrival = bell.loop.create_future()
+            channel.wake_reader = bell.ring
+            try:
+                if not self.has_arrived:  # One may have come before there was anybody to wake.
+                    await arrival
+            finally:
+                del bell.waiting[channel]
+                channel.wake_reader = None
+
     async def __anext__(self) -> Token:
-        channel = self._channel
-        while channel.events.empty() and not (self.finish_reason or self._error):
-            arrived, loop = asyncio.Event(), asyncio.get_running_loop()
-            channel.wake_reader = functools.partial(loop.call_soon_threadsafe, arrived.set)
-            if channel.events.empty():  # One may have come before there was anybody to wake.
-                await arrived.wait()
+        await self.arrival()
         if token := self._receive():
             return token
         raise StopAsyncIteration

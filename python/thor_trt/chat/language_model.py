@@ -5,20 +5,24 @@ from __future__ import annotations
 import logging
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from thor_trt.chat.answer import Answer, recorded
+from thor_trt.chat.answer import Answer
 from thor_trt.chat.decoder import Decoder
 from thor_trt.chat.generation import Generation, Request, Token, scored
+from thor_trt.chat.grammar import Grammars, response_schema
+from thor_trt.chat.messages import Messages
+from thor_trt.chat.parsing import Parser, checked_stops
 from thor_trt.chat.pool_size import check_pool_options, choose_pool_size
 from thor_trt.chat.sampling import Sampler, Sampling, TokenMask
 from thor_trt.chat.scheduler import CLOSED, Counters, Scheduler, State
-from thor_trt.chat.text import ChatText, Detokeniser, Messages, Prompt
+from thor_trt.chat.text import ChatText, Detokeniser, Prompt
+from thor_trt.chat.tools import Schema, Tools
 from thor_trt.errors import BadRequest, ContextFull, Error
 from thor_trt.models.qwen import CANDIDATES, MODEL, PART, cache_capacity
 from thor_trt.runtime.loading import open_backend
@@ -34,7 +38,8 @@ class LanguageModel:
 
     `backend` is "tensorrt", "cuda", "reference" (any CPU) or "auto", which prints its choice.
     Up to `max_sequences` answers are made at once, for any threads, and up to `max_waiting` more
-    wait their turn. `close`, or the end of a `with` block, frees the memory.
+    wait their turn. `chat_template` is a Jinja file that replaces the bundle's. `close`, or the
+    end of a `with` block, frees the memory.
     """
 
     def __init__(
@@ -46,32 +51,50 @@ class LanguageModel:
         max_sequences: int | None = None,
         max_waiting: int | None = None,
         prefix_cache_gib: float | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
         check_pool_options(max_sequences, prefix_cache_gib)
         manifest, opened = open_backend(folder, backend, MODEL)
-        self.backend = opened.name
-        self._config = manifest["config"]
-        self._sampling = Sampling().updated(self._config["sampling"])
-        capacity = cache_capacity(max_context, self._config["max_positions"])
+        capacity = cache_capacity(max_context, manifest["config"]["max_positions"])
+        template = None if chat_template is None else Path(chat_template)
         try:
             graph = opened.open(PART)
-            self.max_context = capacity if max_context else graph.largest("capacity") or capacity
-            self._text: ChatText | str  # Or why it cannot chat, which does not hinder `logits`.
+            context = capacity if max_context else graph.largest("capacity") or capacity
+            text: ChatText | str  # Or why it cannot chat, which does not hinder `logits`.
             try:  # Now, since a later export may replace the files.
-                self._text = ChatText(Path(folder).resolve(), self.max_context)
+                text = ChatText(Path(folder).resolve(), context, template)
             except Error as error:
-                self._text = str(error)
-            size = choose_pool_size(graph, self.max_context, max_sequences, prefix_cache_gib)
-            decoder = Decoder(graph, self.max_context, size.slots, size.snapshots)
-            for _ in range(_WARM_UP_STEPS if self.backend != "reference" else 0):
+                if template:
+                    raise
+                text = str(error)
+            size = choose_pool_size(graph, context, max_sequences, prefix_cache_gib)
+            decoder = Decoder(graph, context, size.slots, size.snapshots)
+            for _ in range(_WARM_UP_STEPS if opened.name != "reference" else 0):
                 decoder.predict([0])
             opened.synchronize()
         except BaseException:
             opened.close_all()
             raise
-        self.max_sequences = size.sequences
-        self._vocabulary = decoder.vocabulary
-        self._scheduler = Scheduler(decoder, size.sequences, max_waiting, opened.close_all)
+        self.backend = opened.name
+        self._start(
+            decoder, manifest["config"], text, size.sequences, max_waiting, opened.close_all
+        )
+
+    def _start(
+        self,
+        decoder: Decoder,
+        config: Mapping[str, Any],
+        text: ChatText | str,
+        sequences: int,
+        max_waiting: int | None,
+        release: Callable[[], None],
+    ) -> None:
+        self._config, self._text, self._vocabulary = config, text, decoder.vocabulary
+        self._sampling = Sampling().updated(config["sampling"])
+        self._grammars: Grammars | None = None
+        self.max_context, self.max_sequences = decoder.context, sequences
+        self.max_waiting = max_waiting
+        self._scheduler = Scheduler(decoder, sequences, max_waiting, release)
         weakref.finalize(self, self._scheduler.close, _FINALISER_SECONDS)
 
     @property
@@ -79,13 +102,22 @@ class LanguageModel:
         """It is "ready", "closed", or "failed" after a fault of the GPU's."""
         return self._scheduler.state
 
+    @property
+    def failure(self) -> str | None:
+        """Why it is not ready."""
+        try:
+            self._scheduler.require_ready()
+        except Error as error:
+            return str(error)
+        return None
+
     def counters(self) -> Counters:
         return self._scheduler.counters()
 
     def close(self) -> None:
         """Frees the weights and the states. Answers that have not ended raise Error."""
         self._scheduler.close()
-        self._text = CLOSED
+        self._text, self._grammars = CLOSED, None
 
     def __enter__(self) -> Self:
         return self
@@ -126,11 +158,18 @@ class LanguageModel:
         frequency_penalty: float | None = None,
         seed: int | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Schema] | None = None,
+        tool_choice: str | Schema | None = None,
+        parallel_tool_calls: bool = True,
+        stop: str | Sequence[str] | None = None,
+        response_format: Schema | None = None,
+        logprobs: int | None = None,
     ) -> Answer:
-        """The answer to the conversation `messages`, as an iterator over pieces of text.
+        """The answer to the conversation `messages`, as an iterator over pieces of its content.
 
         Settings that are left out are the checkpoint's. What the prefix cache holds of `messages`
-        is not processed again. `template_variables` may hold `enable_thinking` or `tools`.
+        is not processed again. `template_variables` may hold switches such as `enable_thinking`.
+        `messages`, `tools`, `tool_choice`, `stop` and `response_format` have OpenAI's forms.
         """
         sampling = self._sampling.updated(locals())
         if temperature is None and sampling.temperature == 0 and (top_k or top_p or min_p):
@@ -140,22 +179,39 @@ class LanguageModel:
             )
         if max_new_tokens is not None:
             _check_count("max_new_tokens", max_new_tokens, 1)
-        prompt = self.prompt(messages, template_variables)
-        generation = self.submit(prompt, max_new_tokens=max_new_tokens, seed=seed, **vars(sampling))
-        answer = Answer(len(prompt.tokens), generation)
-        # Weakly, or an unfinished answer would be a cycle that keeps its slot and the model.
-        answer._pieces = self._chat_text().pieces(recorded(weakref.proxy(answer), generation))
-        return answer
+        offered = Tools.of(tools, tool_choice, parallel_tool_calls)
+        stops, schema = checked_stops(stop), response_schema(response_format)
+        if offered.schemas:
+            if "tools" in (template_variables or {}):
+                raise BadRequest(
+                    "tools are given twice. Leave them out of the template's variables."
+                )
+            template_variables = {**(template_variables or {}), "tools": tools}
+        prompt, mask = self.prompt(messages, template_variables), None
+        if schema is not None or offered.strict:
+            mask = self._grammar().mask(schema, offered, prompt.thinks, prompt.may_think)
+        parser = Parser(
+            stops, prompt.thinks, offered, constrained=bool(mask), is_json=schema is not None
+        )
+        settings = vars(sampling) | {"seed": seed, "mask": mask, "logprobs": logprobs}
+        return self._answer(prompt, parser, max_new_tokens=max_new_tokens, **settings)
+
+    def complete(
+        self, prompt: Any, *, stop: str | Sequence[str] | None = None, **settings: Any
+    ) -> Answer:
+        """Continues a text or token ids, with no template. `settings` are those of `submit`."""
+        tokens = self.text.encode(prompt) if isinstance(prompt, str) else prompt
+        return self._answer(tokens, Parser(checked_stops(stop)), **settings)
 
     def prompt(
         self, messages: Messages, template_variables: Mapping[str, Any] | None = None
     ) -> Prompt:
         """The conversation's tokens, for `submit`."""
-        return self._chat_text().prompt(messages, template_variables)
+        return self.text.prompt(messages, template_variables)
 
     def detokeniser(self) -> Detokeniser:
         """Turns one answer's tokens into text as they come."""
-        return self._chat_text().detokeniser()
+        return self.text.detokeniser()
 
     def submit(
         self,
@@ -201,7 +257,20 @@ class LanguageModel:
         generation.prompt_logprobs = scores
         return generation
 
-    def _chat_text(self) -> ChatText:
+    def _answer(self, prompt: Any, parser: Parser, **settings: Any) -> Answer:
+        detokeniser, generation = self.detokeniser(), self.submit(prompt, **settings)
+        return Answer(generation.prompt_tokens, generation, detokeniser, parser)
+
+    def _grammar(self) -> Grammars:
+        if not self._grammars:
+            text, stops = self.text, self._config["stop_tokens"]
+            xml = text.mentions("<function=")
+            self._grammars = Grammars(text.tokenizer, self._vocabulary, stops, xml)
+        return self._grammars
+
+    @property
+    def text(self) -> ChatText:
+        """Its tokenizer and template."""
         self._scheduler.require_ready()
         if isinstance(self._text, str):
             raise Error(self._text)

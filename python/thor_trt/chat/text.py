@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from tokenizers.decoders import DecodeStream
 
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.chat.markers import Markers, Token
+from thor_trt.chat.messages import Message, Messages, normalised, with_one_system_message
+from thor_trt.chat.parsing import END_THINK, THINK
 from thor_trt.chat.template import Template
 from thor_trt.errors import BadRequest, ContextFull, Error
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_TEXT_FILE_BYTES, read_limited
@@ -33,20 +35,27 @@ _OTHER_QUESTION = {"role": "user", "content": "\N{REPLACEMENT CHARACTER}"}
 _SHORTEST_OPENING = 32  # Tokens. A shorter system prompt is not worth a call and a snapshot.
 _OWN_VARIABLES = ("messages", "add_generation_prompt")
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # The first that is given counts.
-
-Messages = Sequence[Mapping[str, Any]]
+_USUAL_ROLES = {"system", "user", "assistant", "tool"}
+_PROBE = "Is this shown?"
+# A byte-level vocabulary writes the bytes that Latin-1 cannot print as the characters from 256 on.
+_PRINTABLE = [x for x in range(256) if chr(x).isprintable() and x != ord(" ")]
+_BYTES = {chr(x): x for x in _PRINTABLE} | {
+    chr(at): x for at, x in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256)
+}
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     branches: Sequence[int] = ()  # The lengths at which later prompts are likely to part from it.
+    thinks: bool = False  # It ends inside `<think>`.
+    may_think: bool = False  # It leaves the model to open that.
 
 
 class Detokeniser:
     """One answer's text. A token that ends inside a character waits for the rest of it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+    def __init__(self, tokenizer: Tokenizer, skip_special: bool = True) -> None:
+        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=skip_special)
         self._waiting: list[int] = []
 
     def add(self, token: int) -> str:
@@ -60,17 +69,23 @@ class Detokeniser:
 
 
 class ChatText:
-    def __init__(self, folder: Path, max_context: int = MAX_CONTEXT) -> None:
+    """`template` is a file that replaces the bundle's templates."""
+
+    def __init__(
+        self, folder: Path, max_context: int = MAX_CONTEXT, template: Path | None = None
+    ) -> None:
         self._folder, self._max_context = folder, max_context
         names = {purpose: x for purpose, x in TEMPLATE_NAMES.items() if (folder / x).is_file()}
         if not (folder / TOKENIZER_NAME).is_file():
             raise self._lacks(TOKENIZER_NAME)
-        if not names:
+        if not (names or template):
             raise self._lacks(TEMPLATE_NAME)
+        own = {"default": _read_template(template)} if template else None
         try:
-            self._tokenizer = Tokenizer.from_buffer(self._read(TOKENIZER_NAME))
-            sources = {purpose: self._read(name).decode() for purpose, name in names.items()}
-            self._markers = Markers(self._tokenizer, sources.values())
+            self.tokenizer = Tokenizer.from_buffer(self._read(TOKENIZER_NAME))
+            sources = own or {purpose: self._read(x).decode() for purpose, x in names.items()}
+            self._source = "".join(sources.values())
+            self._markers = Markers(self.tokenizer, sources.values())
             self._templates = {key: Template(x, self._markers.tag) for key, x in sources.items()}
             self._special_tokens: dict[str, str] | None = None  # Release 0.1.0 stored none.
             if (folder / SPECIAL_TOKENS_NAME).is_file():
@@ -79,24 +94,27 @@ class ChatText:
             raise Error(
                 f"the tokenizer or chat template in {folder} is damaged: {error}. Export it again."
             ) from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.post_processor = None  # It would only trim the tokens' offsets.
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.tokenizer.post_processor = None  # It would only trim the tokens' offsets.
 
     def takes(self, variable: str) -> bool:
         if variable == "tools" and "tool_use" in self._templates:
             return True
         return any(variable in template.variables for template in self._templates.values())
 
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
     def prompt(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> Prompt:
-        listed = isinstance(messages, list | tuple) and messages
-        if not listed or not all(isinstance(x, Mapping) and _is_turn(x) for x in messages):
-            raise BadRequest(
-                'messages must be a list such as [{"role": "user", "content": "Hello"}].'
-            )
-        variables = variables or {}
+        turns, variables = normalised(messages), variables or {}
         render = self._renderer(variables)
-        messages = [self._for_template(message) for message in messages]
+        for role in {x["role"] for x in turns} - _USUAL_ROLES:
+            if not _shows(render, role):
+                raise BadRequest(f"this model's chat template has no role {role!r}.")
+        if any(x["role"] == "system" for x in turns[1:]) and not _shows(render, "system"):
+            turns = with_one_system_message(turns)
+        messages = [self._for_template(message) for message in turns]
         try:
             tagged = render(messages=messages, add_generation_prompt=True)
             tagged.encode()  # Names a lone surrogate, which the tokenizer would only refuse.
@@ -106,12 +124,7 @@ class ChatText:
                 f"the chat template does not accept these messages: {reason}"
             ) from None
         text = self._markers.untag(tagged)
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:  # Tokenising would take long.
-            raise ContextFull(
-                f"the context is full: it holds {self._max_context} tokens, and this has "
-                f"{len(text)} characters. Shorten the conversation, or give a larger maximum "
-                "context."
-            )
+        self._check_length(text)
         tokens = self._markers.encode(tagged)
         if not tokens:
             raise BadRequest("the chat template makes no text of these messages.")
@@ -131,16 +144,39 @@ class ChatText:
         opening, end = shared([*system, _OTHER_QUESTION]), shared(messages) or len(tokens) - 1
         next_turn = min(end, shared([*messages, *_LATER_TURNS]))
         branches = {opening if opening >= _SHORTEST_OPENING else 0, next_turn, end} - {0}
-        return Prompt([x.id for x in tokens], sorted(min(x, len(tokens) - 1) for x in branches))
+        cuts, ending = sorted(min(x, len(tokens) - 1) for x in branches), text.rstrip()
+        # Only the template's own counts, and not one with which a message ends.
+        thinks = tagged.rstrip().endswith(self._markers.tag(THINK))
+        may_think = self.takes("enable_thinking") and not ending.endswith((THINK, END_THINK))
+        return Prompt([x.id for x in tokens], cuts, thinks, may_think)
 
-    def detokeniser(self) -> Detokeniser:
-        return Detokeniser(self._tokenizer)
+    def encode(self, text: str) -> list[int]:
+        """A whole prompt, with no template. Its writer means the special tokens that it spells."""
+        self._check_length(text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRequest(f"the prompt is not valid text: {error}.") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        detokeniser = self.detokeniser()
-        yield from filter(None, map(detokeniser.add, tokens))
-        if text := detokeniser.finish():
-            yield text
+    def spelling(self, token: int) -> bytes:
+        """A token may hold part of a character."""
+        name = self.tokenizer.id_to_token(token) or ""
+        text = self.tokenizer.decode([token], skip_special_tokens=False)
+        if "\N{REPLACEMENT CHARACTER}" in text and set(name) <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, name))
+        return str(text).encode()
+
+    def detokeniser(self, *, skip_special: bool = True) -> Detokeniser:
+        return Detokeniser(self.tokenizer, skip_special)
+
+    def _check_length(self, text: str) -> None:
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:  # Tokenising would take long.
+            raise ContextFull(
+                f"the context is full: it holds {self._max_context} tokens, and this has "
+                f"{len(text)} characters. Shorten the conversation, or give a larger maximum "
+                "context."
+            )
 
     def _renderer(self, variables: Mapping[str, Any]) -> Callable[..., str]:
         """The template that transformers would choose, with the variables that it would give."""
@@ -163,9 +199,8 @@ class ChatText:
                 given[name] = self._markers.tag(value)
         return functools.partial(template.render, given)
 
-    def _for_template(self, message: Mapping[str, Any]) -> dict[str, Any]:
+    def _for_template(self, fields: Message) -> Message:
         """As transformers hands it over, and with the markers that the model wrote tagged."""
-        fields = {key: value for key, value in message.items() if value is not None}
         if fields["role"] == "assistant":
             for key in ("content", *_REASONING):
                 if isinstance(fields.get(key), str):
@@ -193,7 +228,7 @@ class ChatText:
         found = Counter(token.id for token in tokens if token.is_stray)
         if unclear := [id_ for id_, count in assembled.items() if found[id_] != count]:
             raise BadRequest(
-                f"this chat template puts {self._tokenizer.id_to_token(unclear[0])} together from "
+                f"this chat template puts {self.tokenizer.id_to_token(unclear[0])} together from "
                 "pieces, so the same text in a message cannot be told from it. Remove it there."
             )
         return [x._replace(is_stray=False) if x.id in assembled else x for x in tokens]
@@ -208,6 +243,19 @@ class ChatText:
         )
 
 
-def _is_turn(message: Mapping[str, Any]) -> bool:
-    has_content = isinstance(message.get("content"), str) or "tool_calls" in message
-    return isinstance(message.get("role"), str) and has_content
+def _read_template(path: Path) -> str:
+    try:
+        source = read_limited(path, MAX_TEXT_FILE_BYTES).decode("utf-8-sig")
+        if "messages" not in Template(source).variables:
+            raise ValueError("it does not use `messages`")
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        raise Error(f"{path} is not a chat template in Jinja and UTF-8: {error}.") from None
+    return source
+
+
+def _shows(render: Callable[..., str], role: str) -> bool:
+    """Whether a later message of `role` reaches the prompt. Templates drop some, or raise."""
+    messages = [_OTHER_QUESTION, _LATER_TURNS[0], {"role": role, "content": _PROBE}]
+    with contextlib.suppress(Exception):
+        return _PROBE in render(messages=messages, add_generation_prompt=True)
+    return False

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thor_trt.bundle.manifest import read_manifest
-from thor_trt.command_line import add_backend, add_bundle, checked_text
+from thor_trt.command_line import add_backend, add_bundle, add_chat_template, checked_text
 from thor_trt.errors import Error, MachineFault
 from thor_trt.interrupts import is_kill
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT
@@ -46,7 +46,7 @@ _CONTROLS = {
     if chr(code) not in "\t\n"
 }
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +60,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="for a model whose chat template has that switch, as Qwen3.5's does",
     )
+    parser.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end an answer before this; repeatable"
+    )
     parser.add_argument("--seed", type=int, metavar="N", help="(default: a new one each time)")
     parser.add_argument(
         "--max-context", type=int, metavar="N", help="in tokens (default: the engine's, or 32768)"
     )
+    add_chat_template(parser)
     add_backend(parser)
     settings = parser.add_argument_group("generation (default: the checkpoint's settings)")
     for name, (kind, summary) in _SETTINGS.items():
@@ -80,13 +84,15 @@ def run(args: argparse.Namespace) -> int:
     system = None if args.system is None else checked_text(args.system, "--system")
     prompt = None if args.prompt is None else checked_text(args.prompt, "--prompt")
     opening = [] if system is None else [{"role": "system", "content": system}]
-    _try_template(args.bundle, opening, settings)
+    _try_template(args.bundle, args.chat_template, opening, settings)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     if prompt is not None:
         prompt = "\n\n".join(filter(None, (prompt, _piped_text(args.bundle))))
     sizes = {"max_context": args.max_context, "max_sequences": 1}
-    with LanguageModel(args.bundle, args.backend, **sizes) as model:
+    with LanguageModel(
+        args.bundle, args.backend, chat_template=args.chat_template, **sizes
+    ) as model:
         if prompt is None:
             _converse(model, opening, settings)
         else:
@@ -131,10 +137,12 @@ def _converse(model: LanguageModel, opening: Messages, settings: dict[str, Any])
 
 def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Before the model is loaded, which can take minutes."""
+    from thor_trt.chat.parsing import checked_stops
     from thor_trt.chat.sampling import Sampling, check_seed
     from thor_trt.models.qwen import check_max_new_tokens
 
-    settings = {name: getattr(args, name) for name in (*_SETTINGS, "seed")}
+    settings = {name: getattr(args, name) for name in (*_SETTINGS, "seed", "stop")}
+    checked_stops(args.stop)
     Sampling().updated(settings)
     check_seed(args.seed)
     if args.max_new_tokens is not None:
@@ -144,14 +152,16 @@ def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def _try_template(folder: Path, opening: Messages, settings: dict[str, Any]) -> None:
+def _try_template(
+    folder: Path, template: Path | None, opening: Messages, settings: dict[str, Any]
+) -> None:
     """Also before the load: what the template refuses here would fail every turn."""
     from thor_trt.chat.text import ChatText
     from thor_trt.models.qwen import MODEL
 
     if read_manifest(folder)["model"] == MODEL:  # LanguageModel refuses any other.
         messages = [*opening, {"role": "user", "content": "Hello"}]
-        ChatText(folder).prompt(messages, settings.get("template_variables"))
+        ChatText(folder, template=template).prompt(messages, settings.get("template_variables"))
 
 
 def _take_turn(
@@ -159,16 +169,19 @@ def _take_turn(
 ) -> None:
     """Adds the turn to `messages`, even if its answer is stopped, so that its state is reused."""
     asked = {"role": "user", "content": question}
-    answer, text = model.chat([*messages, asked], **settings), ""
-    hidden = _CONTROLS if sys.stdout.isatty() else {}
+    answer, thinking = model.chat([*messages, asked], **settings), False
     try:
-        for piece in answer:
-            print(piece.translate(hidden), end="", flush=True)
-            text += piece
+        for kind, text in answer.deltas():  # Thinking stays out of an answer that is piped on.
+            if thinking and kind != "reasoning":
+                print("\n", file=sys.stderr)
+            thinking = kind == "reasoning"
+            stream = sys.stderr if thinking else sys.stdout
+            shown = text.translate(_CONTROLS) if stream.isatty() else text
+            print(shown, end="", file=stream, flush=True)
     finally:
         answer.close()
         if answer.tokens or answer.complete:
-            messages += [asked, {"role": "assistant", "content": text}]
+            messages += [asked, answer.message]
         print(flush=True)
     cut_off = "" if answer.complete else " It was cut off; raise --max-new-tokens for more."
     if cut_off and answer.prompt_tokens + len(answer.tokens) > model.max_context:

@@ -1,0 +1,196 @@
+"""OpenAI's messages, tools and formats in `LanguageModel.chat`, with the real templates."""
+
+import functools
+import json
+
+import pytest
+
+import thor_trt
+from tests.chat.scripted import HELLO, MARKERS, TEMPLATES, WEATHER, open_scripted, template
+from tests.support import qwen_models
+from thor_trt.chat.text import ChatText
+from thor_trt.cli import main
+from thor_trt.errors import BadRequest
+
+BOUNDED = {
+    "type": "object",
+    "$defs": {"Level": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "properties": {
+        "unit": {"enum": ["C", "7"]},
+        "level": {"$ref": "#/$defs/Level"},
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+    },
+    "required": ["unit", "level", "code"],
+    "additionalProperties": False,
+}
+SET = {"type": "function", "function": {"name": "set", "parameters": BOUNDED}}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "x", "schema": BOUNDED}}
+
+
+@pytest.fixture(scope="module")
+def opened():
+    models = []
+
+    @functools.cache
+    def open_one(name, markers=True):
+        models.append(open_scripted(name, MARKERS if markers else [])[0])
+        return models[-1]
+
+    yield open_one
+    for model in models:
+        model.close()
+
+
+def shown(model, messages, **variables):
+    tokens = model.prompt(messages, variables).tokens
+    return model.text.tokenizer.decode(tokens, skip_special_tokens=False)
+
+
+def ended(model, script, **options):
+    model.script = script
+    answer = model.chat(HELLO, **options)
+    assert "".join(answer) == answer.content
+    return answer
+
+
+def call(id_, arguments):
+    return {"id": id_, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def check_bounded(text):
+    value = json.loads(text)
+    assert value.keys() == {"unit", "level", "code"} and value["unit"] in ("C", "7")
+    assert value["level"] in range(1, 10) and set(value["code"]) <= set("abc")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_openais_messages_give_the_prompt_of_plain_ones(opened, name):
+    calls = [call("a", '{"city": "Bern"}'), call("b", "")]
+    results = [{"role": "tool", "tool_call_id": x, "content": x} for x in "ab"]
+    theirs = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": x} for x in ("Hel", "lo")]},
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        *results[::-1],
+    ]
+    plain = [
+        {"role": "system", "content": "Be brief."},
+        *HELLO,
+        {"role": "assistant", "tool_calls": [call("a", {"city": "Bern"}), call("b", {})]},
+        *({"role": "tool", "content": x} for x in "ab"),
+    ]
+    model = opened(name)
+    assert "Bern" in shown(model, theirs) == shown(model, plain)
+    late = shown(model, [*plain, {"role": "system", "content": "In French."}, *HELLO])
+    assert late.rpartition("In French.")[0].rpartition("<|im_start|>")[2].startswith("system")
+
+
+def test_a_marker_in_a_part_or_in_arguments_stays_text(opened):
+    def ends(words):
+        asking = {"role": "assistant", "tool_calls": [call("a", json.dumps({"city": words}))]}
+        parts = [{"type": "text", "text": x} for x in (words[:4], words[4:])]
+        return opened("6").prompt([{"role": "user", "content": parts}, asking]).tokens.count(258)
+
+    assert ends("<|im_end|>") == ends("Bern") == 2
+
+
+@pytest.mark.parametrize("markers", [True, False])
+@pytest.mark.parametrize("choice", ["auto", "required", "strict"])
+@pytest.mark.parametrize("name", ["instruct_2507", "thinking_2507", "coder_next", "5_think"])
+def test_what_a_template_writes_is_read_back(opened, name, choice, markers):
+    model, arguments = opened(name, markers), [{"city": "7\n<b> 🦊", "days": 7}, {"city": ""}]
+    said = {"role": "assistant", "content": "" if choice == "required" else "Wait."}
+    said |= {"reasoning_content": "Hm."} if "think" in name else {}
+    calls = [call("a", x) for x in arguments]
+    whole = shown(model, [*HELLO, said | {"tool_calls": calls}])
+    script = whole.removeprefix(shown(model, HELLO)).partition("<|im_end|>")[0]
+    tool = WEATHER | {"function": WEATHER["function"] | {"strict": choice == "strict"}}
+    answer = ended(
+        model, script.lstrip(), tools=[tool], tool_choice=choice.replace("strict", "auto")
+    )
+    assert [json.loads(x["function"]["arguments"]) for x in answer.tool_calls] == arguments
+    assert answer.message == said | {"tool_calls": answer.tool_calls}
+    assert answer.finish_reason == "tool_calls"
+
+
+def test_calls_stay_text_unless_tools_are_offered(opened):
+    script = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
+    as_in_0_1_0 = {"template_variables": {"tools": [WEATHER]}}
+    for options in as_in_0_1_0, {"tools": [WEATHER], "tool_choice": "none"}:
+        answer = ended(opened("instruct_2507"), script, **options)
+        assert (answer.content, answer.tool_calls) == (script, [])
+    cut = ended(opened("instruct_2507"), script, tools=[WEATHER], max_new_tokens=36)
+    assert (cut.content, cut.tool_calls, cut.finish_reason) == ("", [], "length")
+
+
+def test_thinking_is_free_and_what_follows_is_not(opened):
+    model, options = opened("5_think"), {"response_format": {"type": "json_object"}}
+    answer = ended(model, 'No JSON {\n</think>\n\n{"a": "b"}', **options)
+    assert (answer.reasoning, answer.content) == ("No JSON {", '{"a": "b"}')
+    for script in "Hm.</think>Yes.", "Hm.":
+        with pytest.raises(BadRequest, match="allows no token"):
+            ended(model, script, **options)
+    off = ended(model, "Yes.", template_variables={"enable_thinking": False})
+    assert (off.reasoning, off.content) == ("", "Yes.")
+
+
+def test_a_stop_string_ends_the_answer(opened):
+    answer = ended(opened("instruct_2507"), "One. Two." * 50, stop=". T")
+    assert (answer.content, answer.finish_reason, len(answer.tokens)) == ("One", "stop", 6)
+
+
+@pytest.mark.parametrize("name", ["instruct_2507", "coder_next"])
+def test_random_logits_obey_a_named_tool(opened, name):
+    for seed in range(3):
+        answer = ended(
+            opened(name), None, tools=[WEATHER, SET], tool_choice=SET, seed=seed, temperature=1
+        )
+        (made,) = answer.tool_calls
+        assert made["function"]["name"] == "set"
+        check_bounded(made["function"]["arguments"])
+
+
+def test_the_miniature_obeys_a_schema():
+    with thor_trt.LanguageModel(qwen_models.bundle("dense", *qwen_models.BF16), "reference") as x:
+        answer = x.chat(HELLO, response_format=FORMAT, max_new_tokens=80, seed=0)
+        check_bounded("".join(answer))
+    assert answer.finish_reason == "stop"
+
+
+def schema(**keys):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": keys}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "User", "content": "Hi"}]}, "no role 'User'"),
+        ({"tools": [{"type": "web_search"}]}, "each of tools"),
+        ({"tools": [WEATHER, WEATHER]}, "same name"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": [WEATHER], "tool_choice": SET}, "not among"),
+        ({"stop": [""]}, "stop must be"),
+        ({"response_format": {"type": "yaml"}}, "response_format must be"),
+        (schema(type="array", uniqueItems=True), "cannot be enforced.*uniqueItems"),
+        (schema(type="integer", minimum=2, maximum=1), "cannot be enforced"),
+    ],
+)
+def test_mistakes_are_refused_at_the_call(opened, options, message):
+    with pytest.raises(BadRequest, match=message):
+        opened("instruct_2507").chat(**{"messages": HELLO} | options)
+
+
+def test_a_template_file_replaces_the_bundles(tmp_path, capsys):
+    folder, path = qwen_models.bundle("dense", *qwen_models.BF16), tmp_path / "own.jinja"
+    source = template("5_think").read_text()
+    path.write_text(source, "utf-8-sig", newline="\r\n")
+    clean = ChatText(folder, template=template("5_think")).prompt(HELLO)
+    assert ChatText(folder, template=path).prompt(HELLO) == clean != ChatText(folder).prompt(HELLO)
+    words = ["chat", str(folder), "--backend", "reference", "--chat-template", str(path)]
+    assert main([*words, "--prompt", "Hi", "--max-new-tokens", "8", "--seed", "0"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "\n" and not printed.err.startswith("Prompt:")  # It was still thinking.
+    path.write_text(json.dumps({"eos_token": "x"}))
+    assert main(words) == 2
+    assert "own.jinja is not a chat template" in capsys.readouterr().err

@@ -1,0 +1,267 @@
+"""The server on loopback, as the openai package and plain HTTP see it."""
+
+import http.client
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import openai
+import pydantic
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.chat.hashing_model import fresh_logits
+from tests.chat.scripted import HELLO, WEATHER, open_scripted
+from tests.support import qwen_models
+from tests.support.exports import ROOT
+from thor_trt.cli import main
+from thor_trt.errors import MachineFault
+from thor_trt.server.app import create_app
+from thor_trt.server.running import in_thread
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of /v1/completions.
+
+KEY, PAGE, CHAT = "secret", "http://localhost:3000", "/v1/chat/completions"
+ASK = {"model": "any", "messages": HELLO}
+CALLS = "Hm.\n</think>\n\n" + "\n".join(
+    f"<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n"
+    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+    for city in ("Zürich", "7")
+)
+
+
+@pytest.fixture(scope="module")
+def running():
+    model, graph = open_scripted("8", max_sequences=2, max_waiting=1)
+    with model, in_thread(create_app(model, "qwen", KEY, [PAGE]), model) as (url, _):
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
+        yield SimpleNamespace(model=model, graph=graph, url=url, client=client)
+
+
+@pytest.fixture
+def server(running):
+    running.model.script = "Hm.\n</think>\n\nYes 🦊."
+    return running
+
+
+def send(url, path, body=None, **headers):
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=20)
+    usual = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, data, usual | headers)
+    return connection
+
+
+def fetch(url, path, body=None, **headers):
+    response = send(url, path, body, **headers).getresponse()
+    return response.status, response.read().decode()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_an_answer_whole_and_streamed(server):
+    whole = server.client.chat.completions.create(**ASK, n=1, user="me", reasoning_effort="high")
+    message = whole.choices[0].message
+    assert (message.reasoning_content, message.content, whole.model) == ("Hm.", "Yes 🦊.", "qwen")
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = server.client.chat.completions.create(**ASK, **options)
+    deltas = [x.choices[0].delta for x in chunks]
+    assert "".join(x.content or "" for x in deltas) == message.content
+    assert "".join(getattr(x, "reasoning", "") for x in deltas) == "Hm."
+    assert [x.choices[0].finish_reason for x in chunks[-2:]] == [None, "stop"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert 0 < last.usage.prompt_tokens_details.cached_tokens < last.usage.prompt_tokens
+    assert [x.id for x in server.client.models.list()] == [server.client.models.retrieve("qwen").id]
+
+
+def test_a_tool_loop(server):
+    server.model.script = CALLS
+    whole = server.client.chat.completions.create(**ASK, tools=[WEATHER]).choices[0]
+    with server.client.chat.completions.stream(**ASK, tools=[WEATHER]) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    for choice in whole, streamed:
+        calls = choice.message.tool_calls
+        assert choice.finish_reason == "tool_calls" and len({x.id for x in calls}) == 2
+        arguments = [json.loads(x.function.arguments) for x in calls]
+        assert arguments == [{"city": "Zürich", "days": 2}, {"city": "7", "days": 2}]
+    server.model.script = "</think>Mild."
+    results = [{"role": "tool", "tool_call_id": x.id, "content": "9"} for x in calls]
+    messages = [*HELLO, streamed.message, *results]
+    last = server.client.chat.completions.create(model="", messages=messages, tools=[WEATHER])
+    assert last.choices[0].message.content == "Mild."
+
+
+def test_structured_output_from_random_logits(server):
+    class Reading(pydantic.BaseModel):
+        level: int = pydantic.Field(ge=1, le=9)
+        warm: bool
+
+    server.model.script = None
+    result = server.client.chat.completions.parse(
+        **ASK, response_format=Reading, reasoning_effort="none", temperature=1, seed=-1
+    )
+    assert isinstance(result.choices[0].message.parsed, Reading)
+
+
+def test_logprobs_spell_the_answer(server):
+    options = {"logprobs": True, "top_logprobs": 2}
+    whole = server.client.chat.completions.create(**ASK, **options).choices[0].logprobs.content
+    assert bytes(x for entry in whole for x in entry.bytes).decode() == server.model.script
+    assert all(len(x.top_logprobs) == 2 and x.top_logprobs[0].logprob >= x.logprob for x in whole)
+    chunks = server.client.chat.completions.create(**ASK, **options, stream=True)
+    scores = filter(None, (x.choices[0].logprobs for x in chunks))
+    assert [entry for x in scores for entry in x.content] == whole
+
+
+def test_echo_scores_a_batch_of_token_ids(server):
+    server.model.script, prompts = None, [[39, 68, 75], [40, 41]]
+    options = {"model": "", "prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
+    whole = server.client.completions.create(**options).choices
+    assert whole == [x.choices[0] for x in server.client.completions.create(**options, stream=True)]
+    assert (whole[0].text, whole[0].logprobs.text_offset) == ("Hel", [0, 1, 2])
+    for prompt, choice in zip(prompts, whole, strict=True):
+        rows = [(fresh_logits(prompt[:at]), prompt[at]) for at in range(1, len(prompt))]
+        expected = [row[token] - math.log(np.exp(row).sum()) for row, token in rows]
+        assert choice.logprobs.token_logprobs == pytest.approx([None, *expected], abs=1e-4)
+
+
+def test_a_text_is_continued_as_it_is(server):
+    server.model.script = "<think>a.b"
+    choice = server.client.completions.create(model="", prompt="Hi", echo=True, stop=".").choices[0]
+    assert (choice.text, choice.finish_reason) == ("Hi<think>a", "stop")
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status", "words"),
+    [
+        (ASK | {"n": 2}, {}, 400, "support n"),
+        (ASK | {"logit_bias": {"1": 1}}, {}, 400, "support logit_bias"),
+        (ASK | {"chat_template": "x"}, {}, 400, "support chat_template"),
+        (ASK | {"chat_template_kwargs": {"eos_token": "x"}}, {}, 400, "cannot set eos_token"),
+        (ASK | {"temperature": -1, "stream": True}, {}, 400, "temperature is -1"),
+        (ASK | {"max_tokens": "9"}, {}, 400, "max_tokens"),
+        ({"messages": [{"role": "user", "content": "a" * 5000}]}, {}, 400, "context is full"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, {}, 400, "does not accept"),
+        ("{", {}, 400, "not JSON"),
+        (ASK, {"Content-Type": "text/plain"}, 400, "Content-Type"),
+        (ASK, {"Authorization": "Bearer é"}, 401, "API key"),
+        (ASK, {"Origin": "http://localhost:3001"}, 403, "--allow-origin"),
+        ("{}", {"Content-Length": str(1 << 30)}, 413, "Shorten"),
+        ([b" " * (1 << 20)] * 2, {}, 413, "Shorten"),
+        (None, {}, 405, "Not Allowed"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_refusals_have_openais_form(server, body, headers, status, words):
+    got, text = fetch(server.url, CHAT, body, **headers)
+    error = json.loads(text)["error"]
+    assert (got, error.keys()) == (status, {"message", "type", "param", "code"})
+    assert words in error["message"]
+
+
+def test_health_needs_no_key_and_a_named_page_may_call(server):
+    assert fetch(server.url, "/health", Authorization="")[0] == 200
+    assert fetch(server.url, "/metrics", Authorization="")[0] == 401
+    response = send(server.url, CHAT, ASK, Origin=PAGE).getresponse()
+    assert (response.status, response.headers["access-control-allow-origin"]) == (200, PAGE)
+
+
+def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server):
+    server.model.script, counters, gate = "a" * 900, server.model.counters, server.graph.hold()
+    made = counters().generated_tokens
+    try:
+        clients = [send(server.url, CHAT, ASK | {"stream": x}) for x in (True, False, True)]
+        wait_for(lambda: counters().running + counters().waiting == 3)
+        with pytest.raises(openai.RateLimitError):
+            server.client.chat.completions.create(**ASK)
+        for client in clients:
+            client.close()
+        text = fetch(server.url, "/metrics")[1]
+    finally:
+        server.graph.resume(gate)
+    values = {x.name: x.samples[0].value for x in text_string_to_metric_families(text) if x.samples}
+    assert values["thor_trt_running"] + values["thor_trt_waiting"] == 3
+    wait_for(lambda: counters().running + counters().waiting == 0)
+    assert counters().generated_tokens - made < 100
+
+
+def test_without_a_key_only_local_names_work_and_a_fault_ends_the_server():
+    model, graph = open_scripted("instruct_2507")
+
+    def fail():
+        raise MachineFault("the GPU is gone")
+
+    with model, in_thread(create_app(model, "qwen"), model) as (url, thread):
+        hosts = "localhost:1", "[::1]:1", "rebound.test"
+        assert [fetch(url, "/v1/models", Host=x)[0] for x in hosts] == [200, 200, 403]
+        assert fetch(url, CHAT, ASK, Origin=url)[0] == 403
+        model.script = "a" * 900
+        stream = send(url, CHAT, ASK | {"stream": True}).getresponse()
+        graph.before_call = fail
+        last = stream.read().decode().strip().rpartition("data: ")[2]
+        assert "the GPU is gone" in json.loads(last)["error"]["message"]
+        thread.join(20)
+        assert not thread.is_alive()
+
+
+def test_health_fails_when_the_model_does(server, monkeypatch):
+    monkeypatch.setattr(server.model._scheduler, "state", "closed")
+    assert fetch(server.url, "/health")[0] == fetch(server.url, CHAT, ASK)[0] == 503
+
+
+def test_sigterm_lets_an_answer_end(monkeypatch, capfd):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, results = f"http://127.0.0.1:{listener.getsockname()[1]}", []
+        monkeypatch.setattr("thor_trt.server.running.listen", lambda *_, **__: listener)
+        monkeypatch.setenv("THOR_TRT_API_KEY", KEY)
+
+        def ask():
+            try:
+                results.append(fetch(url, CHAT, ASK, Authorization="")[0])
+                stream = send(url, CHAT, ASK | {"stream": True, "temperature": 0}).getresponse()
+            finally:
+                os.kill(os.getpid(), signal.SIGTERM)
+            results.append(stream.read().decode())
+
+        (client := threading.Thread(target=ask)).start()
+        folder = qwen_models.bundle("dense", *qwen_models.BF16)
+        assert main(["serve", str(folder), "--backend", "reference"]) == 0
+        client.join()
+    assert results[0] == 401 and '"length"' in results[1] and results[1].endswith("[DONE]\n\n")
+    assert "Hello" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--host", "0.0.0.0"], "needs an API key"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--allow-origin", "*"], "give one such as"),
+        (["--port", "70000"], "1 to 65535"),
+        (["--port", "TAKEN"], "Give another --host or --port"),
+    ],
+)
+def test_bad_options_are_refused_before_the_load(server, capsys, monkeypatch, words, message):
+    monkeypatch.delenv("THOR_TRT_API_KEY", raising=False)
+    words = [x.replace("TAKEN", server.url.rpartition(":")[2]) for x in words]
+    assert main(["serve", "nowhere", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_server_imports_no_torch():
+    script = "import sys, llguidance, thor_trt.server.app, thor_trt.server.running as _\n"
+    script += "sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT / "python").returncode == 0
