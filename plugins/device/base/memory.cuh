@@ -50,6 +50,11 @@ __device__ inline void copy_chunk_async(void* shared, const void* global, bool v
                : "memory");
 }
 
+__device__ inline void copy_word_async(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>

@@ -1,7 +1,6 @@
 // out = epilogue(a @ b.T) on Hopper, in BF16 or E4M3. Pairs of blocks take 256x256 tiles.
 #include "device/gemm/gemm_epilogue.cuh"
 #include "device/gemm/gemm_sm90_pipeline.cuh"
-#include "device/gemv/gemv.h"
 
 namespace thor_trt {
 namespace {
@@ -59,30 +58,9 @@ struct LinearProblem {
   int depth_steps;
 };
 
-// So few rows fill so few tiles that most SMs would idle. The GEMV has the same arithmetic.
-constexpr int kMostGemvRows = 2 * kGemvRows;
-
-Gemv as_gemv(const Gemm& gemm) {
-  const Epilogue& epilogue = gemm.epilogue;
-  Gemv args;
-  args.x = gemm.a;
-  args.row_scales = epilogue.row_scales;
-  args.factor = epilogue.factor;
-  args.projection = {gemm.b, epilogue.global_scales, epilogue.columns_per_scale, epilogue.bias};
-  args.activation = epilogue.gelu ? Activation::kGelu : Activation::kNone;
-  args.gate = epilogue.gate;
-  args.residual = epilogue.residual;
-  args.out = epilogue.out.data;
-  return args;
-}
-
 }  // namespace
 
 void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream) {
-  if (gemm.a.rows <= kMostGemvRows && gemm.a.columns <= kMaxQuantiseColumns &&
-      gemm.epilogue.out.format == Format::kBf16) {
-    return gemv(as_gemv(gemm), gpu, stream);
-  }
   gemm.a.format == Format::kBf16 ? launch(LinearProblem<Format::kBf16>(gemm), gpu, stream)
                                  : launch(LinearProblem<Format::kE4m3>(gemm), gpu, stream);
 }

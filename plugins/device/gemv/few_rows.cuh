@@ -17,7 +17,6 @@ class StagedRows {
     return 2 * round_up(columns, 2 * kGemvSteps * kStepBytes) + kChunkBytes;
   }
 
-  // With a norm there are at most kGemvRows rows.
   __device__ StagedRows(uint8_t* memory, int rows, int columns, RmsNorm norm = {})
       : memory_(memory), rows_(rows), columns_(columns), pitch_(pitch(columns)), norm_(norm) {}
 
@@ -26,45 +25,25 @@ class StagedRows {
   // Loads return in order, so call this before starting slower ones. Each thread takes the same
   // columns of every row.
   __device__ void start_copy(const uint8_t* source) {
-    copy(source, 0, 1, threadIdx.x, blockDim.x);
+#pragma unroll 1
+    for (int byte = threadIdx.x * kChunkBytes; byte < pitch_ - kChunkBytes;
+         byte += blockDim.x * kChunkBytes) {
+      const bool valid = byte < 2 * columns_;
+#pragma unroll 1
+      for (int i = 0; i < rows_; ++i) {
+        copy_chunk_async(row(i) + byte, source + (valid ? 2 * i * columns_ + byte : 0), valid);
+      }
+    }
+    commit_copies();
     const int column = threadIdx.x * kChunkValues;
     if (norm_.weight && column < columns_) gain_ = load<Values>(norm_.weight + column);
   }
 
-  // Likewise for many short rows, which have no norm: a warp takes each.
-  __device__ void start_copy_by_warps(const uint8_t* source) const {
-    copy(source, threadIdx.x / kWarp, blockDim.x / kWarp, threadIdx.x % kWarp, kWarp);
-  }
-
-  // In place of a copy, for rows in E4M3.
-  __device__ void widen(const uint8_t* source) const {
-#pragma unroll 1
-    for (int column = threadIdx.x * kChunkValues; 2 * column < pitch_ - kChunkBytes;
-         column += blockDim.x * kChunkValues) {
-      Words<2> codes[kGemvRows] = {};
-#pragma unroll
-      for (int i = 0; i < kGemvRows; ++i) {
-        if (i < rows_ && column < columns_)
-          codes[i] = load<Words<2>>(source + i * columns_ + column);
-      }
-#pragma unroll
-      for (int i = 0; i < kGemvRows && i < rows_; ++i) {
-        Words<4> pairs;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {  // Through FP16, which keeps a NaN.
-          const float2 pair =
-              __half22float2(bit_cast<__half2>(e4m3_pair_to_half(codes[i][j / 2] >> j % 2 * 16)));
-          pairs[j] = pack_bf16(pair.x, pair.y);
-        }
-        store(row(i) + 2 * column, pairs);
-      }
-    }
-  }
-
-  // Waits for all copies, and applies the norm.
+  // Waits for all copies, and applies the norm, for which the rows must fit `kTiles` tiles.
+  template <int kTiles = 1>
   __device__ void finish() {
     wait_for_copies<0>();
-    if (norm_.weight) normalise();
+    if (norm_.weight) normalise<kTiles>();
     __syncthreads();
   }
 
@@ -79,61 +58,70 @@ class StagedRows {
  private:
   using Values = Floats<kChunkValues>;
 
-  __device__ void copy(const uint8_t* source, int first_row, int row_step, int first_chunk,
-                       int chunk_step) const {
-#pragma unroll 1
-    for (int byte = first_chunk * kChunkBytes; byte < pitch_ - kChunkBytes;
-         byte += chunk_step * kChunkBytes) {
-      const bool valid = byte < 2 * columns_;
-#pragma unroll 1
-      for (int i = first_row; i < rows_; i += row_step) {
-        copy_chunk_async(row(i) + byte, source + (valid ? 2 * i * columns_ + byte : 0), valid);
-      }
-    }
-    commit_copies();
+  __device__ static float sum_over_quarters(float sum) {
+    sum += __shfl_xor_sync(kAllLanes, sum, kMmaTokens);
+    return sum + __shfl_xor_sync(kAllLanes, sum, 2 * kMmaTokens);
   }
 
-  // A thread reads only the chunks that it copied.
-  __device__ void normalise() {
-    __shared__ float squares[kGemvRows][kMostGemvWarps];
-    const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
-    const int first = threadIdx.x * kChunkValues, step = blockDim.x * kChunkValues;
-    float sums[kGemvRows] = {};
+  // This warp's part of the squares of row `first_row + lane % 8`.
+  __device__ float warp_squares(int first_row) const {
+    float sums[kMmaTokens] = {};
 #pragma unroll 1
-    for (int column = first; column < columns_; column += step) {
+    for (int column = threadIdx.x * kChunkValues; column < columns_;
+         column += blockDim.x * kChunkValues) {
 #pragma unroll
-      for (int i = 0; i < kGemvRows && i < rows_; ++i) sums[i] += sum_of_squares(values(i, column));
+      for (int i = 0; i < kMmaTokens && first_row + i < rows_; ++i) {
+        const Values x = values(first_row + i, column);
+#pragma unroll
+        for (int j = 0; j < kChunkValues; ++j) sums[i] = fmaf(x[j], x[j], sums[i]);
+      }
     }
     // Halving the lanes that carry each row's sum takes far fewer shuffles than a sum for each.
 #pragma unroll
-    for (int half = kGemvRows / 2; half > 0; half /= 2) {
+    for (int half = kMmaTokens / 2; half > 0; half /= 2) {
 #pragma unroll
       for (int i = 0; i < half; ++i) {
-        const bool upper = lane & half;
+        const bool upper = threadIdx.x & half;
         const float given = upper ? sums[i] : sums[i + half];
         sums[i] = (upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kAllLanes, given, half);
       }
     }
-    const auto over_groups = [](float sum) {
-      sum += __shfl_xor_sync(kAllLanes, sum, kGemvRows);
-      return sum + __shfl_xor_sync(kAllLanes, sum, 2 * kGemvRows);
-    };
-    const float of_warp = over_groups(sums[0]);
-    if (lane < kGemvRows) squares[lane][threadIdx.x / kWarp] = of_warp;
+    return sum_over_quarters(sums[0]);
+  }
+
+  // A thread reads only the chunks that it copied.
+  template <int kTiles>
+  __device__ void normalise() {
+    constexpr int kRows = kTiles * kMmaTokens;
+    static_assert(kRows <= kWarp);
+    __shared__ float squares[kMostGemvWarps][kRows];
+    const int lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+#pragma unroll
+    for (int first = 0; first < kRows; first += kMmaTokens) {
+      const float of_warp = warp_squares(first);
+      if (lane < kMmaTokens) squares[threadIdx.x / kWarp][first + lane] = of_warp;
+    }
     __syncthreads();
 
-    float total = 0;  // Of row `lane % kGemvRows`.
+    float factors = 0;  // Of row `lane`.
 #pragma unroll
-    for (int i = 0; i < kMostGemvWarps; i += kWarp / kGemvRows) {
-      const int warp = i + lane / kGemvRows;
-      if (warp < warps) total += squares[lane % kGemvRows][warp];
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float total = 0;
+#pragma unroll
+      for (int i = 0; i < kMostGemvWarps; i += kWarp / kMmaTokens) {
+        const int warp = i + lane / kMmaTokens;
+        if (warp < warps) total += squares[warp][tile * kMmaTokens + lane % kMmaTokens];
+      }
+      total = sum_over_quarters(total);
+      if (tile == 0 || lane / kMmaTokens == tile) factors = total;
     }
-    const float factors = rsqrtf(__fdividef(over_groups(total), columns_) + norm_.epsilon);
+    factors = rsqrtf(fmaf(factors, __fdividef(1, columns_), norm_.epsilon));
+    const int first = threadIdx.x * kChunkValues, step = blockDim.x * kChunkValues;
 #pragma unroll 1
     for (int column = first; column - lane * kChunkValues < columns_; column += step) {
       const bool valid = column < columns_;
       if (valid && column != first) gain_ = load<Values>(norm_.weight + column);
-#pragma unroll 1
+#pragma unroll(kTiles* kTiles)
       for (int i = 0; i < rows_; ++i) {
         const float factor = __shfl_sync(kAllLanes, factors, i);
         if (!valid) continue;
@@ -157,80 +145,121 @@ class StagedRows {
 
 // A warp's share of one strip after another: batch `first` of their rows, and every `stride`th.
 // Each half of a batch is fetched again as soon as it has been used, across strips too.
-template <int kStrips, int kFetchBytes = 256>
+//
+// A warp can wait only for all its loads to registers at once, so memory idles while it widens
+// them. With `kParks` they wait in shared memory, where each half is awaited alone. The sums are
+// the same.
+template <int kStrips, int kFetchBytes = 256, bool kParks = false>
 class StripReader {
   using Half = WeightBatch<kStrips, kGemvSteps / kStrips / 2, kFetchBytes>;
 
  public:
   static constexpr int kBatchBytes = 2 * Half::kBytes;
+  static constexpr int kWarpBytes = kParks ? 2 * sizeof(typename Half::Parked) : 0;
   using Strips = Strip[kStrips];
 
-  __device__ StripReader(int first, int stride)
-      : first_byte_(first * kBatchBytes), stride_(stride * kBatchBytes) {}
+  // `memory` is shared, with kWarpBytes for each warp of the block.
+  __device__ StripReader(int first, int stride, uint8_t* memory = nullptr)
+      : first_byte_(first * kBatchBytes),
+        stride_(stride * kBatchBytes),
+        parked_(
+            reinterpret_cast<typename Half::Parked*>(memory + threadIdx.x / kWarp * kWarpBytes)) {}
 
   // Starts the first loads, so that other work can hide them. `aim(strips)` says from where, or
   // returns false if there is nothing more to read.
   template <class Aim>
   __device__ __forceinline__ void open(Aim aim) {
     if (!aim(strips_)) return;
-    halves_[0].fetch(strips_, first_byte_);
-    halves_[1].fetch(strips_, first_byte_ + Half::kBytes);
+    fetch(0, first_byte_);
+    fetch(1, first_byte_);
   }
 
   // False if the open rows end before this warp's first batch.
   __device__ bool has_share() const { return first_byte_ <= strips_[0].last_chunk; }
 
-  // Multiplies the open strips, and opens the next. `token` is the staged row of token lane / 4.
+  // In place of `multiply`, if it has no share.
   template <class Aim>
+  __device__ __forceinline__ void skip(Aim aim_next) {
+    if constexpr (kParks) wait_for_copies<0>();  // They might land after the next ones.
+    open(aim_next);
+  }
+
+  // Multiplies the open strips, and opens the next. `token` is the staged row of token lane / 4,
+  // and that of the next tile is `tile_bytes` on.
+  template <int kTiles, class Aim>
   __device__ __forceinline__ void multiply(Format format, const uint8_t* token,
-                                           float (&sums)[1][kStrips][4], Aim aim_next) {
+                                           float (&sums)[kTiles][kStrips][4], Aim aim_next,
+                                           int tile_bytes = 0) {
     const int end = strips_[0].last_chunk + kChunkBytes;
 #pragma unroll 1
     for (int byte = first_byte_; byte < end; byte += stride_) {
       const bool is_last = byte + stride_ >= end, more = !is_last || aim_next(strips_);
       const int next_byte = is_last ? first_byte_ : byte + stride_;
-      with_format(format, [&](auto tag) {
+      const auto use = [&](auto tag, const Half& half, int i) {
         constexpr Format kFormat = decltype(tag)::value;
         constexpr int kWidening = 16 / element_bits(kFormat);
-#pragma unroll
+        half.template multiply<kFormat, kTiles, 0, true>(
+            sums, token + (byte + i * Half::kBytes) * kWidening, tile_bytes);
+      };
+      if constexpr (kParks) {
+#pragma unroll 1
         for (int i = 0; i < 2; ++i) {
-          halves_[i].template multiply<kFormat, 1>(sums,
-                                                   token + (byte + i * Half::kBytes) * kWidening);
-          if (more) halves_[i].fetch(strips_, next_byte + i * Half::kBytes);
+          Half half;
+          wait_for_copies<1>();
+          half.take(parked_[i]);
+          more ? fetch(i, next_byte) : commit_copies();
+          with_format(format, [&](auto tag) { use(tag, half, i); });
         }
-      });
+      } else {
+        with_format(format, [&](auto tag) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            use(tag, halves_[i], i);
+            if (more) fetch(i, next_byte);
+          }
+        });
+      }
     }
   }
 
  private:
+  __device__ __forceinline__ void fetch(int half, int batch_byte) {
+    if constexpr (kParks) {
+      Half::park(parked_[half], strips_, batch_byte + half * Half::kBytes);
+      commit_copies();
+    } else {
+      halves_[half].fetch(strips_, batch_byte + half * Half::kBytes);
+    }
+  }
+
   int first_byte_, stride_;
+  typename Half::Parked* parked_;
   Strips strips_;
   Half halves_[2];
 };
 
-// Adds warps' sums in a fixed order. Output i is row i % 16 of a strip, for token i / 16.
-template <int kStrips, int kMostWarps>
+// One warp's sums, in an array of them. Output i is row i % 16 of a strip, for token i / 16.
+template <int kStrips, int kTiles = 1>
 struct WarpSums {
-  static constexpr int kOutputs = kMmaTokens * kStripRows;
-
   // A barrier must follow.
-  __device__ void put(const float (&sums)[1][kStrips][4]) {
+  __device__ void put(const float (&sums)[kTiles][kStrips][4]) {
 #pragma unroll
-    for (int i = 0; i < 4 * kStrips; ++i) {
-      parts[threadIdx.x / kWarp][i / 4][token_of_sum(i % 4) * kStripRows + row_of_sum(i % 4)] =
-          sums[0][i / 4][i % 4];
+    for (int i = 0; i < 4 * kStrips * kTiles; ++i) {
+      const int tile = i / 4 / kStrips, strip = i / 4 % kStrips;
+      const int token = tile * kMmaTokens + token_of_sum(i % 4);
+      outputs[strip][token * kStripRows + row_of_sum(i % 4)] = sums[tile][strip][i % 4];
     }
   }
 
-  __device__ float total(int strip, int output, int first_warp, int warps) const {
+  // Over this warp and the next `warps` - 1, in that order.
+  __device__ float total(int warps, int strip, int output) const {
     float sum = 0;
 #pragma unroll 4
-    for (int warp = first_warp; warp < first_warp + warps; ++warp)
-      sum += parts[warp][strip][output];
+    for (int warp = 0; warp < warps; ++warp) sum += this[warp].outputs[strip][output];
     return sum;
   }
 
-  float parts[kMostWarps][kStrips][kOutputs];
+  float outputs[kStrips][kTiles * kMmaTokens * kStripRows];
 };
 
 }  // namespace thor_trt

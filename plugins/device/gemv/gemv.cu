@@ -1,8 +1,12 @@
-// out = epilogue(rms_norm(x) @ weight.T) in one launch for each eight rows.
+// out = epilogue(rms_norm(x) @ weight.T) in one launch.
 //
 // Persistent blocks each normalise x for themselves, then take strips of 16 weight rows, whose
 // depth their warps split. A block starts while the previous kernel ends, and its loads run on from
 // one strip to the next, so that memory is never idle.
+//
+// A block holds up to 16 tokens. More are shared among crews of blocks that take the same strips at
+// the same time, so a weight leaves memory once and reaches the other crews from L2. Nothing about
+// the order of a token's sums depends on the other tokens, or on their number.
 #include <algorithm>
 
 #include "device/gemv/few_rows.cuh"
@@ -10,7 +14,7 @@
 namespace thor_trt {
 namespace {
 
-constexpr int kFewestWarps = kGemvRows * kStripRows / kWarp;
+constexpr int kTileOutputs = kMmaTokens * kStripRows, kFewestWarps = kTileOutputs / kWarp;
 
 __device__ void write(const Gemv& args, int64_t index, float y) {
   if (args.out_scale) {
@@ -22,20 +26,31 @@ __device__ void write(const Gemv& args, int64_t index, float y) {
   }
 }
 
-// With fewer registers it would spill, and a spill's reload waits behind the loads from memory.
-template <int kStrips, bool kQuantised = false>
+// The warps' sums for two strips in turn, which lie before the tokens in shared memory.
+constexpr int sums_bytes(int strips, int tiles, int warps) {
+  return 2 * warps * tiles * strips * kTileOutputs * sizeof(float);
+}
+
+// The grid is a crew's blocks by the crews. With fewer registers it would spill, and a spill's
+// reload waits behind the loads from memory.
+template <int kStrips, int kTiles>
 __global__ __launch_bounds__(kMostGemvWarps* kWarp,
-                             1) void gemv_kernel(const __grid_constant__ Gemv args, int first_token,
-                                                 int tokens) {
-  __shared__ WarpSums<kStrips, kMostGemvWarps> warp_sums[2];
+                             1) void gemv_kernel(const __grid_constant__ Gemv args,
+                                                 int crew_tokens) {
   const Matrix &weight = args.projection.weight, &multiplier = args.multiplier.weight;
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp,
             strips = strip_count(weight.rows);
-  if (warp < kStrips) prefetch_strip(warp ? multiplier : weight, strip_start(blockIdx.x));
+  const int first_token = blockIdx.y * crew_tokens;
+  const int tokens = min(crew_tokens, static_cast<int>(args.x.rows) - first_token);
+  if (warp < kStrips && blockIdx.y == 0) {
+    prefetch_strip(warp ? multiplier : weight, strip_start(blockIdx.x));
+  }
   if (args.norm.weight && blockIdx.x == 0 && threadIdx.x == 0) {
     prefetch_to_l2(args.norm.weight, sizeof(float) * weight.columns);
   }
-  StagedRows x(dynamic_shared(), tokens, weight.columns, args.norm);
+  auto* const warp_sums = dynamic_shared<WarpSums<kStrips, kTiles>>();
+  StagedRows x(reinterpret_cast<uint8_t*>(warp_sums + 2 * warps), tokens, weight.columns,
+               args.norm);
   StripReader<kStrips> reader(warp, warps);
   const auto aim_at = [&](int strip) {
     return [&, strip](auto& targets) {
@@ -47,72 +62,94 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
   };
 
   wait_for_previous_kernel();
-  if constexpr (kQuantised) {
-    x.widen(args.x.data + first_token * weight.columns);
-  } else {
-    x.start_copy(args.x.data + first_token * 2 * weight.columns);
-  }
+  x.start_copy(args.x.data + first_token * 2 * weight.columns);
   reader.open(aim_at(blockIdx.x));
-  x.finish();
+  x.finish<kTiles>();
 #pragma unroll 1
   for (int i = blockIdx.x; args.normalised && i < tokens; i += gridDim.x)
     x.store_row(i, args.normalised + (first_token + i) * 2 * weight.columns);
 
-  const uint8_t* token_row = x.row(min(static_cast<int>(threadIdx.x % kWarp / 4), tokens - 1));
-  const int token = first_token + threadIdx.x / kStripRows;
+  // Lanes past the last token repeat another, and their sums are dropped.
+  const int lane_token = min(static_cast<int>(threadIdx.x % kWarp / 4), tokens - 1);
+  const uint8_t* token_row = x.row(lane_token);
+  const int tile_bytes = x.row(min(lane_token + kMmaTokens, tokens - 1)) - token_row;
+  const int own_token = threadIdx.x / kStripRows;
   for (int strip = blockIdx.x, turn = 0; strip < strips; strip += gridDim.x, turn ^= 1) {
     const int column = strip_start(strip) + strip_row(threadIdx.x % kStripRows);
-    const bool writes = token < first_token + tokens && column < weight.rows;
-    const int64_t index = token * weight.rows + column;
+    const bool writes = own_token < min(tokens, kMmaTokens) && column < weight.rows;
+    const auto has_token = [&](int tile) {
+      return tile == 0 || own_token + tile * kMmaTokens < tokens;
+    };
+    const auto token = [&](int tile) { return first_token + own_token + tile * kMmaTokens; };
     RowScale scales[kStrips];
-    uint16_t residual = 0;
+    uint16_t residuals[kTiles] = {};
     if (writes) {
       scales[0] = RowScale(args.projection, column);
       if constexpr (kStrips == 2) scales[1] = RowScale(args.multiplier, column);
-      if constexpr (kQuantised) scales[0].unit *= args.factor * args.row_scales[token];
-      if (args.residual) residual = load<uint16_t>(args.residual + 2 * index);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (!args.residual || !has_token(tile)) break;
+        residuals[tile] = load<uint16_t>(args.residual + 2 * (token(tile) * weight.rows + column));
+      }
     }
 
-    float sums[1][kStrips][4] = {};
-    reader.multiply(weight.format, token_row, sums, aim_at(strip + gridDim.x));
-    warp_sums[turn].put(sums);
+    float sums[kTiles][kStrips][4] = {};
+    reader.multiply(weight.format, token_row, sums, aim_at(strip + gridDim.x), tile_bytes);
+    warp_sums[turn * warps + warp].put(sums);
     __syncthreads();
     if (!writes) continue;
 
-    const auto total = [&](int i) {
-      return scales[i](warp_sums[turn].total(i, threadIdx.x, 0, warps));
-    };
-    float y = activate(args.activation, total(0));
-    if constexpr (kStrips == 2) y *= total(1);
-    if (args.gate.table) {
-      y *= load_modulation<1>(args.gate, token / static_cast<int>(args.gate.rows_per_group),
-                              column)[0];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (!has_token(tile)) break;
+      const auto total = [&](int i) {
+        return scales[i](
+            warp_sums[turn * warps].total(warps, i, tile * kTileOutputs + threadIdx.x));
+      };
+      float y = activate(args.activation, total(0));
+      // Products that are never fused with the sum below, so that every variant rounds alike.
+      if constexpr (kStrips == 2) y = __fmul_rn(y, total(1));
+      if (args.gate.table) {
+        const int group = token(tile) / static_cast<int>(args.gate.rows_per_group);
+        y = __fmul_rn(y, load_modulation<1>(args.gate, group, column)[0]);
+      }
+      write(args, token(tile) * weight.rows + column,
+            __fadd_rn(y, __bfloat162float(__ushort_as_bfloat16(residuals[tile]))));
     }
-    write(args, index, y + __bfloat162float(__ushort_as_bfloat16(residual)));
   }
+}
+
+template <int kStrips>
+void launch(const Gemv& args, const Gpu& gpu, Stream stream) {
+  constexpr int kMostTiles = 2 / kStrips;  // More sums would not fit the registers.
+  const Matrix& weight = args.projection.weight;
+  const int rows = args.x.rows, strips = strip_count(weight.rows);
+  // A warp's instructions set a strip's time. Two blocks on an SM hide each other's barriers.
+  const int batches = ceil_div(weight.row_bytes(), StripReader<kStrips>::kBatchBytes);
+  const bool spare = strips <= gpu.multiprocessors;
+  const int warps = std::clamp(batches, kFewestWarps, kMostGemvWarps / (spare ? 1 : 2));
+
+  const int pitch = StagedRows::pitch(weight.columns);
+  const int room = shared_memory_left(gemv_kernel<kStrips, kMostTiles>);
+  const auto fitting = [&](int tiles) {
+    return std::min(tiles * kMmaTokens, (room - sums_bytes(kStrips, tiles, warps)) / pitch);
+  };
+  const int most_tokens = std::max({1, fitting(1), fitting(kMostTiles)});
+  // SMs that have no strip of their own take some of the tokens.
+  const int fewest_crews = std::max(ceil_div(rows, most_tokens), gpu.multiprocessors / strips);
+  const int crew_tokens = ceil_div(rows, fewest_crews), crews = ceil_div(rows, crew_tokens);
+  const int tiles = ceil_div(crew_tokens, kMmaTokens);
+  const auto kernel = tiles == 1 ? gemv_kernel<kStrips, 1> : gemv_kernel<kStrips, kMostTiles>;
+  const int bytes = sums_bytes(kStrips, tiles, warps) + crew_tokens * pitch;
+  const int blocks =
+      std::clamp(resident_blocks(kernel, warps * kWarp, bytes, gpu) / crews, 1, strips);
+  launch_early(kernel, dim3(blocks, crews), warps * kWarp, bytes, gpu, stream, args, crew_tokens);
 }
 
 }  // namespace
 
 void gemv(const Gemv& args, const Gpu& gpu, Stream stream) {
-  const Matrix& weight = args.projection.weight;
-  const bool gated = args.multiplier.weight.rows > 0;
-  const auto kernel = gated                            ? gemv_kernel<2>
-                      : args.x.format == Format::kE4m3 ? gemv_kernel<1, true>
-                                                       : gemv_kernel<1>;
-  const int batches = ceil_div(weight.row_bytes(),
-                               gated ? StripReader<2>::kBatchBytes : StripReader<1>::kBatchBytes);
-  // A warp's instructions set a strip's time. Two blocks on an SM hide each other's barriers.
-  const bool spare = strip_count(weight.rows) <= gpu.multiprocessors;
-  const int threads = std::clamp(batches, kFewestWarps, kMostGemvWarps / (spare ? 1 : 2)) * kWarp;
-  const int rows = args.x.rows, pitch = StagedRows::pitch(weight.columns);
-  const int per_pass = std::min({rows, kGemvRows, shared_memory_left(kernel) / pitch});
-  const int blocks =
-      std::min(strip_count(weight.rows), resident_blocks(kernel, threads, per_pass * pitch, gpu));
-  for (int first = 0; first < rows; first += per_pass) {
-    launch_early(kernel, blocks, threads, per_pass * pitch, gpu, stream, args, first,
-                 std::min(per_pass, rows - first));
-  }
+  args.multiplier.weight.rows > 0 ? launch<2>(args, gpu, stream) : launch<1>(args, gpu, stream);
 }
 
 }  // namespace thor_trt

@@ -6,7 +6,7 @@
 
 namespace thor_trt {
 
-constexpr int kGemvRows = 8;  // thor_trt.contracts.GEMV_ROWS
+constexpr int kGemvRows = 32;  // thor_trt.contracts.GEMV_ROWS
 
 // Only BF16 weights can be wider than this, and their GEMM has the same arithmetic.
 constexpr bool suits_gemv(const Matrix& x) {
@@ -30,10 +30,7 @@ enum class Activation { kNone, kSilu, kGelu };
 
 // Applied in this order.
 struct Gemv {
-  Matrix
-      x;  // BF16, or E4M3 with no norm and no multiplier. Each eight rows read the weights again.
-  const float* row_scales = nullptr;  // For E4M3. They multiply the sums, as `factor` does.
-  float factor = 1;
+  Matrix x;  // BF16.
   RmsNorm norm;
   uint8_t* normalised = nullptr;  // If given, it gets norm(x) in BF16.
   Projection projection;
@@ -46,6 +43,7 @@ struct Gemv {
   void* out = nullptr;
 };
 
+// A row's result has the same bits whatever the other rows, and however many there are.
 void gemv(const Gemv& args, const Gpu& gpu, Stream stream);
 
 }  // namespace thor_trt

@@ -117,13 +117,52 @@ class WeightBatch {
  public:
   static constexpr int kBytes = kSteps * kStepBytes;
 
+  // A whole warp's batch in shared memory. Two lanes share a pair of scale words.
+  struct Parked {
+    Words<4> data[kSteps][kStrips][2][kWarp];
+    uint32_t scales[kSteps][kStrips][kWarp];
+  };
+
+  // As `fetch`, with asynchronous copies that the caller commits.
+  __device__ __forceinline__ static void park(Parked& parked, const Strip (&strips)[kStrips],
+                                              int first_byte) {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t byte = lane_byte(strips[0], first_byte, step);
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        copy_once(&parked.data[step][s][0][lane], strips[s].near_row + byte);
+        copy_once(&parked.data[step][s][1][lane], strips[s].far_row + byte);
+        if (strips[0].scales) {
+          copy_word_async(
+              &parked.scales[step][s][lane],
+              strips[s].scales + (byte / kTileRowBytes * kScaleTileBytes + lane % 2 * 4));
+        }
+      }
+    }
+  }
+
+  // Once every lane has waited for its copies. Afterwards `parked` is free.
+  __device__ __forceinline__ void take(const Parked& parked) {
+    const int lane = threadIdx.x % kWarp;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kSteps * kStrips; ++i) {
+      const int step = i / kStrips, s = i % kStrips;
+      data_[step][s][0] = parked.data[step][s][0][lane];
+      data_[step][s][1] = parked.data[step][s][1][lane];
+      scales_[step][s] = load<Words<2>>(&parked.scales[step][s][lane & ~1]);
+    }
+    __syncwarp();
+  }
+
   // The strips' matrices have one format and width. `kScaled` may be false unless that is NVFP4.
   template <bool kScaled = true>
   __device__ __forceinline__ void fetch(const Strip (&strips)[kStrips], int first_byte) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const uint32_t byte =
-          min(first_byte + step * kStepBytes + threadIdx.x % 4 * kChunkBytes, strips[0].last_chunk);
+      const uint32_t byte = lane_byte(strips[0], first_byte, step);
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
         data_[step][s][0] = load_once(strips[s].near_row + byte);
@@ -137,13 +176,14 @@ class WeightBatch {
   }
 
   // `token` points at this batch's depth in token lane / 4. Each further tile is `tile_bytes` on.
-  // Past the row's end the values there must be zeros.
-  template <Format kFormat, int kTiles, int kGapBytes = 0, int kAllTiles>
+  // Past the row's end the values there must be zeros. Crossing NVFP4's tokens pays only if they
+  // are one tile, but it changes the order of the sums.
+  template <Format kFormat, int kTiles, int kGapBytes = 0, bool kCrosses = kTiles == 1,
+            int kAllTiles>
   __device__ __forceinline__ void multiply(float (&sums)[kAllTiles][kStrips][4],
                                            const uint8_t* token, int tile_bytes = 0) const {
     constexpr int kChunks = 16 / element_bits(kFormat);  // Of tokens, per lane and step.
-    // Crossing each tile of tokens pays only if there is one.
-    constexpr bool kCrossed = kFormat == Format::kNvfp4 && kTiles == 1;
+    constexpr bool kCrossed = kFormat == Format::kNvfp4 && kCrosses;
     token += chunk_offset(threadIdx.x % 4 * kChunks, kGapBytes);
 #pragma unroll
     for (int i = 0; i < kSteps * kChunks; ++i) {
@@ -176,6 +216,17 @@ class WeightBatch {
   // A tile of swizzled scales, and the bytes of each row that it covers.
   static constexpr int kScaleTileBytes = kScaleTileRows * kScaleTileColumns;
   static constexpr int kTileRowBytes = kScaleTileColumns * kNvfp4Block / 2;
+
+  __device__ static uint32_t lane_byte(const Strip& strip, int first_byte, int step) {
+    return min(first_byte + step * kStepBytes + threadIdx.x % 4 * kChunkBytes, strip.last_chunk);
+  }
+
+  __device__ static void copy_once(void* target, const void* source) {
+    static_assert(kFetchBytes == 128);
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(target)),
+                 "l"(source)
+                 : "memory");
+  }
 
   __device__ static Words<4> load_once(const void* address) {
     Words<4> words;

@@ -1,270 +1,351 @@
-// The experts of up to eight tokens, as two GEMV kernels that read each chosen expert once.
+// The experts of up to 32 tokens, as two GEMV kernels that read each chosen expert once.
 //
 // In the first, each multiprocessor's one block routes the tokens for itself, which is quicker than
 // another launch; its teams of warps then take gate and up strips of the chosen experts. In the
 // second a block owns 16 output columns and its warps take whole experts, so no sum crosses blocks.
+// A token's terms are added in the order of its own choices, whatever the other tokens chose.
+#include <algorithm>
+
 #include "device/gemv/few_rows.cuh"
-#include "ops/fused_moe/route.cuh"
+#include "ops/fused_moe/group_tokens.cuh"
 
 namespace thor_trt::fused_moe {
 namespace {
 
-constexpr int kWarps = 16, kThreads = kWarps * kWarp;
+constexpr int kWarps = kDecodeWarps, kThreads = kDecodeThreads;
 constexpr int kTeamWarps = 4, kTeams = kWarps / kTeamWarps;  // A team splits one strip's depth.
 constexpr int kFetchBytes = 128;  // Larger fetches arrive in bursts, between which memory idles.
-static_assert(sizeof(Routing) <= kThreads * kChunkBytes);
+static_assert(kGemvRows * kStripRows <= kThreads);
 
-__device__ const Experts& experts_of(const Moe& moe, int group) {
-  return group == 0 ? moe.shared : moe.routed;
+using Group = Routing::Group;
+
+__device__ const Experts& experts_of(const Moe& moe, const Group& group) {
+  return group.expert == kSharedExpert ? moe.shared : moe.routed;
 }
+
+// Its place among the matrices of `experts_of`.
+__device__ int index_of(const Group& group) { return max(group.expert, 0); }
+
+__device__ uint8_t* hidden_row(const Moe& moe, int row) {
+  const int routed = row - static_cast<int>(moe.x.rows);
+  return routed < 0 ? moe.shared.hidden + 2 * row * moe.shared.width()
+                    : moe.routed.hidden + 2 * routed * moe.routed.width();
+}
+
+constexpr int hidden_rows(const Moe& moe) { return moe.x.rows * (1 + moe.top_k); }
 
 // A row's global scale, without holding a register while it loads. The caller waits for it.
 __device__ void copy_scale_async(float& target, const Projection& projection, uint32_t row) {
   if (projection.global_scales) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)),
-                 "l"(projection.global_scales + row / projection.rows_per_scale)
-                 : "memory");
+    copy_word_async(&target, projection.global_scales + row / projection.rows_per_scale);
   } else {
     target = 1;
   }
   commit_copies();
 }
 
-// Calls `copy(offset)` from one thread for each chunk of a Routing.
+// Calls `copy(offset)` from one thread for each chunk of a Routing that these tokens can fill.
 template <class Copy>
-__device__ void for_routing_chunk(Copy copy) {
-  if (threadIdx.x * kChunkBytes < sizeof(Routing)) copy(threadIdx.x * kChunkBytes);
-}
-
-struct Router {
-  Chooser choosers[kGemvRows];
-  Choice choices[kGemvRows][kMaxTopK];
-  uint8_t group_of[kMaxExperts];  // Must start as zeros, like `routing`.
-
-  // The routed experts' groups come in the order in which they are first chosen.
-  __device__ void route(const Moe& moe, Routing& routing) {
-    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, tokens = moe.x.rows;
-    const bool chooses = lane < moe.top_k;
-    if (warp < tokens) {
-      const Choice choice = choosers[warp].choose(moe, warp);
-      if (chooses) choices[warp][lane] = choice;
-    }
-    __syncthreads();
-    if (threadIdx.x < tokens) {
-      routing.groups[0].hidden_rows[threadIdx.x] = threadIdx.x;
-      routing.groups[0].weights[threadIdx.x] = 1;  // Only the second kernel needs the true one.
-    }
-    int count = 1;
+__device__ void for_routing_chunk(const Moe& moe, Copy copy) {
+  const int bytes = offsetof(Routing, groups) + hidden_rows(moe) * sizeof(Group);
 #pragma unroll 1
-    for (int token = 0; warp == 0 && token < tokens; ++token) {
-      const Choice choice = choices[token][chooses ? lane : 0];
-      int index = group_of[choice.expert];
-      const unsigned fresh = __ballot_sync(kAllLanes, chooses && index == 0);
-      if (index == 0) index = count + __popc(fresh & ((1u << lane) - 1));
-      count += __popc(fresh);
-      __syncwarp();  // Idle lanes read lane 0's entry.
-      if (chooses) {
-        group_of[choice.expert] = index;
-        routing.groups[index].expert = choice.expert;
-        routing.groups[index].hidden_rows[token] = token * moe.top_k + lane;
-        routing.groups[index].weights[token] = choice.weight;
-      }
-      __syncwarp();
-    }
-    if (threadIdx.x == 0) routing.count = count;
-    __syncthreads();
-  }
-};
+  for (int byte = threadIdx.x * kChunkBytes; byte < bytes; byte += kThreads * kChunkBytes)
+    copy(byte);
+}
 
 // One strip each of an expert's gate and up matrices.
 struct GateUpItem {
-  __device__ GateUpItem(const Moe& moe, const Routing& routing, int index) {
-    const uint32_t strips = moe.routed.width() / kStripRows;
-    const int routed = index - moe.shared.width() / kStripRows;
-    group = routed < 0 ? 0 : 1 + routed / strips;
-    column = strip_start(routed < 0 ? index : routed % strips);
-    const int width = experts_of(moe, group).width();
-    gate_row = routing.groups[group].expert * 2 * width + column;
-    up_row = gate_row + width;
+  __device__ static int shared_groups(const Moe& moe) {
+    return (static_cast<uint32_t>(moe.x.rows) + kGroupTokens - 1) / kGroupTokens;
   }
 
-  int group, column, gate_row, up_row;
+  __device__ static int count(const Moe& moe, const Routing& routing) {
+    const int shared = shared_groups(moe);
+    return (shared * moe.shared.width() + (routing.count - shared) * moe.routed.width()) /
+           kStripRows;
+  }
+
+  GateUpItem() = default;
+  __device__ GateUpItem(const Moe& moe, const Routing& routing, int index) {
+    const int shared = shared_groups(moe),
+              routed = index - shared * (moe.shared.width() / kStripRows);
+    const uint32_t width = (routed < 0 ? moe.shared : moe.routed).width();
+    const uint32_t strips = width / kStripRows, place = routed < 0 ? index : routed;
+    group = (routed < 0 ? 0 : shared) + place / strips;
+    column = strip_start(place % strips);
+    gate_row = index_of(routing.groups[group]) * 2 * width + column;
+  }
+
+  int group, column, gate_row;
 };
 
+template <class Reader>
 __global__ __launch_bounds__(kThreads,
                              1) void moe_gate_up_gemv_kernel(const __grid_constant__ Moe moe,
                                                              const uint8_t* normalised,
-                                                             Routing* published) {
+                                                             Handover* published) {
   __shared__ Routing routing;
   __shared__ union {
-    Router router;
-    WarpSums<2, kWarps> warp_sums;
+    Grouper grouper;
+    WarpSums<2> warp_sums[kWarps];
   } scratch;
-  __shared__ float scales[kWarps][2][kStripRows];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, tokens = moe.x.rows;
-  const bool publishes = blockIdx.x == gridDim.x - 1;  // It has the least other work.
+  const int from_last = gridDim.x - 1 - blockIdx.x;  // The last blocks have the least other work.
+  const bool publishes = from_last == 0;
 
   StagedRows x(dynamic_shared(), tokens, moe.x.columns);
-  auto* routing_bytes = reinterpret_cast<uint8_t*>(&routing);
-  for_routing_chunk([&](int byte) { store(routing_bytes + byte, uint4{}); });
-  for (int i = threadIdx.x; i < kMaxExperts; i += kThreads) scratch.router.group_of[i] = 0;
+  uint8_t* const spare = x.row(tokens);  // For routing, and then for the reader.
+  scratch.grouper.clear();
   if (publishes && threadIdx.x == 0) prefetch_to_l2(moe.shared_router, 2 * moe.x.columns);
   if (warp < 2 && blockIdx.x < moe.shared.width() / kStripRows) {
     prefetch_strip(moe.shared.gate_up.weight, warp * moe.shared.width() + strip_start(blockIdx.x));
   }
+  __syncthreads();
   wait_for_previous_kernel();
   x.start_copy(normalised);
-  scratch.router.route(moe, routing);
-  for_routing_chunk([&](int byte) {
-    auto* target = reinterpret_cast<uint8_t*>(published) + byte;
-    if (publishes) store(target, load<uint4>(routing_bytes + byte));
-  });
+  scratch.grouper.route(moe, spare, routing, publishes ? &published->terms : nullptr);
+  if (publishes) {
+    for_routing_chunk(moe, [&](int byte) {
+      store(reinterpret_cast<uint8_t*>(&published->routing) + byte,
+            load<uint4>(reinterpret_cast<uint8_t*>(&routing) + byte));
+    });
+  }
+  x.finish();
 
-  const int items = (moe.shared.width() + (routing.count - 1) * moe.routed.width()) / kStripRows;
+  const int items = GateUpItem::count(moe, routing);
   const int team = warp / kTeamWarps, part = warp % kTeamWarps, stride = gridDim.x * kTeams;
-  const auto aim_at = [&](int index) {
-    return [&, index](auto& strips) {
-      if (index >= items) return false;
-      const GateUpItem item(moe, routing, index);
-      const Matrix& weight = experts_of(moe, item.group).gate_up.weight;
-      strips[0] = Strip(weight, item.gate_row);
-      strips[1] = Strip(weight, item.up_row);
-      return true;
-    };
-  };
   const auto sync_team = [&] {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kTeamWarps * kWarp) : "memory");
   };
-  StripReader<2, kFetchBytes> reader(part, kTeamWarps);
-  int index = team * gridDim.x + blockIdx.x;
-  reader.open(aim_at(index));
-  x.finish();
-  if (const int token = kWarps - 1 - warp; publishes && token < tokens) {
-    published->groups[0].weights[token] = shared_weight(moe, x.row(token));
+  int next_index = team * gridDim.x + blockIdx.x;
+  GateUpItem next;
+  const auto aim = [&](auto& strips) {
+    if (next_index >= items) return false;
+    next = GateUpItem(moe, routing, next_index);
+    const Experts& experts = experts_of(moe, routing.groups[next.group]);
+    strips[0] = Strip(experts.gate_up.weight, next.gate_row);
+    strips[1] = Strip(experts.gate_up.weight, next.gate_row + experts.width());
+    return true;
+  };
+  Reader reader(part, kTeamWarps, spare);
+  reader.open(aim);
+#pragma unroll 1
+  for (int token = from_last; warp == kWarps - 1 && token < tokens; token += gridDim.x) {
+    published->terms.weights[token][0] = shared_weight(moe, x.row(token));
   }
 
+  static_assert(kGroupTokens * kStripRows == kTeamWarps * kWarp);
+  const int output = part * kWarp + lane, row = strip_row(lane % kStripRows);
 #pragma unroll 1
-  for (; index < items; index += stride) {
-    const GateUpItem item(moe, routing, index);
-    const Experts& experts = experts_of(moe, item.group);
-    const Format format = experts.gate_up.weight.format;
-    const int row = lane % kStripRows, is_up = lane / kStripRows;
-    __syncwarp();
-    copy_scale_async(scales[warp][is_up][row], experts.gate_up,
-                     (is_up ? item.up_row : item.gate_row) + strip_row(row));
+  while (next_index < items) {
+    const GateUpItem item = next;
+    next_index += stride;
+    const Group& group = routing.groups[item.group];
+    const Experts& experts = experts_of(moe, group);
+    const Projection& gate_up = experts.gate_up;
+    // The lower half of a warp has the gate's scales, and the upper half the up's.
+    const uint32_t scaled_row = item.gate_row + lane / kStripRows * experts.width() + row;
+    const float scale =
+        gate_up.global_scales ? gate_up.global_scales[scaled_row / gate_up.rows_per_scale] : 1;
     float sums[1][2][4] = {};
     if (reader.has_share()) {
-      reader.multiply(format, x.row(min(lane / 4, tokens - 1)), sums, aim_at(index + stride));
+      const int token = group.tokens[min(lane / 4, group.rows - 1)];
+      reader.multiply(gate_up.weight.format, x.row(token), sums, aim);
     } else {
-      reader.open(aim_at(index + stride));
+      reader.skip(aim);
     }
     sync_team();  // The last item's sums have been read.
-    wait_for_copies<0>();
-    scratch.warp_sums.put(sums);
+    scratch.warp_sums[warp].put(sums);
     sync_team();
-    const Routing::Group& group = routing.groups[item.group];
-#pragma unroll 1
-    for (int i = part * kWarp + lane; i < tokens * kStripRows; i += kTeamWarps * kWarp) {
-      if (group.weights[i / kStripRows] == 0) continue;
-      const auto total = [&](int strip) {
-        return scratch.warp_sums.total(strip, i, warp - part, kTeamWarps) * widened_unit(format) *
-               scales[warp][strip][row];
-      };
-      const int element =
-          group.hidden_rows[i / kStripRows] * experts.width() + item.column + strip_row(row);
-      store(experts.hidden + 2 * element,
-            __float2bfloat16(activate(Activation::kSilu, total(0)) * total(1)));
-    }
+    if (part * kWarp >= group.rows * kStripRows) continue;
+    const auto total = [&](int strip) {
+      return scratch.warp_sums[warp - part].total(kTeamWarps, strip, output) *
+             widened_unit(gate_up.weight.format) *
+             __shfl_sync(kAllLanes, scale, strip * kStripRows + lane % kStripRows);
+    };
+    const float gate = total(0), up = total(1);
+    if (output >= group.rows * kStripRows) continue;
+    store(hidden_row(moe, group.first_row + output / kStripRows) + 2 * (item.column + row),
+          __float2bfloat16(activate(Activation::kSilu, gate) * up));
   }
 }
 
+constexpr int hidden_pitch(const Moe& moe) {
+  return StagedRows::pitch(std::max(moe.shared.width(), moe.routed.width()));
+}
+
+// Each hidden row's products, and each group's global scales.
+constexpr int sums_bytes(const Moe& moe) {
+  return 2 * hidden_rows(moe) * kStripRows * sizeof(float);
+}
+
+// A warp for each row. Like StagedRows it pads them with zeros.
+__device__ void start_staging(const Moe& moe, uint8_t* target, int first_row, int end_row) {
+  const int pitch = hidden_pitch(moe);
+#pragma unroll 1
+  for (int row = first_row + threadIdx.x / kWarp; row < end_row; row += kWarps) {
+    const uint8_t* source = hidden_row(moe, row);
+    const int bytes = 2 * (row < moe.x.rows ? moe.shared : moe.routed).width();
+#pragma unroll 2
+    for (int byte = threadIdx.x % kWarp * kChunkBytes; byte < pitch - kChunkBytes;
+         byte += kWarp * kChunkBytes) {
+      copy_chunk_async(target + (row - first_row) * pitch + byte,
+                       source + (byte < bytes ? byte : 0), byte < bytes);
+    }
+  }
+  commit_copies();
+}
+
+// Shared memory holds `staged_rows` hidden rows at a time: all, or at least a group's.
+template <class Reader>
 __global__ __launch_bounds__(kThreads, 1) void moe_down_gemv_kernel(const __grid_constant__ Moe moe,
-                                                                    const Routing* published) {
+                                                                    const Handover* published,
+                                                                    int staged_rows) {
   __shared__ Routing routing;
-  __shared__ WarpSums<1, kWarps> warp_sums;
-  __shared__ float scales[1 + kGemvRows * kMaxTopK][kStripRows], residuals[kGemvRows * kStripRows];
-  const int warp = threadIdx.x / kWarp, tokens = moe.x.rows, column = strip_start(blockIdx.x);
-  StagedRows shared(dynamic_shared(), tokens, moe.shared.width());
-  StagedRows routed(shared.row(tokens), tokens * moe.top_k, moe.routed.width());
+  __shared__ Terms terms;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int tokens = moe.x.rows, rows = hidden_rows(moe), column = strip_start(blockIdx.x);
+  const auto products = dynamic_shared<float[kStripRows]>(), scales = products + rows;
+  uint8_t* const parking = reinterpret_cast<uint8_t*>(scales + rows);
+  uint8_t* const staged = parking + kWarps * Reader::kWarpBytes;
   if (warp == 0) prefetch_strip(moe.shared.down.weight, column);
   const int token = threadIdx.x / kStripRows, row = threadIdx.x % kStripRows;
   const int output = token * moe.x.columns + column + strip_row(row);
-  if (token < tokens) residuals[threadIdx.x] = bf16_at(moe.x.data, output);
+  const float residual = token < tokens ? bf16_at(moe.x.data, output) : 0;
 
   wait_for_previous_kernel();
-  for_routing_chunk([&](int byte) {
-    copy_chunk_async(reinterpret_cast<uint8_t*>(&routing) + byte,
-                     reinterpret_cast<const uint8_t*>(published) + byte);
-  });
+  const auto fetch = [](auto& target, const auto& source, int byte) {
+    copy_chunk_async(reinterpret_cast<uint8_t*>(&target) + byte,
+                     reinterpret_cast<const uint8_t*>(&source) + byte);
+  };
+  for_routing_chunk(moe, [&](int byte) { fetch(routing, published->routing, byte); });
   commit_copies();
-  shared.start_copy_by_warps(moe.shared.hidden);
-  routed.start_copy_by_warps(moe.routed.hidden);
-  wait_for_copies<2>();
+  static_assert(sizeof(Terms) <= kThreads * kChunkBytes);
+  if (threadIdx.x * kChunkBytes < sizeof(Terms))
+    fetch(terms, published->terms, threadIdx.x * kChunkBytes);
+  start_staging(moe, staged, 0, staged_rows);
+  wait_for_copies<1>();
   __syncthreads();
 
   const int groups = routing.count;
-  const auto first_row = [&](int group) {
-    return routing.groups[group].expert * moe.x.columns + column;
+  const auto first_row = [&](const Group& group) {
+    return index_of(group) * moe.x.columns + column;
   };
-  const auto aim_at = [&](int group) {
-    return [&, group](auto& strips) {
-      if (group < groups) strips[0] = Strip(experts_of(moe, group).down.weight, first_row(group));
-      return group < groups;
+  const auto aim_at = [&](int index) {
+    return [&, index](auto& strips) {
+      if (index >= groups) return false;
+      const Group& group = routing.groups[index];
+      strips[0] = Strip(experts_of(moe, group).down.weight, first_row(group));
+      return true;
     };
   };
-  StripReader<1, kFetchBytes> reader(0, 1);
+  Reader reader(0, 1, parking);
   reader.open(aim_at(warp));
 #pragma unroll 1
-  for (int group = threadIdx.x / kStripRows; group < groups; group += kThreads / kStripRows) {
-    copy_scale_async(scales[group][row], experts_of(moe, group).down,
+  for (int index = threadIdx.x / kStripRows; index < groups; index += kThreads / kStripRows) {
+    const Group& group = routing.groups[index];
+    copy_scale_async(scales[index][row], experts_of(moe, group).down,
                      first_row(group) + strip_row(row));
   }
-  routed.finish();
 
-  float totals[1][1][4] = {};
 #pragma unroll 1
-  for (int index = warp; index < groups; index += kWarps) {
-    // The lanes of a token that did not choose the expert multiply row 0, and drop their sums.
-    const Routing::Group& group = routing.groups[index];
-    const int hidden_row = group.hidden_rows[threadIdx.x % kWarp / 4];
-    float sums[1][1][4] = {};
-    const Format format = experts_of(moe, index).down.weight.format;
-    reader.multiply(format, index == 0 ? shared.row(hidden_row) : routed.row(hidden_row), sums,
-                    aim_at(index + kWarps));
+  for (int index = warp, start = 0;;) {
+    wait_for_copies<0>();
+    __syncthreads();
+    const int end = start + staged_rows;
+#pragma unroll 1
+    for (; index < groups; index += kWarps) {
+      const Group& group = routing.groups[index];
+      const int first = group.first_row, count = group.rows;
+      if (first + count > end) break;
+      const Format format = experts_of(moe, group).down.weight.format;
+      float sums[1][1][4] = {};
+      reader.multiply(format,
+                      staged + (first - start + min(lane / 4, count - 1)) * hidden_pitch(moe), sums,
+                      aim_at(index + kWarps));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float weight = group.weights[token_of_sum(i)];
-      const float product = sums[0][0][i] * widened_unit(format) * scales[index][row_of_sum(i)];
-      if (weight != 0) totals[0][0][i] += weight * product;
+      for (int i = 0; i < 4; ++i) {
+        if (token_of_sum(i) >= count) continue;
+        products[first + token_of_sum(i)][row_of_sum(i)] =
+            sums[0][0][i] * widened_unit(format) * scales[index][row_of_sum(i)];
+      }
     }
+    __syncthreads();
+    if (end >= rows) break;
+    start = end - (min(tokens, kGroupTokens) - 1);  // No group that is left starts earlier.
+    start_staging(moe, staged, start, min(start + staged_rows, rows));
   }
-  warp_sums.put(totals);
-  __syncthreads();
+
   if (token >= tokens) return;
-  const float y = residuals[threadIdx.x] + warp_sums.total(0, threadIdx.x, 0, kWarps);
-  store(moe.y + 2 * output, __float2bfloat16(y));
+  float y = terms.weights[token][0] * products[token][row];
+#pragma unroll 5
+  for (int i = 0; i < moe.top_k; ++i)
+    y = fmaf(terms.weights[token][1 + i], products[terms.rows[token][i]][row], y);
+  store(moe.y + 2 * output, __float2bfloat16(residual + y));
 }
 
-int64_t token_bytes(const Moe& moe) { return moe.x.rows * StagedRows::pitch(moe.x.columns); }
-
-int64_t hidden_bytes(const Moe& moe) {
-  return moe.x.rows * (StagedRows::pitch(moe.shared.width()) +
-                       moe.top_k * StagedRows::pitch(moe.routed.width()));
+template <class Reader>
+int gate_up_bytes(const Moe& moe) {
+  return moe.x.rows * StagedRows::pitch(moe.x.columns) +
+         std::max(Grouper::scratch_bytes(moe.x.rows, moe.router.rows), kWarps * Reader::kWarpBytes);
 }
+
+template <class Reader>
+int down_bytes(const Moe& moe, int staged_rows) {
+  return sums_bytes(moe) + kWarps * Reader::kWarpBytes + staged_rows * hidden_pitch(moe);
+}
+
+template <class Reader>
+int staged_rows(const Moe& moe) {
+  const int room = shared_memory_left(moe_down_gemv_kernel<Reader>) - down_bytes<Reader>(moe, 0);
+  return std::min(hidden_rows(moe), room / hidden_pitch(moe));
+}
+
+template <class Reader>
+bool gate_up_fits(const Moe& moe) {
+  return gate_up_bytes<Reader>(moe) <= shared_memory_left(moe_gate_up_gemv_kernel<Reader>);
+}
+
+template <class Reader>
+bool down_fits(const Moe& moe) {
+  return staged_rows<Reader>(moe) >= std::min<int>(moe.x.rows, kGroupTokens);
+}
+
+template <class Reader>
+void launch_gate_up(const Moe& moe, const uint8_t* normalised, Handover* handover, const Gpu& gpu,
+                    Stream stream) {
+  launch_early(moe_gate_up_gemv_kernel<Reader>, gpu.multiprocessors, kThreads,
+               gate_up_bytes<Reader>(moe), gpu, stream, moe, normalised, handover);
+}
+
+template <class Reader>
+void launch_down(const Moe& moe, const Handover* handover, const Gpu& gpu, Stream stream) {
+  const int rows = staged_rows<Reader>(moe);
+  launch_early(moe_down_gemv_kernel<Reader>, strip_count(moe.x.columns), kThreads,
+               down_bytes<Reader>(moe, rows), gpu, stream, moe, handover, rows);
+}
+
+// Both give the same bits. The first is faster with many experts, and needs more shared memory.
+template <int kStrips>
+using Parking = StripReader<kStrips, kFetchBytes, true>;
+template <int kStrips>
+using Direct = StripReader<kStrips, kFetchBytes>;
 
 }  // namespace
 
-bool suits_decode(const Moe& moe) {
-  return suits_gemv(moe.x) && token_bytes(moe) <= shared_memory_left(moe_gate_up_gemv_kernel) &&
-         hidden_bytes(moe) <= shared_memory_left(moe_down_gemv_kernel);
+int decode_tokens(Moe moe) {
+  while (moe.x.rows > 0 && !(gate_up_fits<Direct<2>>(moe) && down_fits<Direct<1>>(moe)))
+    --moe.x.rows;
+  return moe.x.rows;
 }
 
-void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const Gpu& gpu,
+void decode(const Moe& moe, const uint8_t* normalised, Handover* handover, const Gpu& gpu,
             Stream stream) {
-  launch_early(moe_gate_up_gemv_kernel, gpu.multiprocessors, kThreads, token_bytes(moe), gpu,
-               stream, moe, normalised, routing);
-  launch_early(moe_down_gemv_kernel, strip_count(moe.x.columns), kThreads, hidden_bytes(moe), gpu,
-               stream, moe, routing);
+  const auto gate_up =
+      gate_up_fits<Parking<2>>(moe) ? launch_gate_up<Parking<2>> : launch_gate_up<Direct<2>>;
+  const auto down = down_fits<Parking<1>>(moe) ? launch_down<Parking<1>> : launch_down<Direct<1>>;
+  gate_up(moe, normalised, handover, gpu, stream);
+  down(moe, handover, gpu, stream);
 }
 
 }  // namespace thor_trt::fused_moe

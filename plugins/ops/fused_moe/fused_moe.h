@@ -44,25 +44,40 @@ struct Moe {
   uint8_t* y;
 };
 
-// The decode path's choices, grouped by expert. The first group is the shared expert's.
+constexpr int kSharedExpert = -1, kGroupTokens = 8;
+
+// The decode path's choices, grouped by expert. An expert with many tokens has several groups.
+// The hidden rows are numbered in the groups' order, so the shared expert's come first.
 struct alignas(16) Routing {
-  struct Group {
+  struct alignas(16) Group {
     int32_t expert;
-    uint8_t hidden_rows[kGemvRows];  // For each token. Both are 0 if it did not choose the expert.
-    float weights[kGemvRows];
+    uint16_t first_row, rows;
+    uint8_t tokens[kGroupTokens];
   };
   int32_t count;
-  Group groups[1 + kGemvRows * kMaxTopK];
+  Group groups[kGemvRows * (1 + kMaxTopK)];
 };
 
-// Whether there are few enough tokens, and their hidden rows fit in shared memory.
-bool suits_decode(const Moe& moe);
+// What each token adds up.
+struct alignas(16) Terms {
+  float weights[kGemvRows][1 + kMaxTopK];  // The shared expert's, then each choice's.
+  uint16_t rows[kGemvRows][kMaxTopK];      // Each choice's hidden row.
+};
+
+// From the first of the decode path's kernels to the second.
+struct Handover {
+  Routing routing;
+  Terms terms;
+};
+
+// How many of these tokens, which are at most kGemvRows, fit shared memory at once. It may be 0.
+int decode_tokens(Moe moe);
 // Needs `moe.logits`, and rms_norm(x) in BF16.
-void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const Gpu& gpu,
+void decode(const Moe& moe, const uint8_t* normalised, Handover* handover, const Gpu& gpu,
             Stream stream);
 
 // Up to kTileTokens of one expert's hidden rows. The list ends in tiles with no rows.
-constexpr int kTileTokens = 64, kSharedExpert = -1;
+constexpr int kTileTokens = 64;
 struct Tile {
   int32_t expert, first_row, rows;
 };

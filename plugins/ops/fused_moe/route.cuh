@@ -13,13 +13,21 @@ struct Choice {
   float weight;
 };
 
-// A warp's scratch. The logits form runs of 32, and lane r knows the best that is left in run r, so
+// The logits form runs of 32, and lane r knows the best that is left in run r, so
 // each choice takes two reductions and no scan. Decode waits for this, so it is short code too.
 class Chooser {
  public:
+  static constexpr int kRunsAtOnce = 16;
+
+  // Of shared memory, for one warp.
+  static constexpr int bytes(int experts) {
+    return round_up(experts, kRunsAtOnce * kWarp) * sizeof(uint32_t);
+  }
+
+  __device__ explicit Chooser(void* scratch) : ranks_(static_cast<uint32_t (*)[kWarp]>(scratch)) {}
+
   // Lane i below `top_k` gets the i-th best expert. They are distinct whatever the logits.
   __device__ Choice choose(const Moe& moe, int token) {
-    constexpr int kRunsAtOnce = 16;
     const int lane = threadIdx.x % kWarp, count = moe.router.rows;
     const float* logits = moe.logits + token * count;
     uint32_t best = 0;  // No logit has rank 0.
@@ -61,7 +69,7 @@ class Chooser {
   }
 
  private:
-  uint32_t ranks_[kMaxExperts / kWarp][kWarp];
+  uint32_t (*ranks_)[kWarp];
 };
 
 // The shared expert's weight for a normalised token. Call from a whole warp.

@@ -10,10 +10,10 @@ namespace {
 constexpr int kRouteWarps = 4, kCombineThreads = 256;
 
 __global__ void moe_route_kernel(const __grid_constant__ Moe moe, const Sorted sorted) {
-  __shared__ Chooser choosers[kRouteWarps];
+  __shared__ uint32_t scratch[kRouteWarps][Chooser::bytes(kMaxExperts) / sizeof(uint32_t)];
   const int warp = threadIdx.x / kWarp, token = blockIdx.x * kRouteWarps + warp;
   if (token >= moe.x.rows) return;
-  const Choice choice = choosers[warp].choose(moe, token);
+  const Choice choice = Chooser(scratch[warp]).choose(moe, token);
   if (const int place = threadIdx.x % kWarp; place < moe.top_k) {
     sorted.experts[token * moe.top_k + place] = choice.expert;
     sorted.weights[token * moe.top_k + place] = choice.weight;

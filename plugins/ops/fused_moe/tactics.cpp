@@ -38,7 +38,7 @@ struct Steps {
     moe.routed = take_experts(call, kRoutedPorts, pairs, workspace);
     moe.shared = take_experts(call, kSharedPorts, tokens, workspace);
     moe.logits = workspace.take<float>(tokens * moe.router.rows);
-    routing = workspace.take<Routing>(1);
+    handover = workspace.take<Handover>(1);
     sorted.normalised = take_matrix(workspace, Format::kBf16, tokens, moe.x.columns);
     sorted.experts = workspace.take<int32_t>(pairs);
     sorted.weights = workspace.take<float>(pairs);
@@ -58,7 +58,7 @@ struct Steps {
   }
 
   Moe moe{};
-  Routing* routing;
+  Handover* handover;
   Sorted sorted{};
   QuantisedRows inputs{}, hidden{};
 };
@@ -80,22 +80,15 @@ void run_routed_sm110(const Moe& moe, const Sorted& sorted, QuantisedRows inputs
   down_sm110(moe, sorted, hidden, gpu, stream);
 }
 
-// While tokens seldom share an expert, grouping them saves too little to pay for its launches.
-bool suits_decode_in_passes(Moe moe) {
-  const int64_t tokens = moe.x.rows;
-  moe.x.rows = std::min<int64_t>(tokens, kGemvRows);
-  return 4 * tokens * moe.top_k <= 3 * moe.router.rows && suits_decode(moe);
-}
-
 void skip_tokens(Moe& moe) {
   moe.x.data += moe.x.rows * moe.x.row_bytes();
   moe.y += moe.x.rows * moe.x.row_bytes();
 }
 
-void decode_in_passes(Moe moe, uint8_t* normalised, Routing* routing, const Gpu& gpu,
-                      Stream stream) {
+void decode_in_passes(Moe moe, int per_pass, uint8_t* normalised, Handover* handover,
+                      const Gpu& gpu, Stream stream) {
   for (int64_t left = moe.x.rows; left > 0; left -= moe.x.rows) {
-    moe.x.rows = std::min<int64_t>(left, kGemvRows);
+    moe.x.rows = std::min<int64_t>(left, per_pass);
     Gemv scores;
     scores.x = moe.x;
     scores.norm = moe.norm;
@@ -104,17 +97,17 @@ void decode_in_passes(Moe moe, uint8_t* normalised, Routing* routing, const Gpu&
     scores.out_is_float = true;
     scores.out = moe.logits;
     gemv(scores, gpu, stream);
-    decode(moe, normalised, routing, gpu, stream);
+    decode(moe, normalised, handover, gpu, stream);
     skip_tokens(moe);
   }
 }
 
 template <bool kThor>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  auto [moe, routing, sorted, inputs, hidden] = Steps(kThor, call, workspace);
+  auto [moe, handover, sorted, inputs, hidden] = Steps(kThor, call, workspace);
   moe.y = call.data<uint8_t>("y");
-  if (suits_decode(moe) || (!kThor && suits_decode_in_passes(moe))) {
-    return decode_in_passes(moe, sorted.normalised.data, routing, gpu, stream);
+  if (const int per_pass = suits_gemv(moe.x) ? decode_tokens(moe) : 0) {
+    return decode_in_passes(moe, per_pass, sorted.normalised.data, handover, gpu, stream);
   }
 
   for (int64_t left = moe.x.rows; left > 0; left -= moe.x.rows) {

@@ -56,6 +56,14 @@ struct Attender {
     }
   }
 
+  // With the same queries.
+  __device__ void restart() {
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) sums[j] = {};
+    peak[0] = peak[1] = -INFINITY;
+    lane_total[0] = lane_total[1] = 0;
+  }
+
   __device__ float total(int half) const { return sum_over_lanes<4>(lane_total[half]); }
 
   // One of the lane's rows, whose columns start at `first_tile`. `total` is that row's.

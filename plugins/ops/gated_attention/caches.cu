@@ -35,9 +35,9 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
 
 void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gpu& gpu,
                 Stream stream) {
-  constexpr int kBlocksPerMultiprocessor = 8;
+  constexpr int kCopiersPerMultiprocessor = 8;
   const int blocks =
-      ceil_div(kBlocksPerMultiprocessor * gpu.multiprocessors, layer.batch * layer.key_heads);
+      ceil_div(kCopiersPerMultiprocessor * gpu.multiprocessors, layer.batch * layer.key_heads);
   launch_kernel(copy_cache_kernel, dim3(blocks, layer.key_heads, layer.batch), kThreads, 0, stream,
                 layer, from, to);
 }

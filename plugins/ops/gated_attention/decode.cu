@@ -4,6 +4,10 @@
 // warp works out all the scores and a quarter of the output's columns: memory sets the pace, so
 // the repeated products are free, and nothing passes between warps. The block with the last step
 // also appends the token, which saves a launch.
+//
+// The splits do not depend on the batch, so neither do a row's bits. In a large batch a block takes
+// several splits in turn.
+#include <algorithm>
 #include <cfloat>
 
 #include "device/base/early_launch.cuh"
@@ -15,9 +19,9 @@ namespace {
 constexpr int kWarpTiles = kWidthTiles / kWarps, kWarpRows = kMaxDecodeGroup / kWarps;
 
 __global__ void __launch_bounds__(kThreads)
-    attend_in_splits_kernel(const __grid_constant__ Layer layer, const Splits splits) {
+    attend_in_splits_kernel(const __grid_constant__ Layer layer, const Splits splits, int blocks) {
   Stage* const stages = dynamic_shared<Stage>();
-  const int key_head = blockIdx.x % layer.key_heads, split = blockIdx.x / layer.key_heads;
+  const int key_head = blockIdx.x % layer.key_heads, block = blockIdx.x / layer.key_heads;
   const int sequence = blockIdx.y, warp = threadIdx.x / kWarp, group = layer.group();
 
   wait_for_previous_kernel();
@@ -34,9 +38,11 @@ __global__ void __launch_bounds__(kThreads)
   const Rotation query_rotation(layer, layer.query_gain), key_rotation(layer, layer.key_gain);
 
   const Shares shares(span, splits);
+  const int own_splits = (shares.used + blocks - 1) / blocks;
+  int split = block * own_splits;
   if (split >= shares.used) return;
   const int first_step = split * shares.steps_each;
-  const int steps = min(shares.steps_each, shares.steps - first_step);
+  const int steps = min(own_splits * shares.steps_each, shares.steps - first_step);
   const int64_t cache = cache_offset(layer, span.slot, key_head);
   const auto fetch = [&](int i) {
     Stage& stage = stages[i % 2];
@@ -55,22 +61,24 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   Attender<kWarpTiles> attender(stages[1].rows[0]);
 
-  for (int i = 0; i < steps; ++i) {
-    wait_for_copies<0>();
-    __syncthreads();
-    if (i + 1 < steps) fetch(i + 1);
-    const int last_key = span.start - (first_step + i) * kStepKeys;
-    attender.step(stages[i % 2], warp * kWarpTiles, {last_key, last_key});
-  }
-
+  for (int i = 0; i < steps; ++split) {
+    for (const int end = min(i + shares.steps_each, steps); i < end; ++i) {
+      wait_for_copies<0>();
+      __syncthreads();
+      if (i + 1 < steps) fetch(i + 1);
+      const int last_key = span.start - (first_step + i) * kStepKeys;
+      attender.step(stages[i % 2], warp * kWarpTiles, {last_key, last_key});
+    }
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = sum_row(2 * half);
-    const float total = attender.total(half);
-    if (row >= group) continue;
-    const int64_t head = int64_t{sequence} * layer.heads + key_head * group + row;
-    attender.store_partial(splits.partials[head * splits.count + split], half, warp * kWarpTiles,
-                           total);
+    for (int half = 0; half < 2; ++half) {
+      const int row = sum_row(2 * half);
+      const float total = attender.total(half);
+      if (row >= group) continue;
+      const int64_t head = int64_t{sequence} * layer.heads + key_head * group + row;
+      attender.store_partial(splits.partials[head * splits.count + split], half, warp * kWarpTiles,
+                             total);
+    }
+    attender.restart();
   }
 }
 
@@ -137,8 +145,10 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
-  launch_early(attend_in_splits_kernel, dim3(splits.count * layer.key_heads, layer.batch), kThreads,
-               kSharedBytes, gpu, stream, layer, splits);
+  const int at_once = kBlocksPerMultiprocessor * gpu.multiprocessors;
+  const int blocks = std::clamp(at_once / (layer.batch * layer.key_heads), 1, splits.count);
+  launch_early(attend_in_splits_kernel, dim3(blocks * layer.key_heads, layer.batch), kThreads,
+               kSharedBytes, gpu, stream, layer, splits, blocks);
 }
 
 void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {

@@ -8,6 +8,7 @@ namespace thor_trt::gated_attention {
 
 constexpr int kWidth = 256;  // Of a head.
 constexpr int kRotaryPairs = 32;
+constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kStepKeys = 32;
 constexpr int kMaxDecodeGroup = 16;   // The rows of one tile.
 constexpr int kBlockRows = 64;        // In prefill, each a head of a token.

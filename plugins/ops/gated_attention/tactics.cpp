@@ -10,8 +10,8 @@
 namespace thor_trt::gated_attention {
 namespace {
 
-constexpr int kBlocksPerMultiprocessor = 2;
-constexpr int kMostBlocks = 384;        // Bounds the workspace, which is sized without a GPU.
+constexpr int kAlikeRows = 32;    // Up to this batch, a decode row is split as it would be alone.
+constexpr int kMostBlocks = 384;  // Bounds the workspace, which is sized without a GPU.
 constexpr int kMostPrefillSplits = 64;  // One warp merges them in turn.
 
 const char* arithmetic(const Attributes&) { return "bf16"; }
@@ -20,7 +20,10 @@ Partial* take_partials(const Call& call, Workspace& workspace) {
   const int64_t key_heads = call.attributes.integer("key_heads");
   const int64_t heads = call.attributes.integer("heads");
   const Shape& x = call["x"].shape;
-  const int64_t decode = std::max<int64_t>(kMostBlocks, x[0] * key_heads) * heads / key_heads;
+  const int64_t steps = ceil_div(call["key_cache"].shape[2], kStepKeys), rows = x[0] * key_heads;
+  const int64_t splits =
+      std::clamp(std::min<int64_t>(x[0], kAlikeRows) * kMostBlocks, rows, rows * steps);
+  const int64_t decode = splits * heads / key_heads;
   const int64_t prefill =
       std::min<int64_t>(kMostBlocks * kBlockRows, x.rows() * heads * kMostPrefillSplits);
   return workspace.take<Partial>(std::max(decode, prefill));
@@ -77,7 +80,8 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
   }
   const int32_t steps = ceil_div(layer.capacity, kStepKeys);
   if (layer.tokens == 1 && layer.group() <= kMaxDecodeGroup) {
-    const Splits splits = take_splits(call, layer.batch * layer.key_heads, steps, gpu, workspace);
+    const int64_t unsplit = ceil_div(layer.batch, kAlikeRows) * layer.key_heads;
+    const Splits splits = take_splits(call, unsplit, steps, gpu, workspace);
     attend_in_splits(layer, splits, gpu, stream);
     merge_splits(layer, splits, gpu, stream);
   } else {

@@ -17,7 +17,7 @@ class Fp8DualGemm(Contract):
         h = quantise(norm(x))
         y = activation(h @ gate.T + gate_bias) * (h @ up.T + up_bias)
 
-    Both matrices are in FP8. Up to 8 rows (`GEMV_ROWS`), h stays in BF16.
+    Both matrices are in FP8. Up to 32 rows (`GEMV_ROWS`), h stays in BF16.
 
     Attributes:
         activation: `gelu` is the tanh form.

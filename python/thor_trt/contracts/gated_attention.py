@@ -73,7 +73,8 @@ class GatedAttention(Contract):
             "value_cache": "bfloat16",
             "lengths": "int32",
             "positions": "int32",
-        } | slot_ports(self.has_slots)
+            **slot_ports(self.has_slots),
+        }
 
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "next_key_cache": "bfloat16", "next_value_cache": "bfloat16"}

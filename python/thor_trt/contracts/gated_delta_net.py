@@ -83,7 +83,8 @@ class GatedDeltaNet(Contract):
             "state": "float32",
             "lengths": "int32",
             "positions": "int32",
-        } | slot_ports(self.has_slots)
+            **slot_ports(self.has_slots),
+        }
 
     def outputs(self) -> Ports:
         return {"y": "bfloat16", "next_conv_state": "bfloat16", "next_state": "float32"}

@@ -12,7 +12,7 @@ WeightFormat = Literal["bf16", "fp8", "nvfp4"]
 
 # With at most this many rows in x, over all its leading axes, `FusedLinear` and `Fp8DualGemm` only
 # stream their weights. Activations are then rounded to BF16 and not quantised, in every tactic.
-GEMV_ROWS = 8
+GEMV_ROWS = 32
 
 NVFP4_BLOCK = 16  # Values that share a scale.
 
@@ -43,7 +43,7 @@ def input_features(weight_format: WeightFormat, has_norm: bool = False) -> Limit
 class FusedLinear(Contract):
     """y = epilogue(quantise(norm(x)) @ weight.T + bias)
 
-    Each row of activations is scaled to its own maximum, so no calibration is needed. Up to 8 rows
+    Each row of activations is scaled to its own maximum, so no calibration is needed. Up to 32 rows
     (`GEMV_ROWS`), norm(x) stays in BF16, and `input_bound` and `shards` have no effect.
 
     Attributes:

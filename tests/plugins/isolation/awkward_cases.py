@@ -28,9 +28,9 @@ def _linear():
             yield f"{path}-{weight_format}-gated", partial(linear, shape, outputs=192, **gated)
         yield f"gemv-{weight_format}-rms", partial(linear, (1, 1), norm="rms", epilogue="residual")
     # More steps of depth than a pipeline has stages.
-    yield "gemm-deep", partial(cases.linear_case, (1, 17), 1088, 264, weight_format="fp8", shards=2)
+    yield "gemm-deep", partial(cases.linear_case, (1, 41), 1088, 264, weight_format="fp8", shards=2)
     yield "gemv-deep", partial(cases.linear_case, (1, 8), 4160, 24, weight_format="nvfp4")
-    yield "gemm-rms", partial(cases.linear_case, (1, 9), 64, 8, weight_format="fp8", norm="rms")
+    yield "gemm-rms", partial(cases.linear_case, (1, 33), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
     yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")
     yield "dual-gemv-ragged", partial(dual_gemm_case, (1, 7), 192, 144, output_format="fp8")
@@ -59,7 +59,7 @@ def _qwen():
         moe = partial(moe_case, width=192, hidden=64, experts=5, top_k=2)
         for path, shape in (("decode", (1, 1)), ("prefill", (1, 67))):
             yield f"moe-{path}-{weight_format}", partial(moe, shape, expert_format=weight_format)
-    yield "moe-passes", partial(moe_case, (1, 9), width=64, hidden=64, experts=24, top_k=2)
+    yield "moe-many-groups", partial(moe_case, (1, 31), width=64, hidden=64, experts=24, top_k=2)
     full = partial(gated_attention_case, capacity=67, heads=(2, 1))
     yield "gated-attention-decode-fills-cache", partial(full, (1, 1), (66, 31))
     yield "gated-attention-prefill-fills-cache", partial(full, (5, 0), (62, 3))

@@ -49,7 +49,7 @@ def modulation(randn, shape, width, per_frame=False, rows=6):
 
 
 def linear_case(
-    shape=(1, 9),
+    shape=(1, 33),
     inputs=256,
     outputs=256,
     *,

@@ -9,7 +9,7 @@ from thor_trt.contracts import Fp8DualGemm
 
 
 def dual_gemm_case(
-    shape=(1, 9), inputs=256, outputs=256, *, parts=1, seed=0, device="cpu", **attributes
+    shape=(1, 33), inputs=256, outputs=256, *, parts=1, seed=0, device="cpu", **attributes
 ):
     op, randn = Fp8DualGemm(**attributes), normal(seed, device)
     tensors = {

@@ -27,7 +27,7 @@ def experts_of(randn, weight_format, count, width, hidden, prefix=""):
 
 
 def moe_case(
-    shape=(1, 9),
+    shape=(1, 33),
     width=256,
     hidden=128,
     experts=16,
@@ -70,6 +70,6 @@ def assert_moe_matches(op, inputs, y, arithmetic="bf16"):
 EXAMPLES = {
     "moe-nvfp4": partial(moe_case, (1, 3), 128, 64, 6, shared_format="fp8"),
     "moe-bf16": partial(
-        moe_case, (2, 9), 128, 64, 6, expert_format="bf16", shared_hidden=128, renormalise=0
+        moe_case, (2, 17), 128, 64, 6, expert_format="bf16", shared_hidden=128, renormalise=0
     ),
 }

@@ -1,5 +1,6 @@
 """Seeded inputs for `GatedAttention`."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -26,7 +27,13 @@ def gated_attention_case(
     return ordered(op, tensors)
 
 
+def pooled_case():
+    op, inputs = gated_attention_case((1, 1), (0, 5))
+    return replace(op, has_slots=1), [*inputs, torch.tensor([1, 0], dtype=torch.int32)]
+
+
 EXAMPLES = {
     "gated-attention-prefill": partial(gated_attention_case, (70, 2), (0, 5)),
     "gated-attention-decode": partial(gated_attention_case, (1, 1), (0, 5)),
+    "gated-attention-slots": pooled_case,
 }

@@ -1,5 +1,6 @@
 """Seeded inputs for `GatedDeltaNet`, with heads that range from forgetful to slow."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -29,9 +30,15 @@ def delta_case(
     return ordered(op, tensors)
 
 
+def pooled_case():
+    op, inputs = delta_case((1, 1), (0, 5))
+    return replace(op, has_slots=1), [*inputs, torch.tensor([1, 0], dtype=torch.int32)]
+
+
 EXAMPLES = {
     "delta-prefill": partial(delta_case, (70, 2), (0, 5), gates_offset=3),
     "delta-decode": partial(delta_case, (1, 1), (0, 5)),
+    "delta-slots": pooled_case,
 }
 
 

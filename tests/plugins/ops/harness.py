@@ -30,7 +30,7 @@ ATTENTION_TACTICS = (*TACTICS, "sm110")
 THOR_GEMM_TACTICS = ("sm110", "sm110_256x128", "sm110_128x128")
 GEMM_TACTICS = (*TACTICS, *THOR_GEMM_TACTICS)
 MOST_EMULATED_BYTES = 1 << 27  # Of a case's inputs.
-TOKEN_COUNTS = (1, 9, 17, 63, 65, 129, 14040)
+TOKEN_COUNTS = (1, 9, 17, 33, 63, 65, 129, 14040)
 GUARD_BYTES = 4096
 POISON = 0xFF  # NaN in FP32, BF16 and E4M3; -1 in INT32.
 # Of an op that chooses blocks: its scores, and its definition with the choice given.
@@ -203,6 +203,20 @@ def check(case, tactic_name):
     outputs = run_guarded(op, inputs, tactic)
     assert_matches(op, inputs, outputs, tactic.arithmetic)
     return outputs
+
+
+def check_company(case, tactic_name, per_row=("x", "residual")):
+    """Each row of a decode step, [GEMV_ROWS, 1, C], has the same bits in any part of the batch."""
+    op, tactic, tensors = case[0], find_tactic(case[0], tactic_name), named(*case)
+
+    def run(rows):
+        inputs = [x[rows] if name in per_row else x for name, x in tensors.items()]
+        return native.run(op, inputs, tactic)[0]
+
+    whole, generator = run(slice(None)), torch.Generator().manual_seed(0)
+    for size in 1, 2, 3, 8, 9, 16, 17, 25, GEMV_ROWS:
+        rows = torch.randperm(GEMV_ROWS, generator=generator)[:size].tolist()
+        assert same_bits(run(rows), whole[rows]), f"a batch of {size} has other bits"
 
 
 def check_last_rows(case, tactic_name, rows=300):

@@ -89,7 +89,7 @@ def test_any_input_of_another_type_is_refused_by_name(host_node, example):
         (linear_case(), {"bias": (255,)}, r"bias is \[255\]; it must be \[256\]"),
         (linear_case(weight_format="fp8"), {"global_scales": (3,)}, "global_scales"),
         (linear_case(weight_format="nvfp4"), {"block_scales": (128, 16)}, "block_scales"),
-        (linear_case(norm="modulated"), {"modulation": (1, 4, 6, 256)}, "1 or 9"),
+        (linear_case(norm="modulated"), {"modulation": (1, 4, 6, 256)}, "1 or 33"),
         (linear_case(norm="modulated", scale_row=6), {}, "scale_row is 6"),
         (linear_case(epilogue="residual"), {"residual": (1, 8, 256)}, "residual"),
         (ffn_case(), {"down_weight": (256, 128)}, "down_weight"),
@@ -128,7 +128,7 @@ def test_bad_attributes_are_refused(host_node, op, message):
 
 def test_launch_checks_strides_alignment_and_workspace(host_node):
     op, inputs = linear_case(weight_format="fp8")
-    node, y = host_node(op), torch.ones(1, 9, 256, dtype=torch.bfloat16)
+    node, y = host_node(op), torch.ones(1, 33, 256, dtype=torch.bfloat16)
     tactic = node.best_tactic()
     size = node.workspace_bytes(tactic, views(inputs))
     workspace = torch.empty(size, dtype=torch.uint8)
@@ -139,7 +139,7 @@ def test_launch_checks_strides_alignment_and_workspace(host_node):
     with pytest.raises(Error, match="contiguous"):
         launch(inputs[0].mT.contiguous().mT)
     with pytest.raises(Error, match="x must be aligned to 16"):
-        launch(inputs[0].new_empty(9 * 256 + 1)[1:].view(1, 9, 256))
+        launch(inputs[0].new_empty(inputs[0].numel() + 1)[1:].view_as(inputs[0]))
     with pytest.raises(Error, match=f"workspace of {size} bytes"):
         launch(inputs[0], size - 1)
     assert y.all()

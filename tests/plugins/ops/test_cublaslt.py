@@ -49,7 +49,7 @@ def test_epilogues(tactic, weight_format, calibrated, epilogue):
     ("rows", "inputs", "outputs", "parts"),
     [
         (1, 256, 768, 3),
-        (9, 64, 8, 1),
+        (33, 64, 8, 1),
         (129, 192, 792, 3),
         (65, 256, 512, 512),
         (14040, 1024, 1536, 3),

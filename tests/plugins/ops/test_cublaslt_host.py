@@ -23,7 +23,7 @@ STREAM = 1234
 FIRST, SECOND, FASTEST = 0, 1, 3  # The stand-in's algorithms. The fastest needs rows in fours.
 PLAIN, BIAS, GELU = 1, 4, 32
 E2M1, E4M3 = 33, 28
-QKV = {"shape": (1, 20), "inputs": 128, "outputs": 384, "parts": 3, "weight_format": "nvfp4"}
+QKV = {"shape": (1, 40), "inputs": 128, "outputs": 384, "parts": 3, "weight_format": "nvfp4"}
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_q_k_and_v_take_a_call_each_and_a_pass_applies_their_scales(layer, calls
     qkv = layer(norm="modulated")
     assert not qkv.launch()
     made = calls()
-    same = {"type": E2M1, "outputs": 128, "rows": 20, "pitch": 384, "stream": STREAM}
+    same = {"type": E2M1, "outputs": 128, "rows": 40, "pitch": 384, "stream": STREAM}
     plain = {"epilogue": PLAIN, "alpha": 1, "beta": 0, "algorithm": FIRST}
     assert len(made) == 3 and all(call.items() >= (same | plain).items() for call in made)
     for port, step in ("weight", 128 * 64), ("block_scales", 128 * 8), ("y", 128 * 2):
@@ -135,14 +135,14 @@ def test_every_kind_of_layer_is_served(layer, calls, options, count, fused):
 
 def test_a_shape_with_no_algorithm_takes_our_own_gemm(layer, calls, monkeypatch):
     monkeypatch.setenv("FAKE_LT_REFUSES", "odd_rows")
-    assert not layer(shape=(1, 21), has_input_bound=1).launch() and not calls()
+    assert not layer(shape=(1, 41), has_input_bound=1).launch() and not calls()
 
 
 def test_a_plain_call_that_is_invalid_is_an_error(layer, monkeypatch):
     monkeypatch.setenv("FAKE_LT_REFUSES", "odd_rows")
     monkeypatch.setenv("FAKE_LT_STATUS", "7")
     with pytest.raises(Error, match="failed with status 7"):
-        layer(shape=(1, 21), has_input_bound=1).launch()
+        layer(shape=(1, 41), has_input_bound=1).launch()
 
 
 def test_tensors_need_only_the_contracts_alignment(host_node, calls):
@@ -162,7 +162,7 @@ def test_a_shape_is_tuned_once_and_never_in_a_launch(layer, calls, monkeypatch):
         return [call["algorithm"] for call in calls()]
 
     monkeypatch.setenv("THOR_TRT_TACTICS", "cublaslt")
-    assert algorithms(20) == [FIRST] * 3
+    assert algorithms(40) == [FIRST] * 3
     with monkeypatch.context() as capture:
         capture.setenv("THOR_TRT_FAKE_CAPTURE", "1")
         assert layer().tune().name == "cublaslt" and not calls()
@@ -171,10 +171,10 @@ def test_a_shape_is_tuned_once_and_never_in_a_launch(layer, calls, monkeypatch):
     timed = calls()
     assert {call["algorithm"] for call in timed} == {FIRST, SECOND, FASTEST}
     assert STREAM not in {call["stream"] for call in timed} and qkv.y.isnan().all()
-    assert layer(shape=(1, 32)).tune() and not calls()
+    assert layer(shape=(1, 64)).tune() and not calls()
 
-    assert algorithms(20) == algorithms(32) == [FASTEST] * 3
-    assert algorithms(21) == algorithms(36) == algorithms(20, inputs=192) == [FIRST] * 3
+    assert algorithms(40) == algorithms(64) == [FASTEST] * 3
+    assert algorithms(41) == algorithms(68) == algorithms(40, inputs=192) == [FIRST] * 3
 
 
 def test_the_workspace_for_all_tactics_lets_cublaslt_race(layer, calls, monkeypatch):
@@ -189,7 +189,7 @@ def test_the_workspace_for_all_tactics_lets_cublaslt_race(layer, calls, monkeypa
 @pytest.mark.parametrize("name", ["linear-bf16", "linear-fp8", "linear-nvfp4"])
 def test_an_engine_tunes_when_its_shapes_are_announced(calls, name):
     op, gpu = NODES[name], trt_driver.Host(trt_driver.built_folder(), THOR_TRT_TACTICS="cublaslt")
-    shapes = input_shapes(op, (2, 3, 4))
+    shapes = input_shapes(op, (2, 5, 4))
     plan = gpu.build(op, [[shapes] * 3])
     calls()
     gpu.run(plan, [shapes])

@@ -41,6 +41,12 @@ def test_widths_with_geglu_biases_and_a_scale_for_each_feature(tactic, tokens, i
 
 
 @needs_gpu
+def test_a_decode_row_ignores_its_company():
+    rows = dual_gemm_case((GEMV_ROWS, 1), 2048, 4096, norm="rms", device="cuda")
+    harness.check_company(rows, "portable")
+
+
+@needs_gpu
 @pytest.mark.parametrize("tokens", [3, 300])
 def test_fp8_output_saturates_and_is_within_one_step(tactic, tokens):
     op, inputs = case(tokens, output_format="fp8", has_bias=1)

@@ -6,11 +6,14 @@ from tests.plugins.ops.cases import named
 from tests.plugins.ops.fused_moe_cases import assert_moe_matches, moe_case
 from tests.support.gpu import needs_gpu
 from thor_trt import definitions, formats
+from thor_trt.contracts import GEMV_ROWS
 from thor_trt.definitions.fused_moe import routed_rounding
 
 pytestmark = pytest.mark.parametrize("tactic", ["portable", "sm110"])
 FORMATS = pytest.mark.parametrize("weight_format", ["nvfp4", "fp8", "bf16"])
-PATHS = pytest.mark.parametrize("tokens", [8, 150], ids=["decode", "prefill"])
+PATHS = pytest.mark.parametrize(
+    "tokens", [8, GEMV_ROWS, 150], ids=["decode", "full decode", "prefill"]
+)
 EXPERTS, WIDTH, HIDDEN = 16, 256, 128
 
 
@@ -40,13 +43,13 @@ def steer(tensors, expert, sign):
 
 @needs_gpu
 @FORMATS
-@pytest.mark.parametrize("tokens", [1, 2, 5, 8, 9, 63, 65, 200, 8300])
+@pytest.mark.parametrize("tokens", [1, 2, 5, 8, 9, 17, 32, 33, 63, 65, 200, 8300])
 def test_token_counts(tactic, weight_format, tokens):
     check(tactic, *case(tokens, weight_format))
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 8, 21, 600])
+@pytest.mark.parametrize("tokens", [1, 8, 21, 32, 600])
 def test_the_80b_shape(tactic, tokens):
     check(tactic, *case(tokens, "nvfp4", 2048, 512, 512, top_k=10, shared_format="fp8"))
 
@@ -67,6 +70,17 @@ def test_the_80b_shape(tactic, tokens):
 def test_sizes(tactic, weight_format, tokens, width, hidden, shared_hidden, experts, top_k):
     options = {"shared_hidden": shared_hidden, "top_k": top_k}
     check(tactic, *case(tokens, weight_format, width, hidden, experts, **options))
+
+
+@needs_gpu
+@FORMATS
+@pytest.mark.parametrize(
+    ("width", "hidden", "experts", "top_k"),
+    [(2048, 512, 96, 10), (256, 128, 5, 4), (8192, 64, 33, 2)],
+)
+def test_a_token_ignores_its_company(tactic, weight_format, width, hidden, experts, top_k):
+    op, (x, *weights) = case(GEMV_ROWS, weight_format, width, hidden, experts, top_k=top_k)
+    harness.check_company((op, [x.transpose(0, 1), *weights]), tactic)
 
 
 @needs_gpu

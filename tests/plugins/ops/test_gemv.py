@@ -25,7 +25,7 @@ def check(op, inputs, tactic="portable"):
 
 @needs_gpu
 @pytest.mark.parametrize("tactic", harness.TACTICS)
-@pytest.mark.parametrize("rows", [1, 2, 5, GEMV_ROWS])
+@pytest.mark.parametrize("rows", [1, 2, 5, 8, 9, 16, 17, GEMV_ROWS])
 def test_row_counts(weight_format, tactic, rows):
     check(*case((rows, 1), 2048, 12288, weight_format=weight_format, norm="rms", parts=3), tactic)
 
@@ -47,6 +47,18 @@ def test_widths_with_a_scale_for_each_feature(weight_format, inputs, outputs, no
     inputs -= 0 if weight_format == "nvfp4" else 48
     options = {"weight_format": weight_format, "norm": norm, "parts": outputs}
     check(*case((1, GEMV_ROWS), inputs, outputs, **options))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "norm"),
+    [(2048, 12288, "rms"), (4096, 2048, "none"), (2048, 64, "rms"), (5120, 4096, "rms")],
+)
+def test_a_row_ignores_its_company(weight_format, inputs, outputs, norm):
+    options = {"weight_format": weight_format, "norm": norm, "epilogue": "residual"}
+    rows = case((GEMV_ROWS, 1), inputs, outputs, **options)
+    check(*rows)
+    harness.check_company(rows, "portable")
 
 
 @needs_gpu

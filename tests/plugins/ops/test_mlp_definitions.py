@@ -72,7 +72,7 @@ def test_experts_have_no_arithmetic_of_another_format():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "rounded"), [(9, 128, True), (8, 128, False), (9, 64, False)]
+    ("tokens", "hidden", "rounded"), [(33, 128, True), (32, 128, False), (33, 64, False)]
 )
 def test_only_a_prefill_of_aligned_experts_rounds_its_activations(tokens, hidden, rounded):
     op, inputs = moe_case((1, tokens), hidden=hidden, experts=4)

@@ -32,13 +32,13 @@ def tune(host_node, monkeypatch):
 
 
 def test_the_winner_is_kept_for_similar_row_counts(tune):
-    assert tune(dual_gemm_case((1, 20), 16, 8), "sm90_128x64") == ("sm90_128x64", True)
-    assert tune(dual_gemm_case((2, 16), 16, 8), "sm90") == ("sm90_128x64", False)
-    assert tune(dual_gemm_case((1, 33), 16, 8), "sm90_128x128") == ("sm90_128x128", True)
+    assert tune(dual_gemm_case((1, 40), 16, 8), "sm90_128x64") == ("sm90_128x64", True)
+    assert tune(dual_gemm_case((2, 32), 16, 8), "sm90") == ("sm90_128x64", False)
+    assert tune(dual_gemm_case((1, 65), 16, 8), "sm90_128x128") == ("sm90_128x128", True)
 
 
 def test_nothing_is_timed_or_kept_during_a_capture(tune, monkeypatch):
-    case = dual_gemm_case((1, 20), 16, 16)
+    case = dual_gemm_case((1, 40), 16, 16)
     with monkeypatch.context() as capture:
         capture.setenv("THOR_TRT_FAKE_CAPTURE", "1")
         assert tune(case, "sm90_128x64") == ("sm90", False)
@@ -48,7 +48,7 @@ def test_nothing_is_timed_or_kept_during_a_capture(tune, monkeypatch):
 
 
 def test_a_banned_winner_is_not_taken(tune, monkeypatch):
-    case = dual_gemm_case((1, 20), 16, 24)
+    case = dual_gemm_case((1, 40), 16, 24)
     assert tune(case, "sm90_128x64") == ("sm90_128x64", True)
     monkeypatch.setenv("THOR_TRT_TACTICS", "-sm90_128x64")
     assert tune(case, "sm90_128x64") == ("sm90", True)
@@ -56,7 +56,7 @@ def test_a_banned_winner_is_not_taken(tune, monkeypatch):
 
 def test_a_lone_tactic_is_not_timed(tune, monkeypatch):
     monkeypatch.setenv("THOR_TRT_FAKE_CAPABILITY", "80")
-    assert tune(dual_gemm_case((1, 20), 16, 32), "sm90") == ("portable", False)
+    assert tune(dual_gemm_case((1, 40), 16, 32), "sm90") == ("portable", False)
 
 
 def test_timing_never_changes_the_arithmetic(tune, monkeypatch):

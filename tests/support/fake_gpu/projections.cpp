@@ -106,15 +106,15 @@ void run(const Experts& experts, int64_t rows, int64_t count = 1) {
 
 }  // namespace
 
-bool suits_decode(const Moe& moe) { return suits_gemv(moe.x); }
+int decode_tokens(Moe moe) { return moe.x.rows; }
 
-void decode(const Moe& moe, const uint8_t* normalised, Routing* routing, const Gpu&, Stream) {
+void decode(const Moe& moe, const uint8_t* normalised, Handover* handover, const Gpu&, Stream) {
   count_launch();
   read(moe.x.data, bytes_of(moe.x));
   read(normalised, bytes_of(moe.x));
   read(moe.logits, 4 * moe.x.rows * moe.router.rows);
   read(moe.shared_router, moe.x.row_bytes());
-  write(routing, sizeof(Routing), sizeof(Routing::Group) * (1 + pairs_of(moe)));
+  write(handover, sizeof(Handover), sizeof(Routing::Group) * (moe.x.rows + pairs_of(moe)));
   run(moe.routed, pairs_of(moe), moe.router.rows);
   run(moe.shared, moe.x.rows);
   write(moe.y, bytes_of(moe.x));

@@ -140,5 +140,6 @@ def _check_profiles(graph, profiles):
                 rule(value.name in profile, f"each profile needs the dynamic input {value.name}")
                 for dim, *ends in zip(dims, *profile[value.name], strict=True):
                     fixed = [dim.dim_value] * 3 if dim.dim_value else None
-                    wanted = fixed or named.setdefault(dim.dim_param or id(dim), ends)
+                    free = named.setdefault(dim.dim_param, ends) if dim.dim_param else ends
+                    wanted = fixed or free
                     rule(ends == wanted, f"the profile of {value.name} contradicts the network")
