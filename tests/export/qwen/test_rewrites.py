@@ -171,7 +171,7 @@ def skip_the_mixer(context):
         (mixers.DELTA_NET, "next", set_attribute("DeltaRule", l2_norm=0), "away from the plugin's"),
         (mixers.DELTA_NET, "next", set_attribute("Conv", pads=[2, 4]), "away from the plugin's"),
         (mixers.DELTA_NET, "next", swap_queries_and_keys, "away from the plugin's"),
-        (mixers.DELTA_NET, "next", rename("Softplus", "Relu"), "cannot be compared"),
+        (mixers.DELTA_NET, "next", rename("Softplus", "Softsign"), "cannot be compared"),
         (mixers.DELTA_NET, "next", configure(family="qwen3_5_text"), "it reads"),
         (mixers.DELTA_NET, "next", cube, "three is not"),
         (mixers.ATTENTION, "next", set_attribute("Attention", is_causal=0), "away from"),
