@@ -53,6 +53,12 @@ def test_a_copy_is_read_once_and_then_only_what_changed(copy, hashed):
     assert hashed == ["tokenizer.json"]
 
 
+def test_a_cache_that_cannot_be_read_costs_only_a_check(copy, hashed, monkeypatch, caplog):
+    monkeypatch.setenv("THOR_TRT_CACHE_DIR", "x" * 300)  # Root would ignore a folder's mode.
+    thor_trt.load(copy, "reference")
+    assert hashed == list(read_manifest(copy)["files"]) and "at every load" in caplog.text
+
+
 @pytest.mark.parametrize("name", ["transformer_2.onnx.data", "transformer.onnx", "tokenizer.json"])
 def test_one_bad_page_is_found_by_every_load(copy, name):
     thor_trt.load(copy, "reference")

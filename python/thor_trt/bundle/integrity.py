@@ -36,7 +36,7 @@ def check(folder: Path, manifest: Manifest, *, again: bool = False) -> None:
     expected = {folder / name: x for name, x in manifest.get("checksums", {}).items()}
     try:
         stamps = {path: _stamp(path) for path in expected}
-        due = [x for x in expected if again or not _note(expected[x], stamps[x]).exists()]
+        due = [x for x in expected if again or not _is_kept(_note(expected[x], stamps[x]))]
         for path, found in checksums(due, "Checking the bundle").items():
             if found != expected[path]:
                 _note(expected[path], stamps[path]).unlink(missing_ok=True)
@@ -92,6 +92,13 @@ def _note(checksum: str, stamp: str) -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = Path(os.environ.get("THOR_TRT_CACHE_DIR") or caches / "thor-trt")
     return cache / "checked" / xxhash.xxh3_128_hexdigest(f"{checksum} {stamp}".encode())
+
+
+def _is_kept(note: Path) -> bool:
+    try:
+        return note.exists()
+    except OSError:  # A service may be shut out of the home folder. `_keep` will say so.
+        return False
 
 
 def _keep(notes: Sequence[Path]) -> None:
