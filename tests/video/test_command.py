@@ -89,6 +89,8 @@ def test_an_image(generate, tmp_path):
         pytest.param("t2v", "--prompt " + "a" * 100_001, "Shorten it", id="a long second prompt"),
         ("ti2v", "--image absent.jpg", "No such file"),
         ("ti2v", "--continue-from absent.mp4", "No such file"),
+        ("ti2v", "--continue-from ../videos/a.mp4", "would be lost"),
+        ("ti2v", "--continue-from a-1.mp4 --prompt dog", "would be lost"),
         ("ti2v", "--image a.png --last-image b.png", "TI2V takes no last image"),
         ("i2v", "--image a.png --continue-from b.mp4", "only one of them"),
         ("i2v", "--last-image b.png", "an image to start from"),

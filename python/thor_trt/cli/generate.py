@@ -135,6 +135,8 @@ def run(args: argparse.Namespace) -> int:
     paths = _unused(args.output, total) if is_batch else iter(_numbered(args.output, total))
     for path in () if is_batch else _numbered(args.output, total):
         check_destination(path)
+        if (clip := arguments.get("continue_from")) and path.resolve() == clip.resolve():
+            raise Error(f"{path} is the clip to continue, and would be lost. Choose another -o.")
     first_seed = choose_seed(arguments.pop("seed", None))
     pipeline = WanPipeline(args.bundle, args.backend, progress=True)
     for index in range(total):
