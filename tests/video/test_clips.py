@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from thor_trt import Error, write_mp4
-from thor_trt.video import clips
+from thor_trt.video import clips, mp4
 
 FRAMES = np.zeros((12, 32, 64, 3), np.uint8) + np.uint8([220, 30, 0])
 FRAMES[..., 2] = 20 * np.arange(12)[:, None, None]
@@ -32,6 +32,17 @@ def test_a_phones_clip_is_turned_upright(tmp_path):
     assert clips.clip_size(tmp_path / "a.mp4", 16) == (32, 64)
     (upright,) = clips.read_clip(tmp_path / "a.mp4", 32, 64, 16)
     assert upright[:24].min() > 240 and upright[40:].max() < 15
+
+
+@pytest.mark.parametrize(
+    ("primaries", "transfer", "kind"),
+    [("bt2020", "arib-std-b67", "HLG"), ("bt2020", "smpte2084", "PQ"), ("smpte432", "bt709", "P3")],
+)
+def test_colours_that_would_fade_are_refused(tmp_path, monkeypatch, primaries, transfer, kind):
+    monkeypatch.setattr(mp4, "_COLOUR_TAGS", {"color_primaries": primaries, "color_trc": transfer})
+    write_mp4(FRAMES, tmp_path / "a.mp4", 16)
+    with pytest.raises(Error, match=f"{kind}.* Save it as SDR"):
+        clips.clip_size(tmp_path / "a.mp4", 16)
 
 
 def test_bad_clips(tmp_path, monkeypatch):

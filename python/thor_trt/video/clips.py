@@ -19,6 +19,10 @@ ClipSource = str | os.PathLike[str] | np.ndarray
 
 MAX_CLIP_BYTES = 4 << 30  # It is held in memory, at the video's size.
 
+# By their numbers in ITU-T H.273. Read as BT.709, these would fade.
+_WIDE_PRIMARIES = {9: "BT.2020", 11: "P3", 12: "P3"}
+_HDR_TRANSFERS = {16: "HDR (PQ)", 18: "HDR (HLG)"}
+
 
 def clip_size(source: ClipSource, fps: int) -> tuple[int, int]:
     with contextlib.closing(_pictures(source, fps)) as pictures:
@@ -59,7 +63,14 @@ def _decoded(path: str | os.PathLike[str], fps: int) -> Generator[Image.Image, N
         frames = file.decode(video=0) if file.streams.video else iter(())
         if (shown := next(frames, None)) is None:
             raise Error(f"{path} holds no video. Give an MP4 that plays.")
-        start, count, rate = shown.time, 0, file.streams.video[0].average_rate or fps
+        stream = file.streams.video[0]
+        tags = stream.codec_context
+        if kind := _HDR_TRANSFERS.get(tags.color_trc, _WIDE_PRIMARIES.get(tags.color_primaries)):
+            raise Error(
+                f"{path} has {kind} colours, which would fade. Save it as SDR (BT.709) in a video "
+                "editor, or record with HDR turned off."
+            )
+        start, count, rate = shown.time, 0, stream.average_rate or fps
         for following in itertools.chain(frames, [None]):
             end = shown.time + 1 / rate if following is None else following.time
             while (count + 0.5) / fps < end - start or not (count or following):
