@@ -2,7 +2,9 @@
 
 import functools
 import gc
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import diffusers
 import numpy as np
@@ -17,6 +19,7 @@ from tests.support.gpu import needs_gpu
 from tests.support.qwen_models import on_each_backend
 from tests.video import bundles
 from thor_trt.models.wan import NEGATIVE_PROMPT, kept_blocks
+from thor_trt.runtime.backend import Graph
 
 PROMPT, NEGATIVE = "  a red &amp;amp; white\nfox ", "blurry"
 SIZE = {"width": 96, "height": 64}
@@ -275,6 +278,40 @@ def test_closing_frees_the_weights_at_once(backend, request):
     pipeline.close()
     with pytest.raises(thor_trt.Error, match="was closed"):
         pipeline("a fox", **QUICK)
+
+
+def test_a_second_thread_waits_for_the_first_ones_video():
+    pipeline = thor_trt.WanPipeline(archive.bundle("wan"), "reference")
+    video, others = functools.partial(pipeline, "a fox", guidance=1, **QUICK), []
+
+    def interrupt(*_):
+        others.append(thread.submit(pipeline.close))
+        assert not wait(others, 0.05).done
+
+    with ThreadPoolExecutor(1) as thread:
+        np.testing.assert_array_equal(video(seed=0), video(seed=0, on_step=interrupt))
+    with pytest.raises(thor_trt.Error, match="was closed"):
+        video()
+
+
+def test_two_threads_never_run_a_bundles_parts_at_once(monkeypatch):
+    bundle, running, overlaps = thor_trt.load(archive.bundle("wan"), "reference"), [], []
+    expert, decoder, run = bundle["transformer"], bundle["vae_decoder_first"], Graph.run
+
+    def slowly(*arguments):
+        running.append(1)
+        time.sleep(0.05)
+        overlaps.append(len(running) > 1)
+        outputs = run(*arguments)
+        running.pop()
+        return outputs
+
+    monkeypatch.setattr(Graph, "run", slowly)
+    latents, text = np.zeros((1, 16, 1, 2, 2)), np.zeros((1, 8, expert.text_width))
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(expert, hidden_states=latents, timestep=1, encoder_hidden_states=text)
+        threads.submit(decoder, latents=latents)
+    assert overlaps == [False, False]
 
 
 def test_latents_that_stop_being_finite_name_the_step(monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -177,6 +178,7 @@ class Backend(ABC):
     def __init__(self, parts: Collection[str]) -> None:
         self.parts = list(parts)
         self.require_unchanged: Callable[[], None] = lambda: None  # An `integrity.Watch`.
+        self.lock = threading.RLock()  # For callers in many threads: the parts share buffers.
         self._graphs: dict[str, Graph] = {}
 
     def open(self, part: str) -> Graph:

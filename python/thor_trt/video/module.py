@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class WanModule(torch.nn.Module):
 
     def __init__(
         self,
-        predict: Callable[..., Iterator[DeviceArray]],
+        predict: Callable[..., list[DeviceArray]],
         config: Mapping[str, Any],
         device: torch.device,
         sparsity: float,

@@ -48,9 +48,10 @@ class Bundle(Mapping[str, Part]):
         backend.close_with(self._lease)
 
     def close(self) -> None:
-        self._closed = True
-        self._loaded.clear()
-        self._backend.close_all()
+        with self._backend.lock:
+            self._closed = True
+            self._loaded.clear()
+            self._backend.close_all()
 
     def __enter__(self) -> Self:
         return self
@@ -61,12 +62,13 @@ class Bundle(Mapping[str, Part]):
     def __getitem__(self, name: str) -> Part:
         if name not in self:
             raise _NoSuchPart(f"{self._folder} has no part {name!r}; it has {', '.join(self)}.")
-        if self._closed:
-            raise Error("this bundle is closed. Open it again with thor_trt.load.")
-        if name not in self._loaded:
-            self._loaded[name] = self._open(name)
-            vars(self._loaded[name])["_lease"] = self._lease
-        return self._loaded[name]
+        with self._backend.lock:
+            if self._closed:
+                raise Error("this bundle is closed. Open it again with thor_trt.load.")
+            if name not in self._loaded:
+                self._loaded[name] = self._open(name)
+                vars(self._loaded[name])["_lease"] = self._lease
+            return self._loaded[name]
 
     def _open(self, name: str) -> Part:
         graph, kind = self._backend.open(name), kind_of(self._manifest, name)
@@ -89,14 +91,17 @@ class Bundle(Mapping[str, Part]):
 
 def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
     wanted = [name for name in graph.outputs if name not in (PACKED_FRAMES, FRAMES_MEAN)]
-    return {name: x.numpy().astype("float32") for name, x in graph.run(inputs, wanted).items()}
+    with graph.backend.lock:
+        return {name: x.numpy().astype("float32") for name, x in graph.run(inputs, wanted).items()}
 
 
 def _encode_text(graph: Graph, vocabulary: int, /, **inputs: Any) -> dict[str, np.ndarray]:
     """Both inputs index tables, where a wrong value would fault the GPU or give nonsense."""
+    backend = graph.backend
     for name, count in {"input_ids": vocabulary, "attention_mask": 2}.items():
         if inputs.get(name) is not None:
-            values = graph.backend.upload(inputs[name], graph.inputs[name].dtype, name=name).numpy()
+            with backend.lock:
+                values = backend.upload(inputs[name], graph.inputs[name].dtype, name=name).numpy()
             if (outside := values[(values < 0) | (values >= count)]).size:
                 raise Error(f"{name} holds {outside[0]}; give values from 0 to {count - 1}.")
     return _call_graph(graph, **inputs)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -46,6 +47,25 @@ _PROMPT_NAMES = ("the prompt", "the negative prompt")
 
 Prompt = str | np.ndarray  # Or embeddings in any DLPack tensor.
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _in_turn(
+    method: Callable[Concatenate[WanPipeline, _Arguments], _Result],
+) -> Callable[Concatenate[WanPipeline, _Arguments], _Result]:
+    """The method waits for other threads' calls, and refuses a closed pipeline."""
+
+    @functools.wraps(method)
+    def call(
+        self: WanPipeline, /, *arguments: _Arguments.args, **named: _Arguments.kwargs
+    ) -> _Result:
+        with self._backend.lock:
+            self._check_open()
+            return method(self, *arguments, **named)
+
+    return call
+
 
 class WanPipeline:
     """Makes videos from a Wan bundle. The first call loads the parts, and later ones reuse them.
@@ -76,9 +96,10 @@ class WanPipeline:
 
     def close(self) -> None:
         """Frees the weights, engines and CUDA graphs. No video can be made afterwards."""
-        self._closed = True
-        self._experts.clear()
-        self._backend.close_all()
+        with self._backend.lock:
+            self._closed = True
+            self._experts.clear()
+            self._backend.close_all()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -87,6 +108,7 @@ class WanPipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @_in_turn
     def __call__(
         self,
         prompt: Prompt,
@@ -113,7 +135,6 @@ class WanPipeline:
         on_frames: Callable[[np.ndarray], object] | None = None,
     ) -> np.ndarray:
         """uint8 RGB frames [F, H, W, 3]. docs/reference/generate.md explains the arguments."""
-        self._check_open()
         if output not in ("frames", "latents"):
             raise Error(f"the output must be 'frames' or 'latents', not {output!r}.")
         manifest, backend = self._manifest, self._backend
@@ -164,14 +185,14 @@ class WanPipeline:
         repeated = len(canvas.first_frames) if canvas.clip else 0
         return self._decode(denoised, decoder, on_frames, canvas.clip, repeated)
 
+    @_in_turn
     def encode_prompt(self, prompt: str) -> np.ndarray:
         """FP32 [1, 512, width], which a call takes in place of a prompt."""
-        self._check_open()
         return self._text_encoder(clean_prompt(prompt))
 
+    @_in_turn
     def decode(self, latents: Any, decoder: Literal["full", "fast"] = "full") -> np.ndarray:
         """uint8 RGB frames, from the latents that `output="latents"` or `on_step` gave."""
-        self._check_open()
         parts, channels = decoder_parts(self._manifest, decoder), len(self._config["latents_mean"])
         latents = self._backend.upload(latents, np.dtype(np.float32), name="latents").numpy()
         if latents.ndim != 5 or latents.shape[:2] != (1, channels) or not latents.size:

@@ -82,10 +82,14 @@ class WanTransformer:
         sparsity = self._manifest["options"]["sparsity"] if trained_sparse(self._manifest) else 0.0
         return WanModule(self.predict_batch, config, device, sparsity)
 
-    def predict_batch(
-        self, sparsity: float | None = None, /, **inputs: Any
-    ) -> Iterator[DeviceArray]:
+    def predict_batch(self, sparsity: float | None = None, /, **inputs: Any) -> list[DeviceArray]:
         """Checks inputs as diffusers' transformer takes them, and predicts each entry in turn."""
+        with self._graph.backend.lock:
+            return list(self._predict_each(sparsity, inputs))
+
+    def _predict_each(
+        self, sparsity: float | None, inputs: dict[str, Any]
+    ) -> Iterator[DeviceArray]:
         if unknown := inputs.keys() - self._graph.inputs.keys():
             raise Error(
                 f"this part has no input {min(unknown)!r}; "
