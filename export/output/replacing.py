@@ -20,9 +20,14 @@ def local_checkpoint(args: argparse.Namespace, origin: Mapping[str, Any]) -> str
     if origin["kind"] in ("hub", "miniature"):
         return None
     models = [args.model] if isinstance(args.model, str) else args.model
-    # Not the files' links, since the Hub's cache keeps each file under its hash.
-    places = (x.resolve() if x.is_dir() else x.absolute() for x in map(command_line.path, models))
-    return hashlib.sha256(b"\0".join(sorted(map(os.fsencode, places)))).hexdigest()[:16]
+    places = (os.fsencode(_place(command_line.path(model))) for model in models)
+    return hashlib.sha256(b"\0".join(sorted(places))).hexdigest()[:16]
+
+
+def _place(path: Path) -> Path:
+    if path.is_file():  # Not its link, since the Hub's cache keeps each file under its hash.
+        return path.parent.resolve() / path.name
+    return path.resolve() if path.is_dir() else path  # On the Hub.
 
 
 def check_replacement(args: argparse.Namespace, model: str, origin: Mapping[str, Any]) -> str:

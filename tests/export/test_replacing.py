@@ -19,6 +19,13 @@ FOLDER = {"kind": "folder", "name": "final"}
 MINIATURE = {"kind": "miniature"}
 
 
+@pytest.fixture(autouse=True)
+def two_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for run in "run1", "run2":
+        (tmp_path / run / "final").mkdir(parents=True)
+
+
 def replace(out, old, new, old_path="run1/final", new_path="run1/final", model="wan22"):
     place = old_path and local_checkpoint(Namespace(model=old_path), old)
     manifest = {"model": "wan22", "source": old, "checkpoint": place}
@@ -53,6 +60,17 @@ def test_the_same_checkpoint_or_a_miniature_is_replaced(tmp_path, case):
 def test_another_model_needs_force(tmp_path, case):
     with pytest.raises(Error, match=r"holds wan22 from .* --force"):
         replace(tmp_path, *case)
+
+
+def test_a_checkpoint_is_the_same_from_any_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "run1/high.safetensors").touch()
+
+    def place(local):
+        return local_checkpoint(Namespace(model=[local, "a/b/low.safetensors"]), {"kind": "files"})
+
+    first = place("run1/high.safetensors")
+    monkeypatch.chdir("run2")
+    assert place("../run1/high.safetensors") == first
 
 
 @pytest.mark.parametrize("command", ["qwen3-next", "wan22"])
