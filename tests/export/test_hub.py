@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from export.wan.vae.fast_miniature import write_fast_decoder
 from tests.export import writers
 from tests.export.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, shard
 from tests.export.hub import COMMIT, GATED_REPOSITORY, REPOSITORY, StandInHub
-from tests.export.wan.fast_decoders import write_fast_decoder
 from tests.support import exports
 from thor_trt.bundle.manifest import read_manifest
 

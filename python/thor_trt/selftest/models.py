@@ -27,7 +27,11 @@ Steps = Iterator[tuple[str, Result]]
 STEP_SECONDS = 1800
 _END_SECONDS = 10
 # Image-to-video has every kind of part, and engines for a range of sizes.
-_WRITE_WAN = "import sys; from export.wan.source.miniature import write; write(sys.argv[1], 'i2v')"
+_WRITE_WAN = """import sys
+from export.wan.source.miniature import write
+from export.wan.vae.fast_miniature import write_fast_decoder
+write(sys.argv[1], "i2v")
+write_fast_decoder(sys.argv[2], "i2v")"""
 _SMALL_VIDEO = {"default_size": [96, 64], "default_frames": 9}
 _EXPORT_OPTIONS = ("--precision", "nvfp4", "--no-build")
 
@@ -42,8 +46,9 @@ def check() -> Iterator[tuple[str, str, Result]]:
 
 
 def _wan(folder: Path) -> Steps:
-    bundle, source = folder / "bundle", ("--model", folder / "checkpoint")
-    exported = _python("-c", _WRITE_WAN, source[1])
+    bundle, model, fast = (folder / x for x in ("bundle", "checkpoint", "taew2_1.safetensors"))
+    source = "--model", model, "--fast-decoder", fast
+    exported = _python("-c", _WRITE_WAN, model, fast)
     if exported.passed:
         exported = _python("-m", "export", "wan22", *source, "--out", bundle, *_EXPORT_OPTIONS)
     yield "export", exported

@@ -10,12 +10,12 @@ from export.surgery.graph_builder import BF16, GraphBuilder
 from export.verify.finding import relative_error
 from export.wan.source import miniature
 from export.wan.vae.fast_graph import RELEASED_WIDTHS, fast_decoder_graph
+from export.wan.vae.fast_miniature import NARROW, write_fast_decoder
 from export.wan.vae.fast_source import open_fast_decoder
 from export.wan.vae.layers import VaeLayers, Video
 from export.wan.vae.pixels import output_frames
 from export.wan.verify.fast_decoder import decode_plainly
 from tests.export.wan.base_graphs import fp32_session, rtx_builds
-from tests.export.wan.fast_decoders import NARROW, write_fast_decoder
 from tests.export.wan.test_vae import caches, config_of, random
 from tests.runtime import stand_ins
 from tests.runtime.conftest import cuda, plugins  # noqa: F401

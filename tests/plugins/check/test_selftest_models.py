@@ -1,6 +1,7 @@
 """The self-test's whole miniatures."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -42,22 +43,20 @@ def test_one_models_failure_does_not_hide_the_other(monkeypatch):
 
 
 def test_the_wan_miniatures_commands_build_and_verify_every_part(monkeypatch, tmp_path, capsys):
-    """In this process, and with the export that other tests share."""
+    """In this process, and in the precision whose traces other tests share."""
     large = planning.LARGE_PART_BYTES
     stand_ins.install(monkeypatch, stand_ins.plugin_library(tmp_path))
     monkeypatch.setattr(planning, "LARGE_PART_BYTES", large)
     monkeypatch.setenv(BIND_VARIABLE, "1")
+    monkeypatch.setattr(models, "_EXPORT_OPTIONS", ("--precision", "bf16", "--no-build"))
 
-    def python(flag, module, *words):
+    def python(flag, program, *words):
+        words = [*map(str, words)]
         if flag == "-c":
-            shutil.copytree(exports.checkpoint("i2v"), words[0])
-        elif words[0] == "wan22":
-            shutil.copytree(exports.bundle("i2v", "--precision", "bf16"), tmp_path / "bundle")
-        else:
-            return Result(
-                {"export": export, "engines": engines}[module]([*map(str, words)]) == 0, ""
-            )
-        return Result(True, "")
+            monkeypatch.setattr(sys, "argv", [flag, *words])
+            exec(program, {})
+            return Result(True, "")
+        return Result({"export": export, "engines": engines}[program](words) == 0, "")
 
     monkeypatch.setattr(models, "_python", python)
     assert [result.passed for _, result in models._wan(tmp_path)] == [True] * 3
@@ -65,6 +64,7 @@ def test_the_wan_miniatures_commands_build_and_verify_every_part(monkeypatch, tm
     assert "96x64 and other proportions" in said and "bound at load" in said
     for part in "transformer", "transformer_2", "text_encoder", "vae_decoder", "vae_encoder":
         assert f"ok   {part} on tensorrt" in said
+    assert "ok   fast_decoder on tensorrt" in said
 
 
 @pytest.mark.parametrize(
