@@ -38,7 +38,7 @@ from export.wan.verify.upstream import run_exact, run_rounded
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.contracts import QUERY_BLOCK
 from thor_trt.errors import Error
-from thor_trt.models.wan import FAST_DECODER, TEXT_ENCODER
+from thor_trt.models.wan import FAST_DECODER, MODEL, TEXT_ENCODER
 from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
@@ -82,7 +82,7 @@ def verify(
     fast_decoder: str | None = None,
 ) -> bool:
     """Prints a line for each comparison, and returns whether all were within their limits."""
-    manifest, backend = open_backend(bundle, backend_name, "wan22")
+    manifest, backend = open_backend(bundle, backend_name, MODEL)
     options, is_whole = manifest["options"], TEXT_ENCODER in manifest["parts"]
     if not is_whole and base is not None and base.lower() != NO_BASE:
         raise Error("this bundle has no text encoder or VAE to compare. Leave out --base.")

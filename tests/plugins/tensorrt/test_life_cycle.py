@@ -11,7 +11,7 @@ from tests.support.trt_driver import Field, Host, Refused
 from thor_trt import contracts
 from thor_trt.kernels import abi
 
-PORTABLE, SM90 = 1, 2
+PORTABLE = 1
 FFN = NODES["ffn"]
 every_node = pytest.mark.parametrize("op", NODES.values(), ids=NODES)
 
