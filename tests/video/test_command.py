@@ -139,6 +139,14 @@ def test_batches_have_a_seed_for_each_video_and_keep_earlier_ones(generate, tmp_
     assert [x["seed"] for x in made] == [7, 8, 9, 10, 11]
 
 
+def test_a_batch_keeps_what_another_writes_meanwhile(generate, tmp_path, monkeypatch, capsys):
+    encode = mp4._encode
+    monkeypatch.setattr(mp4, "_encode", lambda *x: encode(*x) or Path("a-1.mp4").write_text("its"))
+    assert generate("t2v", "--frames 1 --guidance 1 --count 1") == 0
+    assert written(tmp_path) == ["a-1.mp4", "a-2.mp4"] and Path("a-1.mp4").read_text() == "its"
+    assert "Wrote a-2.mp4" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -139,9 +139,17 @@ def run(args: argparse.Namespace) -> int:
             raise Error(f"{path} is the clip to continue, and would be lost. Choose another -o.")
     first_seed = choose_seed(arguments.pop("seed", None))
     pipeline = WanPipeline(args.bundle, args.backend, progress=True)
+
+    def final_path(place: Path) -> Path:
+        """Another batch may have taken the number while this video was made."""
+        nonlocal path
+        if is_batch and place.exists():
+            place = path = next(paths)
+        return place
+
     for index in range(total):
         seed, path = first_seed + index if is_batch else first_seed, next(paths)
-        with writing_mp4(path, pipeline.fps, lambda: pipeline.settings) as add:
+        with writing_mp4(path, pipeline.fps, lambda: pipeline.settings, final_path) as add:
             pipeline(prompts[index // count], **arguments, seed=seed, on_frames=add)
             decoded = time.perf_counter()
         timings = pipeline.timings | {"MP4": time.perf_counter() - decoded}

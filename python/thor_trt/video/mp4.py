@@ -52,16 +52,19 @@ def write_mp4(
     except (TypeError, ValueError, RuntimeError) as error:  # Unequal sizes, or a tensor on a GPU.
         raise Error(f"the frames are not one array ({error}); give uint8 [F, H, W, 3].") from None
     _check_frames(frames, fps)
-    _write(frames, path, fps, settings)
+    _write(frames, path, fps, settings, lambda place: place)
 
 
 @contextlib.contextmanager
 def writing_mp4(
-    path: Path, fps: float, settings: Callable[[], Mapping[str, Any] | None]
+    path: Path,
+    fps: float,
+    settings: Callable[[], Mapping[str, Any] | None],
+    final_path: Callable[[Path], Path] = lambda place: place,
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Gives a function that takes the next frames, which a thread encodes while more are made.
 
-    `settings` is asked once the first have come.
+    `settings` is asked once the first have come. `final_path` may change the name at the end.
     """
     chunks: queue.SimpleQueue[np.ndarray | None] = queue.SimpleQueue()
     abandoned = threading.Event()
@@ -74,7 +77,7 @@ def writing_mp4(
 
     def write(frames: Iterator[np.ndarray]) -> None:
         first = next(frames)
-        _write(itertools.chain([first], frames), path, fps, settings())
+        _write(itertools.chain([first], frames), path, fps, settings(), final_path)
 
     with ThreadPoolExecutor(1) as thread:
         try:
@@ -145,11 +148,12 @@ def _write(
     path: str | os.PathLike[str],
     fps: float,
     settings: Mapping[str, Any] | None,
+    final_path: Callable[[Path], Path],
 ) -> None:
     tags = {"comment": json.dumps({SETTINGS_KEY: settings})} if settings else {}
     with _partial_file(path) as (partial, destination):
         _encode(frames, partial, Fraction(float(fps)).limit_denominator(1001), tags)
-        partial.replace(destination)
+        partial.replace(final_path(destination))
 
 
 def _encode(frames: Iterable[np.ndarray], path: Path, fps: Fraction, tags: dict[str, str]) -> None:
