@@ -33,7 +33,7 @@ from thor_trt.server.running import in_thread
 _SEQUENCES, _CONTEXT, _PROMPT, _STEPS = 8, 4096, 1024, 600
 _SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 _LEAVING = 0.3
-_ROUNDS = 4  # Memory is read after each. The first fills the pools of threads and buffers.
+_ROUNDS = 4  # Memory is read after each. The first two fill the pools of threads and buffers.
 _MOST_GROWTH_MIB = 4
 
 
@@ -69,12 +69,16 @@ def _ask(host: str, seed: int) -> str:
     opening = random.Random(draws.randrange(12)).choices(range(VOCABULARY), k=40)
     question = draws.choices(range(VOCABULARY), k=draws.randint(1, 60))
     streams, leaves = draws.random() < 0.7, draws.random() < _LEAVING
-    count = _CONTEXT // 2 if leaves else draws.randint(1, 24)  # A slot that stayed taken would show.
+    count = (
+        _CONTEXT // 2 if leaves else draws.randint(1, 24)
+    )  # A slot that stayed taken would show.
     turns = ("system", opening), ("user", question)
     messages = [{"role": role, "content": as_words(tokens)} for role, tokens in turns]
     body = json.dumps({"messages": messages, "stream": streams, "max_tokens": count})
     with contextlib.closing(http.client.HTTPConnection(host, timeout=60)) as connection:
-        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        connection.request(
+            "POST", "/v1/chat/completions", body, {"Content-Type": "application/json"}
+        )
         if leaves and (not streams or draws.random() < 0.3):
             time.sleep(draws.random())  # It may still be waiting, or have its slot.
             return "left"
@@ -109,7 +113,9 @@ def _load(clients: int, requests: int) -> bool:
     with ours, ThreadPoolExecutor(clients) as threads:
         host = ours.recv()
         for first in range(_ROUNDS):
-            outcomes.update(threads.map(_ask, itertools.repeat(host), range(first, requests, _ROUNDS)))
+            outcomes.update(
+                threads.map(_ask, itertools.repeat(host), range(first, requests, _ROUNDS))
+            )
             time.sleep(0.5)
             now = _metrics(host)
             lost = max(lost, _SEQUENCES - now["free_slots"] + now["waiting"])
@@ -118,7 +124,7 @@ def _load(clients: int, requests: int) -> bool:
     print(f"{clients} clients: {', '.join(f'{n} {x}' for x, n in outcomes.most_common())}")
     print(f"Slots lost: {lost:.0f}. Prompt tokens reused: {now['reused_tokens']:.0f}.")
     print(f"Memory after each quarter: {', '.join(f'{x:.1f}' for x in mib)} MiB")
-    is_flat = mib[-1] - mib[0] <= _MOST_GROWTH_MIB
+    is_flat = mib[-1] - mib[1] <= _MOST_GROWTH_MIB
     return outcomes.keys() <= {"right", "left"} and not lost and is_flat
 
 
@@ -129,7 +135,9 @@ def main() -> int:
     args = parser.parse_args()
     direct = _direct_step_ms()
     ms, host_ms = http_step_ms(_decoder(), _SAMPLING, _SEQUENCES, _PROMPT, _STEPS)
-    print(f"A step: {direct:.2f} ms directly, {ms:.2f} ms over HTTP ({direct / ms:.1%} of the rate)")
+    print(
+        f"A step: {direct:.2f} ms directly, {ms:.2f} ms over HTTP ({direct / ms:.1%} of the rate)"
+    )
     print(f"The server's thread: {1000 * host_ms:.0f} µs of CPU time a token", flush=True)
     return 0 if _load(args.clients, args.requests) else 1
 

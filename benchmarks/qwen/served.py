@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import random
 import subprocess
@@ -21,7 +22,7 @@ from thor_trt.chat.text import ChatText
 from thor_trt.server.app import create_app
 from thor_trt.server.running import in_thread
 
-_WARM_UP_STEPS = 4
+_WARM_UP_STEPS = 8
 
 
 class WordModel(LanguageModel):
@@ -75,6 +76,7 @@ def http_step_ms(
     ):
         assert child.stdin and child.stdout and thread.ident
         job = {"url": url, "bodies": bodies, "warm_up": _WARM_UP_STEPS, "steps": steps}
+        gc.collect()  # What the set-up left would otherwise be collected while the clock runs.
         print(json.dumps(job), file=child.stdin, flush=True)
         clock = time.pthread_getcpuclockid(thread.ident)
         child.stdout.readline()

@@ -25,6 +25,7 @@ from tests.support.exports import ROOT
 from thor_trt.cli import main
 from thor_trt.errors import MachineFault
 from thor_trt.server.app import create_app
+from thor_trt.server.choices import ChatChoice
 from thor_trt.server.running import in_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of /v1/completions.
@@ -198,23 +199,56 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server):
     assert counters().generated_tokens - made < 100
 
 
-def test_without_a_key_only_local_names_work_and_a_fault_ends_the_server():
+def test_a_client_that_does_not_read_holds_up_nobody(server, monkeypatch):
+    # Chunks so large that the sockets' buffers fill.
+    monkeypatch.setattr(ChatChoice, "_change", lambda *_: json.dumps({"content": "a" * (8 << 20)}))
+    server.model.script, counters = "a" * 200, server.model.counters
+    made = counters().generated_tokens
+    idle = [send(server.url, CHAT, ASK | {"stream": True}) for _ in range(2)]  # Both slots.
+    wait_for(lambda: counters().generated_tokens == made + 400)
+    assert fetch(server.url, CHAT, ASK | {"max_tokens": 1})[0] == 200
+    assert all(x.getresponse().read().endswith(b"[DONE]\n\n") for x in idle)
+
+
+@pytest.fixture
+def listener(monkeypatch):
+    """Which `thor-trt serve` will take. It gives the address."""
+    with socket.create_server(("127.0.0.1", 0)) as made:
+        monkeypatch.setattr("thor_trt.server.running.listen", lambda *_, **__: made)
+        yield f"http://127.0.0.1:{made.getsockname()[1]}"
+
+
+def test_a_fault_while_streaming_ends_the_command(listener, monkeypatch, capsys):
+    folder = qwen_models.bundle("dense", *qwen_models.BF16)
     model, graph = open_scripted("instruct_2507")
+    model.script, events, gate = "a" * 900, [], graph.hold()
+    gate.release(20)  # The prompt and a few tokens.
+    monkeypatch.setattr("thor_trt.chat.language_model.LanguageModel", lambda *_, **__: model)
 
     def fail():
         raise MachineFault("the GPU is gone")
 
-    with model, in_thread(create_app(model, "qwen"), model) as (url, thread):
+    def ask():
+        try:
+            stream = send(listener, CHAT, ASK | {"stream": True}).getresponse()
+        finally:
+            graph.before_call = fail
+            gate.release()
+        events.extend(stream.read().decode().split("data: "))
+
+    (client := threading.Thread(target=ask)).start()
+    assert main(["serve", str(folder)]) == 1
+    client.join()
+    assert "the GPU is gone" in json.loads(events[-1])["error"]["message"]
+    assert "the GPU is gone" in capsys.readouterr().err
+
+
+def test_without_a_key_only_local_names_work(server):
+    with in_thread(create_app(server.model, "qwen"), server.model) as (url, _):
         hosts = "localhost:1", "[::1]:1", "rebound.test"
         assert [fetch(url, "/v1/models", Host=x)[0] for x in hosts] == [200, 200, 403]
         assert fetch(url, CHAT, ASK, Origin=url)[0] == 403
-        model.script = "a" * 900
-        stream = send(url, CHAT, ASK | {"stream": True}).getresponse()
-        graph.before_call = fail
-        last = stream.read().decode().strip().rpartition("data: ")[2]
-        assert "the GPU is gone" in json.loads(last)["error"]["message"]
-        thread.join(20)
-        assert not thread.is_alive()
+        assert 'thor_trt_errors_total{status="403"} 2' in fetch(url, "/metrics")[1]
 
 
 def test_health_fails_when_the_model_does(server, monkeypatch):
@@ -222,24 +256,21 @@ def test_health_fails_when_the_model_does(server, monkeypatch):
     assert fetch(server.url, "/health")[0] == fetch(server.url, CHAT, ASK)[0] == 503
 
 
-def test_sigterm_lets_an_answer_end(monkeypatch, capfd):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url, results = f"http://127.0.0.1:{listener.getsockname()[1]}", []
-        monkeypatch.setattr("thor_trt.server.running.listen", lambda *_, **__: listener)
-        monkeypatch.setenv("THOR_TRT_API_KEY", KEY)
+def test_sigterm_lets_an_answer_end(listener, monkeypatch, capfd):
+    monkeypatch.setenv("THOR_TRT_API_KEY", KEY)
+    folder, results = qwen_models.bundle("dense", *qwen_models.BF16), []
 
-        def ask():
-            try:
-                results.append(fetch(url, CHAT, ASK, Authorization="")[0])
-                stream = send(url, CHAT, ASK | {"stream": True, "temperature": 0}).getresponse()
-            finally:
-                os.kill(os.getpid(), signal.SIGTERM)
-            results.append(stream.read().decode())
+    def ask():
+        try:
+            results.append(fetch(listener, CHAT, ASK, Authorization="")[0])
+            stream = send(listener, CHAT, ASK | {"stream": True, "temperature": 0}).getresponse()
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+        results.append(stream.read().decode())
 
-        (client := threading.Thread(target=ask)).start()
-        folder = qwen_models.bundle("dense", *qwen_models.BF16)
-        assert main(["serve", str(folder), "--backend", "reference"]) == 0
-        client.join()
+    (client := threading.Thread(target=ask)).start()
+    assert main(["serve", str(folder), "--backend", "reference"]) == 0
+    client.join()
     assert results[0] == 401 and '"length"' in results[1] and results[1].endswith("[DONE]\n\n")
     assert "Hello" not in "".join(capfd.readouterr())
 

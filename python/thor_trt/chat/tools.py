@@ -14,6 +14,7 @@ Schema = Mapping[str, Any]
 
 NAME = r'[^\s<>"\\]{1,128}'  # Anything else could not be told from the text around a call.
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_PLAIN = {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -76,6 +77,8 @@ class Parameter:
         self.schema = properties.get(name, {}) if isinstance(properties, Mapping) else {}
         options = _alternatives(self.schema, function)
         self.types = set[str]().union(*map(_types, options))  # Empty if anything goes.
+        if isinstance(self.schema, Mapping) and self.schema.keys() - ANNOTATIONS - _PLAIN:
+            options = []  # Such as a `maxLength` beside an `anyOf`.
         plain = [x for x in options if x.keys() - ANNOTATIONS <= {"type"}]
         self.takes_any_text = any("string" in (_types(x) or {"string"}) for x in plain)
         # An enum's strings, if it has nothing else.

@@ -46,11 +46,8 @@ def create_app(
         choices: Sequence[ChatChoice | TextChoice],
         start: float,
     ) -> Reply:
-        def on_first_token() -> None:
-            metrics.first_token.observe(time.perf_counter() - start)
-
         usage = bool(body.stream_options.include_usage)
-        return Reply(choices, name, on_first_token, stream=body.stream, include_usage=usage)
+        return Reply(choices, name, metrics, start, stream=body.stream, include_usage=usage)
 
     # These two are not `async`, so that rendering and tokenising happen in another thread.
     @app.post("/v1/chat/completions", responses=_STREAMS)
@@ -96,14 +93,12 @@ def create_app(
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def on_error(_: Request, error: Exception) -> Response:
-        response = response_to(error)
-        metrics.errors.labels(response.status_code).inc()
-        return response
+        return metrics.counted(response_to(error))
 
     for kind in Error, RequestValidationError, HTTPException, Exception:
         app.add_exception_handler(kind, on_error)
     limit = _SPARE_BODY_BYTES + 2 * MAX_CHARACTERS_PER_TOKEN * model.max_context
-    app.add_middleware(Guard, api_key, origins, limit)
+    app.add_middleware(Guard, api_key, origins, limit, metrics)
     if origins:  # Outermost, since a browser's preflight has no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"]

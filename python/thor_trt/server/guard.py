@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from thor_trt.errors import amount
 from thor_trt.server.errors import refusal
+from thor_trt.server.metrics import Metrics
 
 
 def is_loopback(host: str) -> bool:
@@ -24,15 +25,20 @@ def is_loopback(host: str) -> bool:
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, origins: Collection[str], max_body_bytes: int
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        origins: Collection[str],
+        max_body_bytes: int,
+        metrics: Metrics,
     ) -> None:
         self._app, self._api_key, self._origins = app, api_key, origins
-        self._max_body_bytes = max_body_bytes
+        self._max_body_bytes, self._metrics = max_body_bytes, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         if refused := self._check(scope["path"], headers):
-            return await refused(scope, receive, send)
+            return await self._metrics.counted(refused)(scope, receive, send)
         body, more = bytearray(), True
         while more:  # A chunked body declares no length.
             message = await receive()
@@ -41,7 +47,7 @@ class Guard:
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > self._max_body_bytes:
-                return await self._too_large()(scope, receive, send)
+                return await self._metrics.counted(self._too_large())(scope, receive, send)
         unread = [{"type": "http.request", "body": bytes(body)}]
         del body
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.responses import Response
 
 from thor_trt.chat.language_model import LanguageModel
 
@@ -31,7 +32,7 @@ class Metrics(Collector):
         self._model, self.registry = model, CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self.errors = Counter(
+        self._errors = Counter(
             "thor_trt_errors", "Requests that failed.", ["status"], registry=self.registry
         )
         self.first_token = Histogram(
@@ -40,6 +41,10 @@ class Metrics(Collector):
             buckets=_SECONDS,
             registry=self.registry,
         )
+
+    def counted(self, error: Response) -> Response:
+        self._errors.labels(error.status_code).inc()
+        return error
 
     def collect(self) -> Iterator[Metric]:
         counters = self._model.counters()

@@ -6,16 +6,18 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from thor_trt.chat.answer import Answer
 from thor_trt.errors import Error
 from thor_trt.server.choices import ChatChoice, TextChoice
 from thor_trt.server.errors import json_response, response_to
+from thor_trt.server.metrics import Metrics
 
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,18 +26,24 @@ _EVENT_HEADERS = (
 )
 
 
+async def _read(answer: Answer) -> None:
+    while not answer.finish_reason:
+        await answer.receive()
+
+
 class Reply(Response):
     def __init__(
         self,
         choices: Sequence[ChatChoice | TextChoice],
         model: str,
-        on_first_token: Callable[[], None],
+        metrics: Metrics,
+        start: float,
         *,
         stream: bool,
         include_usage: bool,
     ) -> None:
         super().__init__()
-        self._choices, self._on_first_token = choices, on_first_token
+        self._choices, self._metrics, self._start = choices, metrics, start
         self._streams, self._includes_usage = stream, include_usage
         self._head = {
             "id": f"{choices[0].ID}-{secrets.token_hex(12)}",
@@ -52,12 +60,10 @@ class Reply(Response):
         try:
             await self._choices[0].answer.arrival()  # Until then, an error can have its status.
             if not leaving.done():
-                self._on_first_token()
+                self._metrics.first_token.observe(time.perf_counter() - self._start)
             if self._streams:
                 return await self._stream(send)
-            for choice in self._choices:
-                while not choice.answer.finish_reason:
-                    await choice.answer.receive()
+            await asyncio.gather(*(_read(x.answer) for x in self._choices))
             if not leaving.done():  # Many log-probabilities would hold up the streams.
                 await (await run_in_threadpool(self._whole))(scope, receive, send)
         finally:
@@ -88,7 +94,8 @@ class Reply(Response):
         except Error as error:
             if not begun:
                 raise
-            ending = f"data: {bytes(response_to(error).body).decode()}\n\n"
+            response = self._metrics.counted(response_to(error))
+            ending = f"data: {bytes(response.body).decode()}\n\n"
         else:
             usage = f'{opening}], "usage": {json.dumps(self._usage())}}}\n\n'
             ending = usage * self._includes_usage + "data: [DONE]\n\n"
