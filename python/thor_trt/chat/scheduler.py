@@ -291,4 +291,6 @@ class Scheduler:
         for sequence, event, logits in outbox:
             if logits is not None and isinstance(event, Token):
                 event = scored(event.id, logits, sequence.request.logprobs or 0, event.seconds)
-            sequence.channel.send(event)
+            sequence.channel.events.put(event)
+        for sequence, _, _ in outbox:  # Only now, so that one waking finds the whole step's tokens.
+            sequence.channel.wake()
