@@ -27,9 +27,9 @@ def gated_attention_case(
     return ordered(op, tensors)
 
 
-def pooled_case():
-    op, inputs = gated_attention_case((1, 1), (0, 5))
-    return replace(op, has_slots=1), [*inputs, torch.tensor([1, 0], dtype=torch.int32)]
+def pooled_case(**options):
+    op, inputs = gated_attention_case((1, 1), (0, 5), **options)
+    return replace(op, has_slots=1), [*inputs, inputs[-1].new_tensor([1, 0])]
 
 
 EXAMPLES = {
