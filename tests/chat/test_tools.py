@@ -2,6 +2,8 @@
 
 import functools
 import json
+import sys
+import threading
 
 import pytest
 
@@ -194,3 +196,23 @@ def test_a_template_file_replaces_the_bundles(tmp_path, capsys):
     path.write_text(json.dumps({"eos_token": "x"}))
     assert main(words) == 2
     assert "own.jinja is not a chat template" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("as_message", [True, False])
+def test_other_threads_run_while_a_prompt_is_tokenised(opened, as_message):
+    text, words, done = opened("instruct_2507").text, "Hello " * 20_000, []
+
+    def tokenise():
+        message = {"role": "user", "content": words}
+        done.append(text.prompt([message]) if as_message else text.encode(words))
+
+    tokenise()  # Imports and caches would give the GIL up too.
+    before, thread = sys.getswitchinterval(), threading.Thread(target=tokenise)
+    sys.setswitchinterval(1000)  # So it changes hands only when it is given up.
+    try:
+        thread.start()
+        meanwhile = len(done)
+    finally:
+        sys.setswitchinterval(before)
+    thread.join()
+    assert (meanwhile, len(done)) == (1, 2)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
@@ -63,7 +63,7 @@ class Markers:
         """As transformers does, so stray markers are still tokens."""
         pieces, markers = tagged.split(self._tag), set(self._ids.values())
         tags = set(accumulate(map(len, pieces[:-1])))
-        encoding = self._tokenizer.encode("".join(pieces), add_special_tokens=False)
+        encoding = encoded(self._tokenizer, "".join(pieces))
         return [
             Token(id_, start, end, id_ in markers and tags.isdisjoint(range(start, end)))
             for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
@@ -79,11 +79,16 @@ class Markers:
             run = list(group)
             if any(token.is_stray for token in run):
                 at = result[-1].end if result else 0
-                plain = self._plain.encode(text[at : run[-1].end])
+                plain = encoded(self._plain, text[at : run[-1].end])
                 spans = zip(plain.ids, plain.offsets, strict=True)
                 run = [Token(id_, at + start, at + end) for id_, (start, end) in spans]
             result += run
         return result
+
+
+def encoded(tokenizer: Tokenizer, text: str) -> Encoding:
+    """`Tokenizer.encode` keeps the GIL, so a long prompt would stop every running answer."""
+    return tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
 
 def _pattern(markers: Iterable[str]) -> re.Pattern[str]:

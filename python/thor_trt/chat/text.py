@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
-from thor_trt.chat.markers import Markers, Token
+from thor_trt.chat.markers import Markers, Token, encoded
 from thor_trt.chat.messages import Message, Messages, normalised, with_one_system_message
 from thor_trt.chat.parsing import END_THINK, THINK
 from thor_trt.chat.template import Template
@@ -157,7 +157,7 @@ class ChatText:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRequest(f"the prompt is not valid text: {error}.") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(encoded(self.tokenizer, text).ids)
 
     def spelling(self, token: int) -> bytes:
         """A token may hold part of a character."""
