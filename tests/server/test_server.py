@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import openai
@@ -225,6 +226,8 @@ def test_a_fault_while_streaming_ends_the_command(listener, monkeypatch, capsys)
     gate.release(20)  # The prompt and a few tokens.
     monkeypatch.setattr("thor_trt.chat.language_model.LanguageModel", lambda *_, **__: model)
 
+    monkeypatch.setattr("llguidance.LLTokenizer", indexed := mock.Mock())
+
     def fail():
         raise MachineFault("the GPU is gone")
 
@@ -241,6 +244,7 @@ def test_a_fault_while_streaming_ends_the_command(listener, monkeypatch, capsys)
     client.join()
     assert "the GPU is gone" in json.loads(events[-1])["error"]["message"]
     assert "the GPU is gone" in capsys.readouterr().err
+    assert indexed.call_count == 1  # At the start, since no request had a grammar.
 
 
 def test_without_a_key_only_local_names_work(server):

@@ -57,6 +57,10 @@ class Grammars:
             raise BadRequest("this model has no stop token, so a grammar could not end its answer.")
         return LLTokenizer(self._tokenizer.to_str(), self._vocabulary, self._stop_tokens)
 
+    def prepare(self) -> None:
+        if self._stop_tokens:
+            _ = self._tokens
+
     def mask(self, schema: Schema | None, tools: Tools, thinks: bool, may_think: bool) -> TokenMask:
         """`thinks`: the prompt has opened `<think>`. `may_think`: the model may open it itself."""
         from llguidance import LLMatcher

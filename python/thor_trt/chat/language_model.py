@@ -213,6 +213,10 @@ class LanguageModel:
         """Turns one answer's tokens into text as they come."""
         return self.text.detokeniser()
 
+    def prepare_grammars(self) -> None:
+        """Indexes the vocabulary now. In a request, that stops every answer for seconds."""
+        self._grammar().prepare()
+
     def submit(
         self,
         prompt: Any,

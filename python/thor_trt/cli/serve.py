@@ -60,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
         names = "max_context", "max_sequences", "max_waiting", "prefix_cache_gib", "chat_template"
         options = {name: getattr(args, name) for name in names}
         with LanguageModel(args.bundle, args.backend, **options) as model:
+            model.prepare_grammars()
             name = args.model_name or args.bundle.resolve().name
             app = create_app(model, name, key, args.allow_origin)
             print(f"Serving {name} at {address(listener)}/v1", file=sys.stderr)
