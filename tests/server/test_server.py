@@ -19,6 +19,7 @@ import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from export.qwen.generation import _DEFAULT_NEW_TOKENS
 from tests.chat.hashing_model import fresh_logits
 from tests.chat.scripted import HELLO, WEATHER, open_scripted
 from tests.support import qwen_models
@@ -87,6 +88,13 @@ def test_an_answer_whole_and_streamed(server):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert 0 < last.usage.prompt_tokens_details.cached_tokens < last.usage.prompt_tokens
     assert [x.id for x in server.client.models.list()] == [server.client.models.retrieve("qwen").id]
+
+
+def test_long_thinking_is_not_cut_off_by_a_limit_that_nobody_set(server, monkeypatch):
+    monkeypatch.setitem(server.model._config, "max_new_tokens", _DEFAULT_NEW_TOKENS)
+    server.model.script = "a" * _DEFAULT_NEW_TOKENS + "</think>Yes."
+    choice = server.client.chat.completions.create(**ASK).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("Yes.", "stop")
 
 
 def test_a_tool_loop(server):

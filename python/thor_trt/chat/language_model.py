@@ -111,6 +111,11 @@ class LanguageModel:
             return str(error)
         return None
 
+    @property
+    def max_new_tokens(self) -> int:
+        """The limit of an answer that is given none."""
+        return int(self._config["max_new_tokens"])
+
     def counters(self) -> Counters:
         return self._scheduler.counters()
 
@@ -235,7 +240,7 @@ class LanguageModel:
         the likeliest tokens in its place. `sampling` has the settings that `chat` takes.
         """
         tokens = self._checked(prompt.tokens if isinstance(prompt, Prompt) else prompt)
-        limit = self._config["max_new_tokens"] if max_new_tokens is None else max_new_tokens
+        limit = self.max_new_tokens if max_new_tokens is None else max_new_tokens
         _check_count("max_new_tokens", limit, 0)
         for name, top in ("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs):
             if top is not None and not (isinstance(top, Integral) and 0 <= top <= CANDIDATES):

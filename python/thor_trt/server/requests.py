@@ -92,13 +92,13 @@ class ChatRequest(_Request):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def arguments(self, text: ChatText) -> dict[str, Any]:
+    def arguments(self, text: ChatText, default_limit: int | None) -> dict[str, Any]:
         """For `LanguageModel.chat`."""
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("top_logprobs needs logprobs to be true.")
         return self.settings() | {
             "messages": [x.model_dump(exclude_unset=True) for x in self.messages],
-            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "max_new_tokens": self.max_completion_tokens or self.max_tokens or default_limit,
             "tools": self.tools,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
