@@ -28,7 +28,7 @@ from thor_trt.cli import main
 from thor_trt.errors import MachineFault
 from thor_trt.server.app import create_app
 from thor_trt.server.choices import ChatChoice
-from thor_trt.server.running import in_thread
+from thor_trt.server.running import Server, address, in_thread, listen
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of /v1/completions.
 
@@ -266,6 +266,28 @@ def test_without_a_key_only_local_names_work(server):
 def test_health_fails_when_the_model_does(server, monkeypatch):
     monkeypatch.setattr(server.model._scheduler, "state", "closed")
     assert fetch(server.url, "/health")[0] == fetch(server.url, CHAT, ASK)[0] == 503
+
+
+@pytest.mark.parametrize(("grace_seconds", "signals"), [(300, 2), (0, 1)])
+def test_answers_that_outlast_a_shutdown_end_quietly(server, capfd, grace_seconds, signals):
+    model, gate = server.model, server.graph.hold()
+    stopping = Server(create_app(model, "qwen"), model, grace_seconds)
+    try:
+        with listen("127.0.0.1", 0, has_key=False) as listener:
+            thread = threading.Thread(target=stopping.run, args=([listener],), daemon=True)
+            thread.start()
+            clients = [send(address(listener), CHAT, ASK | {"stream": x}) for x in (True, False)]
+            wait_for(lambda: model.counters().running + model.counters().waiting == 2)
+            for _ in range(signals):
+                stopping.handle_exit(signal.SIGTERM, None)
+            thread.join(15)
+    finally:
+        server.graph.resume(gate)
+    assert not thread.is_alive() and not capfd.readouterr().err
+    for client in clients:
+        with pytest.raises(ConnectionError):
+            client.getresponse()
+    wait_for(lambda: model.counters().running + model.counters().waiting == 0)
 
 
 def test_sigterm_lets_an_answer_end(listener, monkeypatch, capfd):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import socket
 import sys
@@ -59,10 +60,9 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=grace_seconds,
         )
         super().__init__(config)
-        self._model = model
+        self._model, self._grace_seconds = model, grace_seconds
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         before = sys.getswitchinterval()
@@ -74,12 +74,28 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if self._model.state == "failed":
-            self.should_exit, self.config.timeout_graceful_shutdown = True, _SECONDS_AFTER_FAULT
+            self.should_exit, self._grace_seconds = True, _SECONDS_AFTER_FAULT
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal does not wait. uvicorn's own would raise the first again at the end."""
-        self.force_exit, self.should_exit = self.should_exit, True
+        if self.should_exit:
+            self._grace_seconds = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hangs up on those who are left, whose answers then end as if they had gone.
+
+        uvicorn's own ways log a traceback for each, and from Python 3.12 on, its forced exit
+        still waits for every connection.
+        """
+        start, ending = time.monotonic(), asyncio.ensure_future(super().shutdown(sockets))
+        while not ending.done():
+            await asyncio.wait([ending], timeout=0.1)
+            if time.monotonic() - start >= self._grace_seconds:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        await ending
 
 
 @contextlib.contextmanager
