@@ -123,3 +123,22 @@ def test_malformed_text_does_not_depend_on_its_split(fragments, thinking):
 def test_arguments_are_passed_on_before_the_call_ends(text):
     deltas = Parser(tools=TOOLS).add(text[: text.index("abc") + 2])
     assert "".join(x.text for x in deltas) == 'f{"s": "ab'
+
+
+TEXT = {"type": "string"}
+NODE = {"properties": {"zip": TEXT}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$defs": {"Node": NODE}, "$ref": "#/$defs/Node"},  # pydantic's, for a recursive model.
+        {"anyOf": [{"properties": {"id": {"type": "integer"}}}, NODE]},
+        {"additionalProperties": TEXT},
+        {"properties": {"zip": TEXT | {"anyOf": [{"minLength": 4}, {"maxLength": 0}]}}},
+        {"properties": {"zip": TEXT | {"$ref": "#/$defs/Long"}}, "$defs": {"Long": {}}},
+    ],
+)
+def test_a_string_of_digits_is_typed_wherever_the_schema_says_so(schema):
+    found = parse(as_xml("f", zip="8001"), tools=Tools({"f": schema}))
+    assert found == calls(("f", {"zip": "8001"}))

@@ -73,10 +73,10 @@ class Parameter:
     """One argument in the XML-like format, where only the schema tells `7` from `"7"`."""
 
     def __init__(self, function: Schema, name: str) -> None:
-        properties = function.get("properties")
-        self.schema = properties.get(name, {}) if isinstance(properties, Mapping) else {}
+        self.schema = _property(function, name)
         options = _alternatives(self.schema, function)
-        self.types = set[str]().union(*map(_types, options))  # Empty if anything goes.
+        own = _types(self.schema) if isinstance(self.schema, Mapping) else None
+        self.types = own or set[str]().union(*map(_types, options))  # Empty if anything goes.
         if isinstance(self.schema, Mapping) and self.schema.keys() - ANNOTATIONS - _PLAIN:
             options = []  # Such as a `maxLength` beside an `anyOf`.
         plain = [x for x in options if x.keys() - ANNOTATIONS <= {"type"}]
@@ -105,6 +105,16 @@ class Parameter:
         if kind != "string" and (fits or "string" not in self.types):
             return written
         return json.dumps(text, ensure_ascii=False)
+
+
+def _property(function: Schema, name: str) -> Any:
+    """Its schema. A recursive model's are behind a reference, and a union's in its branches."""
+    objects = [function, *_alternatives(function, function)]
+    listed = [x["properties"] for x in objects if isinstance(x.get("properties"), Mapping)]
+    if named := [x[name] for x in listed if name in x]:
+        return named[0] if named[0] is named[-1] else {"anyOf": named}
+    others = function.get("additionalProperties")
+    return others if isinstance(others, Mapping) else {}
 
 
 def _alternatives(schema: object, root: Schema) -> list[Schema]:
