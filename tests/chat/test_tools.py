@@ -87,6 +87,16 @@ def test_openais_messages_give_the_prompt_of_plain_ones(opened, name):
     assert late.rpartition("In French.")[0].rpartition("<|im_start|>")[2].startswith("system")
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_conversation_goes_on_after_a_broken_call(opened, name):
+    def after(arguments):
+        asking = {"role": "assistant", "tool_calls": [call("a", arguments)]}
+        return shown(opened(name), [*HELLO, asking, {"role": "tool", "content": "Not JSON."}])
+
+    assert "Ber" in after('{"city": "Ber') and "Bern" in after('["Bern"]')
+    assert after("null") == after("{}")
+
+
 def test_a_marker_in_a_part_or_in_arguments_stays_text(opened):
     def ends(words):
         asking = {"role": "assistant", "tool_calls": [call("a", json.dumps({"city": words}))]}

@@ -74,7 +74,9 @@ def _call(call: Mapping[str, Any]) -> Message:
     arguments = call.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):  # The model may have written it so.
-            arguments = json.loads(arguments)
+            arguments = json.loads(arguments) or {}
+    if not isinstance(arguments, Mapping):  # A broken call, which some templates would refuse.
+        arguments = {"arguments": arguments}
     return {**call, "arguments": arguments}
 
 
