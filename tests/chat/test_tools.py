@@ -178,6 +178,7 @@ def schema(**keys):
     [
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         ({"messages": [{"role": "User", "content": "Hi"}]}, "no role 'User'"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "in tool_calls"),
         ({"tools": [{"type": "web_search"}]}, "each of tools"),
         ({"tools": [WEATHER, WEATHER]}, "same name"),
         ({"tool_choice": "required"}, "no tools"),

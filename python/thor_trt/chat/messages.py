@@ -46,6 +46,8 @@ def _plain(message: Mapping[str, Any]) -> Message:
     fields["content"] = _text(fields.get("content", ""))
     if fields["role"] == "developer":
         fields["role"] = "system"
+    if fields.get("function_call"):  # Templates would drop it.
+        raise BadRequest("a message's function_call is not supported. Give it in tool_calls.")
     if calls := fields.pop("tool_calls", None):
         if not (isinstance(calls, list | tuple) and all(isinstance(x, Mapping) for x in calls)):
             raise BadRequest("a message's tool_calls must be a list of objects.")
