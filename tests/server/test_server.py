@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from types import SimpleNamespace
+from typing import get_args
 from unittest import mock
 
 import numpy as np
@@ -25,9 +26,10 @@ from tests.chat.scripted import HELLO, WEATHER, open_scripted
 from tests.support import qwen_models
 from tests.support.exports import ROOT
 from thor_trt.cli import main
-from thor_trt.errors import MachineFault
+from thor_trt.errors import BadRequest, MachineFault
 from thor_trt.server.app import create_app
 from thor_trt.server.choices import ChatChoice
+from thor_trt.server.requests import ChatRequest
 from thor_trt.server.running import Server, address, in_thread, listen
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of /v1/completions.
@@ -97,6 +99,22 @@ def test_long_thinking_is_not_cut_off_by_a_limit_that_nobody_set(server, monkeyp
     assert (choice.message.content, choice.finish_reason) == ("Yes.", "stop")
 
 
+@pytest.mark.parametrize(
+    "off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+)
+def test_no_thinking_is_granted_by_a_model_that_never_thinks(off):
+    body = ChatRequest(**ASK, **off)
+    with open_scripted("instruct_2507")[0] as model:
+        assert body.arguments(model.text, None)["template_variables"] == {}
+    with open_scripted("thinking_2507")[0] as model, pytest.raises(BadRequest, match="always"):
+        body.arguments(model.text, None)
+
+
+def test_every_effort_of_openais_is_taken(server):
+    for effort in get_args(get_args(openai.types.ReasoningEffort)[0]):
+        assert fetch(server.url, CHAT, ASK | {"reasoning_effort": effort})[0] == 200
+
+
 def test_a_tool_loop(server):
     server.model.script = CALLS
     whole = server.client.chat.completions.create(**ASK, tools=[WEATHER]).choices[0]
@@ -161,6 +179,7 @@ def test_a_text_is_continued_as_it_is(server):
         (ASK | {"logit_bias": {"1": 1}}, {}, 400, "support logit_bias"),
         (ASK | {"chat_template": "x"}, {}, 400, "support chat_template"),
         (ASK | {"chat_template_kwargs": {"eos_token": "x"}}, {}, 400, "cannot set eos_token"),
+        (ASK | {"chat_template_kwargs": {"enable_thinking": "false"}}, {}, 400, "true or false"),
         (ASK | {"temperature": -1, "stream": True}, {}, 400, "temperature is -1"),
         (ASK | {"max_tokens": "9"}, {}, 400, "max_tokens"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, {}, 400, "context is full"),

@@ -34,6 +34,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 _Top = Annotated[int, Field(ge=0, le=20)]
 _Count = Annotated[int, Field(ge=1)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(BaseModel):
@@ -89,7 +90,7 @@ class ChatRequest(_Request):
     response_format: dict[str, Any] | None = None
     logprobs: bool = False
     top_logprobs: _Top = 0
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: _Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def arguments(self, text: ChatText, default_limit: int | None) -> dict[str, Any]:
@@ -104,21 +105,28 @@ class ChatRequest(_Request):
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.response_format,
             "logprobs": self.top_logprobs if self.logprobs else None,
-            "template_variables": self._effort(text) | self._switches(),
+            "template_variables": self._variables(text),
         }
 
-    def _switches(self) -> dict[str, Any]:
-        """A variable such as `eos_token` would let a request write special tokens."""
-        if tokens := [name for name in self.chat_template_kwargs if name.endswith("_token")]:
-            raise BadRequest(f"chat_template_kwargs cannot set {tokens[0]}. Leave it out.")
-        return self.chat_template_kwargs
+    def _variables(self, text: ChatText) -> dict[str, Any]:
+        variables = self._effort(text) | self.chat_template_kwargs
+        for name, value in variables.items():
+            if name.endswith("_token"):  # It would let a request write special tokens.
+                raise BadRequest(f"chat_template_kwargs cannot set {name}. Leave it out.")
+            if name.endswith("_thinking") and not isinstance(value, bool):  # Or it is ignored.
+                raise BadRequest(f"{name} is {value!r}; give true or false.")
+        if variables.get("enable_thinking") is False and not text.takes("enable_thinking"):
+            if text.prompt([{"role": "user", "content": "Hello"}]).thinks:
+                raise BadRequest("this model always thinks. Leave out what turns that off.")
+            del variables["enable_thinking"]
+        return variables
 
     def _effort(self, text: ChatText) -> dict[str, Any]:
         effort: str | None = self.reasoning_effort
-        if effort == "none" and text.takes("enable_thinking"):
+        if effort == "none":
             return {"enable_thinking": False}
         if effort and text.mentions("xhigh"):  # Qwen3.8's levels are low, medium and xhigh.
-            effort = {"minimal": "low", "high": "xhigh"}.get(effort, effort)
+            effort = {"minimal": "low", "high": "xhigh", "max": "xhigh"}.get(effort, effort)
         return {"reasoning_effort": effort} if effort else {}
 
 
