@@ -115,6 +115,12 @@ def test_every_effort_of_openais_is_taken(server):
         assert fetch(server.url, CHAT, ASK | {"reasoning_effort": effort})[0] == 200
 
 
+def test_a_top_p_of_0_takes_the_likeliest_token(server):
+    server.model.script, create = None, server.client.chat.completions.create
+    options = ASK | {"max_tokens": 9, "prompt_cache_options": {"mode": "implicit"}}
+    assert create(**options, top_p=0, temperature=2).choices == create(**options).choices
+
+
 def test_a_tool_loop(server):
     server.model.script = CALLS
     whole = server.client.chat.completions.create(**ASK, tools=[WEATHER]).choices[0]

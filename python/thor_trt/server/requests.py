@@ -19,6 +19,7 @@ _IGNORED = {
     "safety_identifier",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
 }
 # Features that we lack, with the values at which clients send them when they are off.
@@ -66,7 +67,10 @@ class _Request(BaseModel):
         return {key: value for key, value in body.items() if key not in idle}
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in vars(Sampling())} | {
+        sampling = {name: getattr(self, name) for name in vars(Sampling())}
+        if self.top_p == 0:  # OpenAI's range starts there, with only the likeliest token.
+            sampling |= {"top_p": None, "temperature": 0}
+        return sampling | {
             "stop": self.stop,
             "seed": None if self.seed is None else self.seed % 2**64,  # OpenAI's are signed.
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's way to say all.
