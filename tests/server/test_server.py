@@ -28,7 +28,7 @@ from tests.support.exports import ROOT
 from thor_trt.cli import main
 from thor_trt.errors import BadRequest, MachineFault
 from thor_trt.server.app import create_app
-from thor_trt.server.choices import ChatChoice
+from thor_trt.server.choices import ChatChoice, TextChoice
 from thor_trt.server.requests import ChatRequest
 from thor_trt.server.running import Server, address, in_thread, listen
 
@@ -170,6 +170,19 @@ def test_echo_scores_a_batch_of_token_ids(server):
         rows = [(fresh_logits(prompt[:at]), prompt[at]) for at in range(1, len(prompt))]
         expected = [row[token] - math.log(np.exp(row).sum()) for row, token in rows]
         assert choice.logprobs.token_logprobs == pytest.approx([None, *expected], abs=1e-4)
+
+
+def test_others_are_served_while_a_long_echo_is_written(server, monkeypatch):
+    server.model.script, statuses, written = None, [], TextChoice._logprobs
+
+    def write(*arguments):
+        statuses.append(fetch(server.url, "/health")[0])
+        return written(*arguments)
+
+    monkeypatch.setattr(TextChoice, "_logprobs", write)
+    body = {"prompt": [1] * 99, "echo": True, "logprobs": 1, "max_tokens": 0, "stream": True}
+    assert fetch(server.url, "/v1/completions", body)[1].endswith("[DONE]\n\n")
+    assert statuses == [200]
 
 
 def test_a_text_is_continued_as_it_is(server):

@@ -13,6 +13,7 @@ from thor_trt.chat.parsing import Delta
 from thor_trt.chat.text import ChatText
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity.
+_QUICK_TOKENS = 64  # The log-probabilities of more would hold up the event loop.
 
 
 class ChatChoice:
@@ -32,6 +33,11 @@ class ChatChoice:
             message["content"] = message["content"] or None
         ending = {"logprobs": self._logprobs(), "finish_reason": self.answer.finish_reason}
         return {"index": 0, "message": message, **ending}
+
+    @property
+    def is_slow(self) -> bool:
+        """The next chunks take long to write."""
+        return len(self.answer.logprobs) - self._scored > _QUICK_TOKENS
 
     def chunks(self, deltas: Sequence[Delta]) -> list[str]:
         """In JSON. This runs for every token, so text is formatted directly."""
@@ -90,6 +96,10 @@ class TextChoice:
 
     def whole(self) -> dict[str, Any]:
         return self._choice(self.answer.content)
+
+    @property
+    def is_slow(self) -> bool:
+        return len(self._echoed) + len(self.answer.logprobs) - self._scored > _QUICK_TOKENS
 
     def chunks(self, deltas: Sequence[Delta]) -> list[str]:
         return [json.dumps(self._choice("".join(x.text for x in deltas)))]

@@ -83,7 +83,11 @@ class Reply(Response):
         try:
             for choice in self._choices:
                 while not choice.answer.finish_reason:
-                    chunks = choice.chunks(await choice.answer.receive())
+                    deltas = await choice.answer.receive()
+                    if choice.is_slow:
+                        chunks = await run_in_threadpool(choice.chunks, deltas)
+                    else:
+                        chunks = choice.chunks(deltas)
                     if not begun:
                         start = {"status": 200, "headers": list(_EVENT_HEADERS)}
                         await send({"type": "http.response.start", **start})
