@@ -203,6 +203,7 @@ def test_a_text_is_continued_as_it_is(server):
         (ASK | {"max_tokens": "9"}, {}, 400, "max_tokens"),
         ({"messages": [{"role": "user", "content": "a" * 5000}]}, {}, 400, "context is full"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, {}, 400, "does not accept"),
+        ({"messages": [{"role": "user", "content": ["a"]}]}, {}, 400, "messages.0.content.0: "),
         ("{", {}, 400, "not JSON"),
         (ASK, {"Content-Type": "text/plain"}, 400, "Content-Type"),
         (ASK, {"Authorization": "Bearer é"}, 401, "API key"),

@@ -69,7 +69,12 @@ def _invalid(error: RequestValidationError) -> Response:
         return refusal(400, f"the body is not JSON: {first['ctx']['error']}.")
     if len(first["loc"]) < 2:
         return refusal(400, "send a JSON object, with the header Content-Type: application/json.")
-    name, place = str(first["loc"][1]), ".".join(map(str, first["loc"][1:]))
+    # A union gives an error for each of its types. The deepest is of the one that was meant.
+    first = max(
+        (x for x in error.errors() if x["loc"][1] == first["loc"][1]), key=lambda x: len(x["loc"])
+    )
+    name, *inner = map(str, first["loc"][1:])
+    place = ".".join([name, *(x for x in inner if x != "str" and "[" not in x)])
     if first["type"] == "extra_forbidden":
         message = f"this server does not support {name}. Leave it out."
         return refusal(400, message, "unsupported_parameter", name)
