@@ -6,6 +6,7 @@ import sys
 import threading
 
 import pytest
+from tokenizers import AddedToken
 
 import thor_trt
 from tests.chat.scripted import HELLO, MARKERS, TEMPLATES, WEATHER, open_scripted, template
@@ -144,6 +145,13 @@ def test_thinking_is_free_and_what_follows_is_not(opened):
             ended(model, script, **options)
     off = ended(model, "Yes.", template_variables={"enable_thinking": False})
     assert (off.reasoning, off.content) == ("", "Yes.")
+
+
+def test_markers_that_a_fine_tune_made_special_are_still_read():
+    script = 'Hm.</think>A<|im_start|>.<tool_call>{"name": "weather", "arguments": {}}</tool_call>'
+    with open_scripted("thinking_2507", [AddedToken(x, special=True) for x in MARKERS])[0] as model:
+        answer = ended(model, script, tools=[WEATHER])
+    assert (answer.reasoning, answer.content, len(answer.tool_calls)) == ("Hm.", "A.", 1)
 
 
 def test_a_stop_string_ends_the_answer(opened):

@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from tokenizers.decoders import DecodeStream
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
 from thor_trt.chat.markers import Markers, Token, encoded
 from thor_trt.chat.messages import Message, Messages, normalised, with_one_system_message
-from thor_trt.chat.parsing import END_THINK, THINK
+from thor_trt.chat.parsing import CALL, END_CALL, END_THINK, THINK
 from thor_trt.chat.template import Template
 from thor_trt.errors import BadRequest, ContextFull, Error
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_TEXT_FILE_BYTES, read_limited
@@ -54,18 +54,22 @@ class Prompt(NamedTuple):
 class Detokeniser:
     """One answer's text. A token that ends inside a character waits for the rest of it."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special: bool = True) -> None:
-        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=skip_special)
+    def __init__(self, tokenizer: Tokenizer, hidden: Container[int] = ()) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
+        self._stream = DecodeStream(skip_special_tokens=False)
         self._waiting: list[int] = []
 
     def add(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
         self._waiting.append(token)
         if text := self._stream.step(self._tokenizer, token):
             self._waiting.clear()
         return text or ""
 
     def finish(self) -> str:
-        return str(self._tokenizer.decode(self._waiting))  # The stream cannot be flushed.
+        """The stream cannot be flushed."""
+        return str(self._tokenizer.decode(self._waiting, skip_special_tokens=False))
 
 
 class ChatText:
@@ -97,6 +101,9 @@ class ChatText:
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self.tokenizer.post_processor = None  # It would only trim the tokens' offsets.
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        parsed = THINK, END_THINK, CALL, END_CALL  # Some fine-tunes make these special.
+        self._hidden = {id_ for id_, x in added if x.special and x.content not in parsed}
 
     def takes(self, variable: str) -> bool:
         if variable == "tools" and "tool_use" in self._templates:
@@ -168,7 +175,7 @@ class ChatText:
         return str(text).encode()
 
     def detokeniser(self, *, skip_special: bool = True) -> Detokeniser:
-        return Detokeniser(self.tokenizer, skip_special)
+        return Detokeniser(self.tokenizer, self._hidden if skip_special else ())
 
     def _check_length(self, text: str) -> None:
         if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_context:  # Tokenising would take long.
