@@ -170,6 +170,14 @@ def test_random_logits_obey_a_named_tool(opened, name):
         check_bounded(made["function"]["arguments"])
 
 
+def test_parameters_behind_a_reference_are_enforced(opened):
+    parameters = {"$defs": BOUNDED["$defs"] | {"Set": BOUNDED}, "$ref": "#/$defs/Set"}
+    tools = [{"name": "set", "parameters": parameters}]
+    options = {"tool_choice": SET, "seed": 0, "temperature": 1}
+    (made,) = ended(opened("coder_next"), None, tools=tools, **options).tool_calls
+    check_bounded(made["function"]["arguments"])
+
+
 def test_the_miniature_obeys_a_schema():
     with thor_trt.LanguageModel(qwen_models.bundle("dense", *qwen_models.BF16), "reference") as x:
         answer = x.chat(HELLO, response_format=FORMAT, max_new_tokens=80, seed=0)

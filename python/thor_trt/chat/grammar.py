@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from thor_trt.chat.parsing import CALL, END_CALL, END_THINK, THINK
 from thor_trt.chat.sampling import TokenMask
-from thor_trt.chat.tools import ANNOTATIONS, Parameter, Schema, Tools
+from thor_trt.chat.tools import ANNOTATIONS, Parameter, Schema, Tools, inlined
 from thor_trt.errors import BadRequest
 
 if TYPE_CHECKING:
@@ -140,6 +140,7 @@ def _json_call(name: str, schema: Schema) -> str:
 
 
 def _xml_call(name: str, schema: Schema) -> str:
+    schema = inlined(schema)
     if unknown := schema.keys() - _OF_PARAMETERS - ANNOTATIONS:
         raise BadRequest(
             f"{min(unknown)} cannot be enforced on all the parameters of {name} in this model's "

@@ -107,8 +107,15 @@ class Parameter:
         return json.dumps(text, ensure_ascii=False)
 
 
+def inlined(function: Schema) -> Schema:
+    """pydantic puts the parameters of a recursive model behind a reference."""
+    if "$ref" in function and len(found := _alternatives(function, function)) == 1:
+        return {key: x for key, x in function.items() if key != "$ref"} | dict(found[0])
+    return function
+
+
 def _property(function: Schema, name: str) -> Any:
-    """Its schema. A recursive model's are behind a reference, and a union's in its branches."""
+    """Its schema, which may be behind a reference or in the branches of a union."""
     objects = [function, *_alternatives(function, function)]
     listed = [x["properties"] for x in objects if isinstance(x.get("properties"), Mapping)]
     if named := [x[name] for x in listed if name in x]:
