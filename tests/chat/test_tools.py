@@ -185,6 +185,19 @@ def test_the_miniature_obeys_a_schema():
     assert answer.finish_reason == "stop"
 
 
+def test_the_command_answers_in_json(tmp_path, capsys):
+    folder, path = qwen_models.bundle("dense", *qwen_models.BF16), tmp_path / "schema.json"
+    words = ["chat", str(folder), "--backend", "reference", "--prompt", "Hi", "--seed", "0"]
+    path.write_text('{"enum": ["é"]}', "utf-8-sig")
+    assert main([*words, "--json-schema", str(path)]) == 0
+    assert json.loads(capsys.readouterr().out) == "é"
+    assert main([*words, "--json", "--max-new-tokens", "1"]) == 0
+    assert capsys.readouterr().out.startswith("{")
+    path.write_text("type: object")
+    assert main([*words, "--json-schema", str(path)]) == 2
+    assert "cannot read a JSON Schema" in capsys.readouterr().err
+
+
 def schema(**keys):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": keys}}}
 

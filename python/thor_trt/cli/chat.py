@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import errno
 import io
+import json
 import select
 import sys
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from thor_trt.bundle.manifest import read_manifest
 from thor_trt.command_line import add_backend, add_bundle, add_chat_template, checked_text
 from thor_trt.errors import Error, MachineFault
 from thor_trt.interrupts import is_kill
-from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT
+from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_RECORD_BYTES, read_limited
 
 if TYPE_CHECKING:
     from thor_trt.chat.language_model import LanguageModel
@@ -62,6 +63,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--stop", action="append", metavar="TEXT", help="end an answer before this; repeatable"
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="make each answer a JSON object")
+    form.add_argument(
+        "--json-schema", type=Path, metavar="FILE", help="make each answer JSON that fits this"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="(default: a new one each time)")
     parser.add_argument(
@@ -149,7 +155,19 @@ def _checked_settings(args: argparse.Namespace) -> dict[str, Any]:
         check_max_new_tokens(args.max_new_tokens)
     if args.thinking is not None:
         settings["template_variables"] = {"enable_thinking": args.thinking}
+    if args.json or args.json_schema:
+        schema = _read_schema(args.json_schema) if args.json_schema else {"type": "object"}
+        settings["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     return settings
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        if not isinstance(schema := json.loads(read_limited(path, MAX_RECORD_BYTES)), dict):
+            raise ValueError("it holds no object")
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read a JSON Schema from {path}: {error}.") from None
+    return schema
 
 
 def _try_template(
