@@ -92,8 +92,7 @@ def _add_output_options(parser: argparse.ArgumentParser, model: Model, default_o
 def _export_wan(args: argparse.Namespace) -> int:
     options = wan_options.resolve_options(args)
     if not args.model:
-        choice = f"--precision {options.precision}" if options.plugins else "--no-plugins"
-        _announce_miniature("Wan2.2", f"wan22 --model {wan_options.EXAMPLE_MODEL} {choice}")
+        _announce_miniature("Wan2.2", "wan22 --model t2v-a14b-4step")
     elif not args.dry_run:
         imports.load(imports.WAN_TRACING)
     from export.wan import command
@@ -103,12 +102,9 @@ def _export_wan(args: argparse.Namespace) -> int:
 
 
 def _export_qwen(args: argparse.Namespace) -> int:
-    options = qwen_options.resolve_options(args)
+    qwen_options.resolve_options(args)  # Refuses bad ones before the slow imports.
     if args.model is None:
-        choice = f"--precision {options.precision}" + f" --dense {args.dense}" * bool(args.dense)
-        _announce_miniature(
-            "Qwen3-Next", f"qwen3-next --model {qwen_options.EXAMPLE_MODEL} {choice}"
-        )
+        _announce_miniature("Qwen3-Next", "qwen3-next --model qwen3-next")
     elif not args.dry_run:
         imports.load(imports.QWEN_TRACING)
     from export.qwen import command

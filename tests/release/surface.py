@@ -28,7 +28,10 @@ COMMANDS = {
     "python -m export": "export.__main__",
     "python -m engines": "engines.__main__",
 }
-PRIVATE_VARIABLES = {"THOR_TRT_BUILDER"}  # It lets the tests build with TensorRT-RTX.
+# These let the tests build with TensorRT-RTX, and the self-test bind a miniature's weights.
+PRIVATE_VARIABLES = {"THOR_TRT_BUILDER", "THOR_TRT_INTERNAL_BIND_WEIGHTS"}
+# For the server alone.
+PRIVATE_MEMBERS = {"chat(...)": {"arrival", "call"}, "thor_trt.LanguageModel": {"text"}}
 # Defaults changed on purpose: from a release's item to today's. The changelog has the upgrade step.
 CHANGED_DEFAULTS = {
     ("thor_trt.WanPipeline.__call__", "negative_prompt=''"): "negative_prompt=None",
@@ -64,10 +67,12 @@ def _attributes(kind):
 
 
 def _members(name, kind):
-    if attributes := _attributes(kind):
+    private = PRIVATE_MEMBERS.get(name, ())
+    if attributes := [x for x in _attributes(kind) if x not in private]:
         yield f"`{name}`, attributes", ["*", *attributes]
     for member, function in vars(kind).items():
-        if inspect.isfunction(function) and (member[0] != "_" or member == "__call__"):
+        is_public = member == "__call__" or not (member[0] == "_" or member in private)
+        if inspect.isfunction(function) and is_public:
             yield f"{name}.{member}", _arguments(function)
 
 

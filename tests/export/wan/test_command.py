@@ -65,7 +65,7 @@ def test_the_miniature_is_announced_exported_moved_and_verified(tmp_path, capsys
     printed = capsys.readouterr()
     lines = printed.out.splitlines()
     assert "miniature" in lines[0]
-    assert lines[2].endswith("--model Wan-AI/Wan2.2-T2V-A14B-Diffusers --precision nvfp4")
+    assert lines[2].endswith("--model t2v-a14b-4step")
     assert shlex.split(lines[-1])[3:7] == ["build", str(tmp_path / "a b"), "--size", "832x480"]
     assert "transformer: 100%" in printed.err and "transformer_2: 100%" in printed.err
 

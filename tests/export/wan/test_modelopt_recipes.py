@@ -99,8 +99,8 @@ def test_modelopt_recipes_without_activation_scales(tmp_path, capsys, recipe, li
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        ("INT4_AWQ_CFG", "other 4-bit formats are not supported"),
-        ("MXFP4_DEFAULT_CFG", "other 4-bit formats are not supported"),
+        ("INT4_AWQ_CFG", "Other 4-bit formats are not supported"),
+        ("MXFP4_DEFAULT_CFG", "Other 4-bit formats are not supported"),
         ("W4A8_AWQ_BETA_CFG", "where NVFP4 has E4M3"),
         ("W4A8_NVFP4_FP8_CFG", "where NVFP4 has E4M3"),  # Its blocks have 32 weights.
         ("INT8_SMOOTHQUANT_CFG", "is stored as I8"),

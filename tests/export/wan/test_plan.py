@@ -49,7 +49,7 @@ def shape_of(value):
 def test_an_nvfp4_block_is_exactly_its_plugins(variant):
     assert [op_of(node) for node in nodes_of_block(plan_of(variant).model, 1)] == [
         FusedLinear("nvfp4", norm="modulated", shift_row=0, scale_row=1),
-        ProjectedAttention(2, "self", gate_row=2),
+        ProjectedAttention(2, "self", gate_row=2, query_block=128),
         FusedLinear("nvfp4"),
         ProjectedAttention(2, "cross"),
         Nvfp4SplitNFfn(),
@@ -62,7 +62,7 @@ def test_a_block_is_exactly_its_plugins(variant, precision):
     nodes = nodes_of_block(plan_of(variant, precision=precision).model, 1)
     assert [op_of(node) for node in nodes] == [
         FusedLinear(precision, norm="modulated", shift_row=0, scale_row=1),
-        SparseAttention(2, "self", "fp8", query_offset=0, key_offset=256, value_offset=512),
+        SparseAttention(2, "self", "fp8", key_offset=256, value_offset=512, query_block=128),
         FusedLinear(precision, epilogue="gated_residual", gate_row=2),
         FusedLinear(precision, norm="affine"),
         FusedLinear(precision),

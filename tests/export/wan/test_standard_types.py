@@ -31,6 +31,7 @@ VAE_OPS = {
     "MatMul": {FP32, BF16},
     "Mul": {FP32, BF16, INT32, INT64},
     "ReduceMean": {FP32},
+    "Relu": {FP32},
     "Reshape": {FP32, BF16, INT32},
     "Shape": {BF16, INT64},
     "Sigmoid": {FP32, BF16},
