@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from export.checkpoints import transforms
 from export.checkpoints.lora_keys import Change, LoraKeys, Magnitude, Matrix
 from export.checkpoints.tensor_files import TensorFiles
 from export.checkpoints.weights import LazyTensor, Storage, Weights
@@ -31,6 +33,23 @@ class Lora:
         """Those `rows` of what it adds to a tensor of `shape` at a strength of 1."""
         term = self._term(change, shape, rows).reshape(-1, *shape[1:])
         return term.mul_(change.scale * self._alpha(change))
+
+    def transformed(self, change: Change, values: Tensor, weight: LazyTensor) -> Tensor:
+        """What a `Transform` adds to all of `values`, which belong to the layer of `weight`."""
+        parts = dict(zip(change.roles, map(self.read, change.matrices[0]), strict=True))
+        match change.method:
+            case "oft" | "boft":  # Their alpha limits the rotation.
+                limit = self._alpha(change) if change.alpha_key else 0
+                return transforms.comfyui_rotation(values, parts, limit, self.strength)
+            case "glora":
+                return transforms.comfyui_glora(values, parts) * change.scale * self._alpha(change)
+            case "peft_oft":
+                return transforms.peft_oft(values, parts, change.cayley)
+            case "peft_boft":
+                return transforms.peft_boft(values, parts)
+            case "peft_glora":
+                return transforms.peft_glora(values, parts)
+        return transforms.peft_glora_bias(values, parts, weight.values().float())
 
     def _term(self, change: Change, shape: Shape, rows: slice) -> Tensor:
         first, *others = change.matrices
@@ -67,7 +86,9 @@ class Lora:
 class _Merged(LazyTensor):
     """It has no `input_bound`, since a LoRA moves the activations of every later layer."""
 
-    def __init__(self, key: str, base: LazyTensor, loras: Sequence[Lora]) -> None:
+    def __init__(self, key: str, model: Weights, loras: Sequence[Lora]) -> None:
+        base = model.tensors[key]
+        self._weight = model.tensors.get(key.removesuffix("bias") + "weight", base)
         self._base, self.shape = base, base.shape
         self._changes = [
             (x, change) for x in loras if x.alters(key) for change in x.keys.changes[key]
@@ -76,10 +97,15 @@ class _Merged(LazyTensor):
         self._column_lengths: dict[int, Tensor] = {}  # By the place in `_changes`.
 
     def values(self, rows: slice = _ALL) -> Tensor:
+        if rows != _ALL and any(change.roles for _, change in self._changes):
+            return _whole(self)[rows].clone()
         stored = self._base.values(rows)
         values = stored.to(torch.float32, copy=True) if self._changes else stored
         for place, (lora, change) in enumerate(self._changes):
-            added = lora.difference(change, self.shape, rows)
+            if change.roles:
+                added = lora.transformed(change, values, self._weight)
+            else:
+                added = lora.difference(change, self.shape, rows)
             if not (magnitude := change.magnitude):
                 values.add_(added, alpha=lora.strength)
             elif magnitude.convention == "peft":  # It measures without the other adapters.
@@ -111,6 +137,11 @@ class _Merged(LazyTensor):
         return self._base.quantised(rows)
 
 
+@functools.lru_cache(maxsize=1)  # A rotation mixes rows, and a tensor is read in many pieces.
+def _whole(tensor: _Merged) -> Tensor:
+    return tensor.values()
+
+
 def _lengths(values: Tensor, axis: int) -> Tensor:
     """One for each place along `axis`, and never zero."""
     others = [x for x in range(values.ndim) if x != axis]
@@ -118,4 +149,4 @@ def _lengths(values: Tensor, axis: int) -> Tensor:
 
 
 def merged(base: Weights, loras: Sequence[Lora]) -> Weights:
-    return Weights({key: _Merged(key, base.tensors[key], loras) for key in base.shapes})
+    return Weights({key: _Merged(key, base, loras) for key in base.shapes})

@@ -10,6 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from export.checkpoints.repository import abridge
+from export.checkpoints.transform_keys import (
+    TRANSFORM_ROLES,
+    Transform,
+    fits,
+    glora_rank,
+    transforms_in,
+)
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
@@ -30,16 +37,17 @@ _ROLES = {
     "dora_scale": r"\.dora_scale",
     "magnitude": r"\.(lora_magnitude_vector(\.\w+)??(\.weight)?|magnitude)",
     **{name: rf"\.{name}(\.\w+)?" for name in _LYCORIS},
+    **TRANSFORM_ROLES,
 }
 _KEY = re.compile(rf"(?P<layer>.+?)({'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
 _OTHER_METHODS = {
-    "OFT or BOFT": re.compile(r"\.b?oft_"),
-    "GLoRA": re.compile(r"\.[ab][12]\.weight"),
+    "OFT in an early layout": re.compile(r"\.oft_(r|diag)\b"),
     "AdaLoRA": re.compile(r"\.lora_E"),
     "Tucker-factored": re.compile(r"\.(lokr_t2|hada_t[12]|lora_mid)"),
     "a replacement of whole tensors": re.compile(r"\.set_weight"),
 }
-_PEFT_TYPES = (None, "LORA", "LOHA", "LOKR")
+_SWITCHED_OFF = re.compile(r"\.glora_[A-E](\.\w+)?\.zeros$")  # PEFT saves a GLoRA's unused terms.
+_PEFT_TYPES = (None, "LORA", "LOHA", "LOKR", "OFT", "BOFT", "GLORA")
 # PEFT's other initialisers, such as PiSSA, also change the base weights whenever it loads the file.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _DIFF_TARGETS = {"diff": (".weight", ""), "diff_b": (".bias",), "diff_m": (".modulation",)}
@@ -57,18 +65,28 @@ class Magnitude:
 
 
 @dataclass(frozen=True)
+class Cayley:
+    """How PEFT's OFT makes its rotations."""
+
+    terms: int | None = None  # Of the series that stands in for an inverse. None: it is exact.
+    limit: float | None = None  # On the norm of all its blocks.
+
+
+@dataclass(frozen=True)
 class Change:
     """What is added to a tensor: `scale`, times the value of any `alpha_key`, times a matrix.
 
     "diff" and "lora" have that matrix. "loha" has two that multiply element by element, and "lokr"
-    two of which it is the Kronecker product.
+    two of which it is the Kronecker product. A `Transform` has only keys and their `roles`.
     """
 
-    method: Method
+    method: Method | Transform
     matrices: tuple[Matrix, ...]
     scale: float = 1.0
     alpha_key: str | None = None
     magnitude: Magnitude | None = None  # With one, the change is no longer a sum.
+    roles: tuple[str, ...] = ()
+    cayley: Cayley = Cayley()
 
 
 class LoraKeys:
@@ -105,6 +123,7 @@ class LoraKeys:
         used = {key for change in changes for matrix in change.matrices for key in matrix}
         used |= {change.magnitude.key for change in changes if change.magnitude}
         used |= {x["alpha"] for x in layers.values() if "alpha" in x and used & {*x.values()}}
+        used |= set(filter(_SWITCHED_OFF.search, stored))
         self.unused = sorted(stored.keys() - used)
         if not changes:
             raise Error(
@@ -127,8 +146,8 @@ class LoraKeys:
         def matrix(*roles: str) -> tuple[Matrix, Shape]:
             shapes = [self._stored[keys[role]] if role in keys else () for role in roles]
             first, last = shapes[0], shapes[-1]
-            fits = min(map(len, shapes)) >= 2 and all(last)
-            if not fits or (len(roles) == 2 and math.prod(first[1:]) != last[0]):
+            whole = min(map(len, shapes)) >= 2 and all(last)
+            if not whole or (len(roles) == 2 and math.prod(first[1:]) != last[0]):
                 raise Error(
                     f"{self._where}: the two halves of {layer} are incomplete or do not fit each "
                     "other. Use the file as its trainer saved it."
@@ -161,6 +180,35 @@ class LoraKeys:
                 for x in ("lokr_w1", "lokr_w2")
             )
             add(scaled("lokr", a, b), (outer[0] * inner[0], outer[1] * inner[1]))
+        self._add_transforms(layer, keys, target, find(f"{layer}.bias"))
+
+    def _add_transforms(
+        self, layer: str, keys: Mapping[str, str], target: str, bias: str | None
+    ) -> None:
+        wanted = self._model[target]
+        for kind, roles in transforms_in({x: self._stored[keys[x]] for x in keys}).items():
+            shapes, first = {x: self._stored[keys[x]] for x in roles}, keys[roles[0]]
+            if not fits(kind, shapes, wanted):
+                raise Error(
+                    f"{self._where}: the adapter with {first} is incomplete, or does not fit "
+                    f"{target} of shape {list(wanted)}. Use one that was made for this model."
+                )
+            magnitude = self._magnitude(target, keys)
+            if "embed_tokens" in target or (magnitude and kind != "glora"):
+                raise _not_plain(self._where, f"has {first} on an embedding or with a DoRA")
+            change = Change(kind, (tuple(keys[x] for x in roles),), roles=tuple(roles))
+            change = replace(change, alpha_key=keys.get("alpha"), magnitude=magnitude)
+            if kind == "glora" and change.alpha_key:
+                change = replace(change, scale=1 / (glora_rank(shapes, wanted) or 1))
+            if kind == "peft_oft":
+                if not self._settings.cayley:
+                    raise Error(
+                        f"{self._where} is PEFT's OFT, whose result depends on its config. Name it "
+                        "adapter_model.safetensors, and put its adapter_config.json beside it."
+                    )
+                change = replace(change, cayley=self._settings.cayley)
+            if changed := bias if kind == "peft_glora_bias" else target:
+                self._add(changed, change)
 
     def _magnitude(self, target: str, keys: Mapping[str, str]) -> Magnitude | None:
         if not (key := keys.get("magnitude") or keys.get("dora_scale")):
@@ -207,6 +255,7 @@ class PeftSettings:
             alpha = given.get("lora_alpha", given.get("alpha"))
             self._alphas = _by_pattern(given.get("alpha_pattern"), alpha)
             self._ranks = _by_pattern(given.get("rank_pattern"), given.get("r"))
+            self.cayley = _cayley(given) if given.get("peft_type") == "OFT" else None
         except (ValueError, TypeError, AttributeError, re.error) as error:
             kind = "a damaged adapter_config.json" if config else "damaged lora_adapter_metadata"
             raise Error(f"{where} has {kind} ({error}). Correct its alphas and ranks.") from None
@@ -230,6 +279,12 @@ class PeftSettings:
         return alpha / rank**self._power if alpha is not None and rank else 1.0
 
 
+def _cayley(given: Mapping[str, Any]) -> Cayley:
+    terms, limit = int(given.get("num_cayley_neumann_terms", 5)), float(given.get("eps", 6e-5))
+    in_series = given.get("use_cayley_neumann", True)
+    return Cayley(terms if in_series else None, limit if given.get("coft") else None)
+
+
 def _by_pattern(patterns: Any, otherwise: Any) -> dict[re.Pattern[str], float]:
     values = {re.compile(name): float(x) for name, x in (patterns or {}).items()}
     if otherwise is not None:
@@ -241,6 +296,7 @@ def _by_pattern(patterns: Any, otherwise: Any) -> dict[re.Pattern[str], float]:
 
 def _not_plain(where: str, reason: str) -> Error:
     return Error(
-        f"{where} {reason}, so it is not a plain LoRA, DoRA, LoHa or LoKr. Merge it with PEFT's "
-        "merge_and_unload, or apply it in ComfyUI and use ModelSave. Give the result to --model."
+        f"{where} {reason}, so it is not a plain LoRA, DoRA, LoHa, LoKr, OFT, BOFT or GLoRA. "
+        "Merge it with PEFT's merge_and_unload, or apply it in ComfyUI and use ModelSave. Give the "
+        "result to --model."
     )
