@@ -52,6 +52,9 @@ class ScaledMatrix(StoredTensor):
 
     def check_type(self) -> None:
         super().check_type()
+        self._check_parts()
+
+    def _check_parts(self) -> None:
         for name, key in self.parts.items():
             dtype = self._files.entries[key].dtype
             if dtype not in FLOAT_TYPES and name not in self._byte_parts:

@@ -5,6 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from export.checkpoints.comfy_marks import ComfyMarks
+from export.checkpoints.decoded_matrices import (
+    DecodedMatrix,
+    decoded_matrix,
+    refuse_changed_activations,
+)
 from export.checkpoints.fp8_matrix import Fp8Matrix
 from export.checkpoints.nvfp4_conventions import CONVENTIONS, detect_convention
 from export.checkpoints.nvfp4_matrix import Nvfp4Layout, Nvfp4Matrix
@@ -26,13 +32,23 @@ def wrong_shape(files: TensorFiles, key: str, found: Shape, expected: Shape) -> 
 
 
 class StoredWeights(Weights):
-    """`rename` gives the model's name for a stored key, or None to skip it."""
+    """`rename` gives the model's name for a stored key, or None to skip it.
 
-    def __init__(self, files: TensorFiles, rename: Callable[[str], str | None] = str) -> None:
+    `as_comfyui` also takes the formats that only ComfyUI loads, and lists them in `decoded`.
+    """
+
+    def __init__(
+        self,
+        files: TensorFiles,
+        rename: Callable[[str], str | None] = str,
+        as_comfyui: bool = False,
+    ) -> None:
         self.files = files
         self.quantization_config: Mapping[str, Any] = {}  # From the config, if there is one.
         self.convention: str | None = None  # Of NVFP4. `open` detects it, unless it is set.
         self.why_convention = "--nvfp4-convention says so"
+        self.decoded: list[DecodedMatrix] = []
+        self._marks = ComfyMarks(files) if as_comfyui else None
         self._fp8: list[Fp8Matrix] = []
         self._nvfp4: list[Nvfp4Matrix] = []
         names = {key: rename(key) for key in files.entries if not key.endswith(_MARKERS)}
@@ -81,6 +97,10 @@ class StoredWeights(Weights):
     def open(self) -> None:
         """Fetches the files, and settles how to read them."""
         self.files.fetch()
+        if self.decoded:
+            marks = ComfyMarks(self.files)  # Those in tensors may not have shown before.
+            for matrix in self.decoded:
+                refuse_changed_activations(self.files, matrix.key, marks)
         if not self._nvfp4:
             self.convention = None
         elif self.convention is None:
@@ -91,6 +111,9 @@ class StoredWeights(Weights):
         """By its type and its scales alone. Writers' lists of what they left out are unreliable."""
         entry = self.files.entries[key]
         if len(entry.shape) == 2 and key.endswith((".weight", ".weight_packed")):
+            if self._marks and (matrix := decoded_matrix(self.files, key, self._marks)):
+                self.decoded.append(matrix)
+                return matrix
             if entry.dtype == "U8":
                 self._nvfp4.append(Nvfp4Matrix(self.files, key, self._nvfp4_layout))
                 return self._nvfp4[-1]

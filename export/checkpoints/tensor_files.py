@@ -9,7 +9,7 @@ import re
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -100,6 +100,10 @@ class TensorFiles:
     def read_bytes(self, key: str, rows: slice = slice(None)) -> np.ndarray:
         """[rows, bytes]. Not mapped: every page seen through a mapping would stay resident."""
         return self._read_bytes(key, self.entries[key], rows)
+
+    def read_codes(self, key: str, rows: slice = slice(None)) -> Tensor:
+        """As unsigned bytes, for a tensor of any type that is one byte wide."""
+        return self._read(key, replace(self.entries[key], dtype="U8"), rows)
 
     def _read(self, key: str, entry: Entry, rows: slice) -> Tensor:
         data = self._read_bytes(key, entry, rows)

@@ -17,6 +17,7 @@ from export.wan.source.base_choice import (
 from export.wan.source.config import Config, variant_of
 from export.wan.source.part import Part
 from export.wan.source.shapes import tensor_shapes
+from export.wan.transformer.precision import own_precision
 from thor_trt.contracts import WeightFormat
 from thor_trt.errors import Error
 
@@ -59,8 +60,11 @@ class Source:
     @property
     def needed_precision(self) -> WeightFormat | None:
         """The default for weights that are quantised in a format that the kernels lack."""
-        files = (part.stored.files for part in self.parts.values() if part.stored)
-        return GGUF_PRECISION if any(map(block_formats, files)) else None
+        stored = [part.stored for part in self.parts.values() if part.stored]
+        # Beside NVFP4 or FP8 layers, decoded ones run in BF16 while those keep their format.
+        if any(x.decoded and not own_precision(x) for x in stored):
+            return "bf16"
+        return GGUF_PRECISION if any(block_formats(x.files) for x in stored) else None
 
     def prepare(self, options: Options) -> None:
         """Applies the options that say how to read the checkpoint."""

@@ -100,7 +100,7 @@ def _open_weights(files: TensorFiles) -> StoredWeights:
     inside = {key: unwrapped(key.removeprefix(prefix)) for key in keys if key.startswith(prefix)}
     names = {key: to_diffusers(x) for key, x in inside.items() if not _NEVER_READ.search(x)}
     refuse_other_models(names.values(), files.where)
-    return StoredWeights(files, names.get)
+    return StoredWeights(files, names.get, as_comfyui=True)
 
 
 def _checked(weights: StoredWeights, config: Config | None) -> Part:
