@@ -13,7 +13,8 @@ def add_precision_options(parser: argparse.ArgumentParser, layers: str, kept: st
         "--precision",
         type=str.lower,
         choices=("nvfp4", "fp8", "bf16"),
-        help=f"of {layers} (default: a quantised checkpoint's own, bf16 for GGUF, else fp8)",
+        help=f"of {layers} (default: an NVFP4 or FP8 checkpoint's own; bf16 for other quantised "
+        "formats, such as GGUF; else fp8)",
     )
     parser.add_argument(
         "--keep",
