@@ -92,6 +92,9 @@ class RunningSoftmax {
  private:
   // As pack_e4m3, in the form for which Thor's assembler needs no third instruction.
   __device__ static uint32_t pack_weights(float a, float b, float c, float d) {
+#if __CUDA_ARCH__ < 890  // Ampere converts in software.
+    return pack_e4m3(a, b, c, d);
+#else
     uint32_t word;
     asm("{\n"
         ".reg .b16 low, high;\n"
@@ -102,6 +105,7 @@ class RunningSoftmax {
         : "=r"(word)
         : "f"(a), "f"(b), "f"(c), "f"(d));
     return word;
+#endif
   }
 
   __device__ static Score lowest() {
