@@ -23,9 +23,11 @@ inline void mend_small_tensor_map(CUtensorMap& map, cuuint64_t tensor_bytes) {
   }
 }
 
-// Sizes are in units of 1 or 8 bytes across, and rows down. There are zeros past the edges.
-inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_t (&sizes)[2],
-                                     const cuuint32_t (&box)[2], CUtensorMapSwizzle swizzle) {
+// Of a dense tensor. Sizes go from the innermost axis, in units of 1 or 8 bytes, to the outermost.
+// There are zeros past the edges.
+template <size_t kRank>
+CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_t (&sizes)[kRank],
+                              const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {
     void* function = nullptr;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -34,14 +36,16 @@ inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_
     require(function, "the driver has no cuTensorMapEncodeTiled; upgrade it");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t pitch = sizes[0] * unit_bytes;
-  const cuuint32_t steps[] = {1, 1};
+  cuuint64_t pitches[kRank];  // Of the next axis; the last is the whole tensor's bytes.
+  for (size_t i = 0; i < kRank; ++i) pitches[i] = sizes[i] * (i ? pitches[i - 1] : unit_bytes);
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const auto type =
       unit_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   CUtensorMap map;
   const auto attempt = [&] {
-    return encode(&map, type, 2, data, sizes, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&map, type, kRank, data, sizes, pitches, box, steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
@@ -53,7 +57,7 @@ inline CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_
     status = attempt();
   }
   require(status == CUDA_SUCCESS, "the driver refused a tensor map with error ", status);
-  mend_small_tensor_map(map, pitch * sizes[1]);
+  mend_small_tensor_map(map, pitches[kRank - 1]);
   return map;
 }
 
