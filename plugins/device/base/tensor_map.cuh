@@ -24,10 +24,11 @@ inline void mend_small_tensor_map(CUtensorMap& map, cuuint64_t tensor_bytes) {
 }
 
 // Of a dense tensor. Sizes go from the innermost axis, in units of 1 or 8 bytes, to the outermost.
-// There are zeros past the edges.
+// There are zeros past the edges. A box takes every `steps`th unit along each axis.
 template <size_t kRank>
 CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_t (&sizes)[kRank],
-                              const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
+                              const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle,
+                              const cuuint32_t (&steps)[5] = {1, 1, 1, 1, 1}) {
   static const auto encode = [] {
     void* function = nullptr;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -38,7 +39,6 @@ CUtensorMap encode_tensor_map(void* data, int unit_bytes, const cuuint64_t (&siz
   }();
   cuuint64_t pitches[kRank];  // Of the next axis; the last is the whole tensor's bytes.
   for (size_t i = 0; i < kRank; ++i) pitches[i] = sizes[i] * (i ? pitches[i - 1] : unit_bytes);
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const auto type =
       unit_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   CUtensorMap map;
