@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import gc
 import math
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -49,7 +50,7 @@ _PROMPT = "a red fox runs through fresh snow at dawn"
 _DENOISING, _TEXT, _VAE, _OVERHEAD = "denoising", "text encoder", "VAE decoder", "overhead"
 _ROWS = {_DENOISING: "wan_video", _TEXT: "wan_video_text_encoder", _VAE: "wan_video_vae"}
 _LIMITS = {_DENOISING: 0.2, _TEXT: 0.1, _VAE: 0.05}  # NVFP4 adds 0.095 a layer.
-_STEPS = 4
+_STEPS, _ROUNDS = 4, 3
 _OVERHEAD_BUDGET = 0.02
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
@@ -167,13 +168,16 @@ def _time_ours(pipeline: pipeline_module.WanPipeline, backend: TorchBackend) -> 
     for expert in EXPERTS:
         graph: Any = backend.open(expert)
         graph.run = _timed(graph.run, backend, in_graph)
-    with alone():
-        start = time.perf_counter()
-        pipeline(_PROMPT, seed=0)
-        seconds = pipeline.timings | {"total": time.perf_counter() - start}
-    seconds[_OVERHEAD] = seconds[_DENOISING] - sum(in_graph)
-    _say("ours", seconds)
-    return seconds
+    rounds = []
+    for _ in range(_ROUNDS):
+        in_graph.clear()
+        with alone():
+            start = time.perf_counter()
+            pipeline(_PROMPT, seed=0)
+            seconds = pipeline.timings | {"total": time.perf_counter() - start}
+        rounds.append(seconds | {_OVERHEAD: seconds[_DENOISING] - sum(in_graph)})
+        _say("ours", rounds[-1])
+    return {stage: statistics.median(x[stage] for x in rounds) for stage in rounds[0]}
 
 
 def _time_peer(sizes: Sizes, peer: Any, backend: TorchBackend) -> Seconds:

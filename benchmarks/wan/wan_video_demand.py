@@ -13,7 +13,7 @@ from export.wan.source.config import Config
 
 
 def text_demand(encoder: Any, tokens: int) -> Demand:
-    """For the prompt's own tokens, though both sides pad it."""
+    """For the prompt's own tokens, though both sides pad it, and diffusers to 512."""
     weights = list(encoder.encoder.block.parameters())
     flops = 2 * tokens * sum(weight.numel() for weight in weights)
     return Demand(Counter(bf16=flops)) + moving(*weights)

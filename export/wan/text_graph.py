@@ -1,4 +1,4 @@
-"""The graph of UMT5's encoder, for prompts padded to Wan's fixed length."""
+"""The graph of UMT5's encoder, for prompts of up to Wan's fixed length."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from thor_trt.models.wan import TEXT_ENCODER
 TEXT_TOKENS = 512  # Wan's pipelines pad every prompt to this length.
 EMBEDDING = "shared.weight"
 
+_TOKENS = "tokens"  # The dynamic size.
 _MASKED_SCORE = -1e30
 
 
@@ -27,13 +28,17 @@ class _Encoder:
     def __init__(self, config: Config, plugins: bool) -> None:
         self.graph = graph = GraphBuilder(TEXT_ENCODER)
         self._config, self._plugins, self._width = config, plugins, config["d_model"]
-        ids = graph.input("input_ids", TensorProto.INT32, (1, TEXT_TOKENS))
-        mask = graph.input("attention_mask", TensorProto.INT32, (1, TEXT_TOKENS))
+        ids = graph.input("input_ids", TensorProto.INT32, (1, _TOKENS))
+        mask = graph.input("attention_mask", TensorProto.INT32, (1, _TOKENS))
 
         # Padding gets a bucket of its own. That saves adding a mask in each layer, and keeps a
         # builder from folding every layer's [heads, 512, 512] bias into its engine.
         padding_bucket = config["relative_attention_num_buckets"]
-        offsets = graph.add("Mul", graph.constant(_position_buckets(config) - padding_bucket), mask)
+        offsets = graph.constant(_position_buckets(config) - padding_bucket)
+        tokens = graph.add("Shape", ids, start=1)
+        square = graph.add("Concat", tokens, tokens, axis=0)
+        offsets = graph.add("Slice", offsets, graph.integers(0, 0), square, graph.integers(0, 1))
+        offsets = graph.add("Mul", offsets, mask)
         self._buckets = graph.add(
             "Add", offsets, graph.constant(np.array(padding_bucket, np.int32))
         )
@@ -44,7 +49,7 @@ class _Encoder:
             x = self._attention(x, f"encoder.block.{index}.layer.0")
             x = self._feed_forward(x, f"encoder.block.{index}.layer.1")
         x = self._norm(x, "encoder.final_layer_norm.weight")
-        graph.output("last_hidden_state", x, (1, TEXT_TOKENS, self._width))
+        graph.output("last_hidden_state", x, (1, _TOKENS, self._width))
 
     def _attention(self, x: str, layer: str) -> str:
         """T5 does not scale its scores, so they are large, and are kept in FP32."""

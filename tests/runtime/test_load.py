@@ -157,6 +157,9 @@ def test_the_other_parts_take_and_give_their_graphs_tensors():
     ids = np.ones((1, 512), np.int64)
     states = bundle["text_encoder"](input_ids=ids, attention_mask=ids)["last_hidden_state"]
     assert (states.dtype, states.shape) == (np.float32, (1, 512, 128))
+    too_long = np.ones((1, 513), np.int64)
+    with pytest.raises(Error, match=r"give \[1, 1 to 512\]"):
+        bundle["text_encoder"](input_ids=too_long, attention_mask=too_long)
     latents = np.ones((1, 16, 1, 2, 2))
     outputs = bundle["vae_decoder_first"](latents=latents)
     assert outputs.pop("frames").shape == (1, 16, 16, 3)

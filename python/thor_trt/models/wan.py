@@ -301,6 +301,20 @@ def _vae_steps(
     return [Step(f"one call at {size}", _vae_shapes(manifest, inputs, size, 1))]
 
 
+def _text_shapes(inputs: Inputs, tokens: int) -> Shapes:
+    return dict.fromkeys(dynamic_inputs(inputs), (1, tokens))
+
+
+def _text_profiles(manifest: Fields, inputs: Inputs, **_: object) -> list[Profile]:
+    tokens = manifest["config"]["text_tokens"]
+    ends = _text_shapes(inputs, 1), _text_shapes(inputs, tokens)
+    return [Profile(f"up to {tokens} tokens", *ends)] if dynamic_inputs(inputs) else []
+
+
+def _text_steps(manifest: Fields, inputs: Inputs, **_: object) -> list[Step]:
+    return [Step("the longest prompt", _text_shapes(inputs, manifest["config"]["text_tokens"]))]
+
+
 def _typical_sparsity(manifest: Fields, shapes: Shapes) -> dict[str, int | range]:
     sides = zip(shapes["hidden_states"][2:], manifest["config"]["patch"], strict=True)
     grid = [side // patch for side, patch in sides]
@@ -308,11 +322,7 @@ def _typical_sparsity(manifest: Fields, shapes: Shapes) -> dict[str, int | range
 
 
 TRANSFORMER_KIND = Kind(_transformer_profiles, _transformer_steps, _typical_sparsity)
-TEXT_ENCODER_KIND = Kind(
-    profiles=lambda *_, **__: [],  # Its shapes are fixed.
-    steps=lambda *_, **__: [Step("one prompt", {})],
-    typical_values=lambda *_: {"attention_mask": 1},
-)
+TEXT_ENCODER_KIND = Kind(_text_profiles, _text_steps, lambda *_: {"attention_mask": 1})
 VAE_KIND = Kind(_vae_profiles, _vae_steps)
 
 DESCRIPTION = Model(

@@ -76,7 +76,7 @@ class Bundle(Mapping[str, Part]):
             return WanTransformer(graph, self._manifest)
         if kind is TEXT_ENCODER_KIND:
             tokens = _vocabulary(self._folder / self._manifest["parts"][name]["onnx"])
-            return functools.partial(_encode_text, graph, tokens)
+            return functools.partial(_encode_text, graph, tokens, self._manifest)
         return functools.partial(_call_graph, graph)
 
     def __contains__(self, name: object) -> bool:
@@ -95,13 +95,17 @@ def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
         return {name: x.numpy().astype("float32") for name, x in graph.run(inputs, wanted).items()}
 
 
-def _encode_text(graph: Graph, vocabulary: int, /, **inputs: Any) -> dict[str, np.ndarray]:
+def _encode_text(
+    graph: Graph, vocabulary: int, manifest: Manifest, /, **inputs: Any
+) -> dict[str, np.ndarray]:
     """Both inputs index tables, where a wrong value would fault the GPU or give nonsense."""
-    backend = graph.backend
+    backend, longest = graph.backend, manifest["config"]["text_tokens"]
     for name, count in {"input_ids": vocabulary, "attention_mask": 2}.items():
         if inputs.get(name) is not None:
             with backend.lock:
                 values = backend.upload(inputs[name], graph.inputs[name].dtype, name=name).numpy()
+            if values.size > longest:
+                raise Error(f"{name} has the shape {list(values.shape)}; give [1, 1 to {longest}].")
             if (outside := values[(values < 0) | (values >= count)]).size:
                 raise Error(f"{name} holds {outside[0]}; give values from 0 to {count - 1}.")
     return _call_graph(graph, **inputs)
@@ -109,7 +113,7 @@ def _encode_text(graph: Graph, vocabulary: int, /, **inputs: Any) -> dict[str, n
 
 def _vocabulary(text_encoder: Path) -> int:
     graph = read_model(text_encoder).graph
-    tables = {node.input[0] for node in graph.node if "input_ids" in node.input}
+    tables = {node.input[0] for node in graph.node if "input_ids" in node.input[1:]}
     return next(int(tensor.dims[0]) for tensor in graph.initializer if tensor.name in tables)
 
 

@@ -17,6 +17,8 @@ from thor_trt.runtime.backend import Backend
 
 logger = logging.getLogger(__name__)
 
+_SHORTEST_CALL = 16
+
 
 class TextEncoder:
     """The part is opened when a prompt needs it, so the caller may free it between prompts."""
@@ -39,13 +41,16 @@ class TextEncoder:
         encoding = self._tokenizer.encode(cleaned_prompt)
         if encoding.overflowing:
             logger.warning("The prompt is cut to the %d tokens that Wan reads.", self._length)
-        count = len(encoding.ids)
-        ids, mask = np.zeros((2, 1, self._length), np.int32)
+        count, graph = len(encoding.ids), self._backend.open(TEXT_ENCODER)
+        length = graph.inputs["input_ids"].shape[1]
+        if isinstance(length, str):  # Powers of two, so that a few captures serve all prompts.
+            length = min(1 << (max(count, _SHORTEST_CALL) - 1).bit_length(), self._length)
+        ids, mask = np.zeros((2, 1, length), np.int32)
         ids[0, :count], mask[0, :count] = encoding.ids, 1
-        outputs = self._backend.open(TEXT_ENCODER).run({"input_ids": ids, "attention_mask": mask})
-        states = outputs["last_hidden_state"].numpy().astype(np.float32)
-        states[:, count:] = 0
-        if not np.isfinite(states).all():
+        found = graph.run({"input_ids": ids, "attention_mask": mask})["last_hidden_state"].numpy()
+        states = np.zeros((1, self._length, found.shape[2]), np.float32)
+        states[:, :count] = found[:, :count]
+        if not np.isfinite(states[:, :count]).all():
             raise Error("the text encoder gave NaN or infinity. Run `python -m export verify`.")
         return states
 

@@ -40,21 +40,21 @@ def test_the_released_encoder():
     assert text_encoder_shapes(config) == {key: x.shape for key, x in tensors.items()}
     check_text_kernel_limits(config)
     model = text_encoder_graph(config, plugins=True).plan().outline()
-    check_volumes(model, {}, "512 tokens")
+    check_volumes(model, dict.fromkeys(("input_ids", "attention_mask"), (1, 512)), "512 tokens")
     counts = collections.Counter(node.op_type for node in model.graph.node)
     assert (counts["FusedLinear"], counts["MatMul"]) == (4 * 24, 2 * 24)
 
 
-@pytest.mark.parametrize("length", [1, 140, 512])
+@pytest.mark.parametrize(("length", "padded"), [(1, 1), (5, 16), (140, 512), (512, 512)])
 @torch.no_grad()
-def test_the_graph_equals_transformers_in_fp32(length):
+def test_the_graph_equals_transformers_in_fp32(length, padded):
     folder = exports.checkpoint("ti2v")
     part = open_source(str(folder)).base.text_encoder
     model = UMT5EncoderModel.from_pretrained(folder / "text_encoder", dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
+    generator, shape = torch.Generator().manual_seed(0), (1, padded)
     inputs = {
-        "input_ids": torch.randint(part.config["vocab_size"], (1, 512), generator=generator).int(),
-        "attention_mask": (torch.arange(512) < length)[None].int(),
+        "input_ids": torch.randint(part.config["vocab_size"], shape, generator=generator).int(),
+        "attention_mask": (torch.arange(padded) < length)[None].int(),
     }
     ours = fp32_session(text_encoder_graph(part.config, plugins=False), part.weights)(inputs)
     assert relative_error(ours, model(**inputs).last_hidden_state) < 1e-5
