@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from export.checkpoints.comfy_marks import HEADER_MARKS, ComfyMarks
-from export.checkpoints.decoded_matrices import DecodedMatrix
+from export.checkpoints.decoded.matrix import DecodedMatrix
 from export.checkpoints.stored_tensor import INPUT_SCALES, StoredTensor
 from export.checkpoints.stored_weights import StoredWeights
 

@@ -6,11 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from export.checkpoints.comfy_marks import ComfyMarks
-from export.checkpoints.decoded_matrices import (
-    DecodedMatrix,
-    decoded_matrix,
-    refuse_changed_activations,
-)
+from export.checkpoints.decoded.choice import as_weight, decoded_matrix, refuse_unread_method
+from export.checkpoints.decoded.matrix import INPUT_FACTORS, DecodedMatrix, SmoothedMatrix
 from export.checkpoints.fp8_matrix import Fp8Matrix
 from export.checkpoints.nvfp4_conventions import CONVENTIONS, detect_convention
 from export.checkpoints.nvfp4_matrix import Nvfp4Layout, Nvfp4Matrix
@@ -34,7 +31,8 @@ def wrong_shape(files: TensorFiles, key: str, found: Shape, expected: Shape) -> 
 class StoredWeights(Weights):
     """`rename` gives the model's name for a stored key, or None to skip it.
 
-    `as_comfyui` also takes the formats that only ComfyUI loads, and lists them in `decoded`.
+    `decoded` lists the matrices in formats that the kernels lack. `as_comfyui` also takes those
+    that only ComfyUI loads.
     """
 
     def __init__(
@@ -42,13 +40,15 @@ class StoredWeights(Weights):
         files: TensorFiles,
         rename: Callable[[str], str | None] = str,
         as_comfyui: bool = False,
+        quantization_config: Mapping[str, Any] | None = None,
     ) -> None:
         self.files = files
-        self.quantization_config: Mapping[str, Any] = {}  # From the config, if there is one.
+        self.quantization_config = dict(quantization_config or {})
+        refuse_unread_method(self.quantization_config, files.where)
         self.convention: str | None = None  # Of NVFP4. `open` detects it, unless it is set.
         self.why_convention = "--nvfp4-convention says so"
         self.decoded: list[DecodedMatrix] = []
-        self._marks = ComfyMarks(files) if as_comfyui else None
+        self._as_comfyui = as_comfyui
         self._fp8: list[Fp8Matrix] = []
         self._nvfp4: list[Nvfp4Matrix] = []
         names = {key: rename(key) for key in files.entries if not key.endswith(_MARKERS)}
@@ -57,7 +57,7 @@ class StoredWeights(Weights):
         scales = {key for tensor in stored.values() for key in tensor.parts.values()}
         self._tensors: dict[str, StoredTensor] = {}
         for key in sorted(stored.keys() - scales):
-            name = str(names[key]).removesuffix("_packed")
+            name = as_weight(str(names[key]))
             if (other := self._tensors.setdefault(name, stored[key])) is not stored[key]:
                 raise Error(f"{files.where} has {name} as {other.key} and as {key}. Remove one.")
         super().__init__(self._tensors)
@@ -66,6 +66,8 @@ class StoredWeights(Weights):
         """The tensors must be exactly these."""
         for name in sorted(shapes.keys() & self.shapes.keys()):
             tensor = self._tensors[name]
+            if isinstance(tensor, DecodedMatrix):
+                tensor.adopt(shapes[name])
             tensor.check_type()
             if tensor.shape != shapes[name]:
                 raise wrong_shape(self.files, tensor.key, tensor.shape, shapes[name])
@@ -75,12 +77,6 @@ class StoredWeights(Weights):
                 "model, with the config that came with it."
             )
         extra = sorted(self._tensors[name].key for name in self.shapes.keys() - shapes.keys())
-        if smoothed := [key for key in extra if key.endswith("pre_quant_scale")]:
-            raise Error(
-                f"{self.files.where} holds {abridge(smoothed)}: AWQ, SmoothQuant or SVDQuant "
-                "scales the activations by channel at run time, which the kernels do not. Use a "
-                "checkpoint in plain NVFP4 or FP8, or the BF16 one."
-            )
         if extra:
             raise Error(
                 f"{self.files.where} holds {abridge(extra)}, which the model has no place for, and "
@@ -97,10 +93,6 @@ class StoredWeights(Weights):
     def open(self) -> None:
         """Fetches the files, and settles how to read them."""
         self.files.fetch()
-        if self.decoded:
-            marks = ComfyMarks(self.files)  # Those in tensors may not have shown before.
-            for matrix in self.decoded:
-                refuse_changed_activations(self.files, matrix.key, marks)
         if not self._nvfp4:
             self.convention = None
         elif self.convention is None:
@@ -109,18 +101,30 @@ class StoredWeights(Weights):
 
     def _describe(self, key: str) -> StoredTensor:
         """By its type and its scales alone. Writers' lists of what they left out are unreliable."""
-        entry = self.files.entries[key]
-        if len(entry.shape) == 2 and key.endswith((".weight", ".weight_packed")):
-            if self._marks and (matrix := decoded_matrix(self.files, key, self._marks)):
-                self.decoded.append(matrix)
-                return matrix
-            if entry.dtype == "U8":
-                self._nvfp4.append(Nvfp4Matrix(self.files, key, self._nvfp4_layout))
-                return self._nvfp4[-1]
-            if entry.dtype in FP8_TYPES:
-                self._fp8.append(Fp8Matrix(self.files, key))
-                return self._fp8[-1]
+        if len(self.files.entries[key].shape) != 2 or not as_weight(key).endswith(".weight"):
+            return StoredTensor(self.files, key)
+        matrix = self._describe_matrix(key)
+        if f"{key.rpartition('.')[0]}.{INPUT_FACTORS}" in self.files.entries:
+            matrix = SmoothedMatrix(self.files, matrix)
+        if isinstance(matrix, DecodedMatrix):
+            self.decoded.append(matrix)
+        return matrix
+
+    def _describe_matrix(self, key: str) -> StoredTensor:
+        dtype, marks = self.files.entries[key].dtype, self._marks_of if self._as_comfyui else None
+        if matrix := decoded_matrix(self.files, key, self.quantization_config, marks):
+            return matrix
+        if dtype == "U8":
+            self._nvfp4.append(Nvfp4Matrix(self.files, key, self._nvfp4_layout))
+            return self._nvfp4[-1]
+        if dtype in FP8_TYPES:
+            self._fp8.append(Fp8Matrix(self.files, key))
+            return self._fp8[-1]
         return StoredTensor(self.files, key)
+
+    def _marks_of(self, key: str) -> dict[str, Any]:
+        self.files.fetch()  # A mark may be a tensor.
+        return ComfyMarks(self.files).of(key)
 
     def _nvfp4_layout(self) -> Nvfp4Layout:
         if self.convention is None:

@@ -29,7 +29,7 @@ FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float3
 FP8_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
 TYPES = FLOAT_TYPES | FP8_TYPES | {"F64": torch.float64, "U8": torch.uint8}
-TYPES |= {"I32": torch.int32, "I64": torch.int64}
+TYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _PICKLE_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 _SHARD = re.compile(r"\d+-of-(?P<count>\d+)\.safetensors$")
 _PICKLE = "can run code and is never loaded. Use a safetensors checkpoint."

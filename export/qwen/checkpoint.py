@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from export.checkpoints.key_names import unwrapped
 from export.checkpoints.repository import Repository, abridge
@@ -12,7 +13,7 @@ from export.checkpoints.stored_weights import StoredWeights, wrong_shape
 from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Computed, Weights
-from export.qwen.config import EMBEDDING, HEAD, Config
+from export.qwen.config import EMBEDDING, Config
 from export.qwen.shapes import tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
 from thor_trt.contracts import Shape
@@ -37,7 +38,11 @@ class QwenCheckpoint(Weights):
     """Making one reads and checks the files' headers, and downloads no weights."""
 
     def __init__(
-        self, repository: Repository, config: Config, files: TensorFiles | None = None
+        self,
+        repository: Repository,
+        config: Config,
+        files: TensorFiles | None = None,
+        quantization_config: Mapping[str, Any] | None = None,
     ) -> None:
         files = files or _open_files(repository, config)
         prefix = _prefix(files.entries)
@@ -45,11 +50,11 @@ class QwenCheckpoint(Weights):
         self.skipped = list(filter(None, purposes.values()))  # One for each tensor.
         ours = {key: _our_name(key, prefix) for key, why in purposes.items() if not why}
         # A head that is stored may have been tuned or quantised apart from the embedding.
-        has_head = any(name.startswith(HEAD) for name in ours.values())
+        has_head = any(name.startswith(_HEAD) for name in ours.values())
         self.config = replace(config, tied_head=config.tied_head and not has_head)
         shapes = tensor_shapes(self.config)
         _check_types(files, ours, shapes)
-        self.stored = StoredWeights(files, ours.get)
+        self.stored = StoredWeights(files, ours.get, quantization_config=quantization_config)
         self.stored.require(shapes)
         tensors = {key: self.stored.tensors[key] for key in shapes}
         # The embedding is always decoded, and so is a head that is tied to it.
@@ -87,11 +92,6 @@ def _our_name(key: str, prefix: str) -> str:
 
 def _check_types(files: TensorFiles, ours: Mapping[str, str], shapes: Mapping[str, Shape]) -> None:
     for key, name in ours.items():
-        if key.endswith(".qweight"):
-            raise Error(
-                f"{files.file_of(key)}: {key} holds GPTQ's or AWQ's integers, which the kernels "
-                "cannot take. Use an NVFP4, FP8 or BF16 checkpoint."
-            )
         dtype = files.entries[key].dtype
         if name in shapes and len(shapes[name]) != 2 and dtype not in FLOAT_TYPES:
             raise Error(
@@ -115,7 +115,8 @@ def _check_at_a_glance(
     for key, entry in sorted(shard.entries.items()):
         expected = shapes.get(_our_name(key, prefix), entry.shape)
         axes = None if entry.dtype in FLOAT_TYPES else 1  # A quantised row may be packed.
-        if entry.shape[:axes] != expected[:axes]:
+        is_flat = entry.shape[1:] == (1,)  # As bitsandbytes stores a matrix.
+        if entry.shape[:axes] != expected[:axes] and not is_flat:
             raise wrong_shape(shard, key, entry.shape, expected)
     stored, implied = _marks(keys, prefix), _marks(shapes, "model.")
     if odd := sorted(implied - stored or stored - implied):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from export.checkpoints.decoded.choice import notes_on_decoding
 from export.checkpoints.gguf_files import notes_on_gguf
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
 from export.qwen.generation import GENERATION_FILE
@@ -26,6 +27,7 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
     yield from source.notes
     if source.stored:
         yield from notes_on_gguf(source.stored.files, layers.values())
+        yield from notes_on_decoding(source.stored.decoded, source.stored.files.where)
     for title, routed in {"Routed experts": True, "Dense layers and head": False}.items():
         chosen = {name: layer for name, layer in layers.items() if is_routed(name) == routed}
         if routes := count_routes(chosen, source.weights):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from export.checkpoints.decoded.matrix import DecodedMatrix
 from export.checkpoints.weights import Weights
 from export.qwen.config import HEAD
 from export.qwen.options import Options, is_expert, is_routed, may_be_quantised
@@ -49,7 +50,7 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
 def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:
     storage = weights.storage(f"{layer}.weight")
     if is_routed(layer):
-        return True
+        return not isinstance(weights.tensors[f"{layer}.weight"], DecodedMatrix)
     # To keep a layer that the kernels cannot take as it is, is not to round it again.
     return storage.usable or (storage.weight_format != "bf16" and options.dense != "bf16")
 

@@ -195,11 +195,12 @@ def _open_model(repository: Repository, tokenizer_home: Repository) -> Source:
     generation = parse_generation(
         _optional_json(repository, GENERATION_FILE), stops, repository.describe(GENERATION_FILE)
     )
-    weights = QwenCheckpoint(repository, config)
-    weights.stored.quantization_config = {  # They say only who wrote it.
-        "config.json": stored.get("quantization_config"),
-        "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),
+    quantisation = {
+        **(stored.get("text_config") or {}).get("quantization_config", {}),
+        **(stored.get("quantization_config") or {}),
+        "hf_quant_config.json": _optional_json(repository, "hf_quant_config.json"),  # Its writer.
     }
+    weights = QwenCheckpoint(repository, config, quantization_config=quantisation)
     return Source(
         weights.config,
         weights,

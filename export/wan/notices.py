@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
+from export.checkpoints.decoded.choice import notes_on_decoding
 from export.checkpoints.gguf_files import notes_on_gguf
 from export.checkpoints.repository import abridge
 from export.rounding.precision import Layer, count_routes
@@ -89,6 +90,7 @@ def about_part(
         yield f"Note: {name}'s file also holds {abridge(skipped)}, which are left out."
     if part.stored:
         yield from notes_on_gguf(part.stored.files, layers.values())
+        yield from notes_on_decoding(part.stored.decoded, part.stored.files.where)
     if spared_ends(part, options):
         yield (
             f"The first and last {options.fp8_ends} blocks of {name} stay in FP8, since they "

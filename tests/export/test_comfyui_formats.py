@@ -1,4 +1,4 @@
-"""MXFP8, INT8 and AWQ as comfy-kitchen writes them, against its own dequantisers."""
+"""The layouts that comfy-kitchen writes, against its own dequantisers."""
 
 import json
 
@@ -16,6 +16,8 @@ from thor_trt import Error
 LAYER = "blocks.0.x"
 KEY = f"{LAYER}.weight"
 MXFP8, INT8, AWQ = "TensorCoreMXFP8Layout", "TensorWiseINT8Layout", "TensorCoreAWQW4A16Layout"
+W4A8 = "AsymW4A8Int8Layout"
+ROTATED, SMALL = {"per_channel": True, "convrot": True}, {"convrot_groupsize": 64}
 
 
 def written(layout, columns=256, **options):
@@ -100,25 +102,35 @@ def test_mxfp8_of_another_writer_is_not_read_in_comfyuis_order(tmp_path):
 
 @pytest.mark.parametrize("in_header", [False, True])
 @pytest.mark.parametrize(
-    ("mark", "part", "message"),
+    ("layout", "mark", "options"),
     [
-        ({"convrot": True}, None, "ConvRot"),
-        ({"params": {"convrot": True}}, None, "ConvRot"),
-        ({"format": "convrot_w4a4"}, None, "ConvRot"),
-        ({}, "weight_s_rel", "ConvRot"),
-        ({}, "weight_smooth_factor", "SVDQuant"),
-        ({}, "weight_scale", r"shape \[7\]"),
+        (INT8, {"convrot": True}, ROTATED),
+        (INT8, {"params": {"convrot": True, **SMALL}}, ROTATED | SMALL),
+        ("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4"}, {}),
+        (W4A8, {}, {}),
+        (W4A8, SMALL, {"codebook": False, "group_size": 32, **SMALL}),
+        (W4A8, {}, {"symmetric": False, "scale_dtype": torch.float32}),
     ],
 )
-def test_what_is_refused(tmp_path, mark, part, message, in_header):
-    tensors = written(INT8, per_channel=True)[0] | ({part: torch.ones(7)} if part else {})
-    with pytest.raises(Error, match=message):
-        read(tmp_path, tensors, mark, in_header)
-
-
-def test_a_rotation_that_shows_only_after_the_download(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
+def test_a_rotation_is_undone(tmp_path, monkeypatch, layout, mark, options, in_header):
+    tensors, expected = written(layout, **options)
+    with monkeypatch.context() as patch:  # A mark in a tensor shows only after the download.
         patch.setattr(TensorFiles, "download_bytes", lambda _: 1)
-        weights = read(tmp_path, written(INT8, per_channel=True)[0], {"convrot": True})
-    with pytest.raises(Error, match="ConvRot"):
-        weights.open()
+        weights = read(tmp_path, tensors, mark, in_header)
+    weights.require({KEY: (160, 256)})
+    assert torch.allclose(weights.tensor(KEY, slice(9, 99)), expected[9:99], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"), [("weight_smooth_factor", "SVDQuant"), ("weight_scale", r"shape \[7\]")]
+)
+def test_what_is_refused(tmp_path, part, message):
+    with pytest.raises(Error, match=message):
+        read(tmp_path, written(INT8, per_channel=True)[0] | {part: torch.ones(7)})
+
+
+def test_four_bits_without_their_mark_are_not_read_as_eight(tmp_path):
+    weights = read(tmp_path, written("TensorCoreConvRotW4A4Layout")[0])
+    weights.require({KEY: (160, 256)})
+    with pytest.raises(Error, match=r"not a matrix \[160, 256\]"):
+        weights.tensor(KEY)

@@ -65,8 +65,8 @@ def part_in_folder(repository: Repository, folder: str) -> Part:
     stored = read_json(repository, name) if repository.has(name) else {}
     check_model(stored, where)
     config = parse_config(stored, where) if stored and not is_original(stored) else None
-    weights = _open_weights(TensorFiles(repository, find_files(repository, folder, _STEM)))
-    weights.quantization_config = stored.get("quantization_config") or {}
+    files = TensorFiles(repository, find_files(repository, folder, _STEM))
+    weights = _open_weights(files, stored.get("quantization_config"))
     if is_original(stored):
         config = from_original(stored, infer_sizes(weights.shapes, weights.files.where), where)
     return _checked(weights, config)
@@ -80,7 +80,7 @@ def part_in_file(repository: Repository, name: str) -> Part:
     return _checked(_open_weights(TensorFiles(repository, [name])), None)
 
 
-def _open_weights(files: TensorFiles) -> StoredWeights:
+def _open_weights(files: TensorFiles, quantisation: Config | None = None) -> StoredWeights:
     """What the model never reads is skipped, and so is all outside the transformer's prefix."""
     keys = list(files.entries)
     firsts = [key for key in keys if f".{key}".endswith(f".{_FIRST_KEY}")]
@@ -100,7 +100,7 @@ def _open_weights(files: TensorFiles) -> StoredWeights:
     inside = {key: unwrapped(key.removeprefix(prefix)) for key in keys if key.startswith(prefix)}
     names = {key: to_diffusers(x) for key, x in inside.items() if not _NEVER_READ.search(x)}
     refuse_other_models(names.values(), files.where)
-    return StoredWeights(files, names.get, as_comfyui=True)
+    return StoredWeights(files, names.get, as_comfyui=True, quantization_config=quantisation)
 
 
 def _checked(weights: StoredWeights, config: Config | None) -> Part:

@@ -103,7 +103,6 @@ def test_modelopt_recipes_without_activation_scales(tmp_path, capsys, recipe, li
         ("MXFP4_DEFAULT_CFG", "Other 4-bit formats are not supported"),
         ("W4A8_AWQ_BETA_CFG", "where NVFP4 has E4M3"),
         ("W4A8_NVFP4_FP8_CFG", "where NVFP4 has E4M3"),  # Its blocks have 32 weights.
-        ("INT8_SMOOTHQUANT_CFG", "is stored as I8"),
         ("MXFP8_DEFAULT_CFG", "output channel or 128x128 block"),
     ],
 )
@@ -147,8 +146,9 @@ def test_modelopt_recipes_that_search_for_scales(tmp_path, capsys, recipe):
 
 @pytest.mark.usefixtures("rounding_on_the_cpu")
 @pytest.mark.parametrize(
-    "recipe", ["NVFP4_AWQ_LITE_CFG", "NVFP4_AWQ_FULL_CFG", "NVFP4_SVDQUANT_DEFAULT_CFG"]
+    "recipe", ["NVFP4_AWQ_FULL_CFG", "NVFP4_SVDQUANT_DEFAULT_CFG", "INT8_SMOOTHQUANT_CFG"]
 )
 def test_modelopt_recipes_that_scale_activations_by_channel(tmp_path, capsys, recipe):
-    assert export(tmp_path / "out", by_modelopt(tmp_path / "m", recipe)) == 2
-    assert "AWQ, SmoothQuant or SVDQuant" in capsys.readouterr().err
+    assert export(tmp_path / "out", by_modelopt(tmp_path / "m", recipe)) == 0
+    assert "scales the activations by channel" in capsys.readouterr().out
+    assert error_from_unquantised(tmp_path / "out") < NVFP4_ERROR
