@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -19,7 +19,8 @@ from export.checkpoints.stored_weights import wrong_shape
 from export.checkpoints.tensor_files import TensorFiles, refuse_other_formats
 from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Computed, LazyTensor, Weights
-from export.qwen.config import EMBEDDING, Config
+from export.qwen.config import EMBEDDING, HEAD, Config
+from export.qwen.peft_layers import MergedByPeft, needs_peft
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
@@ -31,6 +32,10 @@ _PREFIX = re.compile(r"^(base_model\.|model\.|language_model\.)*")
 _NEVER_RUN = re.compile(r"(^|\.)(visual|vision_tower|mtp)\.")
 # PEFT wraps the experts' module once for each stack that it adapts.
 _ON_A_STACK = re.compile(r"(.*\.experts)(\.base_layer)*\.lora_A\.weight")
+_ON_THE_EMBEDDING = "embed_tokens.lora_embedding_A"
+_BASE_LAYER = re.compile(r"(\.token_adapter)?\.base_layer\.")
+_TOKENS = re.compile(r"(\.token_adapter)?\.trainable_tokens_delta$")
+_EITHER_TABLE = re.compile(r"\.(embed_tokens|lm_head)\.")
 _NOT_A_SUM = {"alora_invocation_tokens": None, "layer_replication": None, "use_qalora": False}
 _MERGE = "Merge it with PEFT's merge_and_unload, save that to a new folder, and give it to --model."
 
@@ -63,35 +68,81 @@ class Adapter:
             raise Error(str(error).replace("--model", f"{_BASE} in {self._where}")) from None
 
     def merge_into(self, base: Weights, config: Config) -> Weights:
-        where, shapes = self.files.where, base.shapes
+        """The result has a head of its own if the adapter makes it differ from the embedding."""
         stored = {k: x.shape for k, x in self.files.entries.items() if not _NEVER_RUN.search(k)}
-        tensors = dict(base.tensors)
+        tensors, is_empty = dict(base.tensors), not stored
 
         def find(key: str) -> str | None:
             name = _our_name(key)
-            return name if name in shapes else None
+            return name if name in tensors else None
 
-        # PEFT's modules_to_save, and the table that it keeps with a LoRA of the head.
-        for key in list(stored):
-            if name := find(key.replace(".base_layer.", ".")):
-                if name == EMBEDDING and config.tied_head:
-                    raise Error(f"{where} replaces an embedding that the head is tied to. {_MERGE}")
-                if stored.pop(key) != shapes[name]:
-                    raise wrong_shape(self.files, key, self.files.entries[key].shape, shapes[name])
+        def take_whole(key: str, name: str | None) -> None:
+            if name:
+                if (found := stored.pop(key)) != tensors[name].shape:
+                    raise wrong_shape(self.files, key, found, tensors[name].shape)
                 tensors[name] = StoredTensor(self.files, key)
-        stacks = [x for x in stored if _ON_A_STACK.fullmatch(x) and _up_key(x) in stored]
-        for key in stacks:
+
+        # A tied head follows the table that PEFT keeps with an adapter, and its trained tokens.
+        for key in [x for x in stored if _BASE_LAYER.search(x)]:
+            take_whole(key, find(_BASE_LAYER.sub(".", key)))
+        for key in [x for x in stored if _TOKENS.search(x)]:
+            if name := find(_TOKENS.sub(".weight", key)):
+                tensors[name] = self._with_tokens(tensors[name], key, name)
+                del stored[key]
+        if config.tied_head and any(_EITHER_TABLE.search(key) for key in stored):
+            tensors[HEAD] = tensors[EMBEDDING]
+        for key in list(stored):  # PEFT's modules_to_save.
+            take_whole(key, find(_BASE_LAYER.sub(".", key)))
+        for key in [x for x in stored if x.endswith(_ON_THE_EMBEDDING) and _up_key(x) in stored]:
+            tensors[EMBEDDING] = self._with_embedding_lora(tensors[EMBEDDING], key)
+            del stored[key], stored[_up_key(key)]
+        for key in [x for x in stored if _ON_A_STACK.fullmatch(x) and _up_key(x) in stored]:
             tensors |= self._merge_stack(key, Weights(tensors), config)
             del stored[key], stored[_up_key(key)]
+        if needs_peft(self._config):
+            for layer, keys in _by_layer(stored, find).items():
+                name = _our_name(f"{layer}.weight")
+                tensors[name] = MergedByPeft(tensors[name], self.files, self._config, layer, keys)
+                stored = {key: shape for key, shape in stored.items() if key not in keys}
         weights = Weights(tensors)
-        if stored or not stacks:
-            keys = LoraKeys(where, stored, shapes, find, {}, self._config)
-            if keys.unused:
-                raise Error(
-                    f"{where} holds {abridge(keys.unused)}, which export cannot apply. {_MERGE}"
-                )
-            weights = merged(weights, [Lora(self.files, keys, 1.0)])
-        return weights
+        if not stored and not is_empty:
+            return weights
+        found = LoraKeys(self.files.where, stored, weights.shapes, find, {}, self._config)
+        if found.unused:
+            unused = abridge(found.unused)
+            raise Error(f"{self.files.where} holds {unused}, which export cannot apply. {_MERGE}")
+        return merged(weights, [Lora(self.files, found, 1.0)])
+
+    def _with_tokens(self, table: LazyTensor, key: str, name: str) -> LazyTensor:
+        """Despite its name, the tensor holds those tokens' whole rows."""
+        listed = self._config.get("trainable_token_indices") or self._config.get("token_indices")
+        if isinstance(listed, dict):
+            layer = name.removesuffix(".weight")
+            listed = next((x for end, x in listed.items() if layer.endswith(end)), None)
+        tokens, shape = torch.tensor(listed or []), self.files.entries[key].shape
+        if shape != (len(tokens), table.shape[1]) or tokens.max() >= table.shape[0]:
+            raise Error(f"{self.files.where}: {key} does not fit the base's vocabulary. {_MERGE}")
+
+        def values(rows: slice) -> Tensor:
+            result, places = table.values(rows).float(), tokens - (rows.start or 0)
+            inside = (places >= 0) & (places < len(result))
+            return result.index_copy(0, places[inside], self.files.read(key)[inside].float())
+
+        return Computed(table.shape, values)
+
+    def _with_embedding_lora(self, table: LazyTensor, key: str) -> LazyTensor:
+        """The halves are [rank, vocabulary] and [width, rank]."""
+        down, up = (self.files.entries[x].shape for x in (key, _up_key(key)))
+        if down[1:] + up[:1] != table.shape or down[:1] != up[1:]:
+            raise Error(f"{self.files.where}: {key} does not fit the base's embedding. {_MERGE}")
+        settings = PeftSettings(self.files.where, {}, self._config)
+        scale = settings.scale(EMBEDDING.removesuffix(".weight"), down[0])
+
+        def values(rows: slice) -> Tensor:
+            down, up = (self.files.read(x).T for x in (key, _up_key(key)))
+            return table.values(rows).float().addmm(down[rows].float(), up.float(), alpha=scale)
+
+        return Computed(table.shape, values)
 
     def _merge_stack(
         self, key: str, base: Weights, config: Config
@@ -129,7 +180,17 @@ def _halves(files: TensorFiles, key: str, experts: int) -> tuple[Tensor, Tensor]
 
 
 def _up_key(key: str) -> str:
-    return key.replace(".lora_A.", ".lora_B.")
+    return key.replace(".lora_A.", ".lora_B.").replace("lora_embedding_A", "lora_embedding_B")
+
+
+def _by_layer(keys: Iterable[str], find: Callable[[str], str | None]) -> dict[str, list[str]]:
+    """The keys that lie within a layer of the model, by that layer's name in the adapter."""
+    layers: dict[str, list[str]] = {}
+    for key in keys:
+        starts = (key.rsplit(".", count)[0] for count in range(1, key.count(".")))
+        if layer := next((x for x in starts if find(f"{x}.weight")), None):
+            layers.setdefault(layer, []).append(key)
+    return layers
 
 
 def _our_name(key: str) -> str:

@@ -32,7 +32,7 @@ from export.checkpoints.weights import Weights
 from export.qwen import miniature
 from export.qwen.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from export.qwen.checkpoint import QwenCheckpoint
-from export.qwen.config import Config, parse_config
+from export.qwen.config import HEAD, Config, parse_config
 from export.qwen.generation import GENERATION_FILE, Generation, end_tokens, parse_generation
 from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
@@ -166,9 +166,11 @@ def _open_checkpoint(repository: Repository, base: Repository | None = None) -> 
             "BF16 checkpoint."
         )
     note = f"The adapter {adapter.files.where} is merged into {base.describe('')}."
+    weights = adapter.merge_into(source.weights, source.config)
     return replace(
         source,
-        weights=adapter.merge_into(source.weights, source.config),
+        config=replace(source.config, tied_head=HEAD not in weights.shapes),
+        weights=weights,
         origin=repository.origin | ({} if base is repository else {"base": base.origin}),
         notes=[*source.notes, note],
         adapter=adapter.files,

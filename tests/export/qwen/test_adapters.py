@@ -25,10 +25,12 @@ def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def save_adapter(folder, variant="next", **settings):
+def save_adapter(folder, variant="next", method="Lora", **settings):
     torch.manual_seed(0)
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "out_proj"]} | settings
-    model = peft.get_peft_model(load(qwen_models.checkpoint(variant)), peft.LoraConfig(**settings))
+    usual = {"r": 4, "lora_alpha": 6} if method == "Lora" else {}
+    usual["target_modules"] = ["q_proj", "out_proj"]
+    config = getattr(peft, f"{method}Config")(**usual | settings)
+    model = peft.get_peft_model(load(qwen_models.checkpoint(variant)), config)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
@@ -59,6 +61,40 @@ def test_the_logits_are_transformers(tmp_path, variant, beside, settings):
     assert qwen_models.row_errors(run_upstream(source, IDS), expected).max() < 1e-4
     assert qwen_models.row_errors(run_upstream(plain, IDS), expected).mean() > 1e-2
     assert source.text_files == plain.text_files and "is merged into" in source.notes[-1]
+
+
+TABLES = ["embed_tokens", "lm_head"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("Lora", {"target_modules": ["embed_tokens"]}),
+        ("Lora", {"target_modules": TABLES}),
+        ("Lora", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("Lora", {"modules_to_save": ["embed_tokens"]}),
+        ("Lora", {"modules_to_save": TABLES, "ensure_weight_tying": True}),
+        ("Lora", {"trainable_token_indices": IDS[5:1:-1]}),
+        ("Lora", {"init_lora_weights": "pissa", "alpha_pattern": {"layers.1.self_attn.q_proj": 2}}),
+        ("Lora", {"init_lora_weights": "olora"}),
+        ("IA3", {"feedforward_modules": ["out_proj"]}),
+        ("AdaLora", {"total_step": 9}),
+        ("C3A", {"block_size": 32}),
+        *((x, {}) for x in ("Delora", "FourierFT", "Gralora", "Hira", "HRA", "Miss")),
+        *((x, {}) for x in ("Road", "Shira", "WaveFT")),
+    ],
+)
+def test_rarer_methods_and_a_tied_head_give_pefts_logits(tmp_path, method, settings):
+    base = load(qwen_models.checkpoint("dense"))
+    assert base.lm_head.weight is base.model.embed_tokens.weight
+    source = open_source(str(save_adapter(tmp_path, "dense", method, **settings)))
+    with torch.no_grad(), plain_functions(base):
+        before = base(torch.tensor([IDS]), use_cache=False).logits[0]
+        model = peft.PeftModel.from_pretrained(base, tmp_path)
+        expected = model(torch.tensor([IDS]), use_cache=False).logits[0]
+    change = qwen_models.row_errors(before, expected).max()
+    assert qwen_models.row_errors(run_upstream(source, IDS), expected).max() < change / 20
 
 
 def test_a_bundle_finds_its_adapter_and_base_on_the_hub_again(tmp_path, monkeypatch):
