@@ -130,7 +130,7 @@ def _cached_snapshot(repo_id: str, revision: str | None) -> Folder | None:
     from huggingface_hub import CacheNotFound, scan_cache_dir
 
     try:
-        repositories = scan_cache_dir().repos
+        repositories = scan_cache_dir(download_folder()).repos
     except CacheNotFound:
         return None
     snapshots = [

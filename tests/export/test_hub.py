@@ -1,16 +1,20 @@
-"""`--model owner/name`, with the real client in a child process that knows only our stand-in."""
+"""`--model owner/name`, with the real client and our stand-in for the Hub."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 
+from export.__main__ import main
+from export.checkpoints.repository import open_repository
+from export.checkpoints.text_files import read_json
+from export.wan.source.opening import reopen_source
 from export.wan.vae.fast_miniature import write_fast_decoder
+from export.wan.vae.fast_source import reopen_fast_decoder
 from tests.export import writers
-from tests.export.editing import ENVIRONMENT, WEIGHTS, copy_checkpoint, shard
+from tests.export.editing import WEIGHTS, copy_checkpoint, shard
 from tests.export.hub import COMMIT, GATED_REPOSITORY, REPOSITORY, StandInHub
 from tests.support import exports
+from thor_trt import Error
 from thor_trt.bundle.manifest import read_manifest
 
 CONFIGS = [
@@ -20,58 +24,37 @@ CONFIGS = [
     "tokenizer/tokenizer.json",
 ]
 BASE_WEIGHTS = ["text_encoder/model.safetensors", "vae/diffusion_pytorch_model.safetensors"]
-NO_WAITS = "from export.checkpoints import hub; hub._FIRST_WAIT_SECONDS = 0"
-OPEN_REPOSITORY = """
-import sys
-from export.checkpoints.repository import open_repository
-from export.checkpoints.text_files import read_json
-from thor_trt import Error
-try:
-    read_json(open_repository(sys.argv[1]), sys.argv[2])
-except Error as error:
-    print(error)
-"""
-REOPEN = """
-import sys
-from export.wan.source.opening import reopen_source
-from export.wan.vae.fast_source import reopen_fast_decoder
-from thor_trt.bundle.manifest import read_manifest
-origin = read_manifest(sys.argv[1])["source"]
-source = reopen_source(origin)
-source.fetch()
-assert source.origin.items() <= origin.items() and source.download_bytes() == 0
-if fast := origin.get("fast_decoder"):
-    assert reopen_fast_decoder(fast, None, source.base).files.download_bytes() == 0
-"""
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("export.checkpoints.hub._FIRST_WAIT_SECONDS", 0)
     with StandInHub(copy_checkpoint(tmp_path / "served")) as server:
+        server.take_the_hubs_place(monkeypatch, tmp_path / "cache")
         yield server
         server.shutdown()
 
 
 @pytest.fixture
-def python(hub, tmp_path):
-    own = ("HF_", "HUGGING")
-    environment = {key: value for key, value in ENVIRONMENT.items() if not key.startswith(own)}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "*"}
-
-    def run(*arguments):
-        command = [sys.executable, *arguments]
-        if arguments[0] == "-c":
-            command[2] = f"{NO_WAITS}\n{command[2]}"
-        child = subprocess.run(
-            command, env=environment, cwd=tmp_path, capture_output=True, text=True
-        )
-        assert child.returncode == 0, child.stderr
-        return child.stdout + child.stderr
+def export(capsys):
+    def run(options):
+        status = main(["wan22", "--no-build", *options.split()])
+        return f"{''.join(capsys.readouterr())}status {status}"
 
     return run
 
 
-def test_only_the_needed_files_are_fetched_and_only_once(hub, python, tmp_path):
+def reopen(bundle):
+    origin = read_manifest(bundle)["source"]
+    source = reopen_source(origin)
+    source.fetch()
+    assert source.origin.items() <= origin.items() and source.download_bytes() == 0
+    if fast := origin.get("fast_decoder"):
+        assert reopen_fast_decoder(fast, None, source.base).files.download_bytes() == 0
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub, export, tmp_path, capsys, caplog):
     shards = shard(hub.folder / "transformer_2")
     for unneeded in (
         "text_encoder/model.fp16.safetensors",
@@ -84,20 +67,20 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, python, tmp_path):
     small = [*CONFIGS, "transformer_2/diffusion_pytorch_model.safetensors.index.json"]
     size = sum((hub.folder / name).stat().st_size for name in weights)
 
-    export = ("-m", "export", "wan22", "--model", REPOSITORY, "--precision", "nvfp4", "--no-build")
-    assert f"Download: {size / 2**20:.1f} MiB" in python(*export, "--dry-run")
+    options = f"--model {REPOSITORY} --precision nvfp4"
+    assert f"Download: {size / 2**20:.1f} MiB" in export(f"{options} --dry-run")
     assert sorted(hub.downloads) == sorted(small)
 
-    python(*export, "--out", "bundle")
+    assert "status 0" in export(f"{options} --out bundle")
     manifest = read_manifest(tmp_path / "bundle")
     assert manifest["source"] == {"kind": "hub", "id": REPOSITORY, "revision": COMMIT}
     from_folder = exports.bundle("t2v", "--precision", "nvfp4")
     for name in manifest["files"]:
         assert (tmp_path / "bundle" / name).read_bytes() == (from_folder / name).read_bytes(), name
 
-    assert "cached copy" not in python("-c", REOPEN, "bundle")
-    hub.broken = True
-    assert "using the cached copy" in python("-c", REOPEN, "bundle")
+    for hub.broken in False, True:
+        reopen("bundle")
+        assert ("using the cached copy" in "".join(capsys.readouterr()) + caplog.text) == hub.broken
     assert sorted(hub.downloads) == sorted(small + weights)
 
 
@@ -110,26 +93,13 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, python, tmp_path):
         (REPOSITORY, False, "vae/absent.json is missing; the folder holds config.json"),
     ],
 )
-def test_what_goes_wrong_is_named(hub, python, repository, broken, message):
+def test_what_goes_wrong_is_named(hub, repository, broken, message):
     hub.broken = broken
-    assert message in python("-c", OPEN_REPOSITORY, repository, "vae/absent.json")
+    with pytest.raises(Error, match=message):
+        read_json(open_repository(repository), "vae/absent.json")
 
 
-SHARE_TRACES = """
-import export.wan.transformer.tracing, tests.support.exports
-tests.support.exports.share_traces()
-"""
-EXPORT_EACH = """
-import sys
-from export.__main__ import main
-for options in sys.argv[1:]:
-    print("##", options)
-    sys.stderr = sys.stdout
-    print("status", main(["wan22", "--no-build", *options.split()]))
-"""
-
-
-def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path):
+def test_short_names_fix_the_files_the_base_and_the_preset(hub, export, tmp_path):
     for task in ("T2V", "I2V"):
         hub.folders[f"Wan-AI/Wan2.2-{task}-A14B-Diffusers"] = exports.checkpoint(task.lower())
     for repository, variant in {
@@ -171,11 +141,9 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
         "lightx2v/LightWan2.2-A14B/x.safetensors": "is missing; the folder holds Wan2.2-I2V",
         "lightx2v/LightWan2.2-A14B": "holds several models",
     }
-    runs = [f"--model {name} --dry-run" for name in expected]
-    runs.append("--model t2v-a14b-4step --fast-decoder TAEW2_1 --out b")
-    *dry_runs, whole = python("-c", SHARE_TRACES + EXPORT_EACH, *runs).split("## ")[1:]
-    for printed, words in zip(dry_runs, expected.values(), strict=True):
-        assert words in printed
+    for name, words in expected.items():
+        assert words in export(f"--model {name} --dry-run")
+    whole = export("--model t2v-a14b-4step --fast-decoder TAEW2_1 --out b")
     assert "status 0" in whole and "read as lightx2v" in whole
     files = [f"Wan2.2-T2V-A14B_NVFP4_Sparse_{level}.safetensors" for level in ("high", "low")]
     weights = [name for name in hub.downloads if not name.endswith(".json")]
@@ -186,12 +154,11 @@ def test_short_names_fix_the_files_the_base_and_the_preset(hub, python, tmp_path
     assert (manifest["options"]["precision"], manifest["options"]["sparsity"]) == ("nvfp4", 0.9)
     assert manifest["config"]["preset"]["steps"] == 4
     assert "vae_decoder_next" in manifest["parts"] and manifest["config"]["boundary_ratio"] == 0.875
-    python("-c", REOPEN, "b")
+    reopen("b")
 
-    shutil.rmtree(tmp_path / "home/hub/models--lightx2v--LightWan2.2-A14B", ignore_errors=True)
-    shutil.rmtree(tmp_path / "home/hub/models--Wan-AI--Wan2.2-I2V-A14B-Diffusers")
+    shutil.rmtree(tmp_path / "cache/models--lightx2v--LightWan2.2-A14B", ignore_errors=True)
+    shutil.rmtree(tmp_path / "cache/models--Wan-AI--Wan2.2-I2V-A14B-Diffusers")
     hub.broken = True
-    runs = ["--model t2v-a14b-4step --dry-run", "--model original --dry-run"]
-    cached, unreachable = python("-c", EXPORT_EACH, *runs).split("## ")[1:]
+    cached, unreachable = (export(f"--model {x} --dry-run") for x in ("t2v-a14b-4step", "original"))
     assert "status 0" in cached and "Download: none" in cached
     assert "status 2" in unreachable and "Wan2.1_VAE.pth" in unreachable and "--base" in unreachable
