@@ -27,7 +27,7 @@ from export.surgery.weights import Weight
 from thor_trt import definitions
 from thor_trt.contracts import GatedAttention, GatedDeltaNet
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH, ROTARY_WIDTH
-from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
+from thor_trt.contracts.gated_delta_net import DELTA_HEAD_WIDTH, MAX_DRAFTS
 
 _LIMIT = 0.008  # Relative. The definitions round their caches and results to BF16.
 
@@ -57,7 +57,8 @@ def _ungroup(name: str, groups: int, *widths: int) -> list[Span]:
 
 def _delta_net(config: Config) -> _Mixer:
     groups, heads, width = config.delta_key_heads, config.delta_value_heads, DELTA_HEAD_WIDTH
-    op, ratio = GatedDeltaNet(groups, heads, 0, config.epsilon, has_slots=1), heads // groups
+    op = GatedDeltaNet(groups, heads, 0, config.epsilon, has_slots=1, max_drafts=MAX_DRAFTS)
+    ratio = heads // groups
     if config.family == NEXT:
         x = _ungroup("in_proj_qkvz", groups, width, width, ratio * width, ratio * width)
         gates = _ungroup("in_proj_ba", groups, ratio, ratio)
@@ -71,7 +72,7 @@ def _delta_net(config: Config) -> _Mixer:
         run=groups * width,
         vectors=vectors | {"a_log": "A_log", "dt_bias": "dt_bias"},
         gains={},
-        states={"conv_state": (CONV_TAPS - 1, op.conv_width), "state": (heads, width, width)},
+        states=op.state_shapes(),
     )
 
 

@@ -6,14 +6,18 @@ namespace thor_trt {
 namespace gated_delta_net {
 namespace {
 
-constexpr int kConvStateInput = 6, kStateInput = 7;
+constexpr int kConvStateInput = 6, kStateInput = 7, kRecordsInput = 11;
 constexpr int64_t kVector = 8;
 
 Signature signature(const Attributes& attributes) {
   check_head_groups(attributes, "value_heads");
   require(attributes.integer("gates_offset") >= 0, "gates_offset must not be negative");
   require(attributes.real("epsilon") > 0, "epsilon must be positive");
-  const Signature ports{{{"x", DType::kBFloat16},
+  const int32_t drafts = attributes.integer("max_drafts");
+  require(drafts >= 0 && drafts <= kMaxDrafts, "max_drafts is ", drafts, "; it must be 0 to ",
+          kMaxDrafts);
+  require(!drafts || attributes.integer("has_slots"), "max_drafts needs has_slots");
+  Signature ports{{{"x", DType::kBFloat16},
                          {"gates", DType::kBFloat16},
                          {"conv_weight", DType::kBFloat16},
                          {"a_log", DType::kFloat32},
@@ -26,7 +30,12 @@ Signature signature(const Attributes& attributes) {
                         {{"y", DType::kBFloat16},
                          {"next_conv_state", DType::kBFloat16},
                          {"next_state", DType::kFloat32}}};
-  return with_slots(ports, attributes);
+  ports = with_slots(ports, attributes);
+  if (drafts) {
+    ports.inputs.push_back({"records", DType::kFloat32});
+    ports.outputs.push_back({"next_records", DType::kFloat32});
+  }
+  return ports;
 }
 
 std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
@@ -34,7 +43,9 @@ std::vector<SymbolicShape> output_shapes(const Attributes& attributes,
                                          ShapeAlgebra& algebra) {
   SymbolicShape y = inputs[0];
   y.back() = algebra.constant(attributes.integer("value_heads") * kWidth);
-  return {y, inputs[kConvStateInput], inputs[kStateInput]};
+  std::vector<SymbolicShape> shapes{y, inputs[kConvStateInput], inputs[kStateInput]};
+  if (attributes.integer("max_drafts")) shapes.push_back(inputs[kRecordsInput]);
+  return shapes;
 }
 
 void check(const Call& call) {
@@ -53,8 +64,10 @@ void check(const Call& call) {
   call.require_shape("dt_bias", {heads});
   call.require_shape("norm_gain", {kWidth});
   const int64_t pool = pool_size(call, "conv_state");
-  call.require_shape("conv_state", {pool, kHistory, conv_width});
+  const int64_t drafts = call.attributes.integer("max_drafts");
+  call.require_shape("conv_state", {pool, kHistory + drafts, conv_width});
   call.require_shape("state", {pool, heads, kWidth, kWidth});
+  if (drafts) call.require_shape("records", {pool, heads, 1 + 2 * drafts, kWidth});
 }
 
 }  // namespace
@@ -67,7 +80,8 @@ const Op& gated_delta_net_op() {
        {"value_heads", 1},
        {"gates_offset", 0},
        {"epsilon", 1e-6f},
-       {"has_slots", 0}},
+       {"has_slots", 0},
+       {"max_drafts", 0}},
       gated_delta_net::signature,
       gated_delta_net::output_shapes,
       gated_delta_net::check,

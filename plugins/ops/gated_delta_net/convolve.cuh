@@ -21,7 +21,7 @@ class Patch {
     for (int i = 0; i < kHistory + kEdge; ++i) {
       rows_[i] = {};
       if (i < kHistory && first < 0) {
-        const int64_t row = slot_of(layer, sequence) * kHistory + i;
+        const int64_t row = slot_of(layer, sequence) * layer.conv_rows() + i;
         if (layer.positions[sequence] > 0 && length > 0) {
           rows_[i] = load<Words<4>>(layer.conv_state + row * layer.conv_width() + channel);
         }

@@ -14,7 +14,7 @@ constexpr int kThreads = 256, kVector = 8;
 __device__ void advance_conv_state(const Layer& layer, int64_t sequence, int length, int channel) {
   const int64_t slot = slot_of(layer, sequence);
   if (slot == kNoSlot) return;
-  const int64_t first = slot * kHistory * layer.conv_width() + channel;
+  const int64_t first = slot * layer.conv_rows() * layer.conv_width() + channel;
   Words<4> rows[kHistory] = {};
 #pragma unroll
   for (int i = 0; i < kHistory; ++i) {

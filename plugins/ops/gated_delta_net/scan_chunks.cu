@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto fetch_into = [&](int place, int chunk) {
     if (!fetches) return;
     if (chunk < count) {
-      const uint16_t* history = layer.conv_state + slot * kHistory * layer.conv_width();
+      const uint16_t* history = layer.conv_state + slot * layer.conv_rows() * layer.conv_width();
       fetch_window(stages[place], layer,
                    layer.x + sequence * layer.tokens * layer.x_columns + channel,
                    fresh ? nullptr : history + channel, chunk * kChunkTokens, length);

@@ -1,4 +1,4 @@
-// One tactic, which takes the recurrent kernel for a single token and the chunked ones for more.
+// One tactic, which takes the recurrent kernel for a decode step and the chunked ones for more.
 #include "core/workspace.h"
 #include "device/base/copy.h"
 #include "ops/gated_delta_net/gated_delta_net.h"
@@ -9,9 +9,13 @@ namespace {
 
 const char* arithmetic(const Attributes&) { return "bf16"; }
 
+bool is_step(const Call& call) {
+  return call["x"].shape[1] <= 1 + call.attributes.integer("max_drafts");
+}
+
 Chunks take_chunks(const Call& call, Workspace& workspace) {
   const Shape& x = call["x"].shape;
-  const int64_t count = x[1] == 1 ? 0 : x[0] * ceil_div(x[1], kChunkTokens);
+  const int64_t count = is_step(call) ? 0 : x[0] * ceil_div(x[1], kChunkTokens);
   return {workspace.take<KeyChunk>(count * call.attributes.integer("key_heads")),
           workspace.take<Mixing>(count * call.attributes.integer("value_heads"))};
 }
@@ -26,6 +30,7 @@ Layer describe(const Call& call) {
   layer.tokens = static_cast<int32_t>(x[1]);
   layer.key_heads = call.attributes.integer("key_heads");
   layer.value_heads = call.attributes.integer("value_heads");
+  layer.max_drafts = call.attributes.integer("max_drafts");
   layer.x_columns = x[2];
   layer.gates_columns = call["gates"].shape[2];
   layer.epsilon = call.attributes.real("epsilon");
@@ -43,6 +48,7 @@ Layer describe(const Call& call) {
   layer.y = call.data<uint16_t>("y");
   layer.next_conv_state = call.data<uint16_t>("next_conv_state");
   layer.next_state = call.data<float>("next_state");
+  layer.records = call.data<float>("next_records");
   return layer;
 }
 
@@ -55,7 +61,12 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     layer.conv_state = layer.next_conv_state;
     layer.state = layer.next_state;
   }
-  if (layer.tokens == 1) return decode(layer, gpu, stream);
+  if (layer.records) {
+    const float* records = call.data<float>("records");
+    copy_unless_same(layer.records, records, 4 * call["records"].shape.volume(), gpu, stream);
+  }
+  if (is_step(call)) return decode(layer, gpu, stream);
+  if (layer.records) settle_drafts(layer, gpu, stream);
   const Chunks chunks = take_chunks(call, workspace);
   prepare_chunks(layer, chunks, gpu, stream);
   scan_chunks(layer, chunks, gpu, stream);

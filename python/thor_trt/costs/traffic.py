@@ -18,7 +18,7 @@ from thor_trt import contracts
 from thor_trt.contracts import GEMV_ROWS, HEAD_WIDTH, WeightFormat
 from thor_trt.contracts.attention import count_blocks
 from thor_trt.contracts.base import count_rows, count_tokens
-from thor_trt.contracts.gated_delta_net import DELTA_HEAD_WIDTH
+from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 from thor_trt.contracts.linear import NVFP4_BLOCK
 from thor_trt.contracts.vsa import TILE_SLOTS
 from thor_trt.costs.calls import Call
@@ -70,7 +70,18 @@ def cost_of(call: Call, gpu: Gpu = THOR) -> Cost:
     state = call.bytes(*states)
     if isinstance(call.op, contracts.GatedAttention):  # Only the new tokens are written.
         state = state // 2 + state // 2 * call.shapes["x"][1] // call.shapes["key_cache"][2]
+    if isinstance(call.op, contracts.GatedDeltaNet):
+        state = _delta_net_state_bytes(call, call.op)
     return Cost(call.op.flops(call.shapes, call.kept_blocks), moved, weight_bytes(call), state)
+
+
+def _delta_net_state_bytes(call: Call, op: contracts.GatedDeltaNet) -> int:
+    """A step touches only its own drafts' rows, and as many of the step before."""
+    slots, tokens = call.shapes["state"][0], call.shapes["x"][1]
+    drafts = tokens - 1 if tokens <= 1 + op.max_drafts else 0
+    conv = _BF16 * (CONV_TAPS - 1 + drafts) * op.conv_width
+    records = _FP32 * op.value_heads * 2 * drafts * DELTA_HEAD_WIDTH
+    return 2 * (call.bytes("state") + slots * (conv + records))
 
 
 def weight_bytes(call: Call, chosen_experts: int | None = None) -> int:
@@ -158,7 +169,7 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
             yield Buffer(call.bytes("query", "key", "value"), passes=1, is_port=True)  # For means.
             yield choice(op.heads, slots // TILE_SLOTS, slots // TILE_SLOTS)
             yield attention(op.heads, op.precision, slots, slots)
-        case contracts.GatedDeltaNet() if tokens > 1:
+        case contracts.GatedDeltaNet() if tokens > 1 + op.max_drafts:
             yield Buffer(_BF16 * rows * 2 * op.key_heads * DELTA_HEAD_WIDTH)  # Normed q and k.
             yield Buffer(call.bytes("y"), is_port=True)  # Before its norm.
         case contracts.FusedMoe():

@@ -5,6 +5,7 @@ import math
 from numbers import Integral
 from typing import Annotated, Any
 
+from thor_trt.contracts.gated_delta_net import MAX_DRAFTS as MAX_DRAFTS
 from thor_trt.errors import Error
 from thor_trt.limits import MAX_CONTEXT
 from thor_trt.models.description import (
@@ -25,6 +26,7 @@ MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
 DEFAULT_CONTEXT = 32768
 PREFILL_TOKENS = 2048  # A longer prompt goes in pieces.
 MAX_BATCH = 32  # The sequences of one decode step.
+STEP_ROWS = 32  # Up to so many in a step, drafts included, each has the bits that it has alone.
 MAX_SLOTS = 64  # In an engine's pool of states. A very long context leaves room for fewer.
 MAX_ELEMENTS = 2**31 - 1  # Of one of TensorRT's tensors.
 LOGIT_ROWS = 256  # The most that one call gives.
@@ -90,9 +92,10 @@ def _decoder_shapes(
 def _decoder_profiles(
     manifest: Fields, inputs: Inputs, max_context: int | None = None
 ) -> list[Profile]:
-    """Prefill of one sequence, then decode of many. They share the pool, whose size is free.
+    """Prefill of one sequence, then decode of many with their drafts.
 
-    Both are tuned for one slot, since the builder allocates the tensors that it tunes for.
+    They share the pool, whose size is free. Both are tuned for one slot, since the builder
+    allocates the tensors that it tunes for.
     """
     capacity = cache_capacity(max_context, manifest["config"]["max_positions"])
     shapes = functools.partial(_decoder_shapes, inputs, capacity)
@@ -103,9 +106,10 @@ def _decoder_profiles(
     rows = min(LOGIT_ROWS, tokens)
     prefill = f"prefill, up to {tokens} tokens a call"
     decode = f"decode, up to {batch} sequences in a context of {capacity}"
+    step = min(1 + MAX_DRAFTS, capacity)
     return [
         Profile(prefill, single, shapes(tokens, rows, 1, slots), shapes(tokens, rows)),
-        Profile(decode, single, shapes(1, batch, batch, slots), single),
+        Profile(decode, single, shapes(step, min(STEP_ROWS, batch * step), batch, slots), single),
     ]
 
 

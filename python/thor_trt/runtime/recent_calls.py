@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
+
+from thor_trt.contracts.gated_delta_net import MAX_DRAFTS
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Capture = TypeVar("_Capture")
 
-_REMEMBERED_STEPS = 96  # Each batch size, with a few choices of outputs.
+_REMEMBERED_STEPS = 256  # Each batch size and number of drafts, of a decoder and its drafter.
 
 
 def is_step(shapes: Mapping[str, Sequence[int]], states: Collection[str]) -> bool:
-    """Whether a call advances states in place by one number a row, as a decode step does."""
+    """Whether a call advances states in place by a few tokens a row, as a decode step does."""
     others = (shape for name, shape in shapes.items() if name not in states)
-    return bool(states) and all(math.prod(shape[1:]) == 1 for shape in others)
+    return bool(states) and all(
+        len(shape) <= 3 and max(shape[1:2], default=1) <= 1 + MAX_DRAFTS for shape in others
+    )
 
 
 class RecentCalls(Generic[_Key, _Capture]):

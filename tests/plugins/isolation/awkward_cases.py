@@ -12,7 +12,7 @@ from tests.plugins.ops.examples import EXAMPLES
 from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
 from tests.plugins.ops.fused_moe_cases import moe_case
 from tests.plugins.ops.gated_attention_cases import gated_attention_case
-from tests.plugins.ops.gated_delta_net_cases import delta_case
+from tests.plugins.ops.gated_delta_net_cases import delta_case, drafts_case
 from thor_trt.kernels import abi
 
 FORMATS = ("bf16", "fp8", "nvfp4")
@@ -70,6 +70,9 @@ def _qwen():
         yield f"delta-prefill-{batch}", partial(delta_case, (2,) * batch, heads=(1, 4))
     for group in (1, 3, 5):  # A block, a cluster, and a block that takes its heads in turn.
         yield f"delta-decode-{group}", partial(delta_case, (1, 1), heads=(2, 2 * group))
+    for tokens, group in (1, 2), (3, 5), (8, 2), (8, 1), (9, 2):  # The last is a prefill.
+        case = partial(drafts_case, (tokens, 1), (7, 1), heads=(2, 2 * group))
+        yield f"delta-drafts-{tokens}-{group}", case
     yield "delta-many-chunks", partial(delta_case, (259,), heads=(1, 1))
     yield "delta-bad-lengths", partial(delta_case, (9, -1), tokens=5, heads=(1, 2))
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.plugins.ops.cases import named, normal, ordered
 from thor_trt.contracts import GatedDeltaNet
-from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
+from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH, MAX_DRAFTS
 
 
 def delta_case(
@@ -35,10 +35,24 @@ def pooled_case(**options):
     return replace(op, has_slots=1), [*inputs, inputs[-1].new_tensor([1, 0])]
 
 
+def drafts_case(lengths=(4, 2), accepted=(2, 0), tokens=None, drafts=MAX_DRAFTS, **options):
+    """Row b has the slot B - b, whose last step left all its drafts. Slot 0 is idle."""
+    batch = len(lengths)
+    op, inputs = delta_case(lengths, [8 + count for count in accepted], tokens, **options)
+    tensors, op = named(op, inputs), replace(op, has_slots=1, max_drafts=drafts)
+    randn = normal(1 + options.get("seed", 0), inputs[0].device)
+    tensors |= {name: randn(1 + batch, *x) / 8 for name, x in op.state_shapes().items()}
+    header = tensors["records"][:, :, 0]
+    header[:] = header.sigmoid()
+    header[..., 0], header[..., 1] = 8, drafts
+    return ordered(op, tensors | {"slots": torch.arange(batch, 0, -1, device=inputs[0].device)})
+
+
 EXAMPLES = {
     "delta-prefill": partial(delta_case, (70, 2), (0, 5), gates_offset=3),
     "delta-decode": partial(delta_case, (1, 1), (0, 5)),
     "delta-slots": pooled_case,
+    "delta-drafts": drafts_case,
 }
 
 

@@ -30,7 +30,21 @@ void advance_state(const Layer& layer) {
   write(layer.next_state, layer.pool * bytes, layer.batch * bytes);
 }
 
+void touch_records(const Layer& layer, int drafts) {
+  if (!layer.records) return;
+  const int64_t row_bytes = int64_t{4} * layer.value_heads * kWidth;
+  const int64_t extent = layer.pool * layer.record_rows() * row_bytes;
+  const int64_t used = layer.batch * (8 * layer.value_heads + 2 * drafts * row_bytes);
+  read(layer.records, extent, used);
+  write(layer.records, extent, used);
+}
+
 }  // namespace
+
+void settle_drafts(const Layer& layer, const Gpu&, Stream) {
+  count_launch();
+  touch_records(layer, 0);
+}
 
 void prepare_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
   count_launch();
@@ -50,16 +64,18 @@ void scan_chunks(const Layer& layer, const Chunks& chunks, const Gpu&, Stream) {
 void finish(const Layer& layer, Stream) {
   count_launch();
   const int64_t conv_bytes = int64_t{2} * kHistory * layer.conv_width();
+  const int64_t pool_bytes = int64_t{2} * layer.pool * layer.conv_rows() * layer.conv_width();
   read(layer.norm_gain, 4 * kWidth);
-  read(layer.conv_state, layer.pool * conv_bytes, layer.batch * conv_bytes);
-  write(layer.next_conv_state, layer.pool * conv_bytes, layer.batch * conv_bytes);
-  if (layer.tokens > 1) read(layer.y, y_bytes(layer));
+  read(layer.conv_state, pool_bytes, layer.batch * conv_bytes);
+  write(layer.next_conv_state, pool_bytes, layer.batch * conv_bytes);
+  if (layer.tokens > 1 + layer.max_drafts) read(layer.y, y_bytes(layer));
   write(layer.y, y_bytes(layer));
 }
 
 void decode(const Layer& layer, const Gpu&, Stream stream) {
   read_inputs(layer);
   advance_state(layer);
+  touch_records(layer, layer.tokens - 1);
   finish(layer, stream);
 }
 
