@@ -22,6 +22,7 @@ from export.surgery.plan import Copied, Plan, Quantised, Recipe
 from thor_trt import formats
 from thor_trt.bundle.bound_weights import bindings
 from thor_trt.bundle.manifest import PartFiles
+from thor_trt.bundle.onnx_files import external_weights, read_model, shared_weights
 from thor_trt.errors import Error
 
 ALIGNMENT = 256
@@ -73,6 +74,20 @@ def write_part(
     (folder / files["onnx"]).write_bytes(model.SerializeToString())
     files["bindings"] = bindings(model)
     return files
+
+
+def borrow_shared(plan: Plan, lender: Path) -> Plan:
+    """`plan`, with its shared weights left where the part at `lender` stores them."""
+    model, places = onnx.ModelProto(), external_weights(read_model(lender))
+    model.CopyFrom(plan.model)
+    shared = shared_weights(model)
+    for tensor in model.graph.initializer:
+        if tensor.name in shared:
+            place = places[tensor.name]
+            _point_at(tensor, place["file"], place["offset"], place["bytes"])
+    names = (x.initializer if isinstance(x, Copied) else x.weight for x in plan.recipes)
+    own = (recipe for name, recipe in zip(names, plan.recipes, strict=True) if name not in shared)
+    return Plan(model, tuple(own))
 
 
 @contextmanager

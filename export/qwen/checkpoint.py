@@ -14,7 +14,8 @@ from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Computed, Weights
 from export.qwen.config import EMBEDDING, Config
-from export.qwen.shapes import tensor_shapes
+from export.qwen.options import MTP
+from export.qwen.shapes import drafter_shapes, tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
@@ -23,13 +24,14 @@ _STEM = "model"
 _EMBEDDING_END = EMBEDDING.removeprefix("model.")
 _HEAD = "lm_head."
 _MARKS = (".self_attn.q_norm.weight", ".linear_attn.A_log")  # One for each layer, by its kind.
+_DRAFTER = "multi-token prediction"
 _SKIPPED = {
-    "multi-token prediction": re.compile(r"(^|\.)mtp\."),
     "vision": re.compile(r"(^|\.)(visual|vision_tower)\."),
     "a quantised KV cache (ours is BF16)": re.compile(
         r"\.self_attn\.(\w+\.)?(prob|[qkv])_(scale|zero_point)$|_proj\.[kv]_bias$"
     ),
     "positions, which the config determines": re.compile(r"(inv_freq|position_ids)$"),
+    _DRAFTER: re.compile(r"(^|\.)mtp\."),
 }
 _OUTSIDE = "something outside the language model"  # Such as a trainer's value head.
 
@@ -47,7 +49,6 @@ class QwenCheckpoint(Weights):
         files = files or _open_files(repository, config)
         prefix = _prefix(files.entries)
         purposes = {key: _left_out_for(key, prefix) for key in files.entries}
-        self.skipped = list(filter(None, purposes.values()))  # One for each tensor.
         ours = {key: _our_name(key, prefix) for key, why in purposes.items() if not why}
         # A head that is stored may have been tuned or quantised apart from the embedding.
         has_head = any(name.startswith(_HEAD) for name in ours.values())
@@ -60,6 +61,23 @@ class QwenCheckpoint(Weights):
         # The embedding is always decoded, and so is a head that is tied to it.
         tensors[EMBEDDING] = Computed(shapes[EMBEDDING], tensors[EMBEDDING].values)
         super().__init__(tensors)
+        self.drafter: StoredWeights | None = None
+        self.notes: list[str] = []
+        if drafts := [key for key, why in purposes.items() if why == _DRAFTER]:
+            try:
+                self.drafter = _open_drafter(self.stored, drafts, self.config)
+                purposes |= dict.fromkeys(drafts)
+            except Error as error:  # The model gives the same answers without it.
+                self.notes.append(f"Note: the {_DRAFTER} head cannot be used: {error}")
+        self.skipped = list(filter(None, purposes.values()))  # One for each tensor.
+
+
+def _open_drafter(model: StoredWeights, keys: Iterable[str], config: Config) -> StoredWeights:
+    ours, shapes = {key: unwrapped(key[key.index(MTP) :]) for key in keys}, drafter_shapes(config)
+    _check_types(model.files, ours, shapes)
+    drafter = StoredWeights(model.files, ours.get, quantization_config=model.quantization_config)
+    drafter.require(shapes)
+    return drafter
 
 
 def _open_files(repository: Repository, config: Config) -> TensorFiles:

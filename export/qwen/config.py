@@ -110,6 +110,10 @@ class Config:
         fits = self.vocabulary % ROW_MULTIPLE == 0
         return self.vocabulary + (0 if fits else -self.vocabulary % (ROW_MULTIPLE * HEAD_RUNS))
 
+    @property
+    def drafter_layer(self) -> Layer:
+        return Layer(has_attention=True, has_experts=bool(self.experts))
+
     def to_transformers(self) -> dict[str, Any]:
         """The content of a `config.json` for the text model."""
         sizes = {

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from export.qwen.config import EMBEDDING, HEAD, Config
-from export.qwen.options import Options, is_routed
-from export.qwen.shapes import tensor_shapes
+from export.qwen.drafter import shares_head
+from export.qwen.options import DRAFT_HEAD, Options, is_routed
+from export.qwen.shapes import drafter_shapes, tensor_shapes
 from export.rounding.precision import BYTES_PER_WEIGHT, Layer
 from thor_trt.contracts import GatedDeltaNet, Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
@@ -44,8 +45,32 @@ def costs(config: Config, options: Options, layers: Mapping[str, Layer] | None =
         experts=routed * config.chosen_experts // max(config.experts, 1),
         dense=stored - routed - sizes[EMBEDDING] + 2 * config.width,
         state=2 * state * (len(config.layers) - attentions),
-        cache_per_position=attentions * 2 * config.key_heads * GATED_HEAD_WIDTH * 2,
+        cache_per_position=attentions * _cache_bytes(config),
     )
+
+
+def drafter_costs(
+    config: Config, options: Options, layers: Mapping[str, Layer] | None = None
+) -> Costs:
+    """Of one draft. What it shares with the decoder is read, but not stored again."""
+    layers, shapes = layers or {}, drafter_shapes(config)
+    shared = shares_head(options, layers)
+    head = HEAD if shared else f"{DRAFT_HEAD}.weight"
+    shapes[head] = (options.draft_vocabulary or config.vocabulary, config.width)
+    sizes = {key: _bytes(key, shape, options, layers) for key, shape in shapes.items()}
+    routed = sum(size for key, size in sizes.items() if is_routed(key))
+    return Costs(
+        stored=sum(sizes.values()) - shared * sizes[head],
+        experts=routed * config.chosen_experts // max(config.experts, 1),
+        dense=sum(sizes.values()) - routed + 2 * config.width,
+        state=0,
+        cache_per_position=_cache_bytes(config),
+    )
+
+
+def _cache_bytes(config: Config) -> int:
+    """Of one token in one layer."""
+    return 2 * config.key_heads * GATED_HEAD_WIDTH * 2
 
 
 def _bytes(key: str, shape: Shape, options: Options, layers: Mapping[str, Layer]) -> int:

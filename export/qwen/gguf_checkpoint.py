@@ -19,10 +19,16 @@ from transformers.integrations import gguf as integration
 from export.checkpoints.gguf_files import GgufFiles, Listed
 from export.checkpoints.repository import Repository
 from export.checkpoints.tensor_files import Entry
-from export.qwen.options import EXAMPLE_MODEL
+from export.qwen.options import EXAMPLE_MODEL, MTP
 from thor_trt.errors import Error
 
 _ARCHITECTURES = ("qwen35", "qwen35moe")
+_NEXTN = {
+    "eh_proj": "fc",
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
 
 
 class QwenGguf(GgufFiles):
@@ -41,11 +47,20 @@ class QwenGguf(GgufFiles):
         steps = {pattern: x.operations for x in converters for pattern in x.source_patterns}
         self._sources: dict[str, tuple[str, Entry, list[Any]]] = {}
         stored, self.entries = self.entries, {}
+
+        def rename(key: str) -> tuple[str, Any]:
+            """transformers drops the block after the last layer, which is the drafter."""
+            if (rest := key.removeprefix(f"blk.{config.num_hidden_layers}.")) == key:
+                return rename_source_key(key, renamings, converters)
+            if (name := rest.removeprefix("nextn.").removesuffix(".weight")) in _NEXTN:
+                pattern = rename("output_norm.weight")[1] if "norm" in name else None
+                return f"{MTP}{_NEXTN[name]}.weight", pattern
+            ours, pattern = rename(f"blk.0.{rest}")
+            return MTP + ours.removeprefix("model."), pattern
+
         for key, entry in stored.items():
-            ours, pattern = rename_source_key(key, renamings, converters)
-            if ours.startswith("mtp."):
-                self.entries[ours] = entry
-            elif ".experts." in ours:
+            ours, pattern = rename(key)
+            if ".experts." in ours:
                 self._add_experts(ours.rpartition(".")[0], key, entry)
             else:
                 self._sources[ours] = key, entry, steps.get(pattern, [])

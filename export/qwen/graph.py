@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from export.qwen.config import Config
+from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.derived import Derived
+from export.qwen.drafter import shares_head
 from export.qwen.options import Options
 from export.qwen.rewrites import RULES
 from export.qwen.rewrites.context import BATCH_AXIS, QwenContext
 from export.qwen.tracing import layer_boundary, trace
 from export.rounding.precision import Layer
-from export.surgery.editing import Shape
+from export.surgery.editing import Shape, read_plugin
 from export.surgery.leftovers import require_count
 from export.surgery.lowering import lower
 from export.surgery.plan import Plan
 from export.surgery.tensors import producer
-from export.surgery.weights import export_plan
+from export.surgery.weights import Weight, export_plan
+from thor_trt.bundle.onnx_files import mark_shared
 from thor_trt.contracts import DOMAIN
 from thor_trt.errors import Error
 from thor_trt.models.qwen import CANDIDATES
@@ -33,11 +36,22 @@ def build_plan(
     """The plan, and the tensors that its recipes ask for besides the checkpoint's."""
     context = QwenContext(trace(config), config, options, layers)
     fuse(context)
-    _free_sizes(context.graph)
+    free_sizes(context.graph)
+    if options.drafter:
+        add_hidden(context, "hidden")
     _select_rows(context)
-    _cut_padding(context)
+    cut_padding(context)
     _add_candidates(context)
+    return finish(context, layers or {})
+
+
+def finish(context: QwenContext, layers: Mapping[str, Layer]) -> tuple[Plan, dict[str, Derived]]:
     plan = export_plan(context.graph)
+    if context.options.drafter:
+        head = HEAD.removesuffix("weight") if shares_head(context.options, layers) else EMBEDDING
+        for tensor in plan.model.graph.initializer:
+            if not tensor.raw_data and tensor.name.startswith((EMBEDDING, head)):
+                mark_shared(tensor)
     del plan.model.opset_import[1:]
     plan.model.opset_import[0].domain = ""
     plan.model.opset_import.add(domain=DOMAIN, version=1)
@@ -65,10 +79,26 @@ def fuse(context: QwenContext) -> None:
             raise Error(f"no plugin covers the {node.op} node {node.name}. {_FIX}")
 
 
-def _free_sizes(graph: gs.Graph) -> None:
+def free_sizes(graph: gs.Graph) -> None:
     """Nothing that is left depends on the traced batch and length."""
     for tensor in (graph.inputs[0], *(node.outputs[0] for node in graph.nodes)):
         tensor.shape = [BATCH_AXIS, "tokens", *tensor.shape[2:]]
+
+
+def add_hidden(context: QwenContext, name: str) -> None:
+    """The output that the drafter reads: the stream after the norm that is fused into the head."""
+    _, ports = read_plugin(context.graph.outputs[0])
+    x, wide_gain, fp32 = ports["x"], ports["norm_weight"], TensorProto.FLOAT
+    gain = Weight(f"{wide_gain.name}.bf16", TensorProto.BFLOAT16, wide_gain.shape)
+    context.derived[gain.name] = context.derived[wide_gain.name]
+    epsilon = gs.Constant("epsilon", np.array(context.config.epsilon, np.float32))
+    wide, column = context.cast(x, fp32), [*x.shape[:-1], 1]
+    squares = context.add("Mul", [wide, wide], fp32, x.shape)
+    mean = context.add("ReduceMean", [squares, context.integers(2)], fp32, column)
+    root = context.add("Sqrt", [context.add("Add", [mean, epsilon], fp32, column)], fp32, column)
+    normed = context.cast(context.add("Div", [wide, root], fp32, x.shape), TensorProto.BFLOAT16)
+    hidden = context.add("Mul", [normed, gain], TensorProto.BFLOAT16, x.shape, name)
+    context.graph.outputs.insert(1, hidden)
 
 
 def _select_rows(context: QwenContext) -> None:
@@ -84,12 +114,12 @@ def _select_rows(context: QwenContext) -> None:
     logits.shape = ["rows", context.config.vocabulary]
 
 
-def _cut_padding(context: QwenContext) -> None:
+def cut_padding(context: QwenContext) -> None:
     """The head may have more rows than there are tokens, and nothing after it may see them."""
     logits, tokens = context.graph.outputs[0], context.config.vocabulary
     head = producer(logits)
     if (columns := context.config.head_rows) > tokens:
-        head.outputs[0] = gs.Variable("padded_logits", logits.dtype, ["rows", columns])
+        head.outputs[0] = gs.Variable("padded_logits", logits.dtype, [logits.shape[0], columns])
         start, end, axis = map(context.integers, (0, tokens, 1))
         inputs = [head.outputs[0], start, end, axis]
         context.substitute(logits, context.add("Slice", inputs, logits.dtype, logits.shape))

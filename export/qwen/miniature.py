@@ -75,7 +75,7 @@ def draw(generator: np.random.Generator, key: str, shape: Shape) -> np.ndarray:
         return generator.permutation(np.linspace(-5, -0.5, shape[0]))
     if key.endswith(("q_norm.weight", "k_norm.weight", "dt_bias")):
         return generator.uniform(0, 1, shape)
-    if key.endswith("norm.weight"):
+    if key.endswith("norm.weight") or "pre_fc_norm" in key:
         return generator.uniform(-0.5, 0.5, shape) + ("linear_attn" in key)
     values = generator.standard_normal(shape, np.float32)
     if "embed_tokens" in key:

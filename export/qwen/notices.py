@@ -9,7 +9,7 @@ from export.checkpoints.decoded.choice import notes_on_decoding
 from export.checkpoints.gguf_files import notes_on_gguf
 from export.qwen.costs import THOR_BYTES_PER_SECOND, Costs
 from export.qwen.generation import GENERATION_FILE
-from export.qwen.options import Options, is_routed
+from export.qwen.options import DRAFT_HEAD, Options, is_routed
 from export.qwen.precision import own_precision
 from export.qwen.source import Source
 from export.rounding.precision import Layer, count_routes
@@ -58,6 +58,14 @@ def about_costs(cost: Costs) -> Iterator[str]:
     yield (
         f"Ceiling on Thor, at {THOR_BYTES_PER_SECOND / 1e9:.0f} GB/s: "
         f"{THOR_BYTES_PER_SECOND / cost.per_token():.0f} tokens a second."
+    )
+
+
+def about_drafter(cost: Costs, layers: Mapping[str, Layer]) -> str:
+    head = "an NVFP4 copy of the head" if DRAFT_HEAD in layers else "the decoder's head"
+    return (
+        f"Drafter: {_size(cost.stored)}, from the multi-token prediction head. A draft reads "
+        f"{_size(cost.per_token())}, with {head}."
     )
 
 

@@ -13,8 +13,13 @@ from thor_trt.contracts import WeightFormat
 EXAMPLE_MODEL = "Qwen/Qwen3-Next-80B-A3B-Instruct"
 RELEASES = {
     "qwen3-next": "nvidia/Qwen3-Next-80B-A3B-Instruct-NVFP4",
+    "qwen3.6-35b": "nvidia/Qwen3.6-35B-A3B-NVFP4",
+    "qwen3.8-27b": "Inferact/Qwen3.8-27B-NVFP4",
     "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
 }
+
+MTP = "mtp."  # What the names of the drafter's layers start with.
+DRAFT_HEAD = f"{MTP}lm_head"  # Its own copy of the head.
 
 # Small, and an error in them changes which experts run or how long the state remembers.
 _KEPT_IN_BF16 = ("gate", "shared_expert_gate", "in_proj_ba", "in_proj_b", "in_proj_a")
@@ -29,6 +34,8 @@ class Options:
     keep: list[str] = field(default_factory=list)  # Each is PATTERN or PATTERN=FORMAT.
     scale_search: bool = False
     nvfp4_convention: str | None = None
+    drafter: bool = False
+    draft_vocabulary: int | None = None
 
     @classmethod
     def of_manifest(cls, options: Mapping[str, Any]) -> Options:
@@ -38,6 +45,10 @@ class Options:
         """Before `keep` and the checkpoint's own formats. `layer` lacks its ".weight"."""
         if not may_be_quantised(layer):
             return "bf16"
+        # Rounding can only make a draft wrong, never the answer.
+        drafts_mlp = layer.startswith(MTP) and ".mlp." in layer and not is_expert(layer)
+        if layer == DRAFT_HEAD or (drafts_mlp and self.precision == "nvfp4"):
+            return "nvfp4"
         return self.precision if is_routed(layer) else self.dense
 
 
@@ -69,11 +80,28 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="of the projections, shared experts, plain MLPs and head that the checkpoint has not "
         "quantised; keep leaves them in BF16 (default: fp8, or keep with --precision bf16)",
     )
+    drafts = parser.add_mutually_exclusive_group()
+    drafts.add_argument(
+        "--no-drafter",
+        action="store_true",
+        help="leave out the checkpoint's multi-token prediction head, which speeds up decoding",
+    )
+    drafts.add_argument(
+        "--draft-vocabulary",
+        type=int,
+        metavar="N",
+        help="draft only the first N token ids, such as 65536. Drafts get cheaper, but are more "
+        "often wrong outside English and code. The answers stay the same (default: all)",
+    )
 
 
-def resolve_options(args: argparse.Namespace, own_precision: WeightFormat | None = None) -> Options:
+def resolve_options(
+    args: argparse.Namespace, own_precision: WeightFormat | None = None, has_drafter: bool = False
+) -> Options:
     precision: WeightFormat = args.precision or own_precision or "fp8"
     dense: WeightFormat = "bf16" if precision == "bf16" else "fp8"
     if args.dense:
         dense = "bf16" if args.dense == "keep" else args.dense
-    return Options(precision, dense, list(args.keep), args.scale_search, args.nvfp4_convention)
+    rounding = list(args.keep), args.scale_search, args.nvfp4_convention
+    drafter = has_drafter and not args.no_drafter
+    return Options(precision, dense, *rounding, drafter, args.draft_vocabulary)

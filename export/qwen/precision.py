@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from export.checkpoints.decoded.matrix import DecodedMatrix
 from export.checkpoints.weights import Weights
 from export.qwen.config import HEAD
-from export.qwen.options import Options, is_expert, is_routed, may_be_quantised
+from export.qwen.options import MTP, Options, is_expert, is_routed, may_be_quantised
 from export.rounding.precision import Layer, Naming, commonest_quantised
 from thor_trt.contracts import WeightFormat
 
@@ -44,7 +44,8 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
     formats = {name: options.format_of(name) for name in stored}
     if options.precision == commonest_quantised(stored.values()):
         formats |= {n: x for n, x in stored.items() if _keeps_its_format(n, weights, options)}
-    return _NAMING.settle(formats, options.keep, weights)
+    keep = [x for x in options.keep if not (options.drafter and x.lower().startswith(MTP[:-1]))]
+    return _NAMING.settle(formats, keep, weights)
 
 
 def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from export.qwen.config import EMBEDDING, HEAD, NEXT, Config, Layer
+from export.qwen.options import MTP
 from thor_trt.contracts import Shape
 from thor_trt.contracts.gated_attention import GATED_HEAD_WIDTH
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
@@ -18,6 +19,16 @@ def tensor_shapes(config: Config) -> dict[str, Shape]:
     for index, layer in enumerate(config.layers):
         shapes |= {f"model.layers.{index}.{key}": shape for key, shape in kinds[layer].items()}
     return shapes
+
+
+def drafter_shapes(config: Config) -> dict[str, Shape]:
+    """Those of the multi-token prediction head, which has no embedding or head of its own."""
+    norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    shapes: dict[str, Shape] = {f"{name}.weight": (config.width,) for name in norms}
+    shapes["fc.weight"] = (config.width, 2 * config.width)
+    layer = _layer_shapes(config, config.drafter_layer)
+    shapes |= {f"layers.0.{key}": shape for key, shape in layer.items()}
+    return {MTP + key: shape for key, shape in shapes.items()}
 
 
 def _layer_shapes(config: Config, layer: Layer) -> dict[str, Shape]:

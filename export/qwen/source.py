@@ -38,7 +38,7 @@ from export.qwen.limits import check_kernel_limits
 from export.qwen.options import EXAMPLE_MODEL, RELEASES
 from export.qwen.precision import own_precision
 from export.qwen.rope import notes_on_rope
-from export.qwen.shapes import tensor_shapes
+from export.qwen.shapes import drafter_shapes, tensor_shapes
 from export.qwen.tokenizer import bundle_files
 from thor_trt.bundle.manifest import TOKENIZER_NAME
 from thor_trt.contracts import WeightFormat
@@ -61,6 +61,7 @@ class Source:
     skipped: Sequence[str] = ()  # The purpose of each tensor that is left out.
     notes: Sequence[str] = ()  # About its config.
     adapter: TensorFiles | None = None  # It is merged into `weights`.
+    drafter: Weights | None = None  # The multi-token prediction head, if there is a whole one.
 
     @property
     def needed_precision(self) -> WeightFormat | None:
@@ -78,6 +79,9 @@ class Source:
         if self.stored:
             self.stored.convention = nvfp4_convention
             self.stored.open()
+        if self.stored and isinstance(self.drafter, StoredWeights):
+            self.drafter.convention = self.stored.convention or nvfp4_convention
+            self.drafter.open()
 
 
 def open_source(model: str | None) -> Source:
@@ -101,7 +105,8 @@ def open_source(model: str | None) -> Source:
     )
     name = "the miniature"
     generation = parse_generation(miniature.GENERATION, _marker_ids(files), name)
-    return Source(miniature.CONFIG, weights, files, generation, _MINIATURE)
+    drafter = miniature.RandomWeights(drafter_shapes(miniature.CONFIG))
+    return Source(miniature.CONFIG, weights, files, generation, _MINIATURE, drafter=drafter)
 
 
 def reopen_source(origin: Mapping[str, Any], model: str | None = None) -> Source:
@@ -212,7 +217,8 @@ def _open_model(repository: Repository, tokenizer_home: Repository) -> Source:
         tokenizer,
         weights.stored,
         weights.skipped,
-        list(notes_on_rope(stored)),
+        [*notes_on_rope(stored), *weights.notes],
+        drafter=weights.drafter,
     )
 
 
@@ -234,7 +240,8 @@ def _open_gguf(repository: Repository, name: str) -> Source:
         stored.tokenizer,
         weights.stored,
         weights.skipped,
-        stored.notes,
+        [*stored.notes, *weights.notes],
+        drafter=weights.drafter,
     )
 
 

@@ -15,7 +15,7 @@ from export.checkpoints.tensor_files import TYPES, Entry, TensorFiles
 from thor_trt.errors import Error
 
 # ModelOpt and transformers join a scale's name with "_", compressed-tensors with ".".
-_STACK = re.compile(r"(?!(?:.*\.)?mtp\.)(.*\.experts)\.(gate_up|gate|up|down)_proj(?:[._](\w+))?")
+_STACK = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj(?:[._](\w+))?")
 _USUAL_NAMES = {None: "weight", "scale_inv": "weight_scale_inv"}
 _FIX = "Use the config that came with these weights, or a checkpoint with its experts one by one."
 

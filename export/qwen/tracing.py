@@ -21,7 +21,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from export.qwen.config import DENSE_3_5, MOE_3_5, NEXT, Config
+from export.qwen.config import DENSE_3_5, MOE_3_5, NEXT, Config, Layer
 from export.surgery.repeat import repeat_blocks
 from export.surgery.tracing import named, trace_without_weights
 from export.surgery.weights import import_graph
@@ -74,11 +74,14 @@ def _undecorated(function: Any) -> Callable[..., Any]:
     return inspect.unwrap(function)
 
 
-def trace(config: Config) -> gs.Graph:
-    """Its weights are named as in transformers' `state_dict`, and have no data."""
-    kinds = tuple(sorted(set(config.layers)))
+def trace(config: Config, layers: Sequence[Layer] = ()) -> gs.Graph:
+    """Its weights are named as in transformers' `state_dict`, and have no data.
+
+    `layers` take the place of the config's, and share its trace.
+    """
+    kinds, layers = tuple(sorted({*config.layers, *layers})), layers or config.layers
     graph = import_graph(onnx.load_from_string(_trace(replace(config, layers=kinds))))
-    repeat_blocks(graph, [kinds.index(layer) for layer in config.layers], layer_boundary, LAYERS)
+    repeat_blocks(graph, [kinds.index(layer) for layer in layers], layer_boundary, LAYERS)
     return graph
 
 

@@ -33,6 +33,9 @@ DEPLOYABLE_OPS: Mapping[str, Set[int]] = {
     **dict.fromkeys(("Add", "Cast", "Div", "Mul", "Shape", "Sub"), _FLOATS | _INTEGERS),
     **dict.fromkeys(("Conv", "Gelu", "Gemm", "MatMul", "Relu", "Sigmoid"), _FLOATS),
     **dict.fromkeys(("Cos", "ReduceMean", "Sin", "Softmax", "Sqrt", "TopK"), _FP32),
+    "ArgMax": _FP32 | {TensorProto.INT64},
+    "GatherElements": _BF16,
+    "Max": {TensorProto.INT32},
 }
 _BANNED_TYPES = (TensorProto.UINT8, TensorProto.DOUBLE)
 _ABSOLUTE_PATH = re.compile(r"""(^|[\s"'=])(/[\w.-]+/|[A-Za-z]:\\)""")

@@ -2,6 +2,7 @@
 
 "next" is the miniature as transformers saves it. "flat" has the same weights as Qwen3.5's MoE
 releases store them. "dense" is a Qwen3.5 with plain MLPs and a tied head, in FP16.
+"drafting" is the miniature with a multi-token prediction head that is often right.
 """
 
 import json
@@ -15,7 +16,7 @@ from safetensors.torch import save_file
 from export.__main__ import main
 from export.qwen import miniature
 from export.qwen.config import DENSE_3_5, EMBEDDING, MOE_3_5, Layer
-from export.qwen.shapes import tensor_shapes
+from export.qwen.shapes import drafter_shapes, tensor_shapes
 from tests.support.exports import _cached
 from tests.support.gpu import on_gpu
 from thor_trt.chat.decoder import Decoder
@@ -23,6 +24,7 @@ from thor_trt.runtime.loading import open_backend
 
 CONFIGS = {
     "next": miniature.CONFIG,
+    "drafting": miniature.CONFIG,
     "flat": replace(miniature.CONFIG, family=MOE_3_5),
     "dense": replace(
         miniature.CONFIG,
@@ -49,6 +51,8 @@ def checkpoint(variant):
             (folder / name).write_bytes(content)
         if variant == "flat":
             _write_flat(folder)
+        elif variant == "drafting":
+            _write_drafting(folder)
         else:
             dtype = torch.bfloat16 if variant == "next" else torch.float16
             upstream(variant).to(dtype).save_pretrained(folder, max_shard_size="8MB")
@@ -116,6 +120,22 @@ def _write_flat(folder):
     save_file({key: x.contiguous() for key, x in stored.items()}, folder / "model.safetensors")
     config = {"model_type": "qwen3_5_moe", "text_config": CONFIGS["flat"].to_transformers()}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _write_drafting(folder):
+    """Its layers add little, so the next token depends mostly on the last, which the head sees."""
+    config = CONFIGS["drafting"]
+    weights = miniature.RandomWeights(tensor_shapes(config) | drafter_shapes(config))
+    tensors = {key: weights.tensor(key) for key in weights.shapes}
+    for key in tensors:
+        if key.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "fc.weight")):
+            tensors[key] /= 8
+    tensors["mtp.fc.weight"] += torch.eye(config.width, 2 * config.width)
+    tensors["mtp.pre_fc_norm_embedding.weight"] /= 8
+    tensors["mtp.norm.weight"] = tensors["mtp.norm.weight"] / 8 + tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config.to_transformers()))
+    (folder / "generation_config.json").write_text(json.dumps(miniature.GENERATION))
 
 
 def tokens(count, seed=0):

@@ -7,7 +7,7 @@ itself has when it plainly rounds what the bundle rounds.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from export.qwen.config import Config
+from export.qwen.drafter import choose_drafter_layers
 from export.qwen.options import Options, is_expert, is_routed
 from export.qwen.precision import calibrate, choose_layers
 from export.qwen.source import reopen_source
-from export.qwen.verify.slots import compare_batch
-from export.qwen.verify.upstream import run_upstream
+from export.qwen.verify.drafter import run_drafter, run_upstream_drafter
+from export.qwen.verify.slots import compare_batch, compare_drafts
+from export.qwen.verify.upstream import Outputs, run_model
 from export.rounding.precision import Layer
 from export.verify.finding import BF16_MULTIPLE, Finding, conclude, report
 from export.verify.qwen_prompts import compare_prompts
@@ -27,7 +29,7 @@ from thor_trt.chat.decoder import Decoder
 from thor_trt.contracts import FusedMoe
 from thor_trt.errors import Error
 from thor_trt.kernels.node import CheckedNode
-from thor_trt.models.qwen import MODEL, PART
+from thor_trt.models.qwen import DRAFTER, MODEL, PART
 from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.loading import open_backend
 
@@ -42,20 +44,32 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
     backend = opened.name
     source = reopen_source(manifest["source"], model)
     options = Options.of_manifest(manifest["options"])
+    if options.drafter and not source.drafter:
+        raise Error(
+            "the bundle has a drafter, and the checkpoint has no multi-token prediction head. "
+            "Give --model the checkpoint that the bundle was exported from."
+        )
     source.fetch(options.nvfp4_convention)
     tokens, ours = _generate(opened.open(PART), source.config)
-    batch_agrees = compare_batch(opened.open(PART), source.config.vocabulary)
-    opened.close(PART)  # On Thor, transformers needs the same memory.
+    verdicts = [
+        x(opened.open(PART), source.config.vocabulary) for x in (compare_batch, compare_drafts)
+    ]
+    if options.drafter:
+        draft_rows, drafts = run_drafter(
+            opened.open(PART), opened.open(DRAFTER), tokens, PROMPT_TOKENS
+        )
+    opened.close_all()  # On Thor, transformers needs the same memory.
     layers = calibrate(choose_layers(source.weights, options), source.weights)
     # transformers reads our tokens, so that one near tie does not spoil the steps after it.
-    exact = run_upstream(source, tokens[:-1])
+    inputs = source.config, source.weights, torch.tensor(tokens[:-1])
+    exact, exact_hidden = run_model(*inputs)
     rounded_inputs = _layers_with_rounded_inputs(layers, backend)
-    rounded = run_upstream(source, tokens[:-1], layers, rounded_inputs)
+    rounded, rounded_hidden = run_model(*inputs, layers, rounded_inputs)
 
     yardstick = _mean_token_error(rounded, exact)
     rounds_weights = any(x.rounded and x.weight_format != "bf16" for x in layers.values())
     multiple = QUANTISED_MULTIPLE if rounded_inputs or rounds_weights else BF16_MULTIPLE
-    verdicts = [batch_agrees, compare_prompts(bundle, source)]
+    verdicts.append(compare_prompts(bundle, source))
     for phase, rows in {
         "prefill": slice(PROMPT_TOKENS),
         "decode": slice(PROMPT_TOKENS, None),
@@ -74,7 +88,25 @@ def verify(bundle: Path, model: str | None, backend: str) -> bool:
         f"{NEW_TOKENS - equal - wrong} are near ties and {wrong} are wrong"
     )
     verdicts.append(report(not wrong, line))
+
+    if options.drafter:
+        layers |= choose_drafter_layers(source, options, layers)
+        theirs = run_upstream_drafter(source, tokens[1:], exact_hidden)
+        alike = run_upstream_drafter(source, tokens[1:], rounded_hidden, layers)
+        verdicts += _compare_drafter(drafts, draft_rows, theirs, alike, backend)
     return conclude(verdicts, "transformers")
+
+
+def _compare_drafter(
+    ours: Outputs, rows: list[int], exact: Outputs, rounded: Outputs, backend: str
+) -> Iterator[bool]:
+    for name, mine, *theirs in zip(("logits", "hidden state"), ours, rounded, exact, strict=True):
+        # It may draft only the first of the tokens.
+        alike, wanted = (x[:, : mine.shape[1]] for x in theirs)
+        yardstick = _mean_token_error(alike, wanted)
+        rule = f"{BF16_MULTIPLE} times transformers' {yardstick:.3g} when rounded alike"
+        finding = Finding(_mean_token_error(mine, wanted[rows]), BF16_MULTIPLE * yardstick, rule)
+        yield finding.report(f"the drafter's {name} on {backend}")
 
 
 def _layers_with_rounded_inputs(layers: Mapping[str, Layer], backend: str) -> set[str]:

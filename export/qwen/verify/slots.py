@@ -1,12 +1,14 @@
-"""Compare a decode step of many sequences with the same steps taken one at a time."""
+"""Compare steps of many sequences, or with drafts, with the same tokens taken one at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from export.verify.finding import report
+from thor_trt.models.qwen import MAX_DRAFTS
 from thor_trt.runtime.backend import DeviceArray, Graph
 
 ROWS = 3  # Few, since each takes an engine's whole context.
@@ -16,7 +18,7 @@ LIMIT = 0.05
 
 
 class Pool:
-    """A decoder's graph with states for `slots` sequences."""
+    """A decoder's or a drafter's graph with states for `slots` sequences."""
 
     def __init__(self, graph: Graph, slots: int, capacity: int) -> None:
         sizes: dict[int | str, int] = {"slots": slots, "capacity": capacity}
@@ -39,7 +41,10 @@ class Pool:
             "slots": list(slots),
             "logit_rows": np.arange(1, batch + 1) * length - 1,
         }
-        return self._graph.run(inputs | self.states, ["logits"], in_place=self.states)["logits"]
+        return self.run(inputs, ["logits"])["logits"]
+
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, DeviceArray]:
+        return self._graph.run({**inputs, **self.states}, outputs, in_place=self.states)
 
 
 def compare_batch(graph: Graph, vocabulary: int) -> bool:
@@ -57,12 +62,32 @@ def compare_batch(graph: Graph, vocabulary: int) -> bool:
         alone.append(pool.feed([token], [length], [0]).numpy()[0])
     for prompt, length, slot in zip(prompts, lengths, slots, strict=True):
         pool.feed([prompt[:length]], [0], [slot])
-    together = pool.feed(tokens, lengths, slots).numpy().astype(np.float32)
+    together = pool.feed(tokens, lengths, slots).numpy()
+    return _report(f"a step of {rows} sequences on {graph.backend.name}", together, alone)
 
-    expected = np.array(alone, np.float32)
+
+def compare_drafts(graph: Graph, vocabulary: int) -> bool:
+    """Likewise for steps whose drafts are right, partly right and wrong."""
+    accepted, width = (MAX_DRAFTS, 2, 0, 0), 1 + MAX_DRAFTS
+    count = len(accepted) + sum(accepted)
+    pool = Pool(graph, 1, graph.largest("capacity") or count + width)
+    tokens, wrong = np.random.default_rng(0).integers(vocabulary, size=(2, count)).tolist()
+    alone = [pool.feed([[x]], [position], [0]).numpy()[0] for position, x in enumerate(tokens)]
+    verified: list[np.ndarray] = []
+    for right in accepted:
+        start = len(verified)
+        ids = [[*tokens[start : start + 1 + right], *wrong][:width]]
+        inputs = {"input_ids": ids, "lengths": [width], "positions": [start], "slots": [0]}
+        logits = pool.run(inputs | {"logit_rows": np.arange(width)}, ["logits"])["logits"]
+        verified += list(logits.numpy()[: 1 + right])
+    return _report(f"{count} tokens among drafts on {graph.backend.name}", verified, alone)
+
+
+def _report(subject: str, rows: Any, alone: Any) -> bool:
+    together, expected = np.array(rows, np.float32), np.array(alone, np.float32)
     errors = np.linalg.norm(together - expected, axis=1) / np.linalg.norm(expected, axis=1)
     line = (
-        f"a step of {rows} sequences on {graph.backend.name}: {(errors == 0).sum()} have the bits "
-        f"that they have alone, and the mean error is {errors.mean():.3g} (limit {LIMIT})"
+        f"{subject}: {(errors == 0).sum()} have the bits that they have alone, and the mean error "
+        f"is {errors.mean():.3g} (limit {LIMIT})"
     )
     return report(bool(errors.mean() <= LIMIT), line)

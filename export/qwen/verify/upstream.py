@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from export.qwen.config import EMBEDDING, HEAD
+from export.checkpoints.weights import Weights
+from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.source import Source
 from export.qwen.tracing import build_on_meta, plain_functions, rotary_module
 from export.rounding.precision import Layer
@@ -21,28 +22,40 @@ from thor_trt.definitions.matmul import ARITHMETICS, quantise_rows
 _ROUNDED_ROWS = 4096  # At a time, which bounds the temporaries.
 
 
+class Outputs(NamedTuple):
+    logits: Tensor  # [T, vocabulary]
+    hidden: Tensor  # [T, width], after the last norm.
+
+
+def run_upstream(source: Source, tokens: Sequence[int]) -> Tensor:
+    """The logits in FP32."""
+    return run_model(source.config, source.weights, torch.tensor(tokens)).logits
+
+
 @torch.no_grad()
-def run_upstream(
-    source: Source,
-    tokens: Sequence[int],
+def run_model(
+    config: Config,
+    weights: Weights,
+    inputs: Tensor,
     rounding: Mapping[str, Layer] | None = None,
     rounded_inputs: Collection[str] = (),
-) -> Tensor:
-    """Logits [T, vocabulary]: in FP32, or in BF16 with plain rounding to `rounding`'s formats.
+) -> Outputs:
+    """In FP32, or in BF16 with plain rounding to `rounding`'s formats.
 
-    `rounded_inputs` names those of its layers whose activations are rounded too.
+    `inputs` are token ids or their embeddings. `rounded_inputs` names the layers whose activations
+    are rounded too.
     """
-    model = build_on_meta(source.config)
+    model = build_on_meta(config)
     model.model.rotary_emb = rotary_module(model)
     dtype = torch.float32 if rounding is None else torch.bfloat16
     names: dict[int, str] = {}  # Of the parameters that are loaded, by their id.
 
     def read(key: str) -> Tensor:
-        tied = key == HEAD and source.config.tied_head
-        weight = source.weights.tensor(EMBEDDING if tied else key).to(dtype)
+        tied = key == HEAD and config.tied_head
+        weight = weights.tensor(EMBEDDING if tied else key).to(dtype)
         layer = (rounding or {}).get(key.removesuffix(".weight"))
         if layer and layer.rounded and layer.weight_format != "bf16":
-            return _rounded(weight, layer, float(weight.abs().max()))
+            return round_plainly(weight, layer, float(weight.abs().max()))
         return weight
 
     def load(prefix: str, module: nn.Module, args: Any) -> None:
@@ -63,7 +76,7 @@ def run_upstream(
             )
             experts.gate_up_proj[index], experts.down_proj[index] = torch.cat((gate, up)), down
 
-    layers = [f"model.layers.{index}" for index in range(len(source.config.layers))]
+    layers = [f"model.layers.{index}" for index in range(len(config.layers))]
     for name, module in model.named_modules():
         if name in ("model.embed_tokens", *layers, "model.norm", "lm_head"):
             module.register_forward_pre_hook(functools.partial(load, name))
@@ -72,7 +85,9 @@ def run_upstream(
             module.register_forward_pre_hook(functools.partial(load_chosen, name))
     rounded = {name: x for name, x in (rounding or {}).items() if name in rounded_inputs}
     with plain_functions(model), _Rounding(rounded, names):
-        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float()
+        given = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}
+        hidden = model.model(**given, use_cache=False).last_hidden_state[0]
+        return Outputs(model.lm_head(hidden).float(), hidden.float())
 
 
 def _assign(model: nn.Module, key: str, value: Tensor) -> nn.Parameter:
@@ -98,11 +113,11 @@ class _Rounding(TorchFunctionMode):
             # transformers stacks a layer's routed experts, and they all have one format.
             name = re.sub(r"\.experts\.\w+$", ".experts.0.gate_proj", key.removesuffix(".weight"))
             if layer := self._layers.get(name):
-                args = (_rounded(x, layer, layer.input_bound), weight, *rest)
+                args = (round_plainly(x, layer, layer.input_bound), weight, *rest)
         return func(*args, **kwargs or {})
 
 
-def _rounded(x: Tensor, layer: Layer, largest: float | None) -> Tensor:
+def round_plainly(x: Tensor, layer: Layer, largest: float | None) -> Tensor:
     arithmetic = ARITHMETICS[layer.weight_format][0]
     bound = None if largest is None else torch.tensor(largest)
     pieces = x.reshape(-1, x.shape[-1]).split(_ROUNDED_ROWS)

@@ -18,18 +18,18 @@ Signature signature(const Attributes& attributes) {
           kMaxDrafts);
   require(!drafts || attributes.integer("has_slots"), "max_drafts needs has_slots");
   Signature ports{{{"x", DType::kBFloat16},
-                         {"gates", DType::kBFloat16},
-                         {"conv_weight", DType::kBFloat16},
-                         {"a_log", DType::kFloat32},
-                         {"dt_bias", DType::kFloat32},
-                         {"norm_gain", DType::kFloat32},
-                         {"conv_state", DType::kBFloat16},
-                         {"state", DType::kFloat32},
-                         {"lengths", DType::kInt32},
-                         {"positions", DType::kInt32}},
-                        {{"y", DType::kBFloat16},
-                         {"next_conv_state", DType::kBFloat16},
-                         {"next_state", DType::kFloat32}}};
+                   {"gates", DType::kBFloat16},
+                   {"conv_weight", DType::kBFloat16},
+                   {"a_log", DType::kFloat32},
+                   {"dt_bias", DType::kFloat32},
+                   {"norm_gain", DType::kFloat32},
+                   {"conv_state", DType::kBFloat16},
+                   {"state", DType::kFloat32},
+                   {"lengths", DType::kInt32},
+                   {"positions", DType::kInt32}},
+                  {{"y", DType::kBFloat16},
+                   {"next_conv_state", DType::kBFloat16},
+                   {"next_state", DType::kFloat32}}};
   ports = with_slots(ports, attributes);
   if (drafts) {
     ports.inputs.push_back({"records", DType::kFloat32});

@@ -32,7 +32,8 @@ class HeadState {
 #pragma unroll
     for (int r = 0; r < kWarpRows; ++r) {
 #pragma unroll
-      for (int c = 0; c < kLaneColumns; ++c) sums[c] = fmaf(x[first_row() + r], rows_[r][c], sums[c]);
+      for (int c = 0; c < kLaneColumns; ++c)
+        sums[c] = fmaf(x[first_row() + r], rows_[r][c], sums[c]);
     }
     return sums;
   }

@@ -31,7 +31,9 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
 
 const Samples& gated_delta_net_samples() {
   static const Samples samples{
-      describe, {"key_heads=16;value_heads=32", "key_heads=1;value_heads=2;has_slots=1", "key_heads=1;value_heads=2;has_slots=1;max_drafts=3"}};
+      describe,
+      {"key_heads=16;value_heads=32", "key_heads=1;value_heads=2;has_slots=1",
+       "key_heads=1;value_heads=2;has_slots=1;max_drafts=3"}};
   return samples;
 }
 

@@ -11,7 +11,7 @@ import onnx
 from thor_trt import contracts
 from thor_trt.bundle.element_types import widen_for_tensorrt
 from thor_trt.bundle.manifest import Binding, stays_inside
-from thor_trt.bundle.onnx_files import damaged, external_weights, read_model
+from thor_trt.bundle.onnx_files import damaged, external_weights, read_model, shared_weights
 
 # Set by the self-test: plugin weights stay outside the engine however few they are.
 BIND_VARIABLE = "THOR_TRT_INTERNAL_BIND_WEIGHTS"
@@ -19,10 +19,14 @@ _CHUNK_BYTES = 1 << 26
 
 
 def bindings(model: onnx.ModelProto) -> dict[str, Binding]:
-    """The external weights that plugins alone read. TensorRT could only pass them on unchanged."""
+    """The external weights that plugins alone read, which TensorRT could only pass on unchanged.
+
+    Also those that parts share, of which each engine would otherwise hold a copy.
+    """
     nodes = model.graph.node
     own = {name for node in nodes if node.domain == contracts.DOMAIN for name in node.input}
     own -= {name for node in nodes if node.domain != contracts.DOMAIN for name in node.input}
+    own |= shared_weights(model)
     return {name: place for name, place in external_weights(model).items() if name in own}
 
 

@@ -18,6 +18,8 @@ from thor_trt.bundle.ports import Port, next_state
 from thor_trt.errors import Error
 from thor_trt.models.description import Inputs
 
+_SHARED = "shared"
+
 
 def read_model(path: Path, *, as_stored: bool = False) -> onnx.ModelProto:
     """Without its external data. One from an earlier release is migrated, unless `as_stored`."""
@@ -89,6 +91,16 @@ def external_weights(model: onnx.ModelProto) -> dict[str, Binding]:
                 shape=list(tensor.dims),
             )
     return weights
+
+
+def mark_shared(tensor: onnx.TensorProto) -> None:
+    """Says that another part reads the same bytes, so that backends load them once."""
+    tensor.metadata_props.add(key=_SHARED, value="1")
+
+
+def shared_weights(model: onnx.ModelProto) -> set[str]:
+    tensors = model.graph.initializer
+    return {x.name for x in tensors if any(entry.key == _SHARED for entry in x.metadata_props)}
 
 
 def has_plugins(model: onnx.ModelProto) -> bool:

@@ -23,6 +23,7 @@ from thor_trt.models.description import (
 )
 
 MODEL, PART = "qwen3-next", "decoder"  # In the manifest.
+DRAFTER = "drafter"  # The part that guesses the next tokens, if the checkpoint had one.
 DEFAULT_CONTEXT = 32768
 PREFILL_TOKENS = 2048  # A longer prompt goes in pieces.
 MAX_BATCH = 32  # The sequences of one decode step.
@@ -79,6 +80,7 @@ def _decoder_shapes(
     inputs: Inputs, capacity: int, tokens: int = 1, rows: int = 1, batch: int = 1, slots: int = 1
 ) -> Shapes:
     dynamic = {"input_ids": (batch, tokens), "logit_rows": (rows,)}
+    dynamic["hidden"] = (batch, tokens, 0)  # The drafter's. Its width is fixed.
     dynamic |= dict.fromkeys(("lengths", "positions", "slots"), (batch,))
     # trtexec reads the file of 0.1.0 as it is, where each row has a state of its own.
     pool = slots if "slots" in inputs else batch
@@ -125,7 +127,7 @@ def _decoder_steps(manifest: Fields, inputs: Inputs, context: int | None = None)
 
 def _typical_prefill(manifest: Fields, shapes: Shapes) -> dict[str, int | range]:
     _, tokens = shapes["input_ids"]
-    return {"lengths": tokens, "logit_rows": range(tokens)}
+    return {"lengths": tokens} | ({"logit_rows": range(tokens)} if "logit_rows" in shapes else {})
 
 
 DECODER_KIND = Kind(_decoder_profiles, _decoder_steps, _typical_prefill)
@@ -135,7 +137,7 @@ DESCRIPTION = Model(
     title="Qwen",
     subject="language models",
     entries="`thor-trt chat` or thor_trt.LanguageModel",
-    parts={PART: DECODER_KIND},
+    parts={PART: DECODER_KIND, DRAFTER: DECODER_KIND},
     schema=lambda _: _Manifest,
     check=_check,
     build_options=(

@@ -50,7 +50,7 @@ def test_verify_passes(backend, variant, options, capsys):
     folder, model = qwen_models.bundle(variant, *options), qwen_models.checkpoint(variant)
     status = main(["verify", str(folder), "--model", str(model), "--backend", backend])
     printed = capsys.readouterr().out
-    assert (status, printed.count("ok   ")) == (0, 5), printed
+    assert (status, printed.count("ok   ")) == (0, 6), printed
 
 
 def test_verify_fails_a_bundle_with_one_layer_of_experts_damaged(backend, tmp_path, capsys):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from thor_trt.bundle.onnx_files import (
     has_plugins,
     ports,
     read_model,
+    shared_weights,
     states,
 )
 from thor_trt.bundle.shapes import plugin_op
@@ -44,6 +46,7 @@ class TorchBackend(Backend):
         self.device = "cuda" if name == "cuda" else "cpu"
         self._paths = parts or {}
         self._replayer = Replayer() if name == "cuda" else None
+        self._shared = weakref.WeakValueDictionary[tuple[object, ...], Tensor]()  # By place.
 
     def add(
         self,
@@ -84,14 +87,21 @@ class TorchBackend(Backend):
     def _load(self, part: str) -> Graph:
         path = self._paths[part]
         model = read_model(path)
+        stored, shared = external_weights(model), shared_weights(model)
+        places = {
+            name: (name, x["file"], x["offset"]) for name, x in stored.items() if name in shared
+        }
+        loaded = {name: x for name in places if (x := self._shared.get(places[name])) is not None}
         if self.device == "cpu" or gpu_driver.shares_host_memory():
-            size = sum(weight["bytes"] for weight in external_weights(model).values())
+            size = sum(weight["bytes"] for name, weight in stored.items() if name not in loaded)
             held = torch.cuda.memory_reserved() if self.device == "cuda" else 0
             host_memory.require(size, f"loading {path.name}", held=held)
         if self.device == "cuda":
             nodes = (node for node in model.graph.node if node.domain == contracts.DOMAIN)
             tactics.settle(set(map(plugin_op, nodes)))
-        return self.add(part, model, read_weights(model, path, self.device))
+        weights = read_weights(model, path, self.device, loaded) | loaded
+        self._shared.update({place: weights[name] for name, place in places.items()})
+        return self.add(part, model, weights)
 
     def _unload(self, graph: _TorchGraph) -> None:
         graph.release()
@@ -164,10 +174,12 @@ def run_definition(
     return [into[index].copy_(x) if into and index in into else x for index, x in outputs]
 
 
-def read_weights(model: onnx.ModelProto, path: Path, device: str) -> dict[str, Tensor]:
+def read_weights(
+    model: onnx.ModelProto, path: Path, device: str, without: Collection[str] = ()
+) -> dict[str, Tensor]:
     """The external data of the model at `path`."""
     try:
-        return read_external(model, path.parent, device)
+        return read_external(model, path.parent, device, without)
     except torch.OutOfMemoryError:
         raise OutOfMemory(
             f"the weights of {path} do not fit in the GPU's free memory. "

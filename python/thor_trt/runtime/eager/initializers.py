@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -31,10 +32,12 @@ def read_inline(tensor: onnx.TensorProto) -> Tensor:
     return _typed(torch.from_numpy(np.frombuffer(tensor.raw_data, np.uint8).copy()), tensor)
 
 
-def read_external(model: onnx.ModelProto, folder: Path, device: str) -> dict[str, Tensor]:
+def read_external(
+    model: onnx.ModelProto, folder: Path, device: str, without: Collection[str] = ()
+) -> dict[str, Tensor]:
     weights, chunks = {}, []
     for tensor in model.graph.initializer:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL and tensor.name not in without:
             path, offset, length = _place(tensor, folder)
             data = torch.empty(length, dtype=torch.uint8, device=device)
             weights[tensor.name] = _typed(data, tensor)

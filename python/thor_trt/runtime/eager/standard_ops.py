@@ -163,6 +163,7 @@ def _attention(
 
 STANDARD_OPS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Add": torch.add,
+    "ArgMax": lambda x, axis=0: x.argmax(axis, keepdim=True),
     "Attention": _attention,
     "Cast": lambda x, to: x.to(TORCH_TYPES[to]),
     "Concat": _concat,
@@ -171,11 +172,13 @@ STANDARD_OPS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
     "Gather": _gather,
+    "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices.long()),
     "Gelu": functional.gelu,
     "Gemm": _gemm,
     "Identity": lambda x: x,
     "LayerNormalization": _layer_norm,
     "MatMul": torch.matmul,
+    "Max": torch.maximum,
     "Mul": torch.mul,
     "Pad": lambda x, pads: _padded(x, *pads.view(2, -1).tolist()),
     "Range": lambda start, limit, step: torch.arange(int(start), int(limit), int(step)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from thor_trt.bundle import bound_weights
 from thor_trt.bundle.manifest import Binding, Manifest
-from thor_trt.bundle.onnx_files import has_plugins, ports, read_model, states
+from thor_trt.bundle.onnx_files import has_plugins, ports, read_model, shared_weights, states
 from thor_trt.bundle.ports import Port
 from thor_trt.errors import Error
 from thor_trt.machine import host_memory
@@ -59,6 +60,7 @@ class TensorRtBackend(Backend):
         self._device = open_device()
         self._pool = Pool(self._device)
         self._activations: Allocation | None = None
+        self._shared = weakref.WeakValueDictionary[tuple[object, ...], Allocation]()  # By place.
 
     def check(self, part: str, shapes: Shapes) -> None:
         self._profile(part, shapes)
@@ -86,7 +88,14 @@ class TensorRtBackend(Backend):
         record = self._records[part] = records.read(paths, self._records[part])
         model = read_model(paths.onnx)
         bound = {} if record.embeds_weights else bound_weights.bindings(model)
-        size = paths.engine.stat().st_size + sum(weight["bytes"] for weight in bound.values())
+        shared = shared_weights(model)
+        places = {
+            name: (name, x["file"], x["offset"]) for name, x in bound.items() if name in shared
+        }
+        size = paths.engine.stat().st_size
+        size += sum(
+            x["bytes"] for name, x in bound.items() if places.get(name, ()) not in self._shared
+        )
         self._pool.require(size, f"loading {paths.engine.name}")
         if has_plugins(model):
             installation.load_plugins(trt)
@@ -102,7 +111,15 @@ class TensorRtBackend(Backend):
         outputs = ports(model.graph.output)
         if flaw := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
             raise records.Stale(paths, flaw, record.options, delete_first=True)
-        weights, addresses = self._read_weights(paths.onnx, bound)
+        own = {name: weight for name, weight in bound.items() if name not in places}
+        memory, addresses = self._read_weights(paths.onnx, own)
+        weights = [memory]
+        for name, place in places.items():
+            memory = (
+                self._shared.get(place) or self._read_weights(paths.onnx, {name: bound[name]})[0]
+            )
+            self._shared[place], addresses[name] = memory, memory.address
+            weights.append(memory)
         host_memory.release_file_cache(paths.data)
         # A part with states runs at many sizes in turn, and a new block would end its captures.
         resizes = any(profile.tuned for profile in record.profiles) and not states(model.graph)
@@ -178,12 +195,12 @@ class _EngineGraph(Graph):
         part: str,
         model: onnx.ModelProto,
         executor: Executor,
-        weights: Allocation,
+        weights: list[Allocation],
     ) -> None:
         graph = model.graph
         super().__init__(backend, ports(graph.input), ports(graph.output), states(graph))
         self._part, self._activation_bytes = part, 0
-        self._loaded: tuple[Executor, Allocation] | None = executor, weights
+        self._loaded: tuple[Executor, list[Allocation]] | None = executor, weights
         self._last_shapes: Shapes | None = None
         self._profile, self._output_shapes = 0, dict[str, tuple[int, ...]]()
         self._steps: dict[Hashable, _Step] = {}
