@@ -13,12 +13,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.common.stand_in_hub import Content, Repository
 from benchmarks.qwen.qwen_config import NEXT_80B
 from benchmarks.rehearsal.random_files import INPUT_SCALE, Pools, Stored, json_file, scalar, shards
-from export.qwen.config import EMBEDDING, Config, Layer
+from export.qwen.config import EMBEDDING, Config
 from export.qwen.miniature import CONFIG, GENERATION, RandomWeights, text_files
 from export.qwen.options import RELEASES
-from export.qwen.shapes import tensor_shapes
+from export.qwen.shapes import drafter_shapes, tensor_shapes
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
-from thor_trt.contracts import Shape
 from thor_trt.formats import NVFP4_BLOCK
 
 _SMALL = replace(CONFIG, vocabulary=1024)
@@ -99,23 +98,13 @@ def _tensors(config: Config) -> dict[str, Stored]:
             tensors[key] = pools.floats(key, shape)
         if layer.endswith(("k_proj", "v_proj")):
             tensors[f"{layer}.{layer[-len('k_proj')]}_scale"] = scalar(1.0)  # Of the KV cache.
-    return tensors | {key: pools.floats(key, shape) for key, shape in _mtp_shapes(config).items()}
+    return tensors | {
+        key: pools.floats(key, shape) for key, shape in drafter_shapes(config).items()
+    }
 
 
 def _is_left_in_bf16(layer: str) -> bool:
     return ".experts." not in layer and any(fnmatchcase(layer, x) for x in _LEFT_IN_BF16)
-
-
-def _mtp_shapes(config: Config) -> dict[str, Shape]:
-    """The head for multi-token prediction: one more layer, which export leaves out."""
-    one_layer = tensor_shapes(replace(config, layers=(Layer(True, True),)))
-    shapes = {
-        key.replace("model.", "mtp.", 1): shape
-        for key, shape in one_layer.items()
-        if key.startswith(("model.layers.", "model.norm."))
-    }
-    shapes |= {f"mtp.pre_fc_norm_{x}.weight": (config.width,) for x in ("embedding", "hidden")}
-    return shapes | {"mtp.fc.weight": (config.width, 2 * config.width)}
 
 
 def _tokenizer(size: int) -> Content:

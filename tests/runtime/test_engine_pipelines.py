@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import thor_trt
+from export.qwen.verify.drafter import run_drafter
 from export.qwen.verify.slots import Pool
 from tests.runtime import stand_ins
 from tests.support import exports, nvidia, qwen_models
@@ -143,9 +144,24 @@ def test_each_batch_size_stays_captured_among_prompts_of_any_length(built, cuda)
         before = cuda.counts.copy()
         for batch in batches:
             # What the caller holds on to moves every later allocation.
-            kept.append(pool.feed([[7] * (2 + batch + 10 * turn)], [0], [11]))
+            kept.append(pool.feed([[7] * (9 + batch + 10 * turn)], [0], [11]))
             kept.append(pool.feed([[3]] * batch, [turn] * batch, range(batch)))
     assert cuda.counts["captures"] == (cuda.counts - before)["replays"] == len(batches)
+
+
+def test_a_drafters_engine_takes_the_decoders_embedding_and_its_steps_replay(cuda, tmp_path):
+    bundle = qwen_models.bundle("drafting", *qwen_models.NVFP4)
+    folder = stand_ins.with_engines(bundle, tmp_path / "bundle", "--max-context", "128")
+    results = []
+    for name in "tensorrt", "reference":
+        backend = open_backend(folder, name)[1]
+        graphs = backend.open("decoder"), backend.open("drafter")
+        results.append(run_drafter(*graphs, qwen_models.tokens(24), 10)[1].logits)
+        if name == "tensorrt":
+            assert graphs[0]._loaded[1][1] is graphs[1]._loaded[1][1] and cuda.counts["replays"]
+            backend.close("decoder")
+            assert [len(block) for block in cuda.allocations.values()].count(384 * 256 * 2) == 1
+    assert torch.equal(*results)
 
 
 def test_parts_share_one_block_for_their_activations(built, cuda):

@@ -11,7 +11,9 @@ import transformers
 from tokenizers import Tokenizer
 
 from export.__main__ import main
+from export.checkpoints.weights import Weights
 from export.qwen import miniature
+from export.qwen.shapes import drafter_shapes
 from export.qwen.source import open_source, reopen_source
 from export.qwen.tracing import plain_functions
 from export.qwen.verify.upstream import run_upstream
@@ -22,6 +24,16 @@ from thor_trt import Error
 
 ARCHITECTURES = {"flat": gguf.MODEL_ARCH.QWEN35MOE, "dense": gguf.MODEL_ARCH.QWEN35}
 IDS = qwen_models.tokens(12)
+NEXTN = {
+    "mtp.fc.weight": "eh_proj",
+    "mtp.pre_fc_norm_embedding.weight": "enorm",
+    "mtp.pre_fc_norm_hidden.weight": "hnorm",
+    "mtp.norm.weight": "shared_head_norm",
+}
+
+
+def drafter_of(variant):
+    return miniature.RandomWeights(drafter_shapes(qwen_models.CONFIGS[variant]))
 
 
 def fields_of(config, architecture):
@@ -68,8 +80,9 @@ def fields_of(config, architecture):
 def qwen_file(path, variant, last_kind=Type.Q4_1):
     """The heads stay in their order, so a reader must move them to agree with transformers."""
     config, architecture = qwen_models.CONFIGS[variant], ARCHITECTURES[variant]
-    names = gguf.get_tensor_name_map(architecture, len(config.layers))
-    weights, tensors = open_source(str(qwen_models.checkpoint(variant))).weights, {}
+    names = gguf.get_tensor_name_map(architecture, len(config.layers) + 1)
+    main = open_source(str(qwen_models.checkpoint(variant))).weights
+    weights, tensors = Weights({**main.tensors, **drafter_of(variant).tensors}), {}
     for key in weights.shapes:
         if ".experts." in key and ".experts.0." not in key:
             continue
@@ -78,11 +91,12 @@ def qwen_file(path, variant, last_kind=Type.Q4_1):
             weights, stack.removesuffix(".weight") if stack != key else key, config
         )
         x = x.float().squeeze()
-        if key.endswith("norm.weight") and "linear_attn" not in key:
+        if "norm" in key and "linear_attn" not in key:
             x = x + 1
+        stack = stack.replace("mtp.layers.0", f"model.layers.{len(config.layers)}")
         name = names.get_name(stack.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+        name = name or f"blk.{len(config.layers)}.nextn.{NEXTN[key]}.weight"
         tensors[name] = -x.exp() if key.endswith("A_log") else x
-    tensors[f"blk.{len(config.layers)}.nextn.enorm.weight"] = torch.ones(config.width)
     kinds = itertools.cycle([Type.Q8_0, Type.Q4_0, Type.BF16, last_kind])
 
     def kind_of(name, values):
@@ -110,7 +124,10 @@ def test_the_logits_and_tokens_are_transformers(tmp_path, variant):
     assert ours.encode(text).ids == theirs.encode(text)
     assert source.text_files["chat_template.jinja"].decode() == theirs.chat_template
     assert source.generation.stop_tokens == [257, 258]
-    assert source.skipped == ["multi-token prediction"]
+    assert not source.skipped
+    for key in (written := drafter_of(variant)).shapes:  # A matrix has as few as 4 bits.
+        errors = qwen_models.row_errors(source.drafter.tensor(key), written.tensor(key))
+        assert errors.mean() < (0.15 if len(written.shapes[key]) == 2 else 1e-6), key
 
 
 def test_the_default_is_bf16_and_a_cut_file_is_refused(tmp_path, capsys):
