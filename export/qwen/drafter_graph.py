@@ -21,6 +21,7 @@ from export.qwen.options import DRAFT_HEAD, MTP, Options
 from export.qwen.rewrites.context import BATCH_AXIS, QwenContext
 from export.qwen.tracing import layer_boundary, trace
 from export.rounding.precision import Layer
+from export.surgery.editing import Shape
 from export.surgery.plan import Plan
 from export.surgery.tensors import downstream, producer
 from export.surgery.weights import Weight
@@ -88,9 +89,9 @@ def _keep_last_tokens(context: QwenContext) -> None:
     for name, tensor in graph.tensors().items():
         if name in later:
             tensor.shape = [BATCH_AXIS, 1, tensor.shape[2]]
-    shape = [BATCH_AXIS, 1, width]
-    sizes = context.integers(-1, 1, 1)
-    lengths = context.add("Reshape", [context.counts["lengths"], sizes], _INT32, [BATCH_AXIS, 1, 1])
+    shape: Shape = [BATCH_AXIS, 1, width]
+    inputs = [context.counts["lengths"], context.integers(1, 2)]
+    lengths = context.add("Unsqueeze", inputs, _INT32, [BATCH_AXIS, 1, 1])
     ones = gs.Constant("ones", np.ones((1, 1, width), np.int32))
     # A row of padding gets its first token.
     last = context.add(
@@ -103,8 +104,8 @@ def _add_drafts(context: QwenContext) -> None:
     """The outputs that the next draft takes as its inputs."""
     logits, width = context.graph.outputs[0], context.config.width
     head = producer(logits)
-    inputs = [head.inputs[0], context.integers(-1, width)]
-    head.inputs[0] = context.add("Reshape", inputs, _BF16, [BATCH_AXIS, width])
+    inputs = [head.inputs[0], context.integers(1)]
+    head.inputs[0] = context.add("Squeeze", inputs, _BF16, [BATCH_AXIS, width])
     logits.shape = [BATCH_AXIS, context.config.vocabulary]
     cut_padding(context)
     wide = context.cast(logits, TensorProto.FLOAT)

@@ -58,7 +58,7 @@ def _add_records(graph: onnx.GraphProto) -> None:
         node.attribute.append(helper.make_attribute("max_drafts", MAX_DRAFTS))
         sizes = dataclasses.replace(op, max_drafts=MAX_DRAFTS).state_shapes()
         for values, name in (graph.input, records), (graph.output, next_state(records)):
-            shape = ("slots", *sizes["records"])
+            shape: list[int | str] = ["slots", *sizes["records"]]
             values.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
         shapes[conv_state] = shapes[next_state(conv_state)] = sizes["conv_state"]
     for value in (*graph.input, *graph.output, *graph.value_info):

@@ -12,7 +12,7 @@ from engines import build, builder, graph
 from engines.job import Job
 from engines.planning import plan_jobs
 from tests.support import exports, nvidia, qwen_models, trt_driver
-from thor_trt.bundle.onnx_files import read_model
+from thor_trt.bundle.onnx_files import external_weights, read_model
 from thor_trt.command_line import Size
 from thor_trt.models.description import Profile
 
@@ -22,6 +22,7 @@ BUNDLES = {
     "mxfp8": ("ti2v", "--attention", "mxfp8"),
     "vsa": ("fastwan", "--precision", "nvfp4", "--attention", "vsa"),
 }
+QWEN_PARTS = ("qwen", "drafter")
 
 
 @dataclasses.dataclass
@@ -40,8 +41,9 @@ class Exported:
 
 @functools.cache
 def load(name):
-    if name == "qwen":
-        (first,) = plan_jobs(qwen_models.bundle("next", *qwen_models.NVFP4), {"max_context": 64})
+    if name in QWEN_PARTS:
+        jobs = plan_jobs(qwen_models.bundle("drafting", *qwen_models.NVFP4), {"max_context": 64})
+        first = jobs[QWEN_PARTS.index(name)]
     else:
         first = plan_jobs(exports.bundle(*BUNDLES[name]), {"size": [Size(96, 64)], "frames": 9})[0]
     model, profile = read_model(first.paths.onnx), first.profiles[0]
@@ -49,7 +51,7 @@ def load(name):
     return Exported(first, model, *ends)
 
 
-@pytest.fixture(params=[*BUNDLES, "qwen"])
+@pytest.fixture(params=[*BUNDLES, *QWEN_PARTS])
 def exported(request):
     return load(request.param)
 
@@ -89,7 +91,8 @@ def model_of(exported, nodes, outputs):
 @pytest.fixture
 def folder(exported, tmp_path):
     """Holds the weights, for pieces of the graph."""
-    shutil.copy(exported.job.paths.data, tmp_path)
+    for file in {weight["file"] for weight in external_weights(exported.model).values()}:
+        shutil.copy(exported.job.paths.data.with_name(file), tmp_path)
     return tmp_path
 
 
