@@ -117,7 +117,7 @@ def test_the_kernels_match_the_definition(drafts, tokens, batch):
     lengths = [1 + (tokens - 1 - row) % tokens for row in range(batch)]
     accepted = [(2 + row) % 10 - 1 for row in range(batch)]  # Also too few and too many.
     case = drafts_case(lengths, accepted, tokens, drafts, heads=(16, 32), device="cuda")
-    outputs, expected = harness.run_guarded(*case, "portable"), definitions.run(*case)
+    outputs, expected = harness.run_guarded(*case, native.tactic(case[0])), definitions.run(*case)
     harness.assert_close(outputs[0], expected[0], "bf16")
     assert torch.equal(outputs[1], expected[1])
     assert relative_error(outputs[2], expected[2]) < (1e-5 if tokens <= 1 + drafts else 2e-3)
