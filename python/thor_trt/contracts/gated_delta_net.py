@@ -38,7 +38,7 @@ class GatedDeltaNet(Contract):
         epsilon: Of the gated norm. The L2 norm's is always 1e-6.
         has_slots: 1 makes the states a pool of N slots, from which `slots` picks. Otherwise N is B,
             and row b has slot b.
-        max_drafts: D, from 0 to 7. It needs `has_slots`. In a call with T up to D + 1, all of a
+        max_drafts: 0 to 7. It needs `has_slots`. If T is at most 1 + max_drafts, all of a
             row's tokens but the first are drafts: they get the bits that they would get one at a
             time, but change `records` and not `state`. The slot's next call first applies those
             that lie before its position, and forgets the rest. Positions must be below 2^24.
@@ -50,7 +50,8 @@ class GatedDeltaNet(Contract):
             token's.
         a_log, dt_bias [value_heads]
         norm_gain [128]: A plain gain, not zero-centred.
-        conv_state [N, 3 + D, W]: The convolution's last inputs, oldest first, then the drafts'.
+        conv_state [N, 3 + max_drafts, W]: The convolution's last inputs, oldest first, and then
+            the drafts'.
         state [N, value_heads, 128, 128]: Key features, then value features.
         lengths [B]: The true tokens of this call, clamped to 0..T. Padding is on the right and may
             hold anything.
@@ -59,15 +60,15 @@ class GatedDeltaNet(Contract):
         slots [B]: The slot that each row reads and updates. No other slot changes. A row whose
             length is 0, or whose slot is outside the pool, is padding and changes nothing. The
             other rows' slots must differ.
-        records [N, value_heads, 1 + 2 * D, 128]: A head's first row has the first draft's position,
-            the number of drafts, and each one's exp(g). Each draft then has two rows, whose outer
-            product it adds to S. The first is k before its norm. Zeros mean no drafts.
+        records [N, value_heads, 1 + 2 * max_drafts, 128]: A head's first row has the first draft's
+            position, the number of drafts, and each one's exp(g). Each draft then has two rows,
+            whose outer product it adds to S. The first is k before its norm. Zeros mean no drafts.
 
     Outputs:
         y [B, T, value_heads * 128]: Zero for padding.
-        next_conv_state [N, 3 + D, W]
+        next_conv_state [N, 3 + max_drafts, W]
         next_state [N, value_heads, 128, 128]
-        next_records [N, value_heads, 1 + 2 * D, 128]
+        next_records [N, value_heads, 1 + 2 * max_drafts, 128]
     """
 
     key_heads: int = 1
