@@ -112,7 +112,8 @@ def test_a_release_has_fields_and_a_bundle_for_each_of_its_ops():
         saved = archive.read_json(version, archive.PLUGINS).values()
         graphs = map(read_model, archive.unpacked(version).glob("*/*.onnx"))
         assert ops == {x["op"] for x in saved}
-        assert ops <= {x.op_type for y in graphs for x in y.graph.node}
+        beside_graphs = {"SampleTokens", "DraftTokens"}  # The runtime launches them itself.
+        assert ops - beside_graphs <= {x.op_type for y in graphs for x in y.graph.node}
         assert version != archive.VERSION or ops == contracts.OPS.keys()
 
 

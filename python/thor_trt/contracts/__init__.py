@@ -36,6 +36,7 @@ from thor_trt.contracts.linear import (
 )
 from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.projected_attention import ProjectedAttention
+from thor_trt.contracts.tokens import DraftTokens, SampleTokens
 from thor_trt.contracts.vsa import Vsa64Tile, VsaAttention, kept_tiles
 from thor_trt.errors import Error
 
@@ -56,6 +57,8 @@ Op = (
     | GatedAttention
     | FusedMoe
     | Fp8DualGemm
+    | SampleTokens
+    | DraftTokens
 )
 OPS: dict[str, type[Op]] = {op.__name__: op for op in get_args(Op)}
 

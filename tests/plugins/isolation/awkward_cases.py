@@ -13,6 +13,7 @@ from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
 from tests.plugins.ops.fused_moe_cases import moe_case
 from tests.plugins.ops.gated_attention_cases import gated_attention_case
 from tests.plugins.ops.gated_delta_net_cases import delta_case, drafts_case
+from tests.plugins.ops.tokens_cases import draft_case, out_of_range, sample_case
 from thor_trt.kernels import abi
 
 FORMATS = ("bf16", "fp8", "nvfp4")
@@ -75,6 +76,8 @@ def _qwen():
         yield f"delta-drafts-{tokens}-{group}", case
     yield "delta-many-chunks", partial(delta_case, (259,), heads=(1, 1))
     yield "delta-bad-lengths", partial(delta_case, (9, -1), tokens=5, heads=(1, 2))
+    yield "sample-out-of-range", partial(sample_case, 9, 2, 2051, has_mask=1, edit=out_of_range)
+    yield "draft-out-of-range", partial(draft_case, 9, drafts=7, edit=out_of_range)
 
 
 AWKWARD = {**EXAMPLES, **dict(_linear()), **dict(_attention()), **dict(_qwen())}

@@ -22,6 +22,8 @@ def letters(op, size):
     match op:
         case contracts.GatedDeltaNet():
             sizes |= {"W": op.conv_width, "C": 2 * op.conv_width, "G": 2 * op.value_heads}
+        case contracts.SampleTokens() | contracts.DraftTokens():
+            sizes |= {"L": 4, "V": 9} | size
         case contracts.ProjectedAttention():
             sizes["D"] = 3 * inner if op.mode == "self" else sizes["C"]
         case contracts.Vsa64Tile() | contracts.VsaAttention():

@@ -24,6 +24,8 @@ NODES = {
     "mxfp8-attention": contracts.Mxfp8Attention(2),
     "vsa-tile": contracts.Vsa64Tile(2, has_gate=1, key_offset=WIDTH, value_offset=2 * WIDTH),
     "vsa-attention": contracts.VsaAttention(2, has_gate=1, output_blocks=1),
+    "sample-tokens": contracts.SampleTokens(has_mask=1),
+    "draft-tokens": contracts.DraftTokens(3),
 }
 
 
@@ -51,6 +53,10 @@ def input_shapes(op, grid):
             else (*x.shape,)
             for name, x in named(op, inputs).items()
         }
+    if "history" in op.inputs():  # The grid's tokens are the batch.
+        rest = {"logits": (2, 64), "masks": (2, 2), "settings": (7,)}
+        rest |= dict.fromkeys(("input_ids", "uniforms", "stops"), (2,))
+        return {x: (math.prod(grid), *rest.get(x, ())) for x in op.inputs()} | {"history": (3, 8)}
     takes_qkv = getattr(op, "mode", "self" if hasattr(op, "key_offset") else "") == "self"
     shapes = {
         "x": (1, *grid, 3 * WIDTH if takes_qkv else WIDTH),
