@@ -1,5 +1,6 @@
 """Puts the stand-in TensorRT, and on a CPU the fake CUDA runtime, into this process."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from engines import build, builder, planning, preflight
 from engines.__main__ import main
 from tests.support.fake_cuda import FakeCuda
 from tests.support.stand_in import tensorrt
+from tests.support.stand_in.tensorrt.computing import launch_on_cpu
 from thor_trt import library
 from thor_trt.machine import gpu_driver
 from thor_trt.runtime.trt import device
@@ -38,6 +40,7 @@ def install(patch, plugins, *, fake_cuda=True):
         return None
     cuda = FakeCuda()
     patch.setitem(sys.modules, "cuda.bindings.runtime", cuda)
+    patch.setattr("thor_trt.runtime.trt.backend.Launch", functools.partial(launch_on_cpu, cuda))
     patch.setattr(gpu_driver, "first_gpu", lambda: gpu_driver.Gpu("Fake (sm_110)", False))
     return cuda
 

@@ -1,6 +1,6 @@
 """Stands in for `cuda.bindings.runtime` on a CPU.
 
-Work runs only when the stream is synchronised, the latest that CUDA allows, so a missing wait
+Work runs only when the host waits for it, the latest that CUDA allows, so a missing wait
 shows. New memory holds NaNs, and every access must lie inside a live allocation.
 """
 
@@ -20,13 +20,19 @@ _ALIGNMENT = 256
 
 class FakeCuda:
     cudaError_t = IntEnum(
-        "cudaError_t", {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2, "cudaErrorNoDevice": 100}
+        "cudaError_t",
+        {
+            "cudaSuccess": 0,
+            "cudaErrorMemoryAllocation": 2,
+            "cudaErrorNoDevice": 100,
+            "cudaErrorNotReady": 600,
+        },
     )
     cudaMemcpyKind = IntEnum("cudaMemcpyKind", {"cudaMemcpyDefault": 4})
     cudaStreamCaptureMode = IntEnum(
         "cudaStreamCaptureMode", {"cudaStreamCaptureModeThreadLocal": 1}
     )
-    cudaStreamNonBlocking = 1
+    cudaStreamNonBlocking, cudaEventDisableTiming = 1, 2
 
     def __init__(self):
         self.capacity = 1 << 32
@@ -34,6 +40,7 @@ class FakeCuda:
         self.allocations = {}
         self._freed = []  # Kept, so that no address comes back and a stale one is always seen.
         self._queue, self._capture, self._graphs = [], None, {}
+        self._pinned, self._pending_events = {}, collections.Counter()
         self._handles = itertools.count(1)
         self._ok = self.cudaError_t.cudaSuccess
 
@@ -74,6 +81,35 @@ class FakeCuda:
         self._freed.append(self.allocations.pop(devPtr))
         return (self._ok,)
 
+    def cudaMallocHost(self, size):
+        block = np.full(size, 0xFF, np.uint8)
+        self._pinned[block.ctypes.data] = block
+        return self._ok, block.ctypes.data
+
+    def cudaFreeHost(self, ptr):
+        del self._pinned[ptr]
+        return (self._ok,)
+
+    def cudaEventCreateWithFlags(self, flags):
+        return self._ok, next(self._handles)
+
+    def cudaEventDestroy(self, event):
+        return (self._ok,)
+
+    def cudaEventRecord(self, event, stream):
+        assert self._capture is None
+        self._pending_events[event] += 1
+        self.enqueue(stream, lambda: self._pending_events.subtract([event]))
+        return (self._ok,)
+
+    def cudaEventQuery(self, event):
+        return (self.cudaError_t.cudaErrorNotReady if self._pending_events[event] else self._ok,)
+
+    def cudaEventSynchronize(self, event):
+        self.counts["event waits"] += 1
+        self._run_while(lambda: self._pending_events[event])
+        return (self._ok,)
+
     def cudaMemcpyAsync(self, dst, src, count, kind, stream):
         ends = [address for address in (dst, src) if self._was_allocated(address)]
         assert ends, "neither address is the device's"
@@ -96,10 +132,8 @@ class FakeCuda:
 
     def cudaStreamSynchronize(self, stream):
         assert stream == _STREAM and self._capture is None
-        # A finaliser that synchronised in the middle of some work would run the next too early.
-        with collector_paused():
-            while self._queue:
-                self._queue.pop(0)()
+        self.counts["stream waits"] += 1
+        self._run_while(lambda: self._queue)
         return (self._ok,)
 
     def cudaStreamIsCapturing(self, stream):
@@ -133,6 +167,12 @@ class FakeCuda:
 
     def cudaGraphExecDestroy(self, graphExec):
         return self.cudaGraphDestroy(graphExec)
+
+    def _run_while(self, waiting):
+        # A finaliser that synchronised in the middle of some work would run the next too early.
+        with collector_paused():
+            while waiting():
+                self._queue.pop(0)()
 
     def _was_allocated(self, address):
         blocks = itertools.chain(self.allocations.values(), self._freed)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from thor_trt.bundle.ports import Port, next_state
+from thor_trt.contracts import Op
 from thor_trt.errors import Error
 from thor_trt.machine import gpu_driver, host_memory
 
@@ -40,7 +41,14 @@ class DeviceArray(ABC):
 
     @abstractmethod
     def write(self, array: np.ndarray) -> None:
-        """`Backend.copy` with no checks, for a dense array of this shape and type, but not BF16."""
+        """`Backend.copy` with no checks and no wait, for a dense array of this shape and type.
+
+        It cannot be BF16, and may be changed at once.
+        """
+
+    @abstractmethod
+    def read_later(self) -> Callable[[], np.ndarray]:
+        """Enqueues a copy to the host. Call the result once: it waits for no later work."""
 
     @abstractmethod
     def gpu_free_bytes(self) -> int | None:
@@ -231,6 +239,10 @@ class Backend(ABC):
         if source.shape != destination.shape:
             raise Error(f"cannot copy the shape {source.shape} to the shape {destination.shape}.")
         self._copy(destination, source)
+
+    @abstractmethod
+    def launch(self, op: Op, tensors: Sequence[Any]) -> None:
+        """Enqueues one op on this backend's arrays: its inputs, and then its outputs."""
 
     def free_bytes(self) -> int:
         """How much more `zeros` could give."""

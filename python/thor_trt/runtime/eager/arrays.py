@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,19 @@ class TorchArray(DeviceArray):
         return TorchArray(self.tensor.view(*shape))
 
     def write(self, array: np.ndarray) -> None:
-        self.tensor.copy_(torch.from_numpy(array))
+        source = torch.from_numpy(array)
+        self.tensor.copy_(source.pin_memory() if self.tensor.is_cuda else source, non_blocking=True)
+
+    def read_later(self) -> Callable[[], np.ndarray]:
+        copy = self.tensor.to("cpu", non_blocking=True, copy=True)
+        copied = torch.cuda.current_stream().record_event() if self.tensor.is_cuda else None
+
+        def wait() -> np.ndarray:
+            if copied:
+                copied.synchronize()
+            return _to_numpy(copy)
+
+        return wait
 
     def gpu_free_bytes(self) -> int | None:
         return torch.cuda.mem_get_info(self.tensor.device)[0] if self.tensor.is_cuda else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ from thor_trt.runtime.eager.arrays import TorchArray, to_tensor, torch_type
 from thor_trt.runtime.eager.cuda_graphs import Replayer, kind_of_call, release_unused_memory
 from thor_trt.runtime.eager.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.eager.initializers import read_external
+from thor_trt.runtime.launches import Launch
 
 _RunnerKey = tuple[frozenset[str], frozenset[str]]  # The outputs, and the updated states.
 
@@ -47,6 +49,7 @@ class TorchBackend(Backend):
         self._paths = parts or {}
         self._replayer = Replayer() if name == "cuda" else None
         self._shared = weakref.WeakValueDictionary[tuple[object, ...], Tensor]()  # By place.
+        self._launches = functools.cache(Launch)
 
     def add(
         self,
@@ -78,6 +81,17 @@ class TorchBackend(Backend):
             return array
         with _memory_for(name):
             return TorchArray(to_tensor(array, np.dtype(dtype), self.device, name))
+
+    def launch(self, op: contracts.Op, tensors: Sequence[TorchArray]) -> None:
+        if self.device == "cpu":
+            values, count = [x.tensor for x in tensors], len(op.inputs())
+            run_definition(op, values[:count], into=dict(enumerate(values[count:])))
+            return
+        launch = self._launches(op, tuple(x.shape for x in tensors))
+        with _memory_for("an op's workspace"):
+            workspace = torch.empty(launch.workspace_bytes, dtype=torch.uint8, device=self.device)
+        stream = torch.cuda.current_stream().cuda_stream
+        launch([x.tensor.data_ptr() for x in tensors], workspace.data_ptr(), stream)
 
     def synchronize(self) -> None:
         if self.device == "cuda":

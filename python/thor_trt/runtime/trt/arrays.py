@@ -18,6 +18,7 @@ from thor_trt.runtime import host_arrays
 from thor_trt.runtime.backend import DeviceArray
 from thor_trt.runtime.trt import dlpack
 from thor_trt.runtime.trt.device import ALIGNMENT, Allocation, Device
+from thor_trt.runtime.trt.staging import staging_of
 
 _Result = TypeVar("_Result")
 
@@ -47,8 +48,10 @@ class CudaArray(DeviceArray):
         return CudaArray(self._device, self.address, shape, self.dtype, self)
 
     def write(self, array: np.ndarray) -> None:
-        self._device.copy(self.address, array.ctypes.data, self.size_bytes)
-        self._device.synchronize()
+        staging_of(self._device).send(self.address, array)
+
+    def read_later(self) -> Callable[[], np.ndarray]:
+        return staging_of(self._device).fetch(np.empty(self.shape, self.dtype), self.address)
 
     def gpu_free_bytes(self) -> int:
         return int(self._device.cudart.cudaMemGetInfo()[1])

@@ -17,9 +17,11 @@ from thor_trt.bundle import bound_weights
 from thor_trt.bundle.manifest import Binding, Manifest
 from thor_trt.bundle.onnx_files import has_plugins, ports, read_model, shared_weights, states
 from thor_trt.bundle.ports import Port
+from thor_trt.contracts import Op
 from thor_trt.errors import Error
 from thor_trt.machine import host_memory
 from thor_trt.runtime.backend import Backend, Graph, Shapes
+from thor_trt.runtime.launches import Launch
 from thor_trt.runtime.recent_calls import is_step
 from thor_trt.runtime.trt import installation, plan_file, records
 from thor_trt.runtime.trt.arrays import CudaArray, Pool
@@ -61,6 +63,7 @@ class TensorRtBackend(Backend):
         self._pool = Pool(self._device)
         self._activations: Allocation | None = None
         self._shared = weakref.WeakValueDictionary[tuple[object, ...], Allocation]()  # By place.
+        self._launches = functools.cache(Launch)
 
     def check(self, part: str, shapes: Shapes) -> None:
         self._profile(part, shapes)
@@ -75,6 +78,12 @@ class TensorRtBackend(Backend):
 
     def upload(self, array: Any, dtype: DTypeLike, *, name: str = "the array") -> CudaArray:
         return self._pool.upload(array, np.dtype(dtype), name)
+
+    def launch(self, op: Op, tensors: Sequence[CudaArray]) -> None:
+        launch = self._launches(op, tuple(x.shape for x in tensors))
+        workspace = self._pool.empty([launch.workspace_bytes], np.dtype(np.int8), "a workspace")
+        with self._device.turn:
+            launch([x.address for x in tensors], workspace.address, self._device.stream)
 
     def synchronize(self) -> None:
         self._device.synchronize()

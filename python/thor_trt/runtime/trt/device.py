@@ -26,9 +26,9 @@ class Device:
         # Held for every use of the stream, or a capture would take in another thread's work.
         self.turn = threading.RLock()
         self.stream = int(
-            self._value(cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking))
+            self.value(cudart.cudaStreamCreateWithFlags(cudart.cudaStreamNonBlocking))
         )
-        self.index = int(self._value(cudart.cudaGetDevice()))
+        self.index = int(self.value(cudart.cudaGetDevice()))
         self._allocations: weakref.WeakSet[Allocation] = weakref.WeakSet()
 
     def require(self, size: int, what: str) -> None:
@@ -38,7 +38,7 @@ class Device:
             with self.turn:
                 held = sum(allocation.size for allocation in self._allocations)
             host_memory.require(size, what, advice, held=held)
-        elif size > (free := self._value(self.cudart.cudaMemGetInfo())):
+        elif size > (free := self.value(self.cudart.cudaMemGetInfo())):
             raise OutOfMemory(
                 f"{what} needs at least {amount(size)} of memory, and the GPU has "
                 f"{amount(free)} free. {advice}"
@@ -47,7 +47,7 @@ class Device:
     def allocate(self, size: int, what: str) -> Allocation:
         if size >= _WORTH_CHECKING:
             self.require(size, what)
-        address = int(self._value(self.cudart.cudaMalloc(max(size, 1))))
+        address = int(self.value(self.cudart.cudaMalloc(max(size, 1))))
         allocation = Allocation(address, size)
         with self.turn:
             self._allocations.add(allocation)
@@ -58,22 +58,22 @@ class Device:
         """If either address is the host's, synchronise before that memory is touched or freed."""
         kind = self.cudart.cudaMemcpyKind.cudaMemcpyDefault
         with self.turn:
-            self._value(self.cudart.cudaMemcpyAsync(destination, source, size, kind, self.stream))
+            self.value(self.cudart.cudaMemcpyAsync(destination, source, size, kind, self.stream))
 
     def clear(self, address: int, size: int) -> None:
         with self.turn:
-            self._value(self.cudart.cudaMemsetAsync(address, 0, size, self.stream))
+            self.value(self.cudart.cudaMemsetAsync(address, 0, size, self.stream))
 
     def synchronize(self) -> None:
         with self.turn:
-            self._value(self.cudart.cudaStreamSynchronize(self.stream))
+            self.value(self.cudart.cudaStreamSynchronize(self.stream))
 
     def capture(self, enqueue: Callable[[], bool]) -> Callable[[], None] | None:
         """What replays the work of `enqueue`, which is not done now. None if it cannot be."""
         cudart = self.cudart
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         with self.turn, collector_paused():
-            self._value(cudart.cudaStreamBeginCapture(self.stream, mode))
+            self.value(cudart.cudaStreamBeginCapture(self.stream, mode))
             try:
                 enqueued = enqueue()
             finally:
@@ -84,13 +84,13 @@ class Device:
         try:
             if not enqueued:
                 return None
-            executable = self._value(cudart.cudaGraphInstantiate(graph, 0))
+            executable = self.value(cudart.cudaGraphInstantiate(graph, 0))
         finally:
             cudart.cudaGraphDestroy(graph)
 
         def replay() -> None:
             with self.turn:
-                self._value(cudart.cudaGraphLaunch(executable, self.stream))
+                self.value(cudart.cudaGraphLaunch(executable, self.stream))
 
         self.outlast(replay, lambda: cudart.cudaGraphExecDestroy(executable))
         return replay
@@ -106,7 +106,7 @@ class Device:
 
         weakref.finalize(user, finish).atexit = False
 
-    def _value(self, result: tuple[Any, ...]) -> Any:
+    def value(self, result: tuple[Any, ...]) -> Any:
         """Every call gives a status, and then its values."""
         status, *values = result
         if status == self.cudart.cudaError_t.cudaSuccess:

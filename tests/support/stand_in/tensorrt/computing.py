@@ -38,6 +38,25 @@ class Computation:
         return self._runners[key]
 
 
+def launch_on_cpu(cuda, op, shapes):
+    """Stands in for `runtime.launches.Launch` on the fake CUDA runtime."""
+    dtypes, count = (*op.inputs().values(), *op.outputs().values()), len(op.inputs())
+
+    def work(addresses):
+        tensors = []
+        for address, shape, name in zip(addresses, shapes, dtypes, strict=True):
+            dtype = getattr(torch, name)
+            memory = cuda.memory(address, math.prod(shape) * dtype.itemsize)
+            tensors.append(torch.from_numpy(memory).view(dtype).reshape(shape))
+        run_definition(op, tensors[:count], into=dict(enumerate(tensors[count:])))
+
+    def launch(addresses, workspace, stream):
+        cuda.enqueue(stream, lambda: work(addresses))
+
+    launch.workspace_bytes = 0
+    return launch
+
+
 def _run(runner, tensors, updated):
     views = {
         name: _bytes_at(address, math.prod(shape) * dtype.itemsize, runner.device)
