@@ -27,6 +27,7 @@ _SLOWEST_TO_PREPARE = (
     "wan_block_vs_tuned",
     "wan_video",
     "qwen_decode",
+    "qwen_serve",
     "scaling",
 )
 _INTERRUPTED = 130

@@ -15,7 +15,7 @@ from benchmarks.common.cliffs import flags
 from benchmarks.common.floors import Demand, Meter, moving, with_floor
 from benchmarks.common.row import Row
 from benchmarks.common.timing import Work, captured, median_ms, randn, require_gpu
-from benchmarks.qwen import qwen_decode
+from benchmarks.qwen import random_model
 from benchmarks.qwen.qwen_check import Checker
 from benchmarks.qwen.qwen_config import NEXT_80B
 from benchmarks.runner.gpu import alone, reserve_memory
@@ -64,7 +64,7 @@ def run() -> Iterator[Row]:
     require_gpu()
     plans = {attention: nvfp4_plan(2, attention) for attention, _ in MODES.values()}
     config = dataclasses.replace(NEXT_80B, layers=NEXT_80B.layers[-2:])
-    qwen, _ = build_plan(config, qwen_decode.OPTIONS)
+    qwen, _ = build_plan(config, random_model.OPTIONS)
     sweeps = {"Qwen": _qwen_sweeps(qwen)}
     sweeps |= {mode: _wan_sweep(mode, plans[MODES[mode][0]]) for mode in MODES}
     failures = []
@@ -119,7 +119,7 @@ def _wan_block(mode: str, plan: Plan, weights: Mapping[str, Tensor], grid: Seque
 
 def _qwen_sweeps(plan: Plan) -> Iterator[Row]:
     reserve_memory(8)
-    measure = functools.partial(_qwen_layer, plan, qwen_decode.random_weights(plan, "cuda"))
+    measure = functools.partial(_qwen_layer, plan, random_model.random_weights(plan, "cuda"))
     for series, layer in ("qwen_deltanet", _DELTA_LAYER), ("qwen_attention", _ATTENTION_LAYER):
         yield from _sweep(series, (measure(layer, rows, CONTEXTS[0], rows) for rows in ROWS))
     yield from _sweep("qwen_context", (measure(_ATTENTION_LAYER, 1, n - 1, n) for n in CONTEXTS))

@@ -17,7 +17,7 @@ REGIONS = {
     "wan_attention": ("sparse_attention", "dense_attention", "vsa_attention"),
     "wan_packing": ("nvfp4_quantise", "mxfp8_pack", "vsa_tile"),
     "wan_video": ("wan_video",),
-    "qwen_model": ("qwen_decode",),
+    "qwen_model": ("qwen_decode", "qwen_35b", "qwen_27b"),
     "qwen_serving": ("qwen_serve",),
     "qwen_layers": (
         "deltanet_prefill",

@@ -26,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.qwen.served import WordModel, as_words, http_step_ms
 from benchmarks.qwen.sleeping_decoder import VOCABULARY, SleepingDecoder, greedy_answer
-from thor_trt.chat.decoder import Decoder
+from thor_trt.chat.steps import Steps
 from thor_trt.server.app import create_app
 from thor_trt.server.running import in_thread
 
@@ -37,8 +37,8 @@ _ROUNDS = 4  # Memory is read after each. The first two fill the pools of thread
 _MOST_GROWTH_MIB = 4
 
 
-def _decoder() -> Decoder:
-    return cast(Decoder, SleepingDecoder(_CONTEXT, 2 * _SEQUENCES, 4 * _SEQUENCES))
+def _decoder() -> Steps:
+    return cast(Steps, SleepingDecoder(_CONTEXT, 2 * _SEQUENCES, 4 * _SEQUENCES))
 
 
 def _direct_step_ms() -> float:

@@ -16,8 +16,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from thor_trt.bundle.manifest import TEMPLATE_NAME, TOKENIZER_NAME
-from thor_trt.chat.decoder import Decoder
 from thor_trt.chat.language_model import LanguageModel
+from thor_trt.chat.steps import Steps
 from thor_trt.chat.text import ChatText
 from thor_trt.server.app import create_app
 from thor_trt.server.running import in_thread
@@ -30,11 +30,12 @@ class WordModel(LanguageModel):
 
     def __init__(
         self,
-        decoder: Decoder,
+        steps: Steps,
         sequences: int,
         sampling: Mapping[str, Any],
         max_waiting: int | None = None,
     ) -> None:
+        decoder = steps.decoder
         words = {f"Ġw{id_}": id_ for id_ in range(decoder.vocabulary)}
         tokenizer = Tokenizer(models.WordLevel(words, "Ġw0"))
         spaced = pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)
@@ -49,7 +50,7 @@ class WordModel(LanguageModel):
             text = ChatText(Path(folder), decoder.context)
         limits = dict.fromkeys(("max_positions", "max_new_tokens"), decoder.context)
         config = {"sampling": sampling, "stop_tokens": [], **limits}
-        self._start(decoder, config, text, sequences, max_waiting, lambda: None)
+        self._start(steps, config, text, sequences, max_waiting, lambda: None)
 
 
 def as_words(tokens: list[int]) -> str:
@@ -57,18 +58,18 @@ def as_words(tokens: list[int]) -> str:
 
 
 def http_step_ms(
-    decoder: Decoder, sampling: Mapping[str, Any], batch: int, context: int, steps: int
+    device: Steps, sampling: Mapping[str, Any], batch: int, context: int, steps: int
 ) -> tuple[float, float]:
     """A step's time as `batch` streaming clients see it, and the server's CPU time for a token."""
-    draws = random.Random(0)
-    prompts = (as_words(draws.choices(range(decoder.vocabulary), k=context)) for _ in range(batch))
+    draws, vocabulary = random.Random(0), device.decoder.vocabulary
+    prompts = (as_words(draws.choices(range(vocabulary), k=context)) for _ in range(batch))
     bodies = [
         {"messages": [{"role": "user", "content": x}], "stream": True, "seed": seed}
         for seed, x in enumerate(prompts)
     ]
     command = [sys.executable, "-I", str(Path(__file__).with_name("http_clients.py"))]
     with (
-        WordModel(decoder, batch, sampling) as model,
+        WordModel(device, batch, sampling) as model,
         in_thread(create_app(model, "words"), model) as (url, thread),
         subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from benchmarks.runner import link
 from thor_trt import Error
+from thor_trt.contracts import GEMV_ROWS
 from thor_trt.kernels import abi
 
 _CONTEXT_GIB = 1  # What a process takes of the GPU besides its tensors.
@@ -75,7 +77,9 @@ def _tune_alone() -> None:
 
     def choose_alone(node: abi.Node, inputs: list[abi.View], *rest: Any) -> abi.Tactic:
         case = (node, *(tuple(view.dims) for view in inputs))
-        if case in seen or torch.cuda.is_current_stream_capturing():
+        # Every tactic has the same kernels for a decode step, and a server meets many of those.
+        is_step = math.prod(inputs[0].dims[: inputs[0].rank - 1]) <= GEMV_ROWS
+        if is_step or case in seen or torch.cuda.is_current_stream_capturing():
             return choose(node, inputs, *rest)
         seen.add(case)
         with alone():

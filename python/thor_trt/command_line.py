@@ -99,6 +99,15 @@ def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=path, metavar="DIR", help="what `python -m export` wrote")
 
 
+def add_drafts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--drafts",
+        type=int,
+        metavar="N",
+        help="the most tokens that a step guesses ahead; 0 is none (default: 3 on a GPU)",
+    )
+
+
 def add_chat_template(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat-template", type=path, metavar="FILE", help="a Jinja file to replace the bundle's"

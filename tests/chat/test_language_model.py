@@ -17,7 +17,7 @@ from tests.support import host_build, qwen_models
 from thor_trt import Error
 from thor_trt.bundle.onnx_files import read_model
 from thor_trt.chat.decoder import Decoder
-from thor_trt.chat.sampling import Draw, Sampling
+from thor_trt.chat.sampling import Sampling
 from thor_trt.chat.text import ChatText
 from thor_trt.errors import BadRequest, Closed
 from thor_trt.kernels import abi, native
@@ -94,7 +94,7 @@ def test_a_filter_that_a_greedy_checkpoint_ignores_gives_a_warning(model, caplog
 def test_an_answer_ends_at_a_stop_token_a_limit_or_a_full_context(model, monkeypatch):
     letter = model.text.tokenizer.token_to_id("a")
     script = itertools.chain([letter, 258], itertools.repeat(letter))
-    monkeypatch.setattr(Draw, "choose", lambda *_: [next(script)])
+    monkeypatch.setattr("thor_trt.definitions.tokens._draw", lambda *_: next(script))
     for limit, text, reason in ((9, "a", "stop"), (3, "aaa", "length"), (9, "aaaaa", "length")):
         answer = model.chat(HELLO, max_new_tokens=limit)
         assert ("".join(answer), answer.finish_reason) == (text, reason)
@@ -164,10 +164,11 @@ def test_a_closed_model_refuses_new_work_and_keeps_an_answer_that_had_ended(fold
             use()
 
 
-def test_the_checkpoint_sets_the_sampling_and_only_candidates_reach_the_host(monkeypatch):
+def test_the_checkpoint_sets_the_sampling_and_no_logits_reach_the_host(monkeypatch):
     model = thor_trt.LanguageModel(qwen_models.bundle("dense", *qwen_models.BF16), "reference")
-    copied, to_host = [], TorchArray.numpy
-    monkeypatch.setattr(TorchArray, "numpy", lambda x: copied.append(x.shape) or to_host(x))
+    copied, to_host = [], TorchArray.read_later
+    monkeypatch.setattr(TorchArray, "numpy", None)
+    monkeypatch.setattr(TorchArray, "read_later", lambda x: copied.append(x.dtype) or to_host(x))
 
     def tokens(**settings):
         answer = model.chat(HELLO, **settings)
@@ -175,7 +176,7 @@ def test_the_checkpoint_sets_the_sampling_and_only_candidates_reach_the_host(mon
         return answer.tokens
 
     default = tokens(seed=1)
-    assert copied == [(1, 256)] * 32
+    assert copied == [np.int32] * 33
     assert default == tokens(seed=1, temperature=0.7, top_k=20, top_p=0.8, max_new_tokens=32)
     for other in ({"seed": 2}, {"seed": 1, "temperature": 0}, {"seed": 1, "top_k": 0, "top_p": 1}):
         assert tokens(max_new_tokens=8, **other) != default[:8]

@@ -84,7 +84,7 @@ def test_an_answer_that_is_kept_is_not_fed_again():
 
 
 def test_another_question_after_the_same_long_text_starts_at_its_last_piece(monkeypatch):
-    monkeypatch.setattr("thor_trt.chat.scheduler.PREFILL_TOKENS", 10)
+    monkeypatch.setattr("thor_trt.chat.sequence.PREFILL_TOKENS", 10)
     model, _ = open_model()
     first, second = (model.submit([1] * 33 + [question] * 4) for question in (2, 3))
     assert ids(first) and ids(second) == fresh_answer([1] * 33 + [3] * 4, 4)

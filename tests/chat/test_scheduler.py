@@ -1,6 +1,7 @@
 """Answers join, leave and fail without disturbing one another."""
 
 import asyncio
+import itertools
 import threading
 import time
 import tracemalloc
@@ -15,7 +16,15 @@ from hypothesis import strategies as st
 
 import thor_trt
 from benchmarks.qwen import qwen_serve
-from tests.chat.hashing_model import VOCABULARY, fresh_answer, fresh_logits, ids, open_model
+from tests.chat.hashing_model import (
+    SNAPSHOT_BYTES,
+    VOCABULARY,
+    drafting,
+    fresh_answer,
+    fresh_logits,
+    ids,
+    open_model,
+)
 from tests.support import qwen_models
 from thor_trt.chat.text import Prompt
 from thor_trt.errors import BadRequest, Closed, Error, MachineFault, OutOfMemory, QueueFull
@@ -31,6 +40,10 @@ def until(condition):
         time.sleep(0.001)
 
 
+def pieces_of(size):
+    return mock.patch("thor_trt.chat.sequence.PREFILL_TOKENS", size)
+
+
 SOME_TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=9)
 ACTIONS = st.tuples(
     st.sampled_from(["ask", "ask", "continue", "edit", "finish", "cancel", "drop", "logits"]),
@@ -42,31 +55,35 @@ ACTIONS = st.tuples(
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
-    st.integers(1, 3), st.sampled_from([0, 4, 12, 5000]), st.lists(ACTIONS, min_size=8, max_size=30)
+    st.integers(1, 3),
+    st.sampled_from([0, SNAPSHOT_BYTES, 3 * SNAPSHOT_BYTES, 8000]),
+    st.sampled_from([{}, {"drafts": 3}, *[{"drafts": 7, "drafter": True}] * 2]),
+    st.lists(ACTIONS, min_size=8, max_size=30),
 )
-def test_every_answer_is_a_fresh_models(sequences, cache_bytes, actions):
+def test_every_answer_is_a_fresh_models(sequences, cache_bytes, speculation, actions):
     sizes = {"max_sequences": sequences, "prefix_cache_gib": cache_bytes / 2**30}
-    model, _ = open_model(max_context=64, **sizes)
+    model, _ = open_model(max_context=64, **sizes, **speculation)
     histories, unread = [[0]], []
-    with model, mock.patch("thor_trt.chat.scheduler.PREFILL_TOKENS", 5):
+    with model, pieces_of(5), drafting(3, 7, 0, 1):
         for action, pick, tokens, branches in actions:
             history = histories[-1 - pick % min(4, len(histories))][:40]
             if action == "logits":
                 assert (model.logits(history)[-1] == fresh_logits(history)).all()
             elif action in ("ask", "continue", "edit"):
                 kept = {"ask": 0, "continue": 99, "edit": pick % len(history)}[action]
-                prompt, count = history[:kept] + tokens, 1 + pick % 6
+                prompt, count = history[:kept] + tokens, 1 + pick % 12
                 answer = fresh_answer(prompt, count)
+                stops = answer[-2:-1] * (pick % 5 == 0)
+                answer = answer[: answer.index(*stops)] if stops else answer
                 histories.append(prompt + answer)
-                unread.append(
-                    (model.submit(Prompt(prompt, branches), max_new_tokens=count), answer)
-                )
+                asked = {"max_new_tokens": count, "stop_tokens": stops}
+                unread.append((model.submit(Prompt(prompt, branches), **asked), answer))
             elif unread:
                 generation, answer = unread.pop(pick % len(unread))
                 if action == "finish":
                     assert ids(generation) == answer
                 elif action == "cancel":
-                    assert next(generation).id == answer[0]
+                    assert ids(itertools.islice(generation, 3)) == answer[:3]
                     generation.cancel()
                 del generation
         for generation, answer in unread:
@@ -113,8 +130,8 @@ def test_threads_share_steps_and_a_seed_gives_the_same_answer_in_any_batch():
     assert max(graph.calls) == (4, 1)
 
 
-def test_a_long_prompt_stops_neither_an_answer_nor_a_short_prompt(monkeypatch):
-    monkeypatch.setattr("thor_trt.chat.scheduler.PREFILL_TOKENS", 10)
+@pieces_of(10)
+def test_a_long_prompt_stops_neither_an_answer_nor_a_short_prompt():
     model, graph = open_model(max_sequences=3)
     gate = graph.hold()
     running = model.submit([1], **ENDLESS)
@@ -222,7 +239,7 @@ def test_a_mask_limits_its_own_answer_and_fails_only_that():
 
 
 def test_log_probabilities_are_torchs(monkeypatch):
-    monkeypatch.setattr("thor_trt.chat.scheduler.LOGIT_ROWS", 4)
+    monkeypatch.setattr("thor_trt.chat.sequence.LOGIT_ROWS", 4)
     model, _ = open_model()
     prompt = list(range(9))
     list(model.submit(prompt))  # What is cached gives no logits, so it must not be reused.
@@ -234,13 +251,13 @@ def test_log_probabilities_are_torchs(monkeypatch):
     for position, token in enumerate(scored, 1):
         expected = torch.from_numpy(fresh_logits(tokens[:position])).log_softmax(0)
         assert token.logprob == pytest.approx(float(expected[token.id]), abs=1e-5)
-        best, best_ids = expected.topk(3)
+        best, best_ids = (x[:3] for x in expected.sort(descending=True, stable=True))
         np.testing.assert_allclose(token.top, np.stack((best_ids, best), 1), atol=1e-5)
     assert model.log_probabilities(tokens).tolist() == pytest.approx([x.logprob for x in scored])
 
 
 def test_a_long_texts_log_probabilities_never_hold_all_its_logits(monkeypatch):
-    monkeypatch.setattr("thor_trt.chat.scheduler.LOGIT_ROWS", 16)
+    monkeypatch.setattr("thor_trt.chat.sequence.LOGIT_ROWS", 16)
     model, _ = open_model()
     tracemalloc.start()
     try:
@@ -250,18 +267,18 @@ def test_a_long_texts_log_probabilities_never_hold_all_its_logits(monkeypatch):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("free", "sequences"), [(0, 1), (7 * 8004, 1), (8 * 8004, 2), (2**40, 2)])
+@pytest.mark.parametrize(("free", "sequences"), [(0, 1), (7 * 8032, 1), (8 * 8032, 2), (2**40, 2)])
 def test_the_default_sizes_suit_the_free_memory(monkeypatch, free, sequences):
     monkeypatch.setattr(Backend, "free_bytes", lambda _: free)
-    assert open_model(max_context=1000)[0].max_sequences == sequences  # A slot has 8004 bytes.
+    assert open_model(max_context=1000)[0].max_sequences == sequences  # A slot has 8032 bytes.
 
 
-@pytest.mark.parametrize("budget", [0, 10, 20_000, 10**6])
+@pytest.mark.parametrize("budget", [0, 70, 20_000, 10**6])
 def test_the_cache_keeps_to_its_budget(budget):
     model, _ = open_model(max_context=1000, max_sequences=3, prefix_cache_gib=budget / 2**30)
     decoder = model._scheduler._decoder
     held = sum(x.tensor.nbytes for x in (*decoder.state.values(), *decoder._saved.values()))
-    assert min(budget, 8) <= held - 3 * 8004 <= budget
+    assert min(budget, 2 * SNAPSHOT_BYTES) <= held - 3 * 8032 <= budget
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from PIL import Image
 import thor_trt
 from export.qwen.verify.drafter import run_drafter
 from export.qwen.verify.slots import Pool
+from tests.chat.hashing_model import drafting
 from tests.runtime import stand_ins
 from tests.support import exports, nvidia, qwen_models
 from tests.support.gpu import needs_gpu
@@ -134,6 +135,22 @@ def test_a_range_of_proportions_takes_memory_for_the_video_at_hand(cuda, tmp_pat
 def test_a_conversation_equals_the_references_and_its_steps_replay(built, cuda):
     assert conversation(built("qwen"), "tensorrt") == conversation(built("qwen"), "reference")
     assert cuda.counts["replays"] >= 9
+
+
+def test_the_host_waits_once_for_a_step_with_drafts_and_never_for_the_next(built, cuda):
+    model = thor_trt.LanguageModel(built("qwen"), "tensorrt", max_sequences=1)
+    with model, drafting(1):
+        list(model.submit([1], max_new_tokens=7, stop_tokens=[]))  # Both kinds are now captured.
+        list(model.submit([2], max_new_tokens=4, stop_tokens=[]))
+        waits = []
+        for count in 3, 6:
+            before, steps = cuda.counts.copy(), model.counters().steps
+            list(model.submit([count], max_new_tokens=count, stop_tokens=[]))
+            made = cuda.counts - before
+            waits.append(
+                (made["stream waits"], made["event waits"] - model.counters().steps + steps)
+            )
+    assert waits[0] == waits[1]
 
 
 def test_each_batch_size_stays_captured_among_prompts_of_any_length(built, cuda):

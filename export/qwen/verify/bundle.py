@@ -139,7 +139,7 @@ def _generate(graph: Graph, config: Config) -> tuple[list[int], Tensor]:
     for _ in range(NEW_TOKENS):
         prediction = decoder.predict(tokens[-1:], len(tokens) - 1)
         logits.append(prediction.logits())
-        ids, _ = prediction.candidates()  # As chat chooses, so that this output is verified too.
+        ids, _ = prediction.candidates()  # So that this output is verified too.
         tokens.append(int(ids[0, 0]))
     return tokens, torch.from_numpy(np.stack(logits))
 

@@ -24,6 +24,7 @@ class Answer(Iterator[str]):
     reused_tokens: int = 0  # Of the prompt, which the prefix cache held.
     tokens: list[int] = field(default_factory=list)  # Without the stop token.
     logprobs: list[Token] = field(default_factory=list)  # For each of them, if they were asked for.
+    accepted_drafts: int = 0  # Those of them that speculation guessed ahead.
     complete: bool = False  # The model or a stop string ended it, and not a limit.
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     prefill_seconds: float = 0.0  # From getting a slot until the first token.
@@ -116,7 +117,8 @@ class Answer(Iterator[str]):
         return (
             f"Prompt: {fed} tokens{_rate(fed, self.prefill_seconds)}"
             + (f", after {self.reused_tokens} reused" if self.reused_tokens else "")
-            + f". Answer: {len(self.tokens)} tokens{_rate(steps, self.decode_seconds)}."
+            + f". Answer: {len(self.tokens)} tokens{_rate(steps, self.decode_seconds)}"
+            + (f", {self.accepted_drafts} of them drafted." if self.accepted_drafts else ".")
         )
 
     def _take(self, token: Token | None) -> list[Delta]:
@@ -127,6 +129,7 @@ class Answer(Iterator[str]):
         if token:
             self.decode_seconds = token.seconds
             self.tokens.append(token.id)
+            self.accepted_drafts += token.drafted
             if token.logprob is not None:
                 self.logprobs.append(token)
             deltas = parser.add(self._detokeniser.add(token.id))

@@ -14,8 +14,8 @@ from thor_trt.models.qwen import LOGIT_ROWS, PREFILL_TOKENS
 from thor_trt.runtime.backend import DeviceArray, Graph
 
 _INPUTS = ("input_ids", "lengths", "positions", "logit_rows", "slots")
+_DRAFTER_INPUTS = ("input_ids", "hidden", "lengths", "positions", "slots")
 _PREDICTION = ("candidates", "logits")
-_STEP_STRIDE = 64  # Integers from one of a step's inputs to the next: TensorRT aligns to 256 bytes.
 _Call = Callable[[], dict[str, DeviceArray]]
 
 
@@ -76,92 +76,89 @@ def _check_ports(graph: Graph) -> None:
 class Decoder:
     """Holds `slots` sequences of at least `context` tokens. Callers check ids and lengths.
 
-    It also has room for `snapshots` copies of a slot's recurrent state.
+    It also has room for `snapshots` copies of a slot's recurrent state. A `drafter` is the model's
+    MTP head, whose caches belong to the same slots.
     """
 
-    def __init__(self, graph: Graph, context: int, slots: int = 1, snapshots: int = 0) -> None:
-        self._graph, self._backend = graph, graph.backend
+    def __init__(
+        self,
+        graph: Graph,
+        context: int,
+        slots: int = 1,
+        snapshots: int = 0,
+        drafter: Graph | None = None,
+    ) -> None:
+        self._graph, self.backend, self.drafter = graph, graph.backend, drafter
         self._layout = layout = StateLayout.of(graph, context)
         self.context, self.slots, self.snapshots = context, slots, snapshots
         self.vocabulary = int(graph.outputs["logits"].shape[1])
-        self.state = self._allocate(layout.caches | layout.recurrent, slots)
-        self._saved = self._allocate(layout.recurrent, snapshots) if snapshots else {}
-        # The device waits while the host starts a step. So each batch size's call is checked
-        # once, and its tokens, positions and slots are views of one array that one copy fills.
-        self._staged = np.zeros((3, _STEP_STRIDE), np.int32)
-        self._integers = self._backend.zeros(self._staged.shape, np.int32)
-        self._steps: dict[int, _Call] = {}
+        self.state = self._allocate(graph, layout.caches | layout.recurrent, slots)
+        self._saved = self._allocate(graph, layout.recurrent, snapshots) if snapshots else {}
+        self.drafter_state = {}
+        if drafter:
+            self.drafter_state = self._allocate(
+                drafter, StateLayout.of(drafter, context).caches, slots
+            )
 
     def __call__(
         self, *inputs: Any, outputs: Sequence[str], slots: Sequence[int] | None = None
     ) -> dict[str, DeviceArray]:
         """Takes `input_ids`, `lengths`, `positions`, `logit_rows`: docs/reference/bundle.md."""
-        return self._bind((*inputs, slots or np.arange(len(inputs[0]))), outputs)()
+        return self.bind((*inputs, slots or np.arange(len(inputs[0]))), outputs)()
 
-    def step(
-        self, tokens: Sequence[int], positions: Sequence[int], slots: Sequence[int]
-    ) -> DevicePrediction:
-        """Feeds one token to each of `slots`, without waiting for the device."""
-        batch = len(tokens)
-        self._staged[:, :batch] = tokens, positions, slots
-        self._integers.write(self._staged)
-        return DevicePrediction((self._steps.get(batch) or self._bind_step(batch))())
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[str]) -> _Call:
+        """A call that is checked once. `inputs` end with the slots."""
+        named = dict(zip(_INPUTS, inputs, strict=True))
+        return self._graph.bind(named | self.state, outputs, in_place=self._graph.states)
+
+    def draft(self, *inputs: Any, outputs: Sequence[str]) -> dict[str, DeviceArray]:
+        """Runs the drafter on `input_ids`, `hidden`, `lengths`, `positions` and `slots`."""
+        assert self.drafter
+        named = dict(zip(_DRAFTER_INPUTS, inputs, strict=True))
+        return self.drafter.run(named | self.drafter_state, outputs, in_place=self.drafter.states)
 
     def predict(self, tokens: Sequence[int], position: int = 0, slot: int = 0) -> DevicePrediction:
-        """Feeds one sequence that has `position` tokens so far, likewise without waiting."""
-        if len(tokens) == 1:
-            return self.step(tokens, [position], [slot])
+        """Feeds one sequence that has `position` tokens so far."""
         for start, piece in _pieces(tokens, PREFILL_TOKENS):
             inputs = [piece], [len(piece)], [position + start], [len(piece) - 1]
             outputs = self(*inputs, outputs=_PREDICTION, slots=[slot])
         return DevicePrediction(outputs)
 
-    def predict_each(self, tokens: Sequence[int], position: int, slot: int) -> DevicePrediction:
-        """With a row for each of up to LOGIT_ROWS tokens."""
-        inputs = [tokens], [len(tokens)], [position], np.arange(len(tokens))
-        return DevicePrediction(self(*inputs, outputs=_PREDICTION, slots=[slot]))
-
     def all_logits(self, tokens: Sequence[int], position: int = 0) -> np.ndarray:
         """FP32 [tokens, vocabulary], in the first slot."""
         logits = np.empty((len(tokens), self.vocabulary), np.float32)
         for start, piece in _pieces(tokens, LOGIT_ROWS):
-            outputs = self.predict_each(piece, position + start, 0).outputs
+            inputs = [piece], [len(piece)], [position + start], np.arange(len(piece))
+            outputs = self(*inputs, outputs=["logits"])
             logits[start : start + len(piece)] = outputs["logits"].numpy()
         return logits
 
     def save(self, slot: int, snapshot: int) -> None:
         for name, saved in self._saved.items():
-            self._backend.copy(saved[snapshot : snapshot + 1], self.state[name][slot : slot + 1])
+            self.backend.copy(saved[snapshot : snapshot + 1], self.state[name][slot : slot + 1])
 
     def restore(self, slot: int, snapshot: int) -> None:
         for name, saved in self._saved.items():
-            self._backend.copy(self.state[name][slot : slot + 1], saved[snapshot : snapshot + 1])
+            self.backend.copy(self.state[name][slot : slot + 1], saved[snapshot : snapshot + 1])
 
     def copy_caches(self, slot: int, source: int, tokens: int) -> None:
         """Gives `slot` the keys and values of the first `tokens` of the slot `source`."""
-        for name, (heads, capacity, width) in self._layout.caches.items():
-            rows = self.state[name].reshape((self.slots * heads * capacity, width))
+        for cache in (
+            *map(self.state.__getitem__, self._layout.caches),
+            *self.drafter_state.values(),
+        ):
+            _, heads, capacity, width = cache.shape
+            rows = cache.reshape((self.slots * heads * capacity, width))
             for head in range(heads):
                 to, start = ((x * heads + head) * capacity for x in (slot, source))
-                self._backend.copy(rows[to : to + tokens], rows[start : start + tokens])
+                self.backend.copy(rows[to : to + tokens], rows[start : start + tokens])
 
-    def _bind_step(self, batch: int) -> _Call:
-        flat = self._integers.reshape((self._staged.size,))
-        tokens, positions, slots = (
-            flat[x : x + batch] for x in range(0, flat.shape[0], _STEP_STRIDE)
-        )
-        inputs = tokens.reshape((batch, 1)), [1] * batch, positions, np.arange(batch), slots
-        self._steps[batch] = self._bind(inputs, _PREDICTION)
-        return self._steps[batch]
-
-    def _bind(self, inputs: Sequence[Any], outputs: Sequence[str]) -> _Call:
-        named = dict(zip(_INPUTS, inputs, strict=True))
-        return self._graph.bind(named | self.state, outputs, in_place=self._graph.states)
-
-    def _allocate(self, shapes: Mapping[str, Sequence[int]], count: int) -> dict[str, DeviceArray]:
-        ports = self._graph.inputs
+    def _allocate(
+        self, graph: Graph, shapes: Mapping[str, Sequence[int]], count: int
+    ) -> dict[str, DeviceArray]:
+        ports = graph.inputs
         try:
-            return {x: self._backend.zeros((count, *shapes[x]), ports[x].dtype) for x in shapes}
+            return {x: self.backend.zeros((count, *shapes[x]), ports[x].dtype) for x in shapes}
         except OutOfMemory:
             raise OutOfMemory(
                 f"a context of {self.context} tokens does not fit in the free memory. Give a "

@@ -24,15 +24,16 @@ class Token(NamedTuple):
     seconds: float = 0.0  # From the answer's first token until this one was chosen.
     logprob: float | None = None  # The model's own, before penalties, masks and temperature.
     top: tuple[tuple[int, float], ...] = ()  # The likeliest ids with theirs, best first.
+    drafted: bool = False  # It was guessed ahead, and so cost no step of its own.
 
 
-def scored(token: int, logits: np.ndarray, top: int, seconds: float = 0.0) -> Token:
+def scored(token: Token, logits: np.ndarray, top: int) -> Token:
     logits = logits.astype(np.float32, copy=False)
     shifted = logits - logits.max()
     total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
     best = np.argpartition(shifted, -top)[-top:].tolist() if top else []
     pairs = sorted(((x, float(shifted[x]) - total) for x in best), key=lambda x: (-x[1], x[0]))
-    return Token(token, seconds, float(shifted[token]) - total, tuple(pairs))
+    return token._replace(logprob=float(shifted[token.id]) - total, top=tuple(pairs))
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Generation:
         return self._channel.decode_seconds
 
     def cancel(self) -> None:
-        """Frees the slot before the next step, and ends the reading. Any thread may call it."""
+        """Frees the slot after the running step, and ends the reading. Any thread may call it."""
         channel = self._channel
         if not (self.finish_reason or self._error or channel.cancelled):
             channel.cancelled, self.finish_reason = True, "cancelled"

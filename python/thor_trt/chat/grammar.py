@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from thor_trt.chat.parsing import CALL, END_CALL, END_THINK, THINK
-from thor_trt.chat.sampling import TokenMask
+from thor_trt.chat.sampling import DraftMask
 from thor_trt.chat.tools import ANNOTATIONS, Parameter, Schema, Tools, inlined
 from thor_trt.errors import BadRequest
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 # The spacing of the models' training data. With free spacing, a model can fill its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -37,6 +37,33 @@ def response_schema(response_format: Schema | None) -> Schema | None:
         'response_format must be {"type": "json_object"}, or {"type": "json_schema", '
         '"json_schema": {"schema": …}}.'
     )
+
+
+class _Mask(DraftMask):
+    def __init__(self, matcher: LLMatcher, stop_tokens: Collection[int]) -> None:
+        self._matcher, self._stop_tokens = matcher, stop_tokens
+
+    def ahead(self, taken: Sequence[int], drafts: Sequence[int]) -> list[np.ndarray]:
+        matcher = self._matcher
+        for token in taken:
+            matcher.consume_token(token)
+        masks = [self._allowed(matcher)]
+        if drafts:
+            matcher = matcher.deep_copy()
+        for draft in drafts:
+            if draft in self._stop_tokens or not masks[-1][draft // 32] >> draft % 32 & 1:
+                break
+            matcher.consume_token(draft)
+            masks.append(self._allowed(matcher))
+        return masks
+
+    @staticmethod
+    def _allowed(matcher: LLMatcher) -> np.ndarray:
+        words = np.frombuffer(matcher.compute_bitmask(), np.int32)
+        if matcher.is_error():
+            reason = matcher.get_error().partition("\n")[0]  # The rest quotes the grammar.
+            raise BadRequest(f"the schema cannot be enforced: {reason}")
+        return words
 
 
 class Grammars:
@@ -61,7 +88,7 @@ class Grammars:
         if self._stop_tokens:
             _ = self._tokens
 
-    def mask(self, schema: Schema | None, tools: Tools, thinks: bool, may_think: bool) -> TokenMask:
+    def mask(self, schema: Schema | None, tools: Tools, thinks: bool, may_think: bool) -> DraftMask:
         """`thinks`: the prompt has opened `<think>`. `may_think`: the model may open it itself."""
         from llguidance import LLMatcher
 
@@ -69,20 +96,7 @@ class Grammars:
             grammar = self._grammar(schema, tools, thinks, may_think)
         except (TypeError, ValueError, RecursionError) as error:
             raise BadRequest(f"the schema is not JSON: {error}.") from None
-        matcher = LLMatcher(self._tokens, grammar, log_level=0)
-
-        def problem() -> BadRequest:
-            reason = matcher.get_error().partition("\n")[0]  # The rest quotes the grammar.
-            return BadRequest(f"the schema cannot be enforced: {reason}")
-
-        def mask(last: int | None) -> np.ndarray:
-            if last is not None:
-                matcher.consume_token(last)
-            words = np.frombuffer(matcher.compute_bitmask(), np.int32)
-            if matcher.is_error():
-                raise problem()
-            return words
-
+        mask = _Mask(LLMatcher(self._tokens, grammar, log_level=0), self._stop_tokens)
         mask(None)  # So that a bad schema is refused before it takes a slot.
         return mask
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from thor_trt.chat.answer import Answer
 from thor_trt.chat.decoder import Decoder
+from thor_trt.chat.drafting import DEFAULT_DRAFTS, check_drafts
 from thor_trt.chat.generation import Generation, Request, Token, scored
 from thor_trt.chat.grammar import Grammars, response_schema
 from thor_trt.chat.messages import Messages
@@ -21,15 +22,15 @@ from thor_trt.chat.parsing import Parser, checked_stops
 from thor_trt.chat.pool_size import check_pool_options, choose_pool_size
 from thor_trt.chat.sampling import Sampler, Sampling, TokenMask
 from thor_trt.chat.scheduler import CLOSED, Counters, Scheduler, State
+from thor_trt.chat.steps import Steps
 from thor_trt.chat.text import ChatText, Detokeniser, Prompt
 from thor_trt.chat.tools import Schema, Tools
 from thor_trt.errors import BadRequest, ContextFull, Error
-from thor_trt.models.qwen import CANDIDATES, MODEL, PART, cache_capacity
+from thor_trt.models.qwen import CANDIDATES, DRAFTER, MODEL, PART, cache_capacity
 from thor_trt.runtime.loading import open_backend
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_STEPS = 3  # Until the CUDA graph is captured, so that the first answer is as quick.
 _FINALISER_SECONDS = 30  # The collector may run in a thread that holds a lock of the backend's.
 
 
@@ -38,8 +39,9 @@ class LanguageModel:
 
     `backend` is "tensorrt", "cuda", "reference" (any CPU) or "auto", which prints its choice.
     Up to `max_sequences` answers are made at once, for any threads, and up to `max_waiting` more
-    wait their turn. `chat_template` is a Jinja file that replaces the bundle's. `close`, or the
-    end of a `with` block, frees the memory.
+    wait their turn. A step may guess up to `drafts` tokens ahead, which changes only the speed: by
+    default 3, or none on a CPU. `chat_template` is a Jinja file that replaces the bundle's.
+    `close`, or the end of a `with` block, frees the memory.
     """
 
     def __init__(
@@ -51,14 +53,19 @@ class LanguageModel:
         max_sequences: int | None = None,
         max_waiting: int | None = None,
         prefix_cache_gib: float | None = None,
+        drafts: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
         check_pool_options(max_sequences, prefix_cache_gib)
+        check_drafts(drafts)
         manifest, opened = open_backend(folder, backend, MODEL)
         capacity = cache_capacity(max_context, manifest["config"]["max_positions"])
         template = None if chat_template is None else Path(chat_template)
+        if drafts is None:  # A CPU pays in full for every row.
+            drafts = 0 if opened.name == "reference" else DEFAULT_DRAFTS
         try:
             graph = opened.open(PART)
+            drafter = opened.open(DRAFTER) if drafts and DRAFTER in opened.parts else None
             context = capacity if max_context else graph.largest("capacity") or capacity
             text: ChatText | str  # Or why it cannot chat, which does not hinder `logits`.
             try:  # Now, since a later export may replace the files.
@@ -67,34 +74,33 @@ class LanguageModel:
                 if template:
                     raise
                 text = str(error)
-            size = choose_pool_size(graph, context, max_sequences, prefix_cache_gib)
-            decoder = Decoder(graph, context, size.slots, size.snapshots)
-            for _ in range(_WARM_UP_STEPS if opened.name != "reference" else 0):
-                decoder.predict([0])
+            size = choose_pool_size(graph, drafter, context, max_sequences, prefix_cache_gib)
+            steps = Steps(Decoder(graph, context, size.slots, size.snapshots, drafter), int(drafts))
+            if opened.name != "reference":
+                steps.warm_up()
             opened.synchronize()
         except BaseException:
             opened.close_all()
             raise
         self.backend = opened.name
-        self._start(
-            decoder, manifest["config"], text, size.sequences, max_waiting, opened.close_all
-        )
+        self._start(steps, manifest["config"], text, size.sequences, max_waiting, opened.close_all)
 
     def _start(
         self,
-        decoder: Decoder,
+        steps: Steps,
         config: Mapping[str, Any],
         text: ChatText | str,
         sequences: int,
         max_waiting: int | None,
         release: Callable[[], None],
     ) -> None:
+        decoder = steps.decoder
         self._config, self._text, self._vocabulary = config, text, decoder.vocabulary
         self._sampling = Sampling().updated(config["sampling"])
         self._grammars: Grammars | None = None
         self.max_context, self.max_sequences = decoder.context, sequences
-        self.max_waiting = max_waiting
-        self._scheduler = Scheduler(decoder, sequences, max_waiting, release)
+        self.max_waiting, self.drafts = max_waiting, steps.drafts
+        self._scheduler = Scheduler(steps, sequences, max_waiting, release)
         weakref.finalize(self, self._scheduler.close, _FINALISER_SECONDS)
 
     @property
@@ -138,7 +144,7 @@ class LanguageModel:
         def keep(start: int, rows: np.ndarray) -> None:
             logits[start : start + len(rows)] = rows
 
-        sampler = Sampler(self._sampling, (), self._vocabulary, 0)
+        sampler = Sampler(self._sampling, 0)
         with self._scheduler.submit(Request(tokens, sampler, 0, on_prompt_logits=keep)) as reading:
             list(reading)
         return logits
@@ -251,13 +257,14 @@ class LanguageModel:
 
         def score(start: int, rows: np.ndarray) -> None:
             following = zip(tokens[start + 1 : start + 1 + len(rows)], rows, strict=False)
-            scores.extend(scored(token, row, prompt_logprobs or 0) for token, row in following)
+            scores.extend(scored(Token(x), row, prompt_logprobs or 0) for x, row in following)
 
+        stops = self._config["stop_tokens"] if stop_tokens is None else stop_tokens
         request = Request(
             tokens,
-            Sampler(self._sampling.updated(sampling), tokens, self._vocabulary, seed, mask),
+            Sampler(self._sampling.updated(sampling), seed, mask),
             limit,
-            frozenset(self._config["stop_tokens"] if stop_tokens is None else stop_tokens),
+            frozenset(x for x in map(int, stops) if 0 <= x < self._vocabulary),
             prompt.branches if isinstance(prompt, Prompt) else [len(tokens) - 1],
             logprobs,
             None if prompt_logprobs is None else score,

@@ -31,14 +31,19 @@ def check_pool_options(max_sequences: int | None, prefix_cache_gib: float | None
 
 
 def choose_pool_size(
-    graph: Graph, context: int, max_sequences: int | None, prefix_cache_gib: float | None
+    graph: Graph,
+    drafter: Graph | None,
+    context: int,
+    max_sequences: int | None,
+    prefix_cache_gib: float | None,
 ) -> PoolSize:
     """By default, the sequences take up to a quarter of the free memory and the cache an eighth."""
     layout, free = StateLayout.of(graph, context), graph.backend.free_bytes()
+    slot_bytes = layout.slot_bytes + (StateLayout.of(drafter, context).slot_bytes if drafter else 0)
     on_cpu, most = graph.backend.name == "reference", graph.largest("batch") or MAX_BATCH
     if max_sequences is None:
         usual = _REFERENCE_SEQUENCES if on_cpu else _DEFAULT_SEQUENCES
-        max_sequences = max(1, min(usual, most, free // 4 // layout.slot_bytes))
+        max_sequences = max(1, min(usual, most, free // 4 // slot_bytes))
     elif max_sequences > most:
         raise Error(
             f"the engine takes up to {most} sequences, not {max_sequences}. Ask for fewer, or run "
@@ -50,12 +55,12 @@ def choose_pool_size(
         budget = int(prefix_cache_gib * 2**30)
     sequences = int(max_sequences)
     room = (graph.largest("slots") or MAX_SLOTS) - sequences
-    spare = min(sequences, room, budget // 2 // layout.slot_bytes)
-    slots, left = sequences + spare, budget - spare * layout.slot_bytes
+    spare = min(sequences, room, budget // 2 // slot_bytes)
+    slots, left = sequences + spare, budget - spare * slot_bytes
     snapshots = min(_SNAPSHOTS_PER_SLOT * slots, left // max(1, layout.recurrent_bytes))
     if on_cpu or gpu_driver.shares_host_memory():  # There, taking too much can end the process.
         host_memory.require(
-            slots * layout.slot_bytes + snapshots * layout.recurrent_bytes,
+            slots * slot_bytes + snapshots * layout.recurrent_bytes,
             f"a context of {context} tokens",
             "Give a smaller maximum context, fewer sequences or a smaller prefix cache.",
         )

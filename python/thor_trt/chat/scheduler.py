@@ -1,8 +1,8 @@
 """Continuous batching: one thread owns the decoder, and answers join and leave between its steps.
 
-Each round feeds one piece of one prompt, and then one token of every running answer. The device
-idles from the end of a step until the next has started, so only sampling happens in that gap.
-Tokens go to their readers afterwards, while the device works.
+Each round feeds one piece of one prompt, and then steps all running answers for as long as nothing
+else is due. The host reads a step's tokens, hands them to their readers and prepares the sampling
+while the device runs the next step. So the device waits only when the batch changes.
 """
 
 from __future__ import annotations
@@ -20,16 +20,15 @@ from typing import Literal
 
 import numpy as np
 
-from thor_trt.chat.decoder import Decoder, DevicePrediction
+from thor_trt.chat.drafting import DraftPolicy
 from thor_trt.chat.generation import Channel, FinishReason, Generation, Request, Token, scored
-from thor_trt.chat.sampling import Draw
+from thor_trt.chat.sequence import NO_SLOT, Sequence
 from thor_trt.chat.state_pool import StatePool
+from thor_trt.chat.steps import Report, Steps
+from thor_trt.contracts.base import ceil_div
 from thor_trt.errors import Closed, Error, MachineFault, OutOfMemory, QueueFull
-from thor_trt.models.qwen import LOGIT_ROWS, PREFILL_TOKENS
 
 logger = logging.getLogger(__name__)
-
-_NO_SLOT = -1
 
 State = Literal["ready", "failed", "closed"]
 CLOSED = "this model is closed. Open the bundle again with thor_trt.LanguageModel."
@@ -46,24 +45,9 @@ class Counters:
     reused_tokens: int
     generated_tokens: int
     steps: int
-    host_seconds: float  # Spent starting steps and sampling, while the device has nothing to do.
-
-
-class _Sequence:
-    def __init__(self, request: Request, channel: Channel) -> None:
-        self.request, self.channel = request, channel
-        self.prompt = np.array(request.prompt, np.int32)
-        self.tokens = list(request.prompt)  # Then the answer's too.
-        self.slot = _NO_SLOT
-        self.fed = 0
-        self.started = self.first_token = 0.0
-        # A piece's length changes its rounding, so the cuts follow from the prompt alone.
-        length, self.reuses = len(self.prompt), request.on_prompt_logits is None
-        size = PREFILL_TOKENS if self.reuses else LOGIT_ROWS
-        branches = {x for x in request.branches if 0 < x < length and self.reuses}
-        self.cuts = sorted({*range(size, length, size), *branches, length})
-        # The cut before a branch serves another question at the end of the same long text.
-        self.saved_at = branches | {x - x % size for x in branches}
+    drafted_tokens: int
+    accepted_drafts: int
+    host_seconds: float  # Spent starting steps and handing out tokens, mostly as the device works.
 
 
 class Scheduler:
@@ -71,23 +55,26 @@ class Scheduler:
 
     def __init__(
         self,
-        decoder: Decoder,
+        steps: Steps,
         max_sequences: int,
         max_waiting: int | None = None,
         release: Callable[[], None] = lambda: None,
     ) -> None:
         self.state: State = "ready"
-        self._decoder, self._pool, self._release = decoder, StatePool(decoder), release
+        self._steps, self._decoder, self._release = steps, steps.decoder, release
+        self._pool, self._policy = StatePool(steps.decoder), DraftPolicy(steps.drafts)
+        self._context = steps.decoder.context
         self._max_sequences, self._max_waiting = max_sequences, max_waiting
-        self._inbox: SimpleQueue[_Sequence | None] = SimpleQueue()  # None only wakes the thread.
+        self._inbox: SimpleQueue[Sequence | None] = SimpleQueue()  # None only wakes the thread.
         self._door = threading.Lock()  # So that nothing is submitted after the last was refused.
         self._closing, self._refusal = False, CLOSED
-        self._waiting: deque[_Sequence] = deque()
-        self._reading: deque[_Sequence] = deque()  # Their prompts are being fed, in turn.
-        self._answering: list[_Sequence] = []
-        self._outbox: list[tuple[_Sequence, Token | FinishReason | Error, np.ndarray | None]] = []
+        self._waiting: deque[Sequence] = deque()
+        self._reading: deque[Sequence] = deque()  # Their prompts are being fed, in turn.
+        self._answering: list[Sequence] = []
+        self._outbox: list[tuple[Sequence, Token | FinishReason | Error, np.ndarray | None]] = []
         self._submitted = self._ended = self._running = 0
-        self._prompt_tokens = self._reused_tokens = self._generated_tokens = self._steps = 0
+        self._prompt_tokens = self._reused_tokens = self._generated_tokens = 0
+        self._step_count = self._drafted_tokens = self._accepted_drafts = 0
         self._host_seconds = 0.0
         self._thread = threading.Thread(target=self._run, name="thor-trt scheduler", daemon=True)
         self._thread.start()
@@ -95,7 +82,7 @@ class Scheduler:
     def submit(self, request: Request, owner: object = None) -> Generation:
         """Returns at once. The result keeps `owner` alive until it ends."""
         channel = Channel(functools.partial(self._inbox.put, None))
-        sequence = _Sequence(request, channel)
+        sequence = Sequence(request, channel, self._context)
         generation = Generation(channel, len(request.prompt), owner)
         with self._door:
             self.require_ready()
@@ -120,7 +107,9 @@ class Scheduler:
             self._prompt_tokens,
             self._reused_tokens,
             self._generated_tokens,
-            self._steps,
+            self._step_count,
+            self._drafted_tokens,
+            self._accepted_drafts,
             self._host_seconds,
         )
 
@@ -152,7 +141,7 @@ class Scheduler:
         self._ended, self._running = self._submitted, 0
         for sequence in left:
             sequence.channel.send(self._refused())
-        del self._decoder, self._pool  # First, so that the backend can return their memory.
+        del self._steps, self._decoder, self._pool  # So that the backend can return their memory.
         release, self._release = self._release, lambda: None
         # After a fault of the GPU's, freeing its memory fails too.
         with contextlib.suppress(Exception) if state == "failed" else contextlib.nullcontext():
@@ -160,9 +149,8 @@ class Scheduler:
 
     def _round(self) -> None:
         idle = not (self._answering or self._reading or self._waiting)
-        if idle or not self._inbox.empty():
-            self._collect(wait=idle)
-            self._drop_cancelled()
+        self._collect(wait=idle)
+        self._drop_cancelled(self._waiting, self._reading, self._answering)
         if self._waiting and self._running < self._max_sequences:
             self._deliver()
             self._admit()
@@ -170,7 +158,7 @@ class Scheduler:
             self._deliver()
             self._read_piece()
         if self._answering:
-            self._step()
+            self._decode()
         if not self._answering:
             self._deliver()
 
@@ -180,8 +168,8 @@ class Scheduler:
             if sequence := self._inbox.get():
                 self._waiting.append(sequence)
 
-    def _drop_cancelled(self) -> None:
-        for group in self._waiting, self._reading, self._answering:
+    def _drop_cancelled(self, *groups: list[Sequence] | deque[Sequence]) -> None:
+        for group in groups:
             for sequence in [x for x in group if x.channel.cancelled]:
                 group.remove(sequence)
                 self._end(sequence, "cancelled")
@@ -190,10 +178,11 @@ class Scheduler:
         sequence = self._waiting[0]
         prompt, reuses = sequence.prompt, sequence.reuses
         # Two long prompts in turn would both be late, and could not share their beginning.
-        if self._reading and len(prompt) - reuses * self._pool.reusable(prompt) > PREFILL_TOKENS:
+        if self._reading and sequence.is_long(self._pool.reusable(prompt)):
             return
         sequence.started = time.perf_counter()
         sequence.slot, sequence.fed = self._pool.take(prompt, sequence.saved_at, reuse=reuses)
+        self._steps.remember(sequence.slot, prompt)
         sequence.channel.reused_tokens = sequence.fed
         self._reading.append(self._waiting.popleft())
         self._running += 1
@@ -202,87 +191,123 @@ class Scheduler:
 
     def _read_piece(self) -> None:
         sequence = self._reading[0]  # It stays listed while it is fed, so that a fault reaches it.
-        request = sequence.request
         try:
-            prediction = self._feed(sequence)
+            first = self._feed(sequence)
         except OutOfMemory as error:  # A piece's activations, which only this slot has touched.
             self._end(self._reading.popleft(), OutOfMemory(str(error)))
             return
-        if sequence.fed < len(request.prompt):
-            self._reading.rotate(-1)
-        elif request.max_new_tokens:
-            draw = Draw([request.sampler])
-            self._answering += self._advance([sequence], draw, prediction, prediction.candidates())
+        if first:
+            self._answering += self._advance([sequence], [first])
             self._reading.popleft()
+        elif sequence.fed < len(sequence.prompt):
+            self._reading.rotate(-1)
         else:
             self._end(self._reading.popleft(), "length")
 
-    def _feed(self, sequence: _Sequence) -> DevicePrediction:
-        """The next piece of its prompt."""
-        start, slot = sequence.fed, sequence.slot
+    def _feed(self, sequence: Sequence) -> Report | None:
+        """The next piece of its prompt. The last gives the answer's first token."""
+        steps, request, start = self._steps, sequence.request, sequence.fed
         end = sequence.fed = next(cut for cut in sequence.cuts if cut > start)
-        if listener := sequence.request.on_prompt_logits:
-            outputs = self._decoder.predict_each(sequence.tokens[start:end], start, slot).outputs
-            listener(start, outputs["logits"].numpy())
-            return DevicePrediction({x: outputs[x][end - start - 1 : end - start] for x in outputs})
-        prediction = self._decoder.predict(sequence.tokens[start:end], start, slot)
+        tokens, listener = sequence.tokens[start:end], request.on_prompt_logits
+        piece = steps.read(tokens, start, sequence.slot, every_row=bool(listener))
+        if listener:
+            listener(start, piece.outputs["logits"].numpy())
         if end in sequence.saved_at:
-            self._pool.save(slot, end)
-        return prediction
+            self._pool.save(sequence.slot, end)
+        first, following = None, sequence.tokens[end : end + 1]
+        if not following and request.max_new_tokens:
+            steps.begin([sequence.row()], piece)
+            self._sample([sequence], 0, 0)
+            (first,) = steps.report()()
+            following = first.tokens
+        steps.follow(piece, tokens[1:] + (following or [0]))  # A wrong token costs only drafts.
+        return first
 
-    def _step(self) -> None:
-        batch, start = self._answering, time.perf_counter()
-        slots = [x.slot for x in batch]
-        prediction = self._decoder.step(
-            [x.tokens[-1] for x in batch], [x.fed for x in batch], slots
-        )
-        launched = time.perf_counter()
-        for sequence in batch:
-            sequence.fed += 1
+    def _decode(self) -> None:
+        """Steps the batch until it changes, or a prompt is due."""
+        steps, batch = self._steps, self._answering
+        start = time.perf_counter()
+        steps.begin([x.row() for x in batch])
+        read, drafts, earlier = steps.feed(0), 0, None
+        while True:
+            reports, waited, start = self._wait(read, start), start, time.perf_counter()
+            if earlier is not None:
+                self._answering = self._advance(batch, reports)
+                if not self._answering:  # The pass that is running has only padding.
+                    return
+                if earlier == drafts:
+                    self._policy.add_time(len(batch), drafts, start - waited)
+            for sequence, report in zip(batch, reports, strict=True):
+                sequence.drafts = report.drafts
+            is_last = len(self._answering) < len(batch) or self._must_pause()
+            earlier, drafts = drafts, 0 if is_last else self._choose_drafts(batch, reports)
+            self._sample(batch, earlier, drafts)
+            self._step_count += 1
+            if is_last:
+                break
+            read = steps.feed(drafts)
+        self._answering = self._advance(batch, self._wait(steps.report(), start))
+
+    def _wait(self, read: Callable[[], list[Report]], busy_since: float) -> list[Report]:
         self._deliver()
-        draw = Draw([x.request.sampler for x in batch])
-        candidates = prediction.candidates()
-        returned = time.perf_counter()
-        self._answering = self._advance(batch, draw, prediction, candidates)
-        self._steps += 1
-        self._host_seconds += launched - start + time.perf_counter() - returned
+        self._host_seconds += time.perf_counter() - busy_since
+        return read()
 
-    def _advance(
-        self,
-        batch: list[_Sequence],
-        draw: Draw,
-        prediction: DevicePrediction,
-        candidates: tuple[np.ndarray, np.ndarray],
-    ) -> list[_Sequence]:
-        """Gives each its next token, and returns those that go on."""
-        tokens = draw.choose(*candidates, prediction.logits)
-        now, context, going_on = time.perf_counter(), self._decoder.context, []
-        for row, (sequence, token) in enumerate(zip(batch, tokens, strict=True)):
-            request, channel = sequence.request, sequence.channel
-            if not sequence.first_token:
-                sequence.first_token, channel.prefill_seconds = now, now - sequence.started
-            channel.decode_seconds = seconds = now - sequence.first_token
-            if isinstance(token, Error):
-                self._end(sequence, token)
-            elif token in request.stop_tokens:
-                self._end(sequence, "stop")
-            else:
-                sequence.tokens.append(token)
+    def _must_pause(self) -> bool:
+        self._collect()
+        self._drop_cancelled(self._waiting)
+        return bool(
+            self._closing
+            or self._reading
+            or (self._waiting and self._running < self._max_sequences)
+            or any(x.channel.cancelled or len(x.tokens) + 1 == x.end for x in self._answering)
+        )
+
+    def _choose_drafts(self, batch: list[Sequence], reports: list[Report]) -> int:
+        if not (self._steps.drafts and all(x.request.sampler.takes_drafts for x in batch)):
+            return 0
+        # The step to plan has not been looked up yet, but a match tends to go on.
+        drafting = (self._steps.has_drafter or report.has_match for report in reports)
+        chances = [x.acceptance.chance * can for x, can in zip(batch, drafting, strict=True)]
+        return self._policy.choose(chances)
+
+    def _sample(self, batch: list[Sequence], drafts: int, next_drafts: int) -> None:
+        masks = None
+        for row, sequence in enumerate(batch):
+            if sequence.slot == NO_SLOT:
+                continue
+            if sequence.request.sampler.mask:
+                if masks is None:
+                    shape = len(batch), 1 + drafts, ceil_div(self._decoder.vocabulary, 32)
+                    masks = np.full(shape, -1, np.int32)
+                sequence.request.sampler.fill_masks(masks[row], sequence.drafts)
+            if sequence.request.logprobs is not None:
+                sequence.logits = self._steps.logits(row)
+        uniforms = [x.request.sampler.uniforms(1 + drafts) for x in batch]
+        self._steps.sample(uniforms, masks, next_drafts)
+
+    def _advance(self, batch: list[Sequence], reports: list[Report]) -> list[Sequence]:
+        """Gives each its new tokens, and returns those that go on."""
+        now, going_on = time.perf_counter(), []
+        for sequence, report in zip(batch, reports, strict=True):
+            if sequence.slot == NO_SLOT:
+                continue
+            self._drafted_tokens += len(sequence.drafts)
+            for token, logits in sequence.take(report, now):
                 self._generated_tokens += 1
-                logits = None if request.logprobs is None else prediction.logits(row)
-                self._outbox.append((sequence, Token(token, seconds), logits))
-                length = sequence.fed + 1
-                if length > context or length - len(request.prompt) >= request.max_new_tokens:
-                    self._end(sequence, "length")
-                else:
-                    going_on.append(sequence)
+                self._accepted_drafts += token.drafted
+                self._outbox.append((sequence, token, logits))
+            if reason := sequence.ending(report):
+                self._end(sequence, reason)
+            else:
+                going_on.append(sequence)
         return going_on
 
-    def _end(self, sequence: _Sequence, reason: FinishReason | Error) -> None:
-        if sequence.slot != _NO_SLOT:
+    def _end(self, sequence: Sequence, reason: FinishReason | Error) -> None:
+        if sequence.slot != NO_SLOT:
             reusable = sequence.reuses and not isinstance(reason, Error)
             self._pool.release(sequence.slot, sequence.tokens[: sequence.fed] if reusable else ())
-            self._running -= 1
+            sequence.slot, self._running = NO_SLOT, self._running - 1
         self._ended += 1
         self._outbox.append((sequence, reason, None))
 
@@ -290,7 +315,7 @@ class Scheduler:
         outbox, self._outbox = self._outbox, []
         for sequence, event, logits in outbox:
             if logits is not None and isinstance(event, Token):
-                event = scored(event.id, logits, sequence.request.logprobs or 0, event.seconds)
+                event = scored(event, logits, sequence.request.logprobs or 0)
             sequence.channel.events.put(event)
         for sequence, _, _ in outbox:  # Only now, so that one waking finds the whole step's tokens.
             sequence.channel.wake()

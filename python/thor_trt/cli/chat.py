@@ -14,7 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thor_trt.bundle.manifest import read_manifest
-from thor_trt.command_line import add_backend, add_bundle, add_chat_template, checked_text
+from thor_trt.command_line import (
+    add_backend,
+    add_bundle,
+    add_chat_template,
+    add_drafts,
+    checked_text,
+)
 from thor_trt.errors import Error, MachineFault
 from thor_trt.interrupts import is_kill
 from thor_trt.limits import MAX_CHARACTERS_PER_TOKEN, MAX_CONTEXT, MAX_RECORD_BYTES, read_limited
@@ -25,7 +31,7 @@ if TYPE_CHECKING:
 _SETTINGS = {
     "max_new_tokens": (int, "the most tokens in an answer"),
     "temperature": (float, "0 always takes the likeliest token"),
-    "top_k": (int, "sample from this many tokens; 0 is all, and slower"),
+    "top_k": (int, "sample from this many tokens; 0 is all"),
     "top_p": (float, "sample from the likeliest tokens that hold this share"),
     "min_p": (float, "leave out tokens below this share of the likeliest one"),
     "repetition_penalty": (float, "divides the logits of the conversation's tokens"),
@@ -73,6 +79,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-context", type=int, metavar="N", help="in tokens (default: the engine's, or 32768)"
     )
+    add_drafts(parser)
     add_chat_template(parser)
     add_backend(parser)
     settings = parser.add_argument_group("generation (default: the checkpoint's settings)")
@@ -95,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
     if prompt is not None:
         prompt = "\n\n".join(filter(None, (prompt, _piped_text(args.bundle))))
-    sizes = {"max_context": args.max_context, "max_sequences": 1}
+    sizes = {"max_context": args.max_context, "max_sequences": 1, "drafts": args.drafts}
     with LanguageModel(
         args.bundle, args.backend, chat_template=args.chat_template, **sizes
     ) as model:

@@ -8,7 +8,7 @@ import re
 import sys
 
 from thor_trt.bundle.manifest import read_manifest
-from thor_trt.command_line import add_backend, add_bundle, add_chat_template
+from thor_trt.command_line import add_backend, add_bundle, add_chat_template, add_drafts
 from thor_trt.errors import Error
 
 _KEY_VARIABLE = "THOR_TRT_API_KEY"
@@ -40,6 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="that running answers get after SIGTERM (default: %(default)s)",
     )
+    add_drafts(parser)
     add_chat_template(parser)
     add_backend(parser)
 
@@ -57,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
     with listen(args.host, args.port, has_key=bool(key)) as listener:
         if read_manifest(args.bundle)["model"] == MODEL:  # LanguageModel refuses any other.
             ChatText(args.bundle, template=args.chat_template)
-        names = "max_context", "max_sequences", "max_waiting", "prefix_cache_gib", "chat_template"
-        options = {name: getattr(args, name) for name in names}
+        sizes = "max_context", "max_sequences", "max_waiting", "prefix_cache_gib"
+        options = {name: getattr(args, name) for name in (*sizes, "drafts", "chat_template")}
         with LanguageModel(args.bundle, args.backend, **options) as model:
             model.prepare_grammars()
             name = args.model_name or args.bundle.resolve().name

@@ -22,7 +22,9 @@ _TOTALS = {
     "reused_tokens": "Tokens in prompts that the prefix cache held.",
     "generated_tokens": "Tokens in answers.",
     "steps": "Decode steps.",
-    "host_seconds": "Time spent starting steps and sampling.",
+    "drafted_tokens": "Tokens that speculation guessed.",
+    "accepted_drafts": "Tokens in answers that speculation guessed.",
+    "host_seconds": "Time spent starting steps and handing out their tokens.",
 }
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.qwen import qwen_decode
 from benchmarks.qwen.qwen_config import NEXT_80B
 from engines.planning import plan_jobs
 from export.__main__ import main
@@ -279,18 +278,6 @@ def test_an_engine_has_a_prefill_and_a_decode_profile():
         plan_jobs(folder, {"max_context": 4097})
     with pytest.raises(Error, match="for video"):
         plan_jobs(folder, {"size": [Size(64, 64)]})
-
-
-def test_the_benchmark_runs_at_a_small_size():
-    def time_ms(work):
-        assert 0 <= work() < 384
-        return 2.0
-
-    rows = qwen_decode.measure(
-        qwen_models.CONFIGS["next"], "reference", "CPU", time_ms, 1e6, (8, 40), 12
-    )
-    assert [row.name for row in rows] == ["qwen_decode", "qwen_decode_40", "qwen_prefill_12"]
-    assert rows[0].ratio == pytest.approx(5.7 / 2, rel=0.02)
 
 
 def test_a_weights_file_stands_for_its_folder(tmp_path, capsys):

@@ -1,0 +1,77 @@
+"""How many drafts a step gets: the number that promises the most tokens a second."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from thor_trt.errors import Error
+from thor_trt.models.qwen import MAX_DRAFTS, STEP_ROWS
+
+DEFAULT_DRAFTS = 3
+
+_FIRST_CHANCE, _FIRST_WEIGHT = 0.7, 2  # What an answer starts with, and as how many trials.
+# What a step leaves of the evidence. It also fades while nothing is drafted, so that an answer
+# tries again now and then.
+_KEPT_AFTER_TRIAL, _KEPT_WITHOUT = 0.95, 0.99
+_UNTIMED_COST = 0.1  # Of a draft, in plain steps. It is low, so that the draft is tried and timed.
+_TIMINGS = 3  # The least of so many is clear of a CUDA graph's capture.
+_STEPS_UNTIL_RETIMED = 1000  # The context's length changes the times.
+
+
+def check_drafts(drafts: int | None) -> None:
+    if drafts is not None and drafts not in range(MAX_DRAFTS + 1):
+        raise Error(f"drafts is {drafts!r}; give 0 (no speculation) to {MAX_DRAFTS}.")
+
+
+class Acceptance:
+    """How often one answer's drafts have lately been right."""
+
+    def __init__(self) -> None:
+        self._right = self._tried = 0.0
+
+    @property
+    def chance(self) -> float:
+        """That a draft is right, if those before it are."""
+        return (self._right + _FIRST_CHANCE * _FIRST_WEIGHT) / (self._tried + _FIRST_WEIGHT)
+
+    def add(self, drafted: int, accepted: int) -> None:
+        kept = _KEPT_AFTER_TRIAL if drafted else _KEPT_WITHOUT
+        self._right = kept * self._right + accepted
+        self._tried = kept * self._tried + min(drafted, accepted + 1)
+
+
+class DraftPolicy:
+    """Steps are timed as they run, since a draft's cost depends on the model, batch and GPU."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self._steps = most, 0
+        self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(
+            lambda: deque(maxlen=_TIMINGS)
+        )
+
+    def most_for(self, batch: int) -> int:
+        """With more rows, a step would round differently."""
+        return min(self.most, STEP_ROWS // batch - 1)
+
+    def choose(self, chances: Sequence[float]) -> int:
+        """`chances` has one for each sequence of the batch."""
+        batch = len(chances)
+        if not (any(chances) and (plain := self._timed(batch, 0))):
+            return 0
+
+        def speed(drafts: int) -> float:
+            tokens = sum(x**accepted for x in chances for accepted in range(drafts + 1))
+            return tokens / (self._timed(batch, drafts) or plain * (1 + _UNTIMED_COST * drafts))
+
+        return max(range(self.most_for(batch) + 1), key=speed)
+
+    def add_time(self, batch: int, drafts: int, seconds: float) -> None:
+        self._steps += 1
+        if self._steps % _STEPS_UNTIL_RETIMED == 0:
+            self._seconds.clear()
+        self._seconds[batch, drafts].append(seconds)
+
+    def _timed(self, batch: int, drafts: int) -> float | None:
+        times = self._seconds[batch, drafts]
+        return min(times) if len(times) == _TIMINGS else None

@@ -1,0 +1,220 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import thor_trt
+from benchmarks.qwen.random_model import OPTIONS, Plans, RandomModel
+from benchmarks.qwen.single_answer import SingleAnswer
+from tests.chat.hashing_model import (
+    drafting,
+    drafts_right_after,
+    fresh_answer,
+    fresh_logits,
+    ids,
+    open_model,
+)
+from tests.chat.scripted import HELLO, open_scripted
+from tests.support import qwen_models
+from thor_trt.chat.drafting import Acceptance, DraftPolicy
+from thor_trt.chat.sampling import DraftMask
+from thor_trt.chat.text import Prompt
+from thor_trt.errors import Error
+
+
+class FirstTwo(DraftMask):
+    """An answer of zeros and ones soon repeats itself, so lookups are right half of the time."""
+
+    def ahead(self, taken, drafts):
+        return [np.array([0b11], np.int32)] * (1 + len(drafts))
+
+
+def expected_drafted(prompt, answer, drafts):
+    """The prompt gives the first token, and the first step has no drafts."""
+    drafted = [False, False]
+    while len(drafted) < len(answer):
+        for _ in range(drafts):
+            known = len(drafted)
+            if known + 1 == len(answer) or not drafts_right_after(prompt + answer[:known]):
+                break
+            drafted.append(True)
+        drafted.append(False)
+    return drafted
+
+
+@pytest.mark.parametrize("drafts", [1, 3, 7])
+def test_every_right_draft_is_accepted_whatever_was_cached(drafts, monkeypatch):
+    monkeypatch.setattr("thor_trt.chat.sequence.PREFILL_TOKENS", 5)
+    model, _ = open_model(drafter=True, drafts=drafts, max_context=200, prefix_cache_gib=1e-4)
+    first = list(range(12))
+    prompts = first, first + fresh_answer(first, 40) + [1], [*first[:8], 9], [*first[:8], 7, 7]
+    accepted = 0
+    with drafting(drafts):
+        for prompt, reused in zip(prompts, (0, 51, 8, 8), strict=True):
+            generation = model.submit(Prompt(prompt, [8, len(prompt) - 1]), max_new_tokens=40)
+            tokens, answer = list(generation), fresh_answer(prompt, 40)
+            assert (ids(tokens), generation.reused_tokens) == (answer, reused)
+            assert [x.drafted for x in tokens] == expected_drafted(prompt, answer, drafts)
+            accepted += sum(x.drafted for x in tokens)
+    counters = model.counters()
+    assert 50 < counters.accepted_drafts == accepted < counters.drafted_tokens
+    assert counters.steps == 4 * 39 - accepted
+
+
+@pytest.mark.parametrize("stop_at", range(4, 9))
+def test_a_stop_token_among_the_drafts_leaves_the_slot_just_before_it(stop_at):
+    model, _ = open_model(drafter=True, drafts=3, max_context=64, prefix_cache_gib=0)
+    answer = fresh_answer([5], 9)
+    with drafting(3):
+        stopped = model.submit([5], max_new_tokens=30, stop_tokens=[answer[stop_at]])
+        assert (ids(stopped), stopped.finish_reason) == (answer[:stop_at], "stop")
+        following = model.submit(prompt := [5, *answer[:stop_at], 1])
+        assert (ids(following), following.reused_tokens) == (fresh_answer(prompt, 4), 1 + stop_at)
+
+
+@pytest.mark.parametrize("drafter", [False, True])
+def test_a_seed_gives_the_same_tokens_and_scores_with_drafts_as_without(drafter):
+    kinds = [{"top_k": 2}, {"top_p": 0.02}, {"top_k": 3, "frequency_penalty": 0.2}, {"top_k": 1}]
+    shared = {"temperature": 0.4, "max_new_tokens": 40, "logprobs": 2}
+
+    def answers(drafts):
+        model, _ = open_model(drafter=drafter, drafts=drafts, max_sequences=4, max_context=64)
+        mask = None if drafter else FirstTwo()
+        begun = [model.submit([i], seed=i, mask=mask, **shared, **x) for i, x in enumerate(kinds)]
+        return [[(x.id, x.logprob, x.top) for x in tokens] for tokens in begun], model.counters()
+
+    with drafting(3, 1, 0, 7, 7):
+        (plain, _), (drafted, counters) = answers(0), answers(7)
+    assert drafted == plain and 20 < counters.accepted_drafts < counters.drafted_tokens
+
+
+def test_sampled_tokens_have_the_models_distribution():
+    """Of the third and fourth tokens, which a step with drafts gives. The first two are greedy."""
+    settings = {"temperature": 1, "top_k": 3, "max_new_tokens": 5}
+    prompt = next([x] for x in range(99) if drafts_right_after([x, *fresh_answer([x], 2)]))
+    opening = fresh_answer(prompt, 2)
+
+    class GreedyOpening(DraftMask):
+        taken = 0
+
+        def ahead(self, taken, drafts):
+            self.taken += len(taken)
+            if self.taken >= len(opening):
+                return []
+            only = np.arange(800) == opening[self.taken]
+            return [np.packbits(only, bitorder="little").view(np.int32)]
+
+    def chances(tokens):
+        logits = torch.from_numpy(fresh_logits(prompt + opening + tokens)).double()
+        (kept,) = (logits >= logits.topk(3).values[-1]).nonzero().T
+        return zip(kept.tolist(), logits[kept].softmax(0).tolist(), strict=True)
+
+    expected = {(a, b): p * q for a, p in chances([]) for b, q in chances([a])}
+    model, _ = open_model(drafter=True, drafts=2, max_context=8, max_sequences=1)
+    with drafting(2):
+        begun = [model.submit(prompt, seed=x, mask=GreedyOpening(), **settings) for x in range(150)]
+        answers = list(map(list, begun))
+    assert 0.2 < np.mean([x[2].drafted for x in answers]) < 0.9
+    pairs = [tuple(ids(x[2:4])) for x in answers]
+    counts = [*map(pairs.count, expected)]
+    assert stats.chisquare(counts, [len(pairs) * x for x in expected.values()]).pvalue > 0.01
+
+
+@pytest.mark.parametrize("drafter", [False, True])
+@pytest.mark.parametrize("stop", [None, '"three", "one"'])
+def test_grammars_and_stop_strings_give_the_same_text(drafter, stop):
+    words = {"type": "array", "items": {"enum": ["one", "three"]}, "minItems": 12, "maxItems": 12}
+    form = {"type": "json_schema", "json_schema": {"schema": words}}
+
+    def answer(drafts):
+        model, _ = open_scripted("instruct_2507", drafter=drafter, drafts=drafts)
+        answer = model.chat(HELLO, response_format=form, stop=stop, temperature=1, seed=3)
+        return "".join(answer), answer, model.counters()
+
+    with drafting(3):
+        (plain, without, _), (text, drafted, counters) = answer(0), answer(3)
+    assert (text, drafted.tokens, drafted.finish_reason) == (plain, without.tokens, "stop")
+    assert without.accepted_drafts == 0 and counters.drafted_tokens > 0
+    if not stop:
+        assert len(json.loads(text)) == 12
+        assert drafter or (drafted.accepted_drafts > 20 and "drafted." in drafted.summary())
+
+
+def test_a_mask_that_cannot_look_ahead_gets_no_drafts():
+    model, graph = open_model(drafter=True, drafts=3)
+    with drafting(3):
+        assert ids(model.submit([1], mask=lambda _: None, max_new_tokens=9)) == fresh_answer([1], 9)
+    assert set(graph.calls) == {(1, 1)}
+
+
+@qwen_models.on_each_backend
+@pytest.mark.parametrize("variant", ["drafting", "next"])
+def test_a_real_models_greedy_text_is_plain_decodings(backend, variant):
+    folder = qwen_models.bundle(variant, *qwen_models.NVFP4)
+    count = 12 if backend == "reference" else 100
+    asked = {"temperature": 0, "max_new_tokens": count, "stop_tokens": []}
+    sizes = {"max_context": 128, "max_sequences": 2, "prefix_cache_gib": 0}
+
+    def answers(drafts):
+        with thor_trt.LanguageModel(folder, backend, drafts=drafts, **sizes) as model:
+            mask = FirstTwo() if variant == "next" else None
+            begun = [model.submit([x, 0, 0, 1, 1, 1, 0, 1, 0], mask=mask, **asked) for x in (5, 6)]
+            return list(map(ids, begun)), model.counters().accepted_drafts
+
+    with drafting(3, 2):
+        (plain, _), (drafted, accepted) = answers(0), answers(3)
+    assert drafted == plain and accepted > count // 4
+
+
+def settled(policy, chances, step_seconds):
+    """What the policy chooses once it has timed its own choices."""
+    for _ in range(30):
+        drafts = policy.choose(chances)
+        policy.add_time(len(chances), drafts, step_seconds(drafts))
+    return drafts
+
+
+@pytest.mark.parametrize(
+    ("chances", "cost", "expected"),
+    [
+        ([0.85], 0.05, 7),
+        ([0.8], 0.3, 3),
+        ([0.5], 0.3, 1),
+        ([0.2], 0.3, 0),
+        ([0.95], 1.1, 0),
+        ([0.9, 0, 0, 0], 0.3, 0),
+        ([0.9] * 8, 0.05, 3),
+        ([0.9] * 16, 0.05, 1),
+        ([0.9] * 17, 0.05, 0),
+    ],
+)
+def test_the_drafts_follow_acceptance_cost_and_batch(chances, cost, expected):
+    assert settled(DraftPolicy(7), chances, lambda drafts: 1 + cost * drafts) == expected
+
+
+def test_an_answer_that_accepts_nothing_seldom_drafts_and_recovers():
+    policy, acceptance, chosen = DraftPolicy(3), Acceptance(), []
+    for step in range(1200):
+        chosen.append(drafts := policy.choose([acceptance.chance]))
+        policy.add_time(1, drafts, 1 + 0.3 * drafts)
+        acceptance.add(drafts, drafts * (step >= 900))
+    assert sum(chosen[:900]) * 0.3 < 0.025 * 900 and chosen[-100:] == [3] * 100
+
+
+@pytest.mark.parametrize("drafts", [-1, 8, 1.5, "3"])
+def test_a_bad_number_of_drafts_is_refused(drafts):
+    with pytest.raises(Error, match="drafts is"):
+        open_model(drafts=drafts)
+
+
+def test_the_benchmark_runs_at_a_small_size():
+    plans = Plans.of(qwen_models.CONFIGS["next"], replace(OPTIONS, drafter=True))
+    single = SingleAnswer("x", RandomModel(plans, "reference"), 12, 1e6, lambda _: 2.0, 1)
+    rows = (plain := single.decode(8)), single.speculate(plain, 8), single.prefill(12)
+    assert [row.name for row in rows] == ["x_decode", "x_speculate", "x_prefill_12"]
+    assert plain.peer_ms == pytest.approx(5.7, rel=0.02) and "assumes 2.9" in rows[1].peer
