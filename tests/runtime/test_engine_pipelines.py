@@ -138,19 +138,15 @@ def test_a_conversation_equals_the_references_and_its_steps_replay(built, cuda):
 
 
 def test_the_host_waits_once_for_a_step_with_drafts_and_never_for_the_next(built, cuda):
-    model = thor_trt.LanguageModel(built("qwen"), "tensorrt", max_sequences=1)
-    with model, drafting(1):
-        list(model.submit([1], max_new_tokens=7, stop_tokens=[]))  # Both kinds are now captured.
-        list(model.submit([2], max_new_tokens=4, stop_tokens=[]))
-        waits = []
-        for count in 3, 6:
-            before, steps = cuda.counts.copy(), model.counters().steps
-            list(model.submit([count], max_new_tokens=count, stop_tokens=[]))
-            made = cuda.counts - before
-            waits.append(
-                (made["stream waits"], made["event waits"] - model.counters().steps + steps)
-            )
-    assert waits[0] == waits[1]
+    def other_waits(count):
+        before, steps = cuda.waits.copy(), model.counters().steps
+        list(model.submit([count], max_new_tokens=count, stop_tokens=[]))
+        waits = cuda.waits - before
+        return waits["stream"], waits["event"] - (model.counters().steps - steps)
+
+    with thor_trt.LanguageModel(built("qwen"), "tensorrt", max_sequences=1) as model, drafting(1):
+        other_waits(5)  # It captures the step.
+        assert other_waits(3) == other_waits(6)
 
 
 def test_each_batch_size_stays_captured_among_prompts_of_any_length(built, cuda):

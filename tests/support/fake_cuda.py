@@ -36,7 +36,7 @@ class FakeCuda:
 
     def __init__(self):
         self.capacity = 1 << 32
-        self.counts = collections.Counter()
+        self.counts, self.waits = collections.Counter(), collections.Counter()
         self.allocations = {}
         self._freed = []  # Kept, so that no address comes back and a stale one is always seen.
         self._queue, self._capture, self._graphs = [], None, {}
@@ -106,7 +106,7 @@ class FakeCuda:
         return (self.cudaError_t.cudaErrorNotReady if self._pending_events[event] else self._ok,)
 
     def cudaEventSynchronize(self, event):
-        self.counts["event waits"] += 1
+        self.waits["event"] += 1
         self._run_while(lambda: self._pending_events[event])
         return (self._ok,)
 
@@ -132,7 +132,7 @@ class FakeCuda:
 
     def cudaStreamSynchronize(self, stream):
         assert stream == _STREAM and self._capture is None
-        self.counts["stream waits"] += 1
+        self.waits["stream"] += 1
         self._run_while(lambda: self._queue)
         return (self._ok,)
 
