@@ -173,7 +173,7 @@ def test_a_real_models_greedy_text_is_plain_decodings(backend, variant):
 
 def settled(policy, chances, step_seconds):
     """What the policy chooses once it has timed its own choices."""
-    for _ in range(30):
+    for _ in range(60):
         drafts = policy.choose(chances)
         policy.add_time(len(chances), drafts, step_seconds(drafts))
     return drafts
@@ -195,6 +195,14 @@ def settled(policy, chances, step_seconds):
 )
 def test_the_drafts_follow_acceptance_cost_and_batch(chances, cost, expected):
     assert settled(DraftPolicy(7), chances, lambda drafts: 1 + cost * drafts) == expected
+
+
+def test_a_stall_and_the_short_step_after_it_do_not_mislead_the_policy():
+    policy = DraftPolicy(1)
+    for drafts, times in (0, [1, 50, 0.2, 1, 1]), (1, [40, 90, 0.2, 1.3, 1.3]):
+        for seconds in times:
+            policy.add_time(1, drafts, seconds)
+    assert (policy.choose([0.4]), policy.choose([0.2])) == (1, 0)
 
 
 def test_an_answer_that_accepts_nothing_seldom_drafts_and_recovers():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
@@ -15,7 +16,8 @@ _FIRST_CHANCE, _FIRST_WEIGHT = 0.7, 2  # What an answer starts with, and as how 
 # tries again now and then.
 _KEPT_AFTER_TRIAL, _KEPT_WITHOUT = 0.95, 0.99
 _UNTIMED_COST = 0.1  # Of a draft, in plain steps. It is low, so that the draft is tried and timed.
-_TIMINGS = 3  # The least of so many is clear of a CUDA graph's capture.
+# The median of so many counts. A capture or a late host makes one step look long, the next short.
+_TIMINGS = 5
 _STEPS_UNTIL_RETIMED = 1000  # The context's length changes the times.
 
 
@@ -74,4 +76,4 @@ class DraftPolicy:
 
     def _timed(self, batch: int, drafts: int) -> float | None:
         times = self._seconds[batch, drafts]
-        return min(times) if len(times) == _TIMINGS else None
+        return statistics.median(times) if len(times) == _TIMINGS else None
