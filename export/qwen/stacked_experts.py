@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from export.checkpoints.repository import Repository
 from export.checkpoints.tensor_files import TYPES, Entry, TensorFiles
+from export.qwen.options import MTP
 from thor_trt.errors import Error
 
 # ModelOpt and transformers join a scale's name with "_", compressed-tensors with ".".
@@ -25,7 +26,13 @@ class UnstackedFiles(TensorFiles):
         super().__init__(repository, names)
         self._stacks: dict[str, str] = {}  # The stored key, for each that we made.
         for stack in [found for found in map(_STACK.fullmatch, self.entries) if found]:
-            for key, entry in self._unstack(stack, experts):
+            try:
+                unstacked = list(self._unstack(stack, experts))
+            except Error:
+                if MTP not in stack[0]:
+                    raise
+                continue  # As after pruning experts. The drafter then lacks them, and is left out.
+            for key, entry in unstacked:
                 if key in self.entries:
                     raise Error(f"{self.where} has {key} twice, once in {stack[0]}. Remove one.")
                 self.entries[key], self._stacks[key] = entry, stack[0]

@@ -34,7 +34,10 @@ def summarise(model: onnx.ModelProto, step: Step) -> dict[str, Any]:
     }
     if places:
         count, blocks = len(set(places.values())), sum(map(costs.__getitem__, places), Cost())
-        unit = calls[list(places)[-1]].bytes("y")  # A block's last output is the token stream.
+        # A block's last output is the token stream, but the drafter's has only the last token.
+        width = calls[list(places)[-1]].shapes["y"][-1:]
+        streams = (x for x in map(calls.__getitem__, places) if x.shapes.get("y", ())[-1:] == width)
+        unit = max(call.bytes("y") for call in streams)
         summary["block"] = {
             "count": count,
             **{field: getattr(blocks, field) // count for field in _FIELDS},

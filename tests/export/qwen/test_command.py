@@ -211,7 +211,7 @@ def test_links_accents_and_files_from_windows(tmp_path):
         (["qwen3-next", "--max-context", "0"], "1 to 4096"),
         (["qwen3-next", "--keep", "layers.9"], "matches none"),
         (["qwen3-next", "--scale-search"], "rounds no layer to NVFP4"),
-        (["qwen3-next", "--model", "qwen3.5-9b"], "or one of qwen3-next, qwen3.5-0.8b"),
+        (["qwen3-next", "--model", "qwen3.5-9b"], "or one of qwen3-next, qwen3.6-35b"),
         (["qwen3-next", "--nvfp4-convention", "modelopt"], "holds none"),
         (["qwen3-next", "--model", "qwen.GGUF"], "there is no file"),
     ],
@@ -268,7 +268,7 @@ def test_an_engine_has_a_prefill_and_a_decode_profile():
     (job,) = plan_jobs(folder, {"max_context": 3000})
     prefill, decode = job.profiles
     assert prefill.smallest == decode.smallest == decode.optimum
-    assert (decode.largest["input_ids"], decode.largest["logit_rows"]) == ((32, 1), (32,))
+    assert (decode.largest["input_ids"], decode.largest["logit_rows"]) == ((32, 8), (32,))
     assert prefill.optimum == decode.optimum | {"input_ids": (1, 2048), "logit_rows": (256,)}
     assert (prefill.largest["slots"], decode.largest["slots"]) == ((1,), (32,))
     for profile in job.profiles:

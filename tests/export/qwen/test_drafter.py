@@ -1,6 +1,7 @@
 """The multi-token prediction head as the part `drafter`."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,16 +13,20 @@ from safetensors.torch import load_file, save_file
 from export.__main__ import main
 from export.qwen import miniature
 from export.qwen.costs import drafter_costs
-from export.qwen.drafter import choose_drafter_layers
+from export.qwen.drafter import choose_drafter_layers, drafter_weights
 from export.qwen.drafter_graph import build_drafter_plan
 from export.qwen.options import Options
 from export.qwen.precision import choose_layers
 from export.qwen.source import open_source
 from export.qwen.tracing import plain_functions
 from export.qwen.verify.drafter import run_drafter, run_upstream_drafter
-from export.qwen.verify.slots import Pool
+from export.qwen.verify.slots import Pool, compare_drafts
+from tests.export import writers
+from tests.release import archive
 from tests.support import exports, qwen_models
+from tests.support.gpu import needs_gpu
 from tests.support.qwen_models import BF16, NVFP4, on_each_backend, row_errors, tokens
+from thor_trt import cli
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.bundle.onnx_files import external_weights, read_model, shared_weights
 from thor_trt.runtime.loading import open_backend
@@ -145,18 +150,28 @@ def test_keep_reaches_the_drafters_layers_by_their_names():
     assert [layers[f"mtp.{x}"].weight_format for x in names] == ["bf16", "fp8", "nvfp4", "nvfp4"]
 
 
-@on_each_backend
-def test_verify_checks_the_drafter(backend, tmp_path, capsys):
+def verify(folder, backend):
+    model = str(qwen_models.checkpoint("drafting"))
+    return main(["verify", str(folder), "--model", model, "--backend", backend])
+
+
+@needs_gpu
+def test_verify_passes_on_the_kernels(capsys):
+    assert verify(qwen_models.bundle("drafting", *NVFP4), "cuda") == 0
+    printed = capsys.readouterr().out
+    assert printed.count("ok   the drafter's") == 2
+    assert "13 tokens among drafts on cuda: 13 have the bits" in printed
+
+
+def test_verify_fails_a_damaged_drafter(tmp_path, capsys):
     folder = exports.editable_copy(qwen_models.bundle("drafting", *NVFP4), tmp_path / "bundle")
-    words = ["verify", str(folder), "--model", str(qwen_models.checkpoint("drafting"))]
-    assert main([*words, "--backend", backend]) == 0
-    assert capsys.readouterr().out.count("ok   the drafter's") == 2
     place = external_weights(read_model(folder / "drafter.onnx"))["mtp.fc_hidden.global_scales"]
     with (folder / place["file"]).open("r+b") as data:
         data.seek(place["offset"])
         data.write(bytes(place["bytes"]))
-    assert main([*words, "--backend", backend]) == 1
-    assert "FAIL the drafter's hidden state" in capsys.readouterr().out
+    assert verify(folder, "reference") == 1
+    printed = capsys.readouterr().out
+    assert "FAIL the drafter's hidden state" in printed and printed.count("ok   ") >= 6
 
 
 def resaved(folder, change):
@@ -167,19 +182,50 @@ def resaved(folder, change):
     return str(folder)
 
 
-def test_stacked_experts_give_the_same_head(tmp_path):
+@pytest.mark.parametrize("extra", [0, 1], ids=["whole", "beside-a-pruned-model"])
+def test_stacked_experts_give_the_same_head_if_they_are_as_many(tmp_path, extra):
     plain = open_source(str(qwen_models.checkpoint("drafting")))
 
     def stack(tensors):
         for key in [key for key in tensors if key.startswith("mtp.layers.0.mlp.experts")]:
             del tensors[key]
         for key in (f"mtp.layers.0.mlp.experts.{x}_proj" for x in ("gate_up", "down")):
-            tensors[key] = qwen_models.stacked(plain.drafter, key, plain.config)
+            experts = qwen_models.stacked(plain.drafter, key, plain.config)
+            tensors[key] = torch.cat((experts, experts[:extra]))
 
     drafter = open_source(resaved(tmp_path / "model", stack)).drafter
-    assert all(
+    assert (drafter is None) == bool(extra)
+    assert extra or all(
         torch.equal(drafter.tensor(x), plain.drafter.tensor(x)) for x in plain.drafter.shapes
     )
+
+
+@pytest.mark.parametrize(
+    ("writer", "precision", "rounded"),
+    [(writers.modelopt, "nvfp4", False), (writers.fp8_blocks_as_qwen, "fp8", True)],
+)
+def test_a_quantised_head_keeps_its_format(tmp_path, writer, precision, rounded):
+    def quantise(tensors):
+        for key in [key for key in tensors if re.match(r"mtp.*(proj|fc)\.weight", key)]:
+            parts = writer(tensors.pop(key))
+            tensors |= {key.removesuffix("weight") + name: x for name, x in parts.items()}
+
+    source, plain = map(
+        open_source, (resaved(tmp_path / "model", quantise), resaved(tmp_path / "plain", len))
+    )
+    source.fetch()
+    layers = choose_drafter_layers(source, Options(precision, "fp8", drafter=True), {})
+    for name in "self_attn.q_proj", "mlp.experts.3.down_proj":
+        layer = layers[f"mtp.layers.0.{name}"]
+        assert (layer.weight_format, layer.rounded) == (precision, rounded)
+    ours, expected = (drafter_weights(x, own_head=False) for x in (source, plain))
+    for key in expected.shapes:
+        assert (ours.tensor(key) - expected.tensor(key)).norm() < 0.12 * expected.tensor(key).norm()
+
+
+def test_the_bundle_of_the_first_release_takes_drafts_back(capsys):
+    graph = open_backend(archive.bundle("qwen"), "reference")[1].open("decoder")
+    assert compare_drafts(graph, graph.outputs["logits"].shape[1]), capsys.readouterr().out
 
 
 def test_a_head_that_lacks_a_tensor_is_left_out_with_the_reason(tmp_path, capsys):
@@ -202,9 +248,7 @@ def test_the_options_are_checked_and_heeded(tmp_path, capsys):
 
 
 def test_inspect_counts_a_draft(capsys):
-    from thor_trt.__main__ import main as command
-
-    assert command(["inspect", str(qwen_models.bundle("drafting", *NVFP4)), "--json"]) == 0
+    assert cli.main(["inspect", str(qwen_models.bundle("drafting", *NVFP4)), "--json"]) == 0
     part = json.loads(capsys.readouterr().out)["parts"]["drafter"]
     assert part["plugins"] == {"FusedLinear": 5, "FusedMoe": 1, "GatedAttention": 1}
-    assert part["costs"]
+    assert [x["block"]["unit_bytes"] for x in part["costs"]] == [512, 2048 * 512]

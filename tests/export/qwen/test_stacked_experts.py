@@ -102,7 +102,7 @@ def test_transformers_fp8_blocks(tmp_path, by_transformers):
         ("gate_up_proj_scale_inv", lambda x: x[:8], "implies 16 experts"),
         ("gate_up_proj_scale_inv", lambda x: torch.ones(16, 4, 4), r"shape \[2, 4\]"),
         ("down_proj", lambda x: x.mT.contiguous(), r"\(in model.layers.0.mlp.experts.down_proj\)"),
-        ("down_proj", lambda x: x.view(torch.int8), "is I8"),
+        ("down_proj", lambda x: x.view(torch.int8), "is stored as I8"),
         ("3.down_proj.weight", lambda x: torch.ones(256, 128), "twice"),
     ],
 )
