@@ -124,14 +124,10 @@ __device__ void load_key_runs(const Attention& attention, S& stream, Work<S> wor
 
   const auto load_step = [&](const RunStep& step) {
     Barrier& full = stream.keys.full[at.stage];
-    auto& note = stream.notes[at.stage];
-    if (lane == 0) stream.keys.wait_empty(at);
-    __syncwarp();
-    if (lane < kRunsPerStep) note.keys.scales[lane] = step.own_scale;
-    __syncwarp();
-    if (lane == 0) {
-      note.keys.valid = step.valid, note.last = step.last;
-      note.value_ratio = 1, note.previous_value_scale = previous.value_scale;  // One for a head.
+    const RunsOfKeys keys = step.keys();
+    if (lane == 0) {  // The lane that waits and arrives is the one that may write the note.
+      stream.keys.wait_empty(at);
+      stream.notes[at.stage] = {keys, step.last, 1, previous.value_scale};  // A head has one.
       full.arrive_expecting(sizeof(stream.stages[0]));
     }
     __syncwarp();

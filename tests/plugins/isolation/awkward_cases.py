@@ -31,6 +31,8 @@ def _linear():
     # More steps of depth than a pipeline has stages.
     yield "gemm-deep", partial(cases.linear_case, (1, 41), 1088, 264, weight_format="fp8", shards=2)
     yield "gemv-deep", partial(cases.linear_case, (1, 8), 4160, 24, weight_format="nvfp4")
+    # With strips enough for every multiprocessor, a block takes two tiles of tokens.
+    yield "gemv-two-tiles", partial(cases.linear_case, (1, 9), 64, 1096, weight_format="fp8")
     yield "gemm-rms", partial(cases.linear_case, (1, 33), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
     yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")
@@ -61,6 +63,10 @@ def _qwen():
         for path, shape in (("decode", (1, 1)), ("prefill", (1, 67))):
             yield f"moe-{path}-{weight_format}", partial(moe, shape, expert_format=weight_format)
     yield "moe-many-groups", partial(moe_case, (1, 31), width=64, hidden=64, experts=24, top_k=2)
+    # Rows so long that the first kernel, or the second, has no room to park its weights.
+    few = partial(moe_case, hidden=64, experts=2, top_k=1)
+    yield "moe-wide-rows", partial(few, (1, 32), width=2560)
+    yield "moe-wide-hidden-rows", partial(few, (1, 8), width=64, shared_hidden=10240)
     full = partial(gated_attention_case, capacity=67, heads=(2, 1))
     yield "gated-attention-decode-fills-cache", partial(full, (1, 1), (66, 31))
     yield "gated-attention-prefill-fills-cache", partial(full, (5, 0), (62, 3))
