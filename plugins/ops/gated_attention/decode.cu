@@ -1,12 +1,14 @@
-// Attention for one token of each sequence, split over the context and then merged.
+// Attention for a few tokens of each sequence, split over the context and then merged.
 //
 // A block takes a run of one key head's steps, with the group's heads as the rows of one tile. Each
 // warp works out all the scores and a quarter of the output's columns: memory sets the pace, so
 // the repeated products are free, and nothing passes between warps. The block with the last step
 // also appends the token, which saves a launch.
 //
-// The splits do not depend on the batch, so neither do a row's bits. In a large batch a block takes
-// several splits in turn.
+// Each token has blocks of its own, and splits that depend only on its position. So its bits are
+// the same in any batch, and whether the tokens before it came in this call or in earlier ones. A
+// sequence's tokens read the same keys at the same time, so L2 serves all but one of them. In a
+// large batch a block takes several splits in turn.
 #include <algorithm>
 #include <cfloat>
 
@@ -18,23 +20,51 @@ namespace {
 
 constexpr int kWarpTiles = kWidthTiles / kWarps, kWarpRows = kMaxDecodeGroup / kWarps;
 
+// Copies a step's keys and values below `cached`. Those from `end` on become zeros, since a cache
+// may hold anything there, and those between are left to the caller.
+__device__ void fetch_cached(Stage& stage, const Layer& layer, int64_t cache, int step, int cached,
+                             int end) {
+  const int byte = lane_index() * kChunkBytes;
+#pragma unroll
+  for (int first = 0; first < kStepKeys; first += kWarps) {
+    const int row = first + threadIdx.x / kWarp, key = step * kStepKeys + row;
+    if (key >= cached && key < end) continue;
+    const int64_t source = cache + min(key, end - 1) * kWidth + byte / 2;
+    copy_chunk_async(&stage.rows[row][byte], layer.keys + source, key < end);
+    copy_chunk_async(&stage.rows[kStepKeys + row][byte], layer.values + source, key < end);
+  }
+  commit_copies();
+}
+
+// One token of a span, as if it had a call to itself.
+__device__ Span narrowed(Span span, int token) {
+  span.length = token < span.length;
+  span.start += token;
+  return span;
+}
+
 __global__ void __launch_bounds__(kThreads)
     attend_in_splits_kernel(const __grid_constant__ Layer layer, const Splits splits, int blocks) {
   Stage* const stages = dynamic_shared<Stage>();
   const int key_head = blockIdx.x % layer.key_heads, block = blockIdx.x / layer.key_heads;
-  const int sequence = blockIdx.y, warp = threadIdx.x / kWarp, group = layer.group();
+  const int token = blockIdx.y, sequence = blockIdx.z;
+  const int warp = threadIdx.x / kWarp, group = layer.group();
 
   wait_for_previous_kernel();
   // None of these loads waits for the position. Even warps take the new key, and odd the value.
-  const Span span(layer, sequence);
+  const Span span = narrowed(Span(layer, sequence), token);
   const int side = warp % 2;
   HeadRow queries[kWarpRows];
 #pragma unroll
   for (int i = 0; i < kWarpRows; ++i) {
     const int row = i * kWarps + warp;
-    if (row < group) queries[i] = HeadRow(x_head(layer, sequence, 0, key_head * group + row));
+    if (row < group) queries[i] = HeadRow(x_head(layer, sequence, token, key_head * group + row));
   }
-  HeadRow newest(x_head(layer, sequence, 0, 2 * layer.heads + side * layer.key_heads + key_head));
+  const auto new_row = [&](int index) {
+    return HeadRow(
+        x_head(layer, sequence, index, 2 * layer.heads + side * layer.key_heads + key_head));
+  };
+  const HeadRow first_new = new_row(min(warp / 2, token));
   const Rotation query_rotation(layer, layer.query_gain), key_rotation(layer, layer.key_gain);
 
   const Shares shares(span, splits);
@@ -46,11 +76,19 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t cache = cache_offset(layer, span.slot, key_head);
   const auto fetch = [&](int i) {
     Stage& stage = stages[i % 2];
-    fetch_step(stage, layer, cache, first_step + i, span.start + 1, span.start);
-    if (first_step + i + 1 < shares.steps || warp >= 2) return;
-    if (side == 0) newest.norm_and_rotate(key_rotation, span.start);
-    newest.store_at(stage.rows[side * kStepKeys + span.start % kStepKeys]);
-    newest.store_at((side ? layer.values : layer.keys) + cache + span.start * kWidth);
+    const int step = first_step + i, cached = span.start - token;
+    fetch_cached(stage, layer, cache, step, cached, span.start + 1);
+    if ((step + 1) * kStepKeys <= cached) return;
+    // Other blocks are still writing this call's keys to the cache, so it works them out itself.
+#pragma unroll 1
+    for (int index = warp / 2; index <= token; index += kWarps / 2) {
+      const int key = cached + index;
+      if (key / kStepKeys != step) continue;
+      HeadRow row = index < kWarps / 2 ? first_new : new_row(index);
+      if (side == 0) row.norm_and_rotate(key_rotation, key);
+      row.store_at(stage.rows[side * kStepKeys + key % kStepKeys]);
+      if (index == token) row.store_at((side ? layer.values : layer.keys) + cache + key * kWidth);
+    }
   };
   fetch(0);
 #pragma unroll
@@ -74,7 +112,8 @@ __global__ void __launch_bounds__(kThreads)
       const int row = sum_row(2 * half);
       const float total = attender.total(half);
       if (row >= group) continue;
-      const int64_t head = int64_t{sequence} * layer.heads + key_head * group + row;
+      const int64_t head =
+          (int64_t{sequence} * layer.tokens + token) * layer.heads + key_head * group + row;
       attender.store_partial(splits.partials[head * splits.count + split], half, warp * kWarpTiles,
                              total);
     }
@@ -89,12 +128,13 @@ constexpr int kMergeColumns = 8, kMergeDepth = 4;
 __global__ void __launch_bounds__(kThreads)
     merge_splits_kernel(const Layer layer, const Splits splits) {
   const int column = (blockIdx.x * kWarps + threadIdx.x / kWarp) * kMergeColumns;
-  const int head = blockIdx.y, sequence = blockIdx.z;
-  const int64_t head_row = int64_t{sequence} * layer.heads + head;
+  const int head = blockIdx.y, sequence = blockIdx.z / layer.tokens,
+            token = blockIdx.z % layer.tokens;
+  const int64_t head_row = int64_t{blockIdx.z} * layer.heads + head;
   const Partial* partials = splits.partials + head_row * splits.count;
   wait_for_previous_kernel();
-  const auto gate = load<Words<4>>(x_head(layer, sequence, 0, layer.heads + head) + column);
-  const int used = Shares(Span(layer, sequence), splits).used;
+  const auto gate = load<Words<4>>(x_head(layer, sequence, token, layer.heads + head) + column);
+  const int used = Shares(narrowed(Span(layer, sequence), token), splits).used;
 
   Floats<kMergeColumns> sums{};
   float peak = -FLT_MAX, total = 0;
@@ -146,13 +186,14 @@ __global__ void __launch_bounds__(kThreads)
 
 void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
   const int at_once = kBlocksPerMultiprocessor * gpu.multiprocessors;
-  const int blocks = std::clamp(at_once / (layer.batch * layer.key_heads), 1, splits.count);
-  launch_early(attend_in_splits_kernel, dim3(blocks * layer.key_heads, layer.batch), kThreads,
-               kSharedBytes, gpu, stream, layer, splits, blocks);
+  const int blocks =
+      std::clamp(at_once / (layer.batch * layer.tokens * layer.key_heads), 1, splits.count);
+  launch_early(attend_in_splits_kernel, dim3(blocks * layer.key_heads, layer.tokens, layer.batch),
+               kThreads, kSharedBytes, gpu, stream, layer, splits, blocks);
 }
 
 void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
-  const dim3 grid(kWidth / (kWarps * kMergeColumns), layer.heads, layer.batch);
+  const dim3 grid(kWidth / (kWarps * kMergeColumns), layer.heads, layer.batch * layer.tokens);
   launch_early(merge_splits_kernel, grid, kThreads, 0, gpu, stream, layer, splits);
 }
 

@@ -11,6 +11,7 @@ constexpr int kRotaryPairs = 32;
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kStepKeys = 32;
 constexpr int kMaxDecodeGroup = 16;   // The rows of one tile.
+constexpr int kMaxDecodeTokens = 8;   // Of a sequence: one, and the drafts that follow it.
 constexpr int kBlockRows = 64;        // In prefill, each a head of a token.
 constexpr int kFewestSplitSteps = 4;  // In prefill, where a split's results are 64 rows.
 
@@ -52,7 +53,7 @@ void append_to_caches(const Layer& layer, Stream stream);
 void attend_in_rows(const Layer& layer, const Splits& splits, Stream stream);
 void merge_rows(const Layer& layer, const Splits& splits, Stream stream);
 
-// Decode is these two, for one token of each sequence. The first also appends it.
+// Decode is these two, for a few tokens of each sequence. The first also appends them.
 void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
 void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
 

@@ -10,7 +10,7 @@
 namespace thor_trt::gated_attention {
 namespace {
 
-constexpr int kAlikeRows = 32;    // Up to this batch, a decode row is split as it would be alone.
+constexpr int kAlikeRows = 32;    // Up to this many, a decode row is split as it would be alone.
 constexpr int kMostBlocks = 384;  // Bounds the workspace, which is sized without a GPU.
 constexpr int kMostPrefillSplits = 64;  // One warp merges them in turn.
 
@@ -20,9 +20,11 @@ Partial* take_partials(const Call& call, Workspace& workspace) {
   const int64_t key_heads = call.attributes.integer("key_heads");
   const int64_t heads = call.attributes.integer("heads");
   const Shape& x = call["x"].shape;
-  const int64_t steps = ceil_div(call["key_cache"].shape[2], kStepKeys), rows = x[0] * key_heads;
+  const int64_t steps = ceil_div(call["key_cache"].shape[2], kStepKeys);
+  const int64_t tokens = x[0] * std::min<int64_t>(x[1], kMaxDecodeTokens),
+                rows = tokens * key_heads;
   const int64_t splits =
-      std::clamp(std::min<int64_t>(x[0], kAlikeRows) * kMostBlocks, rows, rows * steps);
+      std::clamp(std::min<int64_t>(tokens, kAlikeRows) * kMostBlocks, rows, rows * steps);
   const int64_t decode = splits * heads / key_heads;
   const int64_t prefill =
       std::min<int64_t>(kMostBlocks * kBlockRows, x.rows() * heads * kMostPrefillSplits);
@@ -79,8 +81,8 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     if (values != layer.values) copy_cache(layer, values, layer.values, gpu, stream);
   }
   const int32_t steps = ceil_div(layer.capacity, kStepKeys);
-  if (layer.tokens == 1 && layer.group() <= kMaxDecodeGroup) {
-    const int64_t unsplit = ceil_div(layer.batch, kAlikeRows) * layer.key_heads;
+  if (layer.tokens <= kMaxDecodeTokens && layer.group() <= kMaxDecodeGroup) {
+    const int64_t unsplit = ceil_div(layer.batch * layer.tokens, kAlikeRows) * layer.key_heads;
     const Splits splits = take_splits(call, unsplit, steps, gpu, workspace);
     attend_in_splits(layer, splits, gpu, stream);
     merge_splits(layer, splits, gpu, stream);

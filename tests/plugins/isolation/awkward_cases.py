@@ -69,8 +69,9 @@ def _qwen():
     yield "moe-wide-hidden-rows", partial(few, (1, 8), width=64, shared_hidden=10240)
     full = partial(gated_attention_case, capacity=67, heads=(2, 1))
     yield "gated-attention-decode-fills-cache", partial(full, (1, 1), (66, 31))
-    yield "gated-attention-prefill-fills-cache", partial(full, (5, 0), (62, 3))
-    yield "gated-attention-prefill-split", partial(full, (5, 3), (258, 3), capacity=263)
+    yield "gated-attention-drafts-fill-cache", partial(full, (5, 0), (62, 3))
+    yield "gated-attention-prefill-fills-cache", partial(full, (9, 0), (58, 3))
+    yield "gated-attention-prefill-split", partial(full, (9, 3), (254, 3), capacity=263)
     yield "gated-attention-past-the-end", partial(full, (9, -1), (64, 1 << 30), tokens=5)
     # The scan takes wider blocks as the sequences' heads outnumber the multiprocessors.
     for batch in (9, 17):

@@ -51,7 +51,7 @@ def check(case):
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 2, 9, 63, 65, 129, 1000])
+@pytest.mark.parametrize("tokens", [1, 2, 8, 9, 63, 65, 129, 1000])
 def test_token_counts(tokens):
     lengths = (tokens, tokens, tokens // 2 + 1)
     check(poisoned(lengths, (0, 77, 31), capacity=1077, device="cuda"))
@@ -80,10 +80,23 @@ def test_decode_over_any_context(position):
 
 @needs_gpu
 @pytest.mark.parametrize("position", [0, 127, 128, 129, 255, 8191, 32700])
-@pytest.mark.parametrize(("tokens", "heads"), [(2, (8, 1)), (41, (16, 2)), (150, (1, 1))], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "heads"), [(2, (8, 1)), (9, (8, 1)), (41, (16, 2)), (150, (1, 1))], ids=str
+)
 def test_a_few_tokens_after_any_context(position, tokens, heads):
     lengths, positions = (tokens, tokens - 1), (position, position // 3)
     check(poisoned(lengths, positions, capacity=33000, heads=heads, device="cuda"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [2, 4, 8])
+@pytest.mark.parametrize("position", [0, 29, 31, 4221, 20000])
+def test_drafts_have_the_bits_of_plain_steps(tokens, position):
+    positions = (position, position // 2, 64, 127)
+    case = poisoned([tokens] * 4, positions, capacity=20008, heads=(12, 2), device="cuda")
+    together, in_turn = stateful.run(case), stateful.run_in_pieces(case, [1] * tokens)
+    assert harness.same_bits(together[0], in_turn[0])
+    assert all(torch.equal(together[i][filled(case)], in_turn[i][filled(case)]) for i in (1, 2))
 
 
 @needs_gpu
@@ -92,7 +105,7 @@ def test_decode_with_more_sequences_than_blocks():
 
 
 @needs_gpu
-@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("tokens", [1, 8, 70])
 def test_lengths_and_positions_are_clamped(tokens):
     lengths, positions = (0, -5, 2**31 - 1, 70, 70, 1), (3, 9, -(2**31), 90, 96, 2**31 - 1)
     check(poisoned(lengths, positions, tokens, device="cuda"))
