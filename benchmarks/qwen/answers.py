@@ -33,6 +33,7 @@ DRAFTS = 3
 _ACCEPTED = (3, 1, 2, 3, 0, 2, 3, 1, 3, 1)  # In turn.
 ASSUMED_TOKENS_PER_STEP = 1 + statistics.mean(_ACCEPTED)
 
+_UNCOUNTED_STEPS = 3  # The counters are read in the middle of a step, and of _ACCEPTED.
 _OPENING_TOKENS = 3  # Of "<|im_start|>assistant\n", before which chat takes a snapshot.
 
 
@@ -102,8 +103,9 @@ class Answers:
         while self._scheduler.counters().running:
             time.sleep(0.001)
         made = max(1, after.steps - before.steps)
-        if abs(made - steps) > 2 + steps / 100:
-            raise AssertionError(f"{timed} tokens took {made} steps, and not {steps}")
+        tokens = (after.generated_tokens - before.generated_tokens) / batch
+        if abs(tokens / per_step - made) > _UNCOUNTED_STEPS:
+            raise AssertionError(f"{made} steps gave {tokens} tokens, and not {per_step} each")
         host = (after.host_seconds - before.host_seconds) / made
         return Pace(1000 * (times[-1] - start) / timed, 1000 * host)
 

@@ -9,7 +9,7 @@ from benchmarks.common.row import Row
 from benchmarks.common.timing import require_gpu
 from benchmarks.qwen.qwen_config import NEXT_80B
 from benchmarks.qwen.random_model import OPTIONS, Plans, RandomModel
-from benchmarks.qwen.single_answer import SingleAnswer, copied_bytes_per_ms
+from benchmarks.qwen.single_answer import SingleAnswer, copied_bytes_per_ms, require_right
 from benchmarks.runner.gpu import reserve_memory
 from benchmarks.runner.link import reported
 from thor_trt.models.qwen import DEFAULT_CONTEXT, PREFILL_TOKENS
@@ -26,7 +26,7 @@ def run() -> Iterator[Row]:
     model, bandwidth = RandomModel(plans, "cuda"), copied_bytes_per_ms()
     rows = SingleAnswer("qwen", model, DEFAULT_CONTEXT, bandwidth)
     yield (plain := rows.decode())
-    yield rows.speculate(plain)
+    yield (speculating := rows.speculate(plain))
     yield from map(rows.prefill, (_SHORT_PROMPT, PREFILL_TOKENS))
     for context in _SHORTER_CONTEXT, DEFAULT_CONTEXT:
         yield rows.decode(context, f"_{context}")
@@ -35,3 +35,4 @@ def run() -> Iterator[Row]:
     rows = SingleAnswer("qwen", model, longest, bandwidth, timed_steps=30)
     yield rows.decode(longest, f"_{longest}")
     yield rows.prefill(PREFILL_TOKENS, longest)
+    require_right(speculating)

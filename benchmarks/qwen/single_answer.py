@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 
@@ -150,13 +151,21 @@ class SingleAnswer:
         drafted = decoder(*inputs, outputs=["logits"])["logits"].numpy()[-1].astype(np.float32)
         decoder.restore(0, 0)
         *_, single = (decoder.predict([x], context + i).logits() for i, x in enumerate(tokens))
-        return relative_error(torch.from_numpy(drafted), torch.from_numpy(single), LIMIT)
+        return relative_error(torch.from_numpy(drafted), torch.from_numpy(single), math.inf)
+
+
+def require_right(row: Row) -> None:
+    """Call it last, so that no time is lost."""
+    if not row.error <= LIMIT:
+        raise AssertionError(f"{row.name} is off by {row.error}, past the limit of {LIMIT}")
 
 
 @reported
 def usual_rows(name: str, plans: Plans, gib: float) -> Iterator[Row]:
     reserve_memory(gib)
-    rows = SingleAnswer(name, RandomModel(plans, "cuda"), DEFAULT_CONTEXT, copied_bytes_per_ms())
+    model, bandwidth = RandomModel(plans, "cuda"), copied_bytes_per_ms()
+    rows = SingleAnswer(name, model, DEFAULT_CONTEXT, bandwidth, timed_steps=50)
     yield (plain := rows.decode())
-    yield rows.speculate(plain)
+    yield (speculating := rows.speculate(plain))
     yield rows.prefill(PREFILL_TOKENS)
+    require_right(speculating)
