@@ -114,7 +114,7 @@ def _write_bundle(
     formats = {
         part: {name: str(x.weight_format) for name, x in layers[part].items()} for part in files
     }
-    if summary := write_report(folder, formats, errors):
+    if summary := write_report(folder, formats, errors, unranked=[DRAFTER]):
         print(summary)
     for name, content in source.text_files.items():
         (folder / name).write_bytes(content)
