@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.fuzz.caps import TookTooLong
 from tests.fuzz.native_seeds import SEEDS
-from tests.fuzz.stored_files import TARGETS
+from tests.fuzz.python_targets import TARGETS
 
 
 def campaign(name, seconds, seed):

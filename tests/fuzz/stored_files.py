@@ -26,8 +26,11 @@ from thor_trt.bundle.manifest import read_manifest
 from thor_trt.models.wan import PRESETS
 from thor_trt.runtime.loading import open_backend
 from thor_trt.runtime.trt import records
+from thor_trt.video import mp4
 from thor_trt.video.canvas import choose_canvas
+from thor_trt.video.mp4 import SETTINGS_KEY
 from thor_trt.video.sampling import choose_sampling
+from thor_trt.video.settings import arguments_like, describe_file, read_settings
 
 
 @dataclasses.dataclass
@@ -193,10 +196,44 @@ def wan_config_file(scratch):
     return Target(scratch / "config.json", damage_json, read)
 
 
+def _make_video(scratch):
+    folder = _copy("wan", scratch)
+    with thor_trt.WanPipeline(folder, "reference") as pipeline:
+        frames = pipeline("a fox", width=16, height=16, frames=1, steps=1, guidance=1, seed=0)
+        thor_trt.write_mp4(frames, scratch / "a.mp4", 16, pipeline.settings)
+    return frames, read_manifest(folder)
+
+
+def _read_tags(video, manifest):
+    with contextlib.suppress(thor_trt.Error):
+        _inspect(video)
+    arguments_like(video, manifest, ())
+
+
+def mp4_file(scratch):
+    _, manifest = _make_video(scratch)
+    return Target(scratch / "a.mp4", damage_bytes, lambda x: _read_tags(x / "a.mp4", manifest))
+
+
+def mp4_tags(scratch):
+    frames, manifest = _make_video(scratch)
+    settings = read_settings(scratch / "a.mp4")
+    settings["image"] = describe_file(scratch / "a.mp4")
+    (scratch / "tags.json").write_text(json.dumps({SETTINGS_KEY: settings}))
+
+    def read(folder):
+        tags = {"comment": (folder / "tags.json").read_text(errors="replace")}
+        mp4._encode(frames, folder / "b.mp4", 16, tags)
+        _read_tags(folder / "b.mp4", manifest)
+
+    return Target(scratch / "tags.json", damage_json, read)
+
+
 TARGETS = {
     make.__name__: make
     for make in (
         *(wan_manifest, qwen_manifest, graph, engine_record),
         *(qwen_config, generation_config, safetensors_header, wan_config_file),
+        *(mp4_file, mp4_tags),
     )
 }

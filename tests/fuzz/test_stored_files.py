@@ -7,7 +7,7 @@ import pytest
 
 import thor_trt
 from tests.fuzz.mutation import replaced
-from tests.fuzz.stored_files import TARGETS
+from tests.fuzz.python_targets import TARGETS
 
 RUNS = 25
 

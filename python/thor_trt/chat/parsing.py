@@ -34,7 +34,7 @@ _HEADER = re.compile(
 _LONGEST_HEADER = 256
 _AFTER_VALUE = Needles("\n</parameter>", "</parameter>", f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
 _BETWEEN_VALUES = Needles(_PARAMETER, _END_FUNCTION, END_CALL)
-_AFTER_NAME, _AFTER_CALL = Needles(">"), Needles(END_CALL)
+_AFTER_NAME, _AFTER_CALL = Needles(">"), Needles(END_CALL, CALL)
 
 _Result = TypeVar("_Result")
 _Reading = Generator[None, None, _Result]
@@ -110,7 +110,7 @@ class Parser:
         while not self.stopped:
             text, opener, self._text = openers.split(self._text, self._final)
             if self._openers:  # The white space before a call is part of its format.
-                text, spaces = _without_end(spaces + text)
+                text, spaces = _without_end(spaces, text)
             self._say(text)
             if not opener:
                 if self._final:
@@ -130,7 +130,7 @@ class Parser:
         yield from self._skip_spaces()
         while True:
             text, end, self._text = ends.split(self._text, self._final)
-            text, spaces = _without_end(spaces + text)
+            text, spaces = _without_end(spaces, text)
             self._emit("reasoning", text)
             if end == CALL and not (yield from self._call(end)):
                 self._emit("reasoning", spaces + end)
@@ -165,6 +165,8 @@ class Parser:
         if opener != CALL or not self._text.lstrip().startswith("{"):
             return False
         body, end = yield from self._until(_AFTER_CALL)
+        if end == CALL:  # It was not closed.
+            self._text, end = end + self._text, ""
         try:
             call = json.loads(body)
             name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
@@ -286,7 +288,7 @@ class Parser:
             self._deltas.append(Delta(kind, text))
 
 
-def _without_end(text: str) -> tuple[str, str]:
-    """`text` without its closing white space, and that."""
+def _without_end(spaces: str, text: str) -> tuple[str, str]:
+    """`spaces + text` without its closing white space, and that."""
     body = text.rstrip()
-    return body, text[len(body) :]
+    return (spaces + body, text[len(body) :]) if body else ("", spaces + text)
