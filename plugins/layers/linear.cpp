@@ -5,8 +5,6 @@
 namespace thor_trt {
 namespace {
 
-constexpr int64_t kWidestTile = 256;
-
 // Between two uses of a weight, the activations and outputs of one wave of tiles pass through the
 // rest of the cache. Thor's wave is ten tiles; a larger GPU's is several times that.
 int64_t shard_bytes(const Gpu& gpu) { return gpu.l2_bytes / (gpu.capability == 110 ? 2 : 3); }
@@ -96,10 +94,21 @@ Layer::Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, F
   gemm.epilogue.columns_per_scale = stored.rows_per_scale;
   gemm.epilogue.bias = stored.bias;
   gemm.shards = call.attributes.integer("shards");
+  if (const Tensor* entries = call.find(ports.lora)) {
+    const Tensor& factors = call["lora_factors"];
+    lora = {entries->as<int32_t>(), static_cast<int32_t>(entries->shape[0]), factors.as<uint8_t>(),
+            factors.shape[0]};
+    const int64_t ranks = lora.parts * kMaxLoraRank;
+    gemm.low_rank = {take_matrix(workspace, Format::kBf16, call["x"].shape.rows(), ranks),
+                     take_matrix(workspace, Format::kBf16, gemm.b.rows, ranks),
+                     workspace.take<int32_t>(lora.parts + 1),
+                     static_cast<int32_t>(gemm.b.rows / lora.parts)};
+  }
 }
 
 Gemm Layer::begin(const Gpu& gpu, Stream stream) const {
   if (gemm.b.format != stored_weight.format) widen_nvfp4(stored_weight, gemm.b, stream);
+  if (lora.parts) prepare_low_rank(lora, gemm, gpu, stream);
   Gemm fitted = gemm;
   if (fitted.shards == 0) {
     const int64_t scale_bytes = gemm.b.format == Format::kNvfp4 ? gemm.b.columns / kNvfp4Block : 0;

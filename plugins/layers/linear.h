@@ -6,6 +6,7 @@
 
 #include "core/workspace.h"
 #include "device/gemm/gemm.h"
+#include "device/gemm/low_rank.h"
 #include "device/gemv/gemv.h"
 #include "device/quantise/quantise.h"
 #include "layers/linear_contract.h"
@@ -85,12 +86,14 @@ int32_t shards_for(int64_t outputs, int64_t bytes_per_output, const Gpu& gpu);
 struct Layer {
   Layer(const GemmCore& core, const Call& call, const WeightPorts& ports, Format format,
         Workspace& workspace);
-  // Widens the weight if the core needs that, and gives the GEMM that is left to launch.
+  // Widens the weight if the core needs that, prepares a LoRA's term from `gemm.a`, and gives the
+  // GEMM that is left to launch.
   Gemm begin(const Gpu& gpu, Stream stream) const;
   void launch(const Gpu& gpu, Stream stream) const { core.launch(begin(gpu, stream), gpu, stream); }
 
   const GemmCore& core;
   Matrix stored_weight;
+  Lora lora;
   Gemm gemm;  // With 0 shards, `begin` fits them to the GPU.
 };
 

@@ -1,6 +1,7 @@
 #include "layers/linear_contract.h"
 
 #include "core/error.h"
+#include "device/gemm/low_rank.h"
 #include "device/quantise/quantise.h"
 
 namespace thor_trt {
@@ -28,6 +29,13 @@ void add_modulation_ports(std::vector<Port>& ports) {
   ports.push_back({"modulation", DType::kFloat32});
 }
 
+void add_lora_ports(std::vector<Port>& ports, const Attributes& attributes,
+                    const std::vector<WeightPorts>& layers) {
+  if (!attributes.integer("has_lora")) return;
+  for (const WeightPorts& names : layers) ports.push_back({names.lora, DType::kInt32});
+  ports.push_back({"lora_factors", DType::kBFloat16});
+}
+
 int64_t check_weight(const Call& call, const WeightPorts& names, Format format, int64_t columns,
                      int64_t stacked) {
   const bool nvfp4 = format == Format::kNvfp4;
@@ -50,6 +58,14 @@ int64_t check_weight(const Call& call, const WeightPorts& names, Format format, 
             " output features, or split them into equal multiples of ", kOutputVector);
   }
   if (call.find(names.bias)) call.require_shape(names.bias, {rows});
+  if (const Tensor* entries = call.find(names.lora)) {
+    const Shape &shape = entries->shape, &factors = call["lora_factors"].shape;
+    require(shape.rank == 2 && shape[1] == 2 && shape[0] > 0 && shape[0] <= kMaxLoraParts &&
+                rows % shape[0] == 0,
+            names.lora, " is ", shape, "; it must be [P, 2], where P is at most ", kMaxLoraParts,
+            " and divides the ", rows, " output features");
+    require(factors.rank == 1, "lora_factors is ", factors, "; it must have one axis");
+  }
   return rows / stacked;
 }
 

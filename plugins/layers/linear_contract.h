@@ -14,12 +14,16 @@ struct WeightPorts {
   const char* block_scales;
   const char* global_scales;
   const char* bias;
+  const char* lora = "";
 };
 
 Format format_named(const std::string& name);
 
 void add_weight_ports(std::vector<Port>& ports, const WeightPorts& names, Format format);
 void add_modulation_ports(std::vector<Port>& ports);
+// If the attribute `has_lora` is set: the entries of each of these layers, then the factors.
+void add_lora_ports(std::vector<Port>& ports, const Attributes& attributes,
+                    const std::vector<WeightPorts>& layers);
 
 // Checks a layer that takes `columns` features, and returns how many it gives. With `stacked`
 // matrices, one after another, that is the count for each.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "core/check/sample.h"
 #include "layers/linear_contract.h"
@@ -31,6 +32,25 @@ inline void add_layer(Sample& sample, const WeightPorts& ports, Format format, i
                     Fill::uniform(0x68, 0x77)});
   sample.push_back({ports.global_scales, {parts}, Fill::uniform(scale, 2 * scale)});
   sample.push_back({ports.bias, {rows}, Fill::normal(0.25f)});
+}
+
+// A LoRA about as strong as the weights, for `parts` of at most `features` inputs and outputs. The
+// parts have different ranks, the first of more than one step. Timings are those without a LoRA.
+inline void add_lora(Sample& sample, Purpose purpose, const std::vector<WeightPorts>& layers,
+                     int64_t parts, int64_t features) {
+  constexpr int32_t kRank = 72, kRankStep = 24;
+  const auto set_entries = [](Bytes& bytes) {
+    for (int32_t part = 0; part * 2 * sizeof part < bytes.size(); ++part) {
+      const int32_t entry[] = {kRank - part * kRankStep, part * kRank};
+      std::memcpy(&bytes[part * sizeof entry], entry, sizeof entry);
+    }
+  };
+  for (const WeightPorts& ports : layers) {
+    sample.push_back({ports.lora, {parts, 2}, Fill::constant(0)});
+    if (purpose == Purpose::kCheck) sample.back().edit = set_entries;
+  }
+  const float deviation = std::pow(static_cast<float>(kRank * features), -0.25f);
+  sample.push_back({"lora_factors", {kRank * (2 * features + parts)}, Fill::normal(deviation)});
 }
 
 // One for each frame of `x`, around 1 so that a gate hides nothing.

@@ -1,4 +1,4 @@
-// out = epilogue(a @ b.T), with `a` and `b` in one format.
+// out = epilogue(a @ b.T + a low-rank term), with `a` and `b` in one format.
 #pragma once
 
 #include "core/op.h"
@@ -20,14 +20,40 @@ struct Epilogue {
   Matrix out;
 };
 
+constexpr int kWidestTile = 256;  // In output columns. Every tile's width divides it.
+
+// A second product, a @ b.T in BF16, that joins the sums before the epilogue. Its depth is known
+// only on the GPU. The output columns are equal parts, and each part has its own steps of depth.
+struct LowRank {
+  static constexpr int kStepRanks = 64;
+
+  struct Steps {
+    int first = 0, end = 0;
+  };
+
+  // Of the tile that starts at `column`.
+  constexpr Steps steps(int column, int width) const {
+    if (!first_steps) return {};
+    const int last = (column + width < b.rows ? column + width : static_cast<int>(b.rows)) - 1;
+    return {first_steps[column / part_columns], first_steps[last / part_columns + 1]};
+  }
+
+  Matrix a, b;
+  int32_t* first_steps = nullptr;  // Of each part, and then the count of all. Null for no term.
+  int32_t part_columns = 0;
+};
+
 struct Gemm {
   Matrix a, b;
   Epilogue epilogue;
   // Split-N: all rows meet one shard of `b` before the next is read, so that it stays in L2.
   int32_t shards = 1;
+  LowRank low_rank{};
 };
 
 void gemm_portable(const Gemm& gemm, const Gpu& gpu, Stream stream);
+// out = epilogue(the low-rank term alone), in BF16. Where it has no steps, nothing is written.
+void gemm_low_rank(const Gemm& gemm, const Gpu& gpu, Stream stream);
 void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream);  // No NVFP4.
 
 struct Sm110Variant {

@@ -54,73 +54,109 @@ struct Piece {
   }
 };
 
-template <Format kFormat>
-__global__ __launch_bounds__(kThreads) void gemm_portable_kernel(const __grid_constant__ Gemm gemm,
-                                                                 const TileOrder order) {
-  Shared& shared = *dynamic_shared<Shared>();
-  const TileOrder::Corner corner = order[blockIdx.x];
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int warp_row = warp / 4 * kWarpRows, warp_column = warp % 4 * kWarpColumns;
-  const int piece_row = threadIdx.x / 4, piece_column = threadIdx.x % 4 * kPiece;
-
-  Piece<kFormat> pieces[2][kPieces];
-  const auto fetch = [&](int depth) {
+struct Tile {
+  // Adds a @ b.T over the columns from `first` to `end`.
+  template <Format kFormat>
+  __device__ __forceinline__ void multiply(const Matrix& left, const Matrix& right, int first,
+                                           int end) {
+    const int piece_row = threadIdx.x / 4, piece_column = threadIdx.x % 4 * kPiece;
+    Piece<kFormat> pieces[2][kPieces];
+    const auto fetch = [&](int depth) {
+      if (depth >= end) return;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const int row = piece_row + i * kTile / kPieces;
-      pieces[0][i] = Piece<kFormat>::fetch(gemm.a, corner.row + row, depth + piece_column);
-      pieces[1][i] = Piece<kFormat>::fetch(gemm.b, corner.column + row, depth + piece_column);
-    }
-  };
-
-  float sums[kWarpRows / 16][kWarpColumns / 8][4] = {};
-  fetch(0);
-  for (int depth = 0, stage = 0; depth < gemm.a.columns; depth += kDepth, stage ^= 1) {
-    auto& operands = shared.operands[stage];
-#pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i) {
-      store(&operands[i % 2][piece_row + i / 2 * kTile / kPieces][piece_column],
-            pieces[i % 2][i / 2].decode());
-    }
-    __syncthreads();
-    fetch(depth + kDepth);
-#pragma unroll
-    for (int k = lane / 16 * 8, step = 0; step < kDepth / 16; ++step, k += 16) {
-      Words<4> b[kWarpColumns / 16];
-#pragma unroll
-      for (int n = 0; n < kWarpColumns / 16; ++n) {
-        b[n] = load_matrices(&operands[1][warp_column + 16 * n + lane % 16][k]);
+      for (int i = 0; i < kPieces; ++i) {
+        const int row = piece_row + i * kTile / kPieces;
+        pieces[0][i] = Piece<kFormat>::fetch(left, corner.row + row, depth + piece_column);
+        pieces[1][i] = Piece<kFormat>::fetch(right, corner.column + row, depth + piece_column);
       }
+    };
+
+    fetch(first);
+    for (int depth = first, stage = 0; depth < end; depth += kDepth, stage ^= 1) {
+      auto& operands = shared.operands[stage];
 #pragma unroll
-      for (int m = 0; m < kWarpRows / 16; ++m) {
-        const Words<4> a = load_matrices(&operands[0][warp_row + 16 * m + lane % 16][k]);
+      for (int i = 0; i < 2 * kPieces; ++i) {
+        store(&operands[i % 2][piece_row + i / 2 * kTile / kPieces][piece_column],
+              pieces[i % 2][i / 2].decode());
+      }
+      __syncthreads();
+      fetch(depth + kDepth);
 #pragma unroll
-        for (int n = 0; n < kWarpColumns / 8; ++n) {
-          mma_16x8x16<kFormat == Format::kBf16>(sums[m][n], a, b[n / 2][n % 2],
-                                                b[n / 2][2 + n % 2]);
+      for (int k = lane / 16 * 8, step = 0; step < kDepth / 16; ++step, k += 16) {
+        Words<4> b[kWarpColumns / 16];
+#pragma unroll
+        for (int n = 0; n < kWarpColumns / 16; ++n) {
+          b[n] = load_matrices(&operands[1][warp_column + 16 * n + lane % 16][k]);
+        }
+#pragma unroll
+        for (int m = 0; m < kWarpRows / 16; ++m) {
+          const Words<4> a = load_matrices(&operands[0][warp_row + 16 * m + lane % 16][k]);
+#pragma unroll
+          for (int n = 0; n < kWarpColumns / 8; ++n) {
+            mma_16x8x16<kFormat == Format::kBf16>(sums[m][n], a, b[n / 2][n % 2],
+                                                  b[n / 2][2 + n % 2]);
+          }
         }
       }
     }
+    __syncthreads();
   }
 
-  __syncthreads();
+  // Whether the term has any steps here.
+  __device__ __forceinline__ bool add(const LowRank& term) {
+    const LowRank::Steps steps = term.steps(corner.column, kTile);
+    multiply<Format::kBf16>(term.a, term.b, steps.first * LowRank::kStepRanks,
+                            steps.end * LowRank::kStepRanks);
+    return steps.end > steps.first;
+  }
+
+  template <Format kFormat>
+  __device__ __forceinline__ void write(const Epilogue& epilogue) {
 #pragma unroll
-  for (int m = 0; m < kWarpRows / 8; ++m) {
+    for (int m = 0; m < kWarpRows / 8; ++m) {
 #pragma unroll
-    for (int n = 0; n < kWarpColumns / 8; ++n) {
-      const float* pair = &sums[m / 2][n][m % 2 * 2];
-      store(&shared.sums[warp_row + 8 * m + lane / 4][warp_column + 8 * n + lane % 4 * 2],
-            float2{pair[0], pair[1]});
+      for (int n = 0; n < kWarpColumns / 8; ++n) {
+        const float* pair = &sums[m / 2][n][m % 2 * 2];
+        store(&shared.sums[warp_row + 8 * m + lane / 4][warp_column + 8 * n + lane % 4 * 2],
+              float2{pair[0], pair[1]});
+      }
+    }
+    __syncthreads();
+
+    constexpr int kAcross = kTile / ColumnWriter::kColumns;
+    const int column = threadIdx.x % kAcross * ColumnWriter::kColumns;
+    ColumnWriter writer(epilogue, corner.column + column, corner.row + kTile);
+    for (int row = threadIdx.x / kAcross; row < kTile; row += kThreads / kAcross) {
+      writer.write<kFormat>(corner.row + row, load<ColumnWriter::Values>(&shared.sums[row][column]),
+                            writer.fetch(corner.row + row));
     }
   }
-  __syncthreads();
 
-  constexpr int kAcross = kTile / ColumnWriter::kColumns;
-  const int column = threadIdx.x % kAcross * ColumnWriter::kColumns;
-  ColumnWriter writer(gemm.epilogue, corner.column + column, corner.row + kTile);
-  for (int row = threadIdx.x / kAcross; row < kTile; row += kThreads / kAcross) {
-    writer.write<kFormat>(corner.row + row, load<ColumnWriter::Values>(&shared.sums[row][column]),
-                          writer.fetch(corner.row + row));
+  Shared& shared;
+  TileOrder::Corner corner;
+  int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  int warp_row = warp / 4 * kWarpRows, warp_column = warp % 4 * kWarpColumns;
+  float sums[kWarpRows / 16][kWarpColumns / 8][4] = {};
+};
+
+template <Format kFormat>
+__global__ __launch_bounds__(kThreads) void gemm_portable_kernel(const __grid_constant__ Gemm gemm,
+                                                                 const TileOrder order) {
+  Tile tile{*dynamic_shared<Shared>(), order[blockIdx.x]};
+  tile.multiply<kFormat>(gemm.a, gemm.b, 0, gemm.a.columns);
+  tile.add(gemm.low_rank);
+  tile.write<kFormat>(gemm.epilogue);
+}
+
+// Few blocks take many tiles each, so that a launch with nothing to add ends at once.
+__global__ __launch_bounds__(kThreads) void gemm_low_rank_kernel(const __grid_constant__ Gemm gemm,
+                                                                 const TileOrder order) {
+  Shared& shared = *dynamic_shared<Shared>();
+  if (gemm.low_rank.steps(0, gemm.b.rows).end == 0) return;
+  for (int index = blockIdx.x; index < order.count(); index += gridDim.x) {
+    Tile tile{shared, order[index]};
+    if (tile.add(gemm.low_rank)) tile.write<Format::kBf16>(gemm.epilogue);
+    __syncthreads();
   }
 }
 
@@ -132,6 +168,12 @@ void gemm_portable(const Gemm& gemm, const Gpu&, Stream stream) {
                                                        : gemm_portable_kernel<Format::kNvfp4>;
   const TileOrder order(gemm, kTile, kTile);
   launch_kernel(kernel, order.count(), kThreads, sizeof(Shared), stream, gemm, order);
+}
+
+void gemm_low_rank(const Gemm& gemm, const Gpu& gpu, Stream stream) {
+  const TileOrder order(gemm, kTile, kTile);
+  const int blocks = resident_blocks(gemm_low_rank_kernel, kThreads, sizeof(Shared), gpu);
+  launch_kernel(gemm_low_rank_kernel, blocks, kThreads, sizeof(Shared), stream, gemm, order);
 }
 
 }  // namespace thor_trt

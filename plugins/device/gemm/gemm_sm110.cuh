@@ -18,6 +18,7 @@ struct LinearProblem {
   explicit LinearProblem(const Gemm& gemm)
       : a(gemm.a, kRows),
         weight(gemm.b, kColumns / 2),
+        low_rank(gemm.low_rank, kRows, kColumns / 2),
         epilogue(gemm.epilogue),
         order(gemm, kBlocks * kRows, kColumns),
         depth_steps(static_cast<int>(ceil_div(gemm.a.row_bytes(), kSwizzledRowBytes))) {}
@@ -57,6 +58,7 @@ struct LinearProblem {
   };
 
   Operand a, weight;
+  LowRankOperands low_rank;
   Epilogue epilogue;
   TileOrder order;
   int depth_steps;

@@ -10,6 +10,7 @@
 //   b(half) and b_row(corner, half), which say where a half is;
 //   prefetch(corner, row), a hint from each row's thread;
 //   Writer(problem, corner, row, column), whose call takes a `Patch` for each half if gated.
+// It may also have `low_rank`, whose steps then follow a tile's own through the same stages.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include "device/base/tcgen05.cuh"
 #include "device/base/tensor_copy.cuh"
 #include "device/base/tensor_map.cuh"
+#include "device/gemm/low_rank_steps.cuh"
 #include "device/gemm/tile_order.h"
 
 namespace thor_trt::gemm_sm110_pipeline {
@@ -107,17 +109,21 @@ struct Block {
   // From one thread.
   __device__ void load_operands(const Problem& problem) {
     RingCursor<kStages> at;
+    const auto begin_stage = [&](int bytes) {
+      operands.wait_empty(at);
+      if (rank() == 0) operands.full[at.stage].arrive_expecting(kBlocks * bytes);
+    };
+    const auto load = [&](void* target, const CUtensorMap& map, int y, int x) {
+      Barrier& full = operands.full[at.stage];
+      kBlocks == 2 ? load_box_for_leader(target, map, y, x, full)
+                   : load_box(target, map, y, x, full);
+    };
     for_each_tile(problem, [&](const auto corner) {
       const int row = corner.row + rank() * kRows;
+      const LowRank::Steps extra = low_rank_steps(problem, corner.column, kColumns);
 #pragma unroll 1
       for (int step = 0; step < problem.depth_steps; ++step, at.advance()) {
-        Barrier& full = operands.full[at.stage];
-        const auto load = [&](void* target, const CUtensorMap& map, int y, int x) {
-          kBlocks == 2 ? load_box_for_leader(target, map, y, x, full)
-                       : load_box(target, map, y, x, full);
-        };
-        operands.wait_empty(at);
-        if (rank() == 0) full.arrive_expecting(kBlocks * kStageBytes);
+        begin_stage(kStageBytes);
         load(values[at.stage].a, problem.a.values, row, step * kSwizzledRowBytes);
 #pragma unroll
         for (int i = 0; i < kOwnHalves; ++i) {
@@ -131,13 +137,29 @@ struct Block {
                step * kStepScaleBytes / kScaleMapUnitBytes);
         }
       }
+      if constexpr (kHasLowRank<Problem>) {
+#pragma unroll 1
+        for (int step = extra.first; step < extra.end; ++step, at.advance()) {
+          begin_stage(sizeof(Values));
+          load(values[at.stage].a, problem.low_rank.a, row, step * kSwizzledRowBytes);
+#pragma unroll
+          for (int i = 0; i < kOwnHalves; ++i) {
+            load(values[at.stage].b[i], problem.low_rank.b, problem.b_row(corner, i + rank()),
+                 step * kSwizzledRowBytes);
+          }
+        }
+      }
     });
     // The block must not end while the tensor cores can still signal it.
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i, at.advance()) operands.wait_empty(at);
   }
 
-  __device__ void multiply_step(int stage, uint32_t memory, uint32_t sums, bool add) {
+  template <Format kFormat>
+  __device__ void multiply_step(RingCursor<kStages> at, uint32_t memory, uint32_t sums, bool add) {
+    const int stage = at.stage;
+    operands.wait_full(at);
+    tcgen05::fence_after_sync();
     using tcgen05::umma::LayoutType;
     constexpr int kGroupBytes = 8 * kSwizzledRowBytes;
     const uint64_t a = tcgen05::describe(values[stage].a, LayoutType::SWIZZLE_128B, kGroupBytes);
@@ -147,18 +169,20 @@ struct Block {
     };
     const uint64_t source = tcgen05::describe(scales[kScaled ? stage * kScaleTiles : 0],
                                               LayoutType::SWIZZLE_NONE, 8 * kChunkBytes);
+    constexpr int kCopies = kFormat == Format::kNvfp4 ? kScaleTiles * kStepProducts : 0;
 #pragma unroll
-    for (int i = 0; i < kScaleTiles * kStepProducts; ++i) {
+    for (int i = 0; i < kCopies; ++i) {
       tcgen05::copy_scales<kBlocks>(scales_at(i % kStepProducts, i / kStepProducts),
                                     tcgen05::advance(source, i * kScaleTileBytes));
     }
 #pragma unroll
     for (int i = 0; i < kStepProducts; ++i) {
       const int depth = i * tcgen05::kDepthBytes;
-      tcgen05::Mma<Problem::kFormat, kBlocks, kColumns>::multiply(
+      tcgen05::Mma<kFormat, kBlocks, kColumns>::multiply(
           sums, add || i > 0, tcgen05::advance(a, depth), tcgen05::advance(b, depth),
           scales_at(i, 0), scales_at(i, 1));
     }
+    tcgen05::commit<kBlocks>(operands.empty[stage]);
   }
 
   // From one warp of the leader.
@@ -166,14 +190,20 @@ struct Block {
     RingCursor<kStages> at;
     RingCursor<kHandovers> handed;
     int place = 0;
-    for_each_tile(problem, [&](auto) {
+    for_each_tile(problem, [&](const auto corner) {
+      const LowRank::Steps extra = low_rank_steps(problem, corner.column, kColumns);
+      const uint32_t sums = memory + place * kSumsPitch;
+      RingCursor<kStages> last;
       handover.wait_empty(handed);
 #pragma unroll 1
-      for (int step = 0; step < problem.depth_steps; ++step, at.advance()) {
-        operands.wait_full(at);
-        tcgen05::fence_after_sync();
-        multiply_step(at.stage, memory, memory + place * kSumsPitch, step > 0);
-        tcgen05::commit<kBlocks>(operands.empty[at.stage]);
+      for (int step = 0; step < problem.depth_steps; ++step, last = at, at.advance()) {
+        multiply_step<Problem::kFormat>(at, memory, sums, step > 0);
+      }
+      // Only products of one kind are sure to reach the same sums in order.
+      if (extra.end > extra.first) operands.empty[last.stage].wait(last.parity);
+#pragma unroll 1
+      for (int step = extra.first; step < extra.end; ++step, at.advance()) {
+        multiply_step<Format::kBf16>(at, memory, sums, true);
       }
       tcgen05::commit<kBlocks>(handover.full[handed.stage]);
       handed.advance(), place ^= 1;

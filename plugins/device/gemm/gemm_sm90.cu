@@ -15,6 +15,7 @@ struct LinearProblem {
   explicit LinearProblem(const Gemm& gemm)
       : a(make_tensor_map(gemm.a, kRows)),
         b(make_tensor_map(gemm.b, kPanelColumns)),
+        low_rank(gemm.low_rank, kRows, kPanelColumns),
         epilogue(gemm.epilogue),
         order(gemm, kCluster * kRows, kPanels * kPanelColumns),
         depth_steps(static_cast<int>(ceil_div(gemm.a.row_bytes(), kSwizzledRowBytes))) {}
@@ -53,6 +54,7 @@ struct LinearProblem {
   }
 
   CUtensorMap a, b;
+  LowRankOperands low_rank;
   Epilogue epilogue;
   TileOrder order;
   int depth_steps;

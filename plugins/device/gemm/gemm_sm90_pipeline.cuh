@@ -9,6 +9,7 @@
 // `a`, `depth_steps`, and two functions:
 //   load_panel(target, column, panel, depth, barrier), for the tile that starts at `column`;
 //   write_panel(await_sums, row, column, panel), where `await_sums()` gives the `PanelSums`.
+// It may also have `low_rank`, whose steps then follow a tile's own through the same stages.
 #pragma once
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include "device/base/tensor_copy.cuh"
 #include "device/base/tensor_map.cuh"
 #include "device/base/wgmma.cuh"
+#include "device/gemm/low_rank_steps.cuh"
 #include "device/gemm/tile_order.h"
 
 namespace thor_trt::gemm_sm90_pipeline {
@@ -62,6 +64,7 @@ struct Block {
   __device__ void load_operands(const Problem& problem) {
     RingCursor<kStages> at;
     for_each_tile(problem, [&](int row, int column) {
+      const LowRank::Steps extra = low_rank_steps(problem, column, kPanels * kPanelColumns);
 #pragma unroll 1
       for (int step = 0; step < problem.depth_steps; ++step, at.advance()) {
         Stage& stage = stages[at.stage];
@@ -76,7 +79,26 @@ struct Block {
           problem.load_panel(stage.b[panel], column, panel, depth, full);
         }
       }
+      if constexpr (kHasLowRank<Problem>) load_low_rank(problem.low_rank, extra, row, column, at);
     });
+  }
+
+  __device__ void load_low_rank(const LowRankOperands& term, LowRank::Steps steps, int row,
+                                int column, RingCursor<kStages>& at) {
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; ++step, at.advance()) {
+      Stage& stage = stages[at.stage];
+      Barrier& full = operands.full[at.stage];
+      const int depth = step * kSwizzledRowBytes;
+      operands.wait_empty(at);
+      full.arrive_expecting(sizeof(Stage));
+      load_box(stage.a, term.a, row, depth, full);
+#pragma unroll
+      for (int i = 0; i < kPanels / kCluster; ++i) {
+        const int panel = i + blockIdx.x % kCluster;
+        load_box<kCluster>(stage.b[panel], term.b, column + panel * kPanelColumns, depth, full);
+      }
+    }
   }
 
   __device__ void hand_over(const Words<kThreadSums / 2>& sums, RingCursor<1>& at) {
@@ -95,10 +117,26 @@ struct Block {
     at.advance();
   }
 
+  template <Format kFormat>
+  __device__ __forceinline__ void start_step(float (&sums)[kPanels * kThreadSums], bool add,
+                                             uint64_t first_a, uint64_t first_b,
+                                             RingCursor<kStages> at) {
+    using Mma =
+        std::conditional_t<kPanels == 2, wgmma::Shared256<kFormat>, wgmma::Shared128<kFormat>>;
+    operands.wait_full(at);
+    wgmma::pin(sums);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int depth = 0; depth < kSwizzledRowBytes; depth += wgmma::kDepthBytes) {
+      const uint32_t offset = at.stage * sizeof(Stage) + depth;
+      wgmma::multiply<Mma>(sums, add || depth > 0, wgmma::advance(first_a, offset),
+                           wgmma::advance(first_b, offset));
+    }
+    cute::warpgroup_commit_batch();
+  }
+
   // A second panel waits in registers until the epilogue has had time for the first.
   __device__ void multiply_tiles(const Problem& problem, int warpgroup) {
-    using Mma = std::conditional_t<kPanels == 2, wgmma::Shared256<Problem::kFormat>,
-                                   wgmma::Shared128<Problem::kFormat>>;
     const int lane = threadIdx.x % kWarp;
     const uint64_t first_a = wgmma::describe<128>(stages[0].a[warpgroup * wgmma::kRows]);
     const uint64_t first_b = wgmma::describe<128>(stages[0].b);
@@ -108,20 +146,12 @@ struct Block {
     Words<kThreadSums / 2> held;
     bool holding = false;
 
-    for_each_tile(problem, [&](int, int) {
+    for_each_tile(problem, [&](int, int column) {
+      const LowRank::Steps extra = low_rank_steps(problem, column, kPanels * kPanelColumns);
       uint32_t previous = 0;
 #pragma unroll 1
       for (int step = 0; step < problem.depth_steps; ++step, at.advance()) {
-        operands.wait_full(at);
-        wgmma::pin(sums);
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int depth = 0; depth < kSwizzledRowBytes; depth += wgmma::kDepthBytes) {
-          const uint32_t offset = at.stage * sizeof(Stage) + depth;
-          wgmma::multiply<Mma>(sums, step > 0 || depth > 0, wgmma::advance(first_a, offset),
-                               wgmma::advance(first_b, offset));
-        }
-        cute::warpgroup_commit_batch();
+        start_step<Problem::kFormat>(sums, step > 0, first_a, first_b, at);
         cute::warpgroup_wait<1>();
         operands.empty[previous].arrive_in_block(lane, step > 0 && lane < kCluster);
         previous = at.stage;
@@ -130,6 +160,14 @@ struct Block {
       cute::warpgroup_wait<0>();
       wgmma::pin(sums);
       operands.empty[previous].arrive_in_block(lane, lane < kCluster);
+      // Only products of one shape may be in flight on the same sums, so these follow the wait.
+#pragma unroll 1
+      for (int step = extra.first; step < extra.end; ++step, at.advance()) {
+        start_step<Format::kBf16>(sums, true, first_a, first_b, at);
+        cute::warpgroup_wait<0>();
+        wgmma::pin(sums);
+        operands.empty[at.stage].arrive_in_block(lane, lane < kCluster);
+      }
       hand_over(pack_bf16<kThreadSums>(sums), handed);
       if constexpr (kPanels == 2) held = pack_bf16<kThreadSums>(sums + kThreadSums), holding = true;
     });

@@ -25,6 +25,7 @@ Signature signature(const Attributes& attributes) {
     inputs.push_back({"residual", DType::kBFloat16});
   }
   if (attributes.integer("has_input_bound")) inputs.push_back({"input_bound", DType::kFloat32});
+  add_lora_ports(inputs, attributes, {kPorts});
   return {inputs, {{"y", DType::kBFloat16}}};
 }
 
@@ -70,6 +71,7 @@ const Op& fused_linear_op() {
           {"gate_row", 2},
           {"shards", 0},
           {"has_input_bound", 0},
+          {"has_lora", 0},
       },
       fused_linear::signature,
       fused_linear::output_shapes,

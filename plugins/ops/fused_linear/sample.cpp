@@ -23,6 +23,7 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
   add_layer(sample, fused_linear::kPorts, fused_linear::weight_format(attributes), width, inputs,
             square ? 1 : 3);
   add_modulation(sample, attributes, x, modulated ? inputs : width);
+  add_lora(sample, purpose, {fused_linear::kPorts}, square ? 1 : 3, std::max(inputs, width));
   return sample;
 }
 
@@ -31,12 +32,13 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
 const Samples& fused_linear_samples() {
   static const Samples samples{
       describe,
-      {"weight_format=nvfp4;norm=modulated",
+      {"weight_format=nvfp4;norm=modulated", "weight_format=nvfp4;norm=modulated;has_lora=1",
        "weight_format=nvfp4;epilogue=gated_residual;has_input_bound=1;shards=2",
        "weight_format=nvfp4;norm=rms;has_bias=0;epilogue=residual",
-       "weight_format=nvfp4;epilogue=residual;has_input_bound=1",
-       "weight_format=fp8;norm=affine;epilogue=gelu", "weight_format=fp8;epilogue=gated_residual",
-       "weight_format=bf16;norm=plain;epilogue=residual"},
+       "weight_format=nvfp4;epilogue=residual;has_input_bound=1;has_lora=1",
+       "weight_format=fp8;norm=affine;epilogue=gelu;has_lora=1",
+       "weight_format=fp8;epilogue=gated_residual",
+       "weight_format=bf16;norm=plain;epilogue=residual;has_lora=1"},
       "residual"};
   return samples;
 }

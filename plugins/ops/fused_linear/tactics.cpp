@@ -21,6 +21,11 @@ LayerNorm layer_norm(const Call& call) {
   return norm;
 }
 
+// The GEMV has no low-rank term.
+bool takes_gemv(const Call& call) {
+  return suits_gemv(bf16_matrix(call["x"])) && !call.find("lora");
+}
+
 // Where the GEMV's input goes if it needs a layer norm. The GEMV does an RMS norm itself.
 Matrix take_normalised_rows(const Call& call, Workspace& workspace) {
   const std::string& norm = call.attributes.choice("norm");
@@ -106,7 +111,7 @@ struct Linear {
 
   static void reserve(const GemmCore& core, const Call& call, Workspace& workspace) {
     take_normalised_rows(call, workspace);
-    if (suits_gemv(bf16_matrix(call["x"]))) return;
+    if (takes_gemv(call)) return;
     const Steps steps(core, call, workspace);
     const Multiplier multiplier(call, workspace);
   }
@@ -114,7 +119,7 @@ struct Linear {
   static void launch(const GemmCore& core, const Call& call, const Gpu& gpu, Workspace& workspace,
                      Stream stream) {
     const Matrix normalised = take_normalised_rows(call, workspace);
-    if (suits_gemv(bf16_matrix(call["x"]))) return launch_gemv(call, normalised, gpu, stream);
+    if (takes_gemv(call)) return launch_gemv(call, normalised, gpu, stream);
     Steps steps(core, call, workspace);
     steps.connect(call);
     if (!steps.reads_x_directly) core.quantise(steps.rows, gpu, stream);
@@ -140,7 +145,7 @@ template <const GemmCore& kCore>
 Tactic cublaslt_tactic() {
   Tactic tactic = gemm_tactic<Linear<Cublaslt>, kCore>();
   tactic.prepare = [](const Call& call, Workspace& workspace) {
-    if (suits_gemv(bf16_matrix(call["x"]))) return;
+    if (takes_gemv(call)) return;
     Steps steps(kCore, call, workspace);
     steps.connect(call);
     Cublaslt(call, workspace).product.tune(steps.layer.gemm);

@@ -15,6 +15,7 @@ Signature signature(const Attributes& attributes) {
   inputs.push_back({kDown.bias, DType::kBFloat16});
   add_modulation_ports(inputs);
   if (attributes.integer("has_input_bound")) inputs.push_back({"input_bound", DType::kFloat32});
+  add_lora_ports(inputs, attributes, {kUp, kDown});
   return {inputs, {{"y", DType::kBFloat16}}};
 }
 
@@ -45,7 +46,8 @@ const Op& nvfp4_split_n_ffn_op() {
        {"scale_row", 4},
        {"gate_row", 5},
        {"shards", 0},
-       {"has_input_bound", 0}},
+       {"has_input_bound", 0},
+       {"has_lora", 0}},
       nvfp4_split_n_ffn::signature,
       nvfp4_split_n_ffn::output_shapes,
       nvfp4_split_n_ffn::check,

@@ -14,6 +14,7 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
   add_layer(sample, nvfp4_split_n_ffn::kUp, Format::kNvfp4, hidden, width, 1, 0.5f);
   add_layer(sample, nvfp4_split_n_ffn::kDown, Format::kNvfp4, width, hidden, 1);
   add_modulation(sample, attributes, x, width);
+  add_lora(sample, purpose, {nvfp4_split_n_ffn::kUp, nvfp4_split_n_ffn::kDown}, 1, hidden);
   return sample;
 }
 
@@ -21,7 +22,7 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
 
 const Samples& nvfp4_split_n_ffn_samples() {
   static const Samples samples{
-      describe, {"", "has_input_bound=1;shards=2"}, "x", /*error_gain=*/1.5f};
+      describe, {"", "has_input_bound=1;shards=2;has_lora=1"}, "x", /*error_gain=*/1.5f};
   return samples;
 }
 

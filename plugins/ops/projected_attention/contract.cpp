@@ -36,6 +36,7 @@ Signature signature(const Attributes& attributes) {
   if (attributes.integer("has_attended_bound")) {
     inputs.push_back({"attended_bound", DType::kFloat32});
   }
+  add_lora_ports(inputs, attributes, cross ? std::vector{kQuery, kOut} : std::vector{kOut});
   return {inputs, {{"y", DType::kBFloat16}}};
 }
 
@@ -94,6 +95,7 @@ const Op& projected_attention_op() {
           {"has_input_bound", 0},
           {"has_attended_bound", 0},
           {"query_block", kQuerySpan},
+          {"has_lora", 0},
       },
       projected_attention::signature,
       projected_attention::output_shapes,

@@ -8,9 +8,9 @@
 namespace thor_trt::projected_attention {
 
 inline constexpr WeightPorts kQuery{"query_weight", "query_block_scales", "query_global_scales",
-                                    "query_bias"};
-inline constexpr WeightPorts kOut{"out_weight", "out_block_scales", "out_global_scales",
-                                  "out_bias"};
+                                    "query_bias", "query_lora"};
+inline constexpr WeightPorts kOut{"out_weight", "out_block_scales", "out_global_scales", "out_bias",
+                                  "out_lora"};
 
 std::vector<Tactic> tactics();
 

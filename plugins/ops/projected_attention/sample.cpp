@@ -23,6 +23,8 @@ Sample describe(const Attributes& attributes, Purpose purpose) {
   // Attention's averages are small.
   add_layer(sample, projected_attention::kOut, Format::kNvfp4, width, features, 1, /*size=*/8);
   add_modulation(sample, attributes.integer("gate_row"), x, width);
+  add_lora(sample, purpose, {projected_attention::kQuery, projected_attention::kOut}, 1,
+           std::max(width, features));
   return sample;
 }
 
@@ -32,7 +34,7 @@ const Samples& projected_attention_samples() {
   static const Samples samples{
       describe,
       {"heads=3", "heads=3;mode=cross",
-       "heads=3;mode=cross;has_input_bound=1;has_attended_bound=1;shards=2"},
+       "heads=3;mode=cross;has_input_bound=1;has_attended_bound=1;shards=2;has_lora=1"},
       "residual",
       /*error_gain=*/2};
   return samples;

@@ -19,6 +19,8 @@ NVFP4_BLOCK = 16  # Values that share a scale.
 ROWS = Limit(2**24)
 OUTPUT_FEATURES = Limit(2**20, 8)
 
+LORA_RANK = Limit(384, 8)  # Of one part of a layer. A factor starts at a multiple of the step, too.
+
 MODULATION_PORTS: Ports = {"modulation_table": "float32", "modulation": "float32"}
 
 
@@ -31,6 +33,13 @@ def weight_ports(weight_format: WeightFormat, prefix: str = "") -> Ports:
         ports[f"{prefix}block_scales"] = "int8"
     ports[f"{prefix}global_scales"] = "float32"
     return ports
+
+
+def lora_ports(has_lora: int, *prefixes: str) -> Ports:
+    """The entries of each of an op's layers, then the factors that they point into."""
+    if not has_lora:
+        return {}
+    return {**{f"{prefix}lora": "int32" for prefix in prefixes}, "lora_factors": "bfloat16"}
 
 
 def input_features(weight_format: WeightFormat, has_norm: bool = False) -> Limit:
@@ -54,6 +63,7 @@ class FusedLinear(Contract):
         shift_row, scale_row, gate_row: Of the modulation.
         shards: Of the output columns; 0 sizes them to the GPU's L2. The result is the same.
         has_input_bound: Needs quantised weights.
+        has_lora: Adds up @ down to the weight. Even a few rows are then quantised.
 
     Inputs:
         x [..., K]
@@ -67,6 +77,10 @@ class FusedLinear(Contract):
         residual [..., N]
         input_bound [1]: A calibrated maximum of norm(x), which replaces each row's own. Larger
             values saturate.
+        lora [P, 2]: For each of up to 4 equal parts of the output features, a rank and the index in
+            `lora_factors` at which its factors start. Both are multiples of 8, and a rank is at
+            most 384. An entry that breaks these rules or reaches past the end counts as rank 0.
+        lora_factors [L]: From a part's index on, down [rank, K] and then up [N / P, rank].
 
     Outputs:
         y [..., N]
@@ -82,6 +96,7 @@ class FusedLinear(Contract):
     gate_row: int = 2
     shards: int = 0
     has_input_bound: int = 0
+    has_lora: int = 0
 
     def inputs(self) -> Ports:
         ports: Ports = {"x": "bfloat16", **weight_ports(self.weight_format)}
@@ -97,7 +112,7 @@ class FusedLinear(Contract):
             ports["residual"] = "bfloat16"
         if self.has_input_bound:
             ports["input_bound"] = "float32"
-        return ports
+        return ports | lora_ports(self.has_lora, "")
 
     def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [(*shapes["x"][:-1], shapes["weight"][0])]
@@ -114,20 +129,23 @@ class FusedLinear(Contract):
 class Nvfp4SplitNFfn(Contract):
     """y = x + gate * down(gelu(up(modulate(norm(x)))))
 
-    Both matrices are in NVFP4. The attributes, the modulation and `input_bound` are as in
-    `FusedLinear`.
+    Both matrices are in NVFP4. The attributes, the modulation, `input_bound` and the LoRA's inputs
+    are as in `FusedLinear`.
 
     Inputs:
         x [B, ..., C]
         up_weight [I, C]
         up_bias [I]
         hidden_bound [2]: The largest L2 norm of a row of the up matrix, and the largest magnitude
-            in its bias. A calibrated maximum m of the hidden values is given as (0, m).
+            in its bias. A calibrated maximum m of the hidden values is given as (0, m). It
+            must allow for a LoRA.
         down_weight [C, I]
         down_bias [C]
         modulation_table [1, R, C]
         modulation [B, G, R or 1, C]
         input_bound [1]
+        up_lora, down_lora [P, 2]
+        lora_factors [L]
 
     Outputs:
         y [B, ..., C]
@@ -139,6 +157,7 @@ class Nvfp4SplitNFfn(Contract):
     gate_row: int = 5
     shards: int = 0
     has_input_bound: int = 0
+    has_lora: int = 0
 
     def inputs(self) -> Ports:
         ports: Ports = {
@@ -152,7 +171,7 @@ class Nvfp4SplitNFfn(Contract):
         }
         if self.has_input_bound:
             ports["input_bound"] = "float32"
-        return ports
+        return ports | lora_ports(self.has_lora, "up_", "down_")
 
     def flops(self, shapes: Shapes, kept_blocks: int = 0) -> int:
         return 4 * math.prod(shapes["x"]) * shapes["up_weight"][0]

@@ -12,6 +12,7 @@ from thor_trt.contracts.linear import (
     MODULATION_PORTS,
     OUTPUT_FEATURES,
     input_features,
+    lora_ports,
     weight_ports,
 )
 
@@ -26,7 +27,7 @@ class ProjectedAttention(Contract):
     Attributes:
         heads, mode, rope_theta, query_block: As in `SparseAttention`.
         epsilon: Of all norms.
-        gate_row, shards: As in `FusedLinear`.
+        gate_row, shards, has_lora: As in `FusedLinear`.
         has_input_bound: Only in mode `cross`.
 
     Inputs:
@@ -40,13 +41,15 @@ class ProjectedAttention(Contract):
         query_weight [heads * 128, C]
         query_bias [heads * 128]
         query_bound [2]: The largest L2 norm of a row of the query matrix, and the largest
-            magnitude in its bias.
+            magnitude in its bias. It must allow for a LoRA.
         context [B, T, 2 * heads * 128]: K, then V.
         query_gain, key_gain [heads * 128]
         out_weight [C, heads * 128]
         out_bias [C]
         input_bound [1]: A calibrated maximum of the query layer's input. Larger values saturate.
         attended_bound [1]: The same for the out layer's.
+        query_lora, out_lora [P, 2]: As `lora` in `FusedLinear`.
+        lora_factors [L]
 
     Outputs:
         y [B, ..., C]
@@ -61,6 +64,7 @@ class ProjectedAttention(Contract):
     has_input_bound: int = 0
     has_attended_bound: int = 0
     query_block: int = 256
+    has_lora: int = 0
 
     def inputs(self) -> Ports:
         ports: Ports = {"x": "bfloat16"}
@@ -74,7 +78,8 @@ class ProjectedAttention(Contract):
             ports["input_bound"] = "float32"
         if self.has_attended_bound:
             ports["attended_bound"] = "float32"
-        return ports
+        layers = ("query_", "out_") if self.mode == "cross" else ("out_",)
+        return ports | lora_ports(self.has_lora, *layers)
 
     def output_shapes(self, shapes: Shapes) -> list[Shape]:
         return [shapes["x" if self.mode == "cross" else "residual"]]

@@ -33,7 +33,7 @@ def fused_linear(
         x = rms_norm(x, tensors["norm_weight"], op.epsilon)
 
     bound = tensors.get("input_bound")
-    y = linear(x, tensors, op.weight_format, arithmetic, bound=bound, has_gemv=True)
+    y = linear(x, tensors, op.weight_format, arithmetic, bound=bound, has_gemv=not op.has_lora)
 
     if op.epilogue == "gelu":
         y = gelu(y)

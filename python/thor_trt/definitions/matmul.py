@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thor_trt import formats
 from thor_trt.contracts import GEMV_ROWS, WeightFormat
+from thor_trt.contracts.linear import LORA_RANK
 from thor_trt.errors import Error
 
 # The first of each is Thor's.
@@ -70,6 +71,17 @@ def decode_weight(
     return (values.unflatten(0, (len(scales), -1)) * scales.view(-1, 1, 1)).flatten(0, 1)
 
 
+def add_lora(y: Tensor, rows: Tensor, entries: Tensor, factors: Tensor) -> None:
+    """y += rows @ down.T @ up.T, for each part of y's columns."""
+    for part, (rank, start) in zip(y.chunk(len(entries), 1), entries.tolist(), strict=True):
+        middle = start + rank * rows.shape[1]
+        end = middle + rank * part.shape[1]
+        fits = start >= 0 and start % LORA_RANK.step == 0 and end <= len(factors)
+        if rank > 0 and LORA_RANK.takes(rank) and fits:
+            down, up = factors[start:middle].view(rank, -1), factors[middle:end].view(-1, rank)
+            part += rows @ down.float().T @ up.float().T
+
+
 def linear(
     x: Tensor,
     tensors: Mapping[str, Tensor],
@@ -92,6 +104,8 @@ def linear(
     row_bounds = None if bound is None else bound.reshape(-1, 1)
     rows = quantise_rows(x.reshape(-1, x.shape[-1]), arithmetic, row_bounds)
     y = rows @ decode_weight(tensors, weight_format, arithmetic, prefix).T
+    if f"{prefix}lora" in tensors:
+        add_lora(y, rows, tensors[f"{prefix}lora"], tensors["lora_factors"])
     if f"{prefix}bias" in tensors:
         y += tensors[f"{prefix}bias"].float()
     return y.view(*x.shape[:-1], y.shape[-1])

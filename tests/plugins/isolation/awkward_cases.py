@@ -20,6 +20,10 @@ FORMATS = ("bf16", "fp8", "nvfp4")
 GRID = (1, 3, 5, 9)  # 135 tokens: a block of keys and a few more.
 
 
+def _with_lora(make_case, *ranks):
+    return lambda **options: cases.with_lora(make_case(**options), *ranks)
+
+
 def _linear():
     for weight_format in FORMATS:
         linear = partial(cases.linear_case, inputs=192, outputs=136, weight_format=weight_format)
@@ -27,6 +31,7 @@ def _linear():
             yield f"{path}-{weight_format}", partial(linear, shape, epilogue="gelu")
             gated = {"norm": "modulated", "epilogue": "gated_residual", "per_frame": True}
             yield f"{path}-{weight_format}-gated", partial(linear, shape, outputs=192, **gated)
+        yield f"lora-{weight_format}", _with_lora(partial(linear, (1, 41)), 72, 8)
         yield f"gemv-{weight_format}-rms", partial(linear, (1, 1), norm="rms", epilogue="residual")
     # More steps of depth than a pipeline has stages.
     yield "gemm-deep", partial(cases.linear_case, (1, 41), 1088, 264, weight_format="fp8", shards=2)

@@ -1,5 +1,6 @@
 """Seeded inputs for each op. A case is `(op, inputs)`, the inputs in the contract's order."""
 
+import dataclasses
 import math
 
 import torch
@@ -150,13 +151,31 @@ def projected_attention_case(
     return ordered(op, tensors | {"query_bound": output_bound(tensors, "query_")})
 
 
+def with_lora(case, *ranks, size=0.5, seed=0):
+    """Each of the op's layers gets a part for each rank, `size` times as large as its weights."""
+    op, tensors = dataclasses.replace(case[0], has_lora=1), named(*case)
+    device = tensors["x"].device
+    randn, factors = normal(seed + 2000, device), [torch.full((8,), torch.nan, device=device)]
+    for port in (port for port in op.inputs() if port.endswith("lora")):
+        outputs, inputs = tensors[port.replace("lora", "weight")].shape
+        inputs *= 2 if port.replace("lora", "block_scales") in tensors else 1
+        entries = []
+        for rank in ranks:
+            entries.append((rank, sum(map(len, factors))))
+            factors.append(randn(rank * inputs) / math.sqrt(inputs))
+            factors.append(randn(outputs // len(ranks) * rank) * size / math.sqrt(max(rank, 1)))
+        tensors[port] = torch.tensor(entries, device=device)
+    return ordered(op, tensors | {"lora_factors": torch.cat((*factors, factors[0]))})
+
+
 def run_as_separate_ops(op, tensors, run):
     """A `ProjectedAttention`'s result from the ops that it replaces, by `run(op, inputs)`."""
 
     def project(prefix, x, bound, **attributes):
         own = {name.removeprefix(prefix): value for name, value in tensors.items()}
         ports = {"residual": tensors["x"], **own, "x": x, "input_bound": tensors.get(bound)}
-        step = FusedLinear("nvfp4", has_input_bound=int(bound in tensors), **attributes)
+        attributes |= {"has_input_bound": int(bound in tensors), "has_lora": op.has_lora}
+        step = FusedLinear("nvfp4", **attributes)
         return run(*ordered(step, ports))[0]
 
     cross, x = op.mode == "cross", tensors["x"]

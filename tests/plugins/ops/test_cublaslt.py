@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.plugins.ops import harness
-from tests.plugins.ops.cases import linear_case
+from tests.plugins.ops.cases import linear_case, with_lora
 from tests.support.gpu import needs_gpu
 from thor_trt.kernels import native
 
@@ -77,3 +77,13 @@ def test_the_tuned_algorithm_is_right_and_is_cublaslts(tactic, weight_format, ca
     if tactic == "cublaslt_sm90":  # Thor's release may refuse a bias.
         fused = calibrated or weight_format == "bf16"
         assert any("finish_sums" in name for name in ours) != fused, names
+
+
+@needs_gpu
+@every_format
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("epilogue", ["none", "gelu", "residual", "gated_residual"])
+def test_a_lora(tactic, weight_format, calibrated, epilogue):
+    plain = case(weight_format, calibrated=calibrated, epilogue=epilogue)
+    harness.check(with_lora(plain, 72, 0, 8), tactic)
+    harness.check(with_lora(plain, 0), tactic)

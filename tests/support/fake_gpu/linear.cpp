@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "device/gemm/gemm.h"
+#include "device/gemm/low_rank.h"
 #include "device/gemm/tile_order.h"
 #include "device/quantise/quantise.h"
 #include "fake_gpu.h"
@@ -38,6 +39,17 @@ void finish(const Epilogue& epilogue) {
   write_matrix(out);
 }
 
+// The ranks are data, which nothing here reads. So the ranges are checked, and count as at rank 0.
+void read_low_rank(const Gemm& gemm) {
+  const LowRank& term = gemm.low_rank;
+  if (!term.first_steps) return;
+  require(
+      term.a.rows == gemm.a.rows && term.b.rows == gemm.b.rows && term.a.columns == term.b.columns,
+      "the low-rank operands disagree");
+  read(term.first_steps, 4 * (gemm.b.rows / term.part_columns + 1), 0);
+  for (const Matrix& x : {term.a, term.b}) read(x.data, x.rows * x.row_bytes(), 0);
+}
+
 void multiply(const Gemm& gemm, int tile_columns) {
   count_launch();
   const Epilogue& epilogue = gemm.epilogue;
@@ -50,6 +62,7 @@ void multiply(const Gemm& gemm, int tile_columns) {
     read(epilogue.row_scales, 4 * out.rows);
   }
   read_matrix(gemm.b);
+  read_low_rank(gemm);
   finish(epilogue);
 }
 
@@ -78,6 +91,21 @@ void widen_nvfp4(const Matrix& nvfp4, const Matrix& e4m3, Stream) {
 }
 
 void gemm_portable(const Gemm& gemm, const Gpu&, Stream) { multiply(gemm, 128); }
+
+void prepare_low_rank(const Lora& lora, const Gemm& gemm, const Gpu&, Stream) {
+  count_launch();
+  const LowRank& term = gemm.low_rank;
+  require(term.a.columns == lora.parts * kMaxLoraRank, "the largest rank has no room");
+  read(lora.entries, 8 * lora.parts);
+  read(lora.factors, 2 * lora.factor_count, 0);
+  write(term.first_steps, 4 * (lora.parts + 1), 0);
+  for (const Matrix& x : {term.a, term.b}) write(x.data, x.rows * x.row_bytes(), 0);
+}
+
+void gemm_low_rank(const Gemm& gemm, const Gpu&, Stream) {
+  count_launch();
+  read_low_rank(gemm);
+}
 
 void cublaslt::finish_sums(const Epilogue& epilogue, Stream) {
   count_launch();

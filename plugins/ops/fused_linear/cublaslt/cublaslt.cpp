@@ -53,6 +53,17 @@ bool run(const Operands& operands, void* workspace, Stream stream) {
   return false;
 }
 
+// A pass over the output, which holds plain sums unless it is `scaled`. Without a LoRA it is idle.
+void add_low_rank(Gemm gemm, bool scaled, const Gpu& gpu, Stream stream) {
+  if (!gemm.low_rank.first_steps) return;
+  const Matrix out = gemm.epilogue.out;
+  if (!scaled) gemm.epilogue = {};
+  gemm.epilogue.bias = nullptr;
+  gemm.epilogue.residual = out.data;
+  gemm.epilogue.out = out;
+  gemm_low_rank(gemm, gpu, stream);
+}
+
 // Empty if there is none. The heuristic follows no pointer.
 std::string find_refusal(Format format) {
   constexpr int64_t kSize = 1024;
@@ -90,7 +101,8 @@ Product::Product(bool rows_share_a_scale, Workspace& workspace)
       workspace_(workspace.take(kWorkspaceBytes)) {}
 
 bool Product::may_fuse(const Gemm& gemm) const {
-  return rows_share_a_scale_ && !gemm.epilogue.gate.table &&
+  const bool term_precedes_gelu = gemm.low_rank.first_steps && gemm.epilogue.gelu;
+  return rows_share_a_scale_ && !gemm.epilogue.gate.table && !term_precedes_gelu &&
          count_calls(gemm) == count_scales(gemm);
 }
 
@@ -109,8 +121,13 @@ bool Product::multiply(const Gemm& gemm, bool fused, Stream stream) const {
 }
 
 void Product::launch(const Gemm& gemm, const Gpu& gpu, Stream stream) const {
-  if (may_fuse(gemm) && multiply(gemm, /*fused=*/true, stream)) return;
-  if (multiply(gemm, /*fused=*/false, stream)) return finish_sums(gemm.epilogue, stream);
+  if (may_fuse(gemm) && multiply(gemm, /*fused=*/true, stream)) {
+    return add_low_rank(gemm, /*scaled=*/true, gpu, stream);
+  }
+  if (multiply(gemm, /*fused=*/false, stream)) {
+    add_low_rank(gemm, /*scaled=*/false, gpu, stream);
+    return finish_sums(gemm.epilogue, stream);
+  }
   // An engine keeps its tactic for a profile's every shape, even one that cuBLASLt has no kernel
   // for.
   gemm_portable(gemm, gpu, stream);

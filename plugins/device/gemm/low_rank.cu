@@ -1,0 +1,241 @@
+// low_rank.a = a @ down.T, and low_rank.b = up / (what the epilogue multiplies a column by).
+//
+// Their product is then in the units of the GEMM's own sums, so the GEMM only has to go on for a
+// few more steps. `a` is the GEMM's quantised operand: a quarter of the bytes of BF16 in NVFP4, and
+// for some layers the only form in which the activations ever exist.
+//
+// A block takes 256 rows and one step of 64 ranks at a time. Each warp streams 32 rows straight
+// into registers and widens them there, while `down` passes through shared memory.
+#include <algorithm>
+#include <cstdlib>
+
+#include "device/base/early_launch.cuh"
+#include "device/base/mma.cuh"
+#include "device/gemm/low_rank.h"
+#include "device/gemv/widen_to_bf16.cuh"
+
+namespace thor_trt {
+namespace {
+
+constexpr int kThreads = 256, kWarpRows = 32, kRows = kThreads / kWarp * kWarpRows;
+constexpr int kRanks = LowRank::kStepRanks, kStages = 3;
+constexpr int kChunkValues = kChunkBytes / 2;         // Of BF16.
+constexpr int kQuad = 4;                              // Lanes that share a row in an MMA,
+constexpr int kLaneRows = kWarpRows * kQuad / kWarp;  // and the rows that a lane has a share of.
+constexpr int kLineBytes = 128;
+
+struct Part {
+  __device__ Part(const Lora& lora, const Gemm& gemm, int index) : rank(lora.entries[2 * index]) {
+    const int64_t start = lora.entries[2 * index + 1],
+                  up_start = start + int64_t{rank} * gemm.a.columns;
+    const bool valid = rank > 0 && rank <= kMaxLoraRank && rank % kLoraRankMultiple == 0 &&
+                       start >= 0 && start % kLoraRankMultiple == 0 &&
+                       up_start + int64_t{rank} * gemm.low_rank.part_columns <= lora.factor_count;
+    if (!valid) rank = 0;
+    down = lora.factors + 2 * start;
+    up = lora.factors + 2 * up_start;
+  }
+
+  __device__ int steps() const { return ceil_div(rank, kRanks); }
+
+  int rank;
+  const uint8_t *down, *up;
+};
+
+// Step `step` of part `index`, which is step `place` of all. A tile may hold columns of other
+// parts too, and those get zeros.
+__device__ void scale_up(const Gemm& gemm, const Part& part, int index, int step, int place) {
+  constexpr int kChunks = kRanks / kChunkValues;
+  const Matrix& out = gemm.low_rank.b;
+  const Epilogue& epilogue = gemm.epilogue;
+  const int first = index * gemm.low_rank.part_columns, end = first + gemm.low_rank.part_columns;
+  const int rank = step * kRanks + threadIdx.x % kChunks * kChunkValues;
+  const int end_of_tiles = min(round_up(end, kWidestTile), static_cast<int>(out.rows));
+  for (int row =
+           first / kWidestTile * kWidestTile + (blockIdx.x * kThreads + threadIdx.x) / kChunks;
+       row < end_of_tiles; row += gridDim.x * kThreads / kChunks) {
+    Floats<kChunkValues> values{};
+    if (row >= first && row < end && rank < part.rank) {
+      values = unpack_bf16(load<Words<4>>(part.up + 2 * (int64_t{row - first} * part.rank + rank)));
+      const float scale =
+          epilogue.global_scales ? epilogue.global_scales[row / epilogue.columns_per_scale] : 1;
+      const float factor = scale == 0 ? 0 : 1 / scale;
+#pragma unroll
+      for (float& value : values.items) value *= factor;
+    }
+    store(out.data + row * out.row_bytes() + 2 * (place * kRanks + rank % kRanks),
+          pack_bf16<kChunkValues>(values.items));
+  }
+}
+
+// A lane loads pieces of 16 bytes, and an MMA takes its values in any order that `down` shares.
+template <Format kFormat>
+struct DownProjection {
+  static constexpr int kPieceValues = 8 * kChunkBytes / element_bits(kFormat);
+  static constexpr int kPieceChunks = kPieceValues / kChunkValues;   // Once widened.
+  static constexpr int kPieces = kFormat == Format::kNvfp4 ? 1 : 2;  // Of a lane, in each row.
+  static constexpr int kDepth = kQuad * kPieces * kPieceValues, kChunks = kDepth / kChunkValues;
+
+  using Stage = Words<4>[kRanks][kChunks + kQuad];  // Padded against bank conflicts.
+
+  struct Share {
+    Words<4> pieces[kLaneRows][kPieces];
+    uint32_t scales[kLaneRows];
+  };
+
+  __device__ static Share fetch(const Matrix& a, int first_row, int depth) {
+    Share share{};
+#pragma unroll
+    for (int i = 0; i < kLaneRows * kPieces; ++i) {
+      const int row = first_row + i / kPieces * 8;
+      const int column = depth + (i % kPieces * kQuad + threadIdx.x % kQuad) * kPieceValues;
+      if (row >= a.rows || column >= a.columns) continue;
+      share.pieces[i / kPieces][i % kPieces] =
+          load<Words<4>>(a.data + row * a.row_bytes() + column / kPieceValues * kChunkBytes);
+      if constexpr (kFormat == Format::kNvfp4) {
+        constexpr int kWordColumns = kScaleTileColumns * kNvfp4Block;
+        share.scales[i] =
+            load<uint32_t>(&block_scale(a, row, column / kWordColumns * kWordColumns));
+      }
+    }
+    return share;
+  }
+
+  // Ranks are placed so that each lane ends with sixteen adjacent ones.
+  __device__ static void fill(Stage& stage, const uint8_t* down, int ranks, int columns,
+                              int depth) {
+    const int chunk = threadIdx.x % kChunks, piece = chunk / kPieceChunks;
+    const int place = (piece / kQuad * kPieceChunks + chunk % kPieceChunks) * kQuad + piece % kQuad;
+    const int column = depth + chunk * kChunkValues;
+#pragma unroll
+    for (int i = 0; i < kRanks * kChunks / kThreads; ++i) {
+      const int rank = (i * kThreads + threadIdx.x) / kChunks;
+      const bool valid = rank < ranks && column < columns;
+      copy_chunk_async(&stage[rank % 16 / 2 * 8 + rank / 16 * 2 + rank % 2][place],
+                       down + (valid ? 2 * (rank * columns + column) : 0), valid);
+    }
+    commit_copies();
+  }
+
+  __device__ static void multiply(const Share& share, const Stage& stage,
+                                  float (&sums)[kWarpRows / 16][kRanks / 8][4]) {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int chunk = 0; chunk < kPieces * kPieceChunks; ++chunk) {
+      Words<4> a[kLaneRows];
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+        a[i] = widen<kFormat, false>(share.pieces[i][chunk / kPieceChunks], share.scales[i],
+                                     chunk % kPieceChunks);
+      }
+#pragma unroll
+      for (int n = 0; n < kRanks / 8; ++n) {
+        const Words<4> b = stage[8 * n + lane / kQuad][chunk * kQuad + lane % kQuad];
+#pragma unroll
+        for (int k = 0; k < 4; k += 2) {
+#pragma unroll
+          for (int m = 0; m < kLaneRows; m += 2) {
+            mma_16x8x16<true>(sums[m / 2][n], {a[m][k], a[m + 1][k], a[m][k + 1], a[m + 1][k + 1]},
+                              b[k], b[k + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ static void run(const Gemm& gemm, const Part& part, int step, int place, int tile_row,
+                             Stage* stages, int ahead, int burst) {
+    const Matrix &a = gemm.a, &out = gemm.low_rank.a;
+    const int lane = threadIdx.x % kWarp;
+    const int first_row = tile_row + threadIdx.x / kWarp * kWarpRows + lane / kQuad;
+    const uint8_t* down = part.down + 2 * int64_t{step} * kRanks * a.columns;
+    const int ranks = part.rank - step * kRanks;
+    float sums[kWarpRows / 16][kRanks / 8][4] = {};
+
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kStages - 1; ++i) fill(stages[i], down, ranks, a.columns, i * kDepth);
+    Share next = fetch(a, first_row, 0);
+    for (int depth = 0, stage = 0; depth < a.columns;
+         depth += kDepth, stage = (stage + 1) % kStages) {
+      const Share share = next;
+      next = fetch(a, first_row, depth + kDepth);
+      const int byte = depth / kPieceValues * kChunkBytes;
+      if (ahead && (byte & (burst * kLineBytes - 1)) == 0 && tile_row + threadIdx.x < a.rows) {
+        for (int i = 0; i < burst; ++i) {
+          const int at = byte + (ahead + i) * kLineBytes;
+          if (at < a.row_bytes())
+            prefetch_to_l2(a.data + (tile_row + threadIdx.x) * a.row_bytes() + at);
+        }
+      }
+      wait_for_copies<kStages - 2>();
+      __syncthreads();
+      fill(stages[(stage + kStages - 1) % kStages], down, ranks, a.columns,
+           depth + (kStages - 1) * kDepth);
+      multiply(share, stages[stage], sums);
+    }
+    wait_for_copies<0>();
+
+    const float unit = widened_unit(kFormat) / gemm.epilogue.factor;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      Words<kRanks / 8> pairs;
+#pragma unroll
+      for (int n = 0; n < kRanks / 8; ++n) {
+        const float* pair = &sums[i / 2][n][i % 2 * 2];
+        pairs[n] = pack_bf16(pair[0] * unit, pair[1] * unit);
+      }
+      const int row = first_row + 8 * i, column = place * kRanks + lane % kQuad * kRanks / kQuad;
+      if (row < a.rows) store(out.data + row * out.row_bytes() + 2 * column, pairs);
+    }
+  }
+};
+
+template <Format kFormat>
+__global__ __launch_bounds__(kThreads,
+                             1) void prepare_low_rank_kernel(const __grid_constant__ Lora lora,
+                                                             const __grid_constant__ Gemm gemm,
+                                                             int ahead, int burst) {
+  auto* stages = dynamic_shared<typename DownProjection<kFormat>::Stage>();
+  const bool reports = blockIdx.x == 0 && threadIdx.x == 0;
+  int steps = 0;
+  if (reports) gemm.low_rank.first_steps[0] = 0;
+  for (int index = 0; index < lora.parts; ++index) {
+    const Part part(lora, gemm, index);
+    for (int step = 0; step < part.steps(); ++step) scale_up(gemm, part, index, step, steps++);
+    if (reports) gemm.low_rank.first_steps[index + 1] = steps;
+  }
+
+  // Neighbouring blocks take the same rows, which L2 then serves to all but one of them.
+  const int jobs = steps * static_cast<int>(ceil_div(gemm.a.rows, kRows));
+  for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
+    int step = job % steps;
+    Part part(lora, gemm, 0);
+    for (int index = 1; step >= part.steps(); ++index) {
+      step -= part.steps();
+      part = Part(lora, gemm, index);
+    }
+    DownProjection<kFormat>::run(gemm, part, step, job % steps, job / steps * kRows, stages, ahead,
+                                 burst);
+  }
+}
+
+template <Format kFormat>
+void launch(const Lora& lora, const Gemm& gemm, const Gpu& gpu, Stream stream) {
+  const auto setting = [](const char* name, int usual) {
+    return getenv(name) ? atoi(getenv(name)) : usual;
+  };
+  launch_kernel(prepare_low_rank_kernel<kFormat>, gpu.multiprocessors, kThreads,
+                kStages * sizeof(typename DownProjection<kFormat>::Stage), stream, lora, gemm,
+                setting("AHEAD", 0), setting("BURST", 1));
+}
+
+}  // namespace
+
+void prepare_low_rank(const Lora& lora, const Gemm& gemm, const Gpu& gpu, Stream stream) {
+  if (gemm.a.format == Format::kNvfp4) return launch<Format::kNvfp4>(lora, gemm, gpu, stream);
+  if (gemm.a.format == Format::kE4m3) return launch<Format::kE4m3>(lora, gemm, gpu, stream);
+  launch<Format::kBf16>(lora, gemm, gpu, stream);
+}
+
+}  // namespace thor_trt
