@@ -1,4 +1,4 @@
-"""The loader, and how its parts take part in ComfyUI's management of memory."""
+"""The nodes, and how a bundle's parts take part in ComfyUI's management of memory."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 from comfy import model_management, supported_models
 from comfy.model_patcher import ModelPatcher
 
-from thor_trt import Error
+from thor_trt import Error, Lora
 from thor_trt.bundle.manifest import MANIFEST_NAME
 from thor_trt.models.wan import DECODERS, EXPERTS, TEXT_ENCODER, VAE_ENCODER
 from thor_trt.runtime.loading import BACKENDS
 
-from .parts import NO_LORA, Expert, OpenBundle, Parts, TextEncoder, Vae
+from .parts import LORAS, NO_LORA, Expert, OpenBundle, Parts, TextEncoder, Vae
 
 _BUNDLES = Path(folder_paths.models_dir, "thor_trt")
 
@@ -48,6 +48,30 @@ class LoadWan:
         full = Vae(opened, "full", _loader(opened, [*DECODERS["full"], *VAE_ENCODER]))
         fast = Vae(opened, "fast", _loader(opened, DECODERS["fast"]))
         return experts[0], experts[-1], text, full, fast
+
+
+class LoadLora:
+    CATEGORY = "loaders"
+    DESCRIPTION = "Adds a LoRA in models/loras to one expert of a bundle. Chain it for more."
+    FUNCTION = "load"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        strength = ("FLOAT", {"default": 1.0, "min": -100.0, "max": 100.0, "step": 0.01})
+        names = folder_paths.get_filename_list("loras")
+        return {
+            "required": {"model": ("MODEL",), "lora_name": (names,), "strength_model": strength}
+        }
+
+    def load(self, model: Any, lora_name: str, strength_model: float) -> tuple[Any]:
+        if not isinstance(model.model.diffusion_model, Expert):
+            raise Error("this model is not from Load Wan (thor-trt). Use ComfyUI's own LoRA node.")
+        lora = Lora(folder_paths.get_full_path_or_raise("loras", lora_name), strength_model)
+        model = model.clone()
+        options = model.model_options["transformer_options"]
+        options[LORAS] = (*options.get(LORAS, ()), lora)
+        return (model,)
 
 
 class _Patcher(ModelPatcher):

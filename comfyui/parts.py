@@ -14,13 +14,15 @@ from torch import Tensor
 
 from thor_trt import Error
 from thor_trt.models.wan import MODEL, VAE_ENCODER, wan_pipeline_config
+from thor_trt.runtime.backend import Graph
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video import text_encoder, vae
 from thor_trt.video.canvas import decoder_parts
 from thor_trt.video.prompts import clean_prompt
 from thor_trt.video.transformer import WanTransformer
 
-NO_LORA = "a bundle takes no LoRA at run time. Merge it with `python -m export wan22 --lora`."
+NO_LORA = "ComfyUI cannot patch a bundle's weights. For a LoRA, use Load LoRA (thor-trt)."
+LORAS = "thor_trt_loras"  # In a model's `transformer_options`.
 
 _Item = TypeVar("_Item")
 
@@ -68,6 +70,7 @@ class Expert(torch.nn.Module):
     def __init__(self, bundle: OpenBundle, name: str) -> None:
         super().__init__()
         self._bundle, self._name = bundle, name
+        self._opened: tuple[Graph, WanTransformer] | None = None
         channels = len(bundle.config["latents_mean"])
         if bundle.config["variant"] == "i2v":
             channels = 2 * channels + bundle.config["vae_stride"][0]
@@ -92,8 +95,12 @@ class Expert(torch.nn.Module):
             )
         bundle = self._bundle
         bundle.check_interrupt()
-        module = WanTransformer(bundle.backend.open(self._name), bundle.manifest).as_module()
-        return module(x, timestep, context).sample
+        graph = bundle.backend.open(self._name)
+        if not self._opened or self._opened[0] is not graph:  # ComfyUI may have unloaded it.
+            self._opened = graph, WanTransformer(graph, bundle.manifest, self._name)
+        transformer = self._opened[1]
+        transformer.set_loras(transformer_options.get(LORAS))
+        return transformer.as_module()(x, timestep, context).sample
 
 
 class TextEncoder:

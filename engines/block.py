@@ -48,7 +48,9 @@ def kinds(job: Job) -> dict[Kind, str]:
 
 def cut(job: Job, name: str) -> Block:
     """The block's plugin nodes, over the range of the job's first profile."""
-    whole = bound_weights.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
+    whole = bound_weights.engine_model(
+        job.paths.onnx, embed_weights=job.embeds_weights, adjusts=False
+    )
     nodes = [
         node
         for node in whole.graph.node

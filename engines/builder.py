@@ -17,7 +17,7 @@ import onnx
 
 from engines import block, block_check, callbacks, toolchain
 from engines.job import Job
-from thor_trt.bundle import bound_weights
+from thor_trt.bundle import adjustable, bound_weights
 from thor_trt.bundle.onnx_files import states
 from thor_trt.errors import Error
 from thor_trt.runtime.trt import plan_file
@@ -51,8 +51,9 @@ def _compile(trt: ModuleType, job: Job, model: onnx.ModelProto, scratch: Path) -
         config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
     for shapes in job.profiles:
         profile = builder.create_optimization_profile()
-        for name, largest in shapes.largest.items():
-            profile.set_shape(name, shapes.smallest[name], shapes.optimum[name], largest)
+        for ranges in shapes, adjustable.growth(model.graph):
+            for name, largest in ranges.largest.items():
+                profile.set_shape(name, ranges.smallest[name], ranges.optimum[name], largest)
         if config.add_optimization_profile(profile) < 0:
             raise Error(f"TensorRT refused the shapes of {shapes.label}; its messages are above.")
     cache = _attach_timing_cache(config, job.timing_cache)

@@ -30,7 +30,7 @@ MAY_USE_ENGINES = {
 PACKAGES = [
     {"errors", "interrupts", "formats"},
     {"contracts", "library", "machine", "command_line"},
-    {"limits", "definitions", "kernels"},
+    {"limits", "definitions", "kernels", "adapters"},
     {"models", "ops"},
     {"bundle"},
     {"runtime", "costs"},

@@ -13,7 +13,13 @@ Entry = dict[str, Any]
 SCALING = "scaling"
 # The benchmarks of each region, in order.
 REGIONS = {
-    "wan_block": ("wan_block_vs_tuned", "wan_block_vs_diffusers", "ffn_vs_fp8", "ffn_vs_bf16"),
+    "wan_block": (
+        "wan_block_vs_tuned",
+        "wan_block_vs_diffusers",
+        "wan_block_lora",
+        "ffn_vs_fp8",
+        "ffn_vs_bf16",
+    ),
     "wan_attention": ("sparse_attention", "dense_attention", "vsa_attention"),
     "wan_packing": ("nvfp4_quantise", "mxfp8_pack", "vsa_tile"),
     "wan_video": ("wan_video",),

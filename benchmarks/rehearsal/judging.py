@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks.common.stand_in_hub import Transfer
 from benchmarks.rehearsal.child import Run
-from export.wan.source.names import EXPERTS
 from thor_trt.errors import amount
+from thor_trt.models.wan_names import EXPERTS
 
 FIRST_TOKEN_MUST, FIRST_TOKEN_GOAL = 60, 20  # Seconds.
 

@@ -20,8 +20,8 @@ from benchmarks.common.stand_in_hub import COMMIT, Content, Repository, StandInH
 from benchmarks.rehearsal import judging, qwen_release, readme, wan_release
 from benchmarks.rehearsal.child import Run, run_child
 from benchmarks.rehearsal.judging import Verdict
-from export.wan.source.names import EXPERTS
 from thor_trt.errors import amount
+from thor_trt.models.wan_names import EXPERTS
 
 _VIDEO, _SMALL_VIDEO = (832, 480, 81), (96, 64, 9)
 _QUESTION = "Why is the sky blue?\n"

@@ -24,9 +24,9 @@ from export.wan.source.base_configs import VAE_CLASS, parse_text_config, parse_v
 from export.wan.source.catalogue import RELEASES
 from export.wan.source.config import CLASS_NAME, DEFAULTS, Config
 from export.wan.source.miniature import VARIANTS, RandomWeights
-from export.wan.source.names import EXPERTS, to_original
 from export.wan.source.shapes import tensor_shapes
 from thor_trt.contracts import Shape
+from thor_trt.models.wan_names import EXPERTS, to_original
 
 _SMALL_TEXT = {"vocab_size": 512, "d_model": 128, "d_ff": 256, "num_layers": 2, "num_heads": 2}
 _SMALL_VAE = {"base_dim": 8, "num_res_blocks": 1}

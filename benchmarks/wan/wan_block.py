@@ -18,6 +18,7 @@ from export.wan.options import Attention
 from export.wan.source.config import DEFAULTS
 from export.wan.transformer.graph import build_plan
 from thor_trt import definitions
+from thor_trt.bundle.migrations import migrate
 from thor_trt.kernels import native
 from thor_trt.runtime.eager.graph_runner import GraphRunner, RunPlugin
 
@@ -26,7 +27,7 @@ run_exactly = functools.partial(definitions.run, arithmetic="exact")
 
 
 def nvfp4_plan(blocks: int, attention: Attention = "fp8") -> Plan:
-    return build_plan(
+    plan = build_plan(
         {**DEFAULTS, "num_layers": blocks},
         precision="nvfp4",
         attention=attention,
@@ -34,6 +35,8 @@ def nvfp4_plan(blocks: int, attention: Attention = "fp8") -> Plan:
         plugins=True,
         has_gate=attention == "vsa",
     )
+    migrate(plan.model.graph)  # As every backend does, so the nodes are those that take a LoRA.
+    return plan
 
 
 class Block:

@@ -39,6 +39,7 @@ from export.surgery.plan import Plan
 from export.wan.transformer.graph import build_plan
 from thor_trt import contracts
 from thor_trt.bundle.manifest import Manifest
+from thor_trt.bundle.migrations import migrate
 from thor_trt.models.wan import EXPERTS
 from thor_trt.runtime.eager.backend import TorchBackend
 from thor_trt.runtime.eager.graph_runner import GraphRunner
@@ -78,6 +79,7 @@ def measure(sizes: Sizes, backend: TorchBackend) -> Iterator[Row]:
         per_frame_timestep=False,
         plugins=True,
     )
+    migrate(plan.model.graph)
     demands = {_VAE: vae_demand(sizes.vae, _latent_shape(sizes, sizes.frames))}
     _say("traced the transformer")
     reserve_memory(60)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from export.checkpoints import transforms
-from export.checkpoints.lora_keys import Change, LoraKeys, Magnitude, Matrix
 from export.checkpoints.tensor_files import TensorFiles
 from export.checkpoints.weights import LazyTensor, Storage, Weights
 from export.rounding.quantise import QuantisedMatrix
+from thor_trt.adapters.lora_file import not_finite
+from thor_trt.adapters.lora_keys import Change, LoraKeys, Magnitude, Matrix
 from thor_trt.contracts import Shape
 from thor_trt.errors import Error
 
@@ -25,9 +26,15 @@ class Lora:
     files: TensorFiles
     keys: LoraKeys
     strength: float
+    unmerged: frozenset[str] = frozenset()  # The keys whose changes are stored beside the weights.
 
     def alters(self, key: str) -> bool:
-        return bool(self.strength) and key in self.keys.changes
+        return bool(self.strength) and key in self.keys.changes and key not in self.unmerged
+
+    def factors(self, change: Change) -> tuple[Tensor, Tensor]:
+        """A plain pair's down and up, with the strength in down."""
+        up, down = (self.read(key).flatten(1) for key in change.matrices[0])
+        return down * (self.strength * change.scale * self._alpha(change)), up
 
     def difference(self, change: Change, shape: Shape, rows: slice) -> Tensor:
         """Those `rows` of what it adds to a tensor of `shape` at a strength of 1."""
@@ -76,10 +83,7 @@ class Lora:
     def read(self, key: str) -> Tensor:
         values = self.files.read(key).float()
         if not values.isfinite().all():
-            raise Error(
-                f"{self.files.where}: {key} holds NaN or infinity, as after training that "
-                "diverged. Use a file from an earlier step."
-            )
+            raise not_finite(self.files.where, key)
         return values
 
 

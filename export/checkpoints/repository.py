@@ -9,11 +9,10 @@ from export.checkpoints.folder import Folder
 from export.checkpoints.hub import Hub, open_hub
 from thor_trt import command_line
 from thor_trt.bundle.manifest import MANIFEST_NAME
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth")
-_LISTED_NAMES = 8
 
 Repository = Folder | Hub
 
@@ -69,8 +68,3 @@ def require_file(repository: Repository, name: str) -> None:
 def contents(repository: Repository, folder: str = "") -> str:
     """Says what is there, for a message about something that is not."""
     return f"the folder holds {abridge(repository.names(folder)) or 'nothing'}"
-
-
-def abridge(names: list[str]) -> str:
-    rest = len(names) - _LISTED_NAMES
-    return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")

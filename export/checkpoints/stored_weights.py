@@ -11,12 +11,11 @@ from export.checkpoints.decoded.matrix import INPUT_FACTORS, DecodedMatrix, Smoo
 from export.checkpoints.fp8_matrix import Fp8Matrix
 from export.checkpoints.nvfp4_conventions import CONVENTIONS, detect_convention
 from export.checkpoints.nvfp4_matrix import Nvfp4Layout, Nvfp4Matrix
-from export.checkpoints.repository import abridge
 from export.checkpoints.stored_tensor import StoredTensor
 from export.checkpoints.tensor_files import FP8_TYPES, TensorFiles
 from export.checkpoints.weights import Weights
 from thor_trt.contracts import Shape
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 _MARKERS = ("scaled_fp8", "comfy_quant")  # ComfyUI's. They hold no weights.
 

@@ -19,11 +19,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from export.checkpoints.hub import Hub
-from export.checkpoints.repository import Repository, abridge, contents, is_gguf
+from export.checkpoints.repository import Repository, contents, is_gguf
 from export.checkpoints.text_files import LFS_POINTER, read_json
 from thor_trt.bundle.manifest import stays_inside
 from thor_trt.contracts import Shape
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 FP8_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from export.checkpoints.lora_keys import Cayley
-from export.checkpoints.transform_keys import GLORA_HALVES, oft_block_size
+from thor_trt.adapters.lora_keys import Cayley
+from thor_trt.adapters.transform_keys import GLORA_HALVES, oft_block_size
 
 Parts = dict[str, Tensor]  # By their roles.
 

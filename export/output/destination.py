@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from export.checkpoints.repository import abridge
 from thor_trt.bundle.manifest import MANIFEST_NAME
-from thor_trt.errors import Error, amount
+from thor_trt.errors import Error, abridge, amount
 from thor_trt.runtime.trt import records
 
 # What `python -m engines build` leaves in a bundle. Only engines that still match outlive it.

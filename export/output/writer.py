@@ -14,7 +14,6 @@ import onnx
 import torch
 from torch import Tensor
 
-from export.checkpoints.repository import abridge
 from export.checkpoints.weights import Weights
 from export.rounding import quantise
 from export.rounding.matrices import Rounding, blaming
@@ -23,7 +22,7 @@ from thor_trt import formats
 from thor_trt.bundle.bound_weights import bindings
 from thor_trt.bundle.manifest import PartFiles
 from thor_trt.bundle.onnx_files import external_weights, read_model, shared_weights
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 ALIGNMENT = 256
 
@@ -70,7 +69,7 @@ def write_part(
             advance(sum(math.prod(weights.shapes[key]) for key in set(recipe.keys) - done))
             done.update(recipe.keys)
     for target, (offset, length) in extents.items():
-        _point_at(initializers[target], files["data"], offset, length)
+        point_at(initializers[target], files["data"], offset, length)
     (folder / files["onnx"]).write_bytes(model.SerializeToString())
     files["bindings"] = bindings(model)
     return files
@@ -168,7 +167,7 @@ def _quantise(recipe: Quantised, weights: Weights, part: str, rounding: Rounding
         yield recipe.hidden_bound, torch.tensor([max(row_norms), bias], dtype=torch.float32)
 
 
-def _point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+def point_at(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
     expected = math.prod(tensor.dims) * _TORCH_TYPES[tensor.data_type].itemsize
     if length != expected:
         raise RuntimeError(f"the recipe of {tensor.name} gave {length} bytes, not {expected}")

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from export.checkpoints.config_values import check_fixed
-from export.checkpoints.key_names import unwrapped
 from export.checkpoints.lora import Lora, merged
-from export.checkpoints.lora_keys import LoraKeys, PeftSettings
-from export.checkpoints.repository import Repository, abridge, open_repository
+from export.checkpoints.repository import Repository, open_repository
 from export.checkpoints.stored_tensor import StoredTensor
 from export.checkpoints.stored_weights import wrong_shape
 from export.checkpoints.tensor_files import TensorFiles, refuse_other_formats
@@ -21,8 +19,10 @@ from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Computed, LazyTensor, Weights
 from export.qwen.config import EMBEDDING, HEAD, Config
 from export.qwen.peft_layers import MergedByPeft, needs_peft
+from thor_trt.adapters.key_names import unwrapped
+from thor_trt.adapters.lora_keys import LoraKeys, PeftSettings
 from thor_trt.contracts import Shape
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from export.checkpoints.key_names import unwrapped
-from export.checkpoints.repository import Repository, abridge
+from export.checkpoints.repository import Repository
 from export.checkpoints.stored_weights import StoredWeights, wrong_shape
 from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from export.checkpoints.text_files import read_json
@@ -17,8 +16,9 @@ from export.qwen.config import EMBEDDING, Config
 from export.qwen.options import MTP
 from export.qwen.shapes import drafter_shapes, tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
+from thor_trt.adapters.key_names import unwrapped
 from thor_trt.contracts import Shape
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 _STEM = "model"
 _EMBEDDING_END = EMBEDDING.removeprefix("model.")

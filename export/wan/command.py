@@ -17,7 +17,7 @@ from export.output.replacing import check_replacement
 from export.rounding.matrices import Rounding
 from export.rounding.precision import Layer, check_rounding_options
 from export.surgery.plan import Plan
-from export.wan import notices
+from export.wan import lora_terms, notices
 from export.wan.base_parts import (
     base_plans,
     pipeline_config,
@@ -43,6 +43,7 @@ from thor_trt.errors import Error
 from thor_trt.models import given_sizes
 from thor_trt.models.description import Inputs, Profile
 from thor_trt.models.wan import DESCRIPTION, MODEL, PRESETS
+from thor_trt.video.lora import Lora, loras_in
 
 Layers = dict[str, Layer]
 
@@ -50,7 +51,7 @@ Layers = dict[str, Layer]
 def run(args: argparse.Namespace, options: Options) -> None:
     out: Path = args.out
     check_destination(out)
-    requests = loras.requested(args)
+    requests = loras_in(args)
     source = loras.merge(open_source(args.model, args.base), requests)
     if replaced := check_replacement(args, MODEL, source.origin):
         print(replaced)
@@ -61,6 +62,9 @@ def run(args: argparse.Namespace, options: Options) -> None:
     options = follow_checkpoint(options, args, own, source.preset, has_gate)
     options = follow_size(options, args, next(iter(source.parts.values())).config)
     source.prepare(options)
+    source.parts.update(
+        {x: lora_terms.set_aside(part, options) for x, part in source.parts.items()}
+    )
     layers = {name: choose_layers(part, options) for name, part in source.parts.items()}
     _check_options(source, options, layers, args)
     fast = None if args.fast_decoder is None else open_fast_decoder(args.fast_decoder, source.base)
@@ -83,12 +87,11 @@ def run(args: argparse.Namespace, options: Options) -> None:
         fast.files.fetch()
     source.fetch()
     for name, part in source.parts.items():
+        # A mark that shows only now may have raised a layer to BF16, where a LoRA is merged.
+        source.parts[name] = part = lora_terms.set_aside(part, options)
         layers[name] = calibrate(choose_layers(part, options), part.weights)
         for line in notices.about_weights(name, part, layers[name], options):
             print(line)
-        survival = loras.check_survival(name, part, layers[name], options.scale_search)
-        if survival is not None:
-            print(f"{survival:.0%} of the LoRAs' change to {name} survives its quantisation.")
     if args.dry_run:
         return
 
@@ -100,7 +103,7 @@ def run(args: argparse.Namespace, options: Options) -> None:
 
 
 def _verify_options(
-    source: Source, requests: Iterable[loras.Request], args: argparse.Namespace
+    source: Source, requests: Iterable[Lora], args: argparse.Namespace
 ) -> list[str]:
     words = []
     for model in args.model if source.origin["kind"] != "hub" else ():
@@ -109,7 +112,7 @@ def _verify_options(
         words += ["--base", args.base or source.origin["base"]["name"]]
     if source.origin.get("fast_decoder", {}).get("kind") == "files":
         words += ["--fast-decoder", args.fast_decoder]
-    return words + [word for request in requests for word in ("--lora", request.file)]
+    return words + [word for request in requests for word in ("--lora", str(request.file))]
 
 
 def _check_options(
@@ -198,6 +201,7 @@ def _write_bundle(
     for name, part in source.parts.items():
         plan, rounding = _plan(part, source, options, layers[name]), Rounding(options.scale_search)
         parts[name] = write_with_bar(folder, name, plan, part.weights, rounding)
+        lora_terms.store(folder, parts[name], part)
         formats[name] = {key: str(layer.weight_format) for key, layer in layers[name].items()}
         errors[name] = {key.removesuffix(".weight"): x for key, x in rounding.errors.items()}
     if summary := write_report(folder, formats, errors):

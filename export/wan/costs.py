@@ -7,6 +7,7 @@ import math
 from export.output.writer import ALIGNMENT
 from export.rounding.precision import BYTES_PER_WEIGHT
 from export.surgery.graph_builder import BF16
+from export.wan import lora_terms
 from export.wan.base_parts import base_plans
 from export.wan.options import Options
 from export.wan.source.models import Source
@@ -23,6 +24,7 @@ def bundle_bytes(source: Source, options: Options, fast: FastDecoder | None = No
     total = float(_base_bytes(source, options.plugins, fast))
     for part in source.parts.values():
         total += _GRAPH_BYTES + _GRAPH_BYTES_PER_BLOCK * part.config["num_layers"]
+        total += lora_terms.stored_bytes(part)
         layers = choose_layers(part, options)
         for key, shape in part.weights.shapes.items():
             if layer := layers.get(key.removesuffix(".weight")):
@@ -35,14 +37,15 @@ def bundle_bytes(source: Source, options: Options, fast: FastDecoder | None = No
 
 
 def memory_bytes(source: Source) -> int:
-    """The largest block matrix in FP32 with its codes and a LoRA's copies."""
+    """The largest block matrix in FP32 with its codes and a LoRA's copies, or the stored terms."""
     largest = max(
         math.prod(shape)
         for part in source.parts.values()
         for key, shape in part.weights.shapes.items()
         if key.startswith("blocks.")
     )
-    return largest * (22 if source.lora_files else 6)
+    terms = max(map(lora_terms.stored_bytes, source.parts.values()))
+    return max(largest * (22 if source.lora_files else 6), terms)
 
 
 def _base_bytes(source: Source, plugins: bool, fast: FastDecoder | None) -> int:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 from export.checkpoints.decoded.choice import notes_on_decoding
 from export.checkpoints.gguf_files import notes_on_gguf
-from export.checkpoints.repository import abridge
 from export.rounding.precision import Layer, count_routes
 from export.wan.options import A14B_HEADS, Options
-from export.wan.source.config import GATE
 from export.wan.source.models import Source
 from export.wan.source.part import Part
 from export.wan.transformer.precision import own_precision, spared_ends, unquantised_activations
 from export.wan.vae.fast_source import FastDecoder
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 from thor_trt.models.wan import PRESETS
+from thor_trt.models.wan_names import GATE, kinds_of_keys
 from thor_trt.video.scheduler_config import read_scheduler
 
 _WHY_RAISED = {
@@ -104,8 +102,10 @@ def about_part(
             f"LoRA {lora.files.where} changes {len(lora.keys.changes)} tensors of {name}, "
             f"at strength {lora.strength:g}."
         )
+        if lora.unmerged:
+            yield f"{len(lora.unmerged)} of them are quantised, and get a low-rank term instead."
         if unused := lora.keys.unused:
-            yield f"Note: {len(unused)} of its keys match nothing here: {_kinds(unused)}."
+            yield f"Note: {len(unused)} of its keys match nothing here: {kinds_of_keys(unused)}."
 
 
 def about_weights(
@@ -128,8 +128,3 @@ def about_weights(
             f"Activations of {name}: {static} of {len(layers)} layers use the checkpoint's static "
             f"scales.{why}"
         )
-
-
-def _kinds(keys: list[str]) -> str:
-    """All of them, but each once for all blocks."""
-    return ", ".join(dict.fromkeys(re.sub(r"(?<=blocks[._])\d+", "N", key) for key in keys))

@@ -111,7 +111,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "-high": "the high-noise expert",
         "-low": "the low-noise expert",
     }.items():
-        repeatable(f"--lora{suffix}", "FILE[:STRENGTH]", f"a LoRA to merge into {target}")
+        repeatable(f"--lora{suffix}", "FILE[:STRENGTH]", f"a LoRA for {target}")
     parser.add_argument(
         "--no-plugins",
         action="store_true",

@@ -7,15 +7,17 @@ from thor_trt.errors import Error
 
 if TYPE_CHECKING:
     from thor_trt.chat.language_model import LanguageModel
+    from thor_trt.video.lora import Lora
     from thor_trt.video.mp4 import write_mp4
     from thor_trt.video.parts import load
     from thor_trt.video.pipeline import WanPipeline
 
-__all__ = ["Error", "LanguageModel", "WanPipeline", "load", "write_mp4"]
+__all__ = ["Error", "LanguageModel", "Lora", "WanPipeline", "load", "write_mp4"]
 
 # Imported on first use, so that `thor-trt --help` is instant.
 _HOMES = {
     "LanguageModel": "thor_trt.chat.language_model",
+    "Lora": "thor_trt.video.lora",
     "WanPipeline": "thor_trt.video.pipeline",
     "load": "thor_trt.video.parts",
     "write_mp4": "thor_trt.video.mp4",

@@ -1,5 +1,7 @@
 """The exceptions that thor-trt raises, and the wording that messages share."""
 
+_LISTED_NAMES = 8
+
 
 class Error(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
@@ -32,3 +34,8 @@ class OutOfMemory(MachineFault):
 def amount(size: int) -> str:
     """A count of bytes, as messages give it."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def abridge(names: list[str]) -> str:
+    rest = len(names) - _LISTED_NAMES
+    return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")

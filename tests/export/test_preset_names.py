@@ -2,8 +2,8 @@
 
 import pytest
 
-from export.wan.preset_names import notes_on_missing_presets, preset_named_by
-from export.wan.source.names import HIGH, LOW, expert_named_by
+from thor_trt.models.wan_names import HIGH, LOW, expert_named_by
+from thor_trt.models.wan_preset_names import notes_on_missing_presets, preset_named_by
 
 SEKO = "Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1.1"
 MOE = "Wan2.2-I2V-A14B-Moe-Distill-Lightx2v"

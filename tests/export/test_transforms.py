@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from export.checkpoints.key_names import KeyFinder
 from export.checkpoints.lora import Lora, merged
-from export.checkpoints.lora_keys import LoraKeys
 from export.checkpoints.weights import Computed, Weights
 from tests.export import writers
 from thor_trt import Error
+from thor_trt.adapters.key_names import KeyFinder
+from thor_trt.adapters.lora_keys import LoraKeys
 
 ROWS, COLUMNS = 16, 32
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from export.checkpoints.repository import open_file
 from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles
-from export.wan.source.names import to_original
 from tests.export.editing import WEIGHTS
 from tests.support import exports
+from thor_trt.models.wan_names import to_original
 
 INPUT_BOUND = 42.0
 MODELOPT_HEADER = {"quantization_config": json.dumps({"quant_method": "modelopt"})}

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from PIL import Image
 
@@ -83,6 +84,31 @@ def test_a_video_equals_the_references(built, cuda):
     assert cuda.counts["captures"]
     with pytest.raises(Error, match="built for: 32x48"):
         ours("a fox", image=PICTURE, **VIDEO | {"width": 64})
+
+
+def test_loras_come_grow_and_go_in_one_engine(built, cuda, tmp_path):
+    ours, theirs = (
+        thor_trt.load(built("wan"), x)["transformer"] for x in ("tensorrt", "reference")
+    )
+    random = np.random.default_rng(0).standard_normal
+    inputs = {"hidden_states": random((1, 36, 1, 4, 6)), "timestep": 500}
+    inputs = {"encoder_hidden_states": random((1, 512, 128))} | inputs
+    tensors = {"blocks.0.norm3.diff": random(256)}
+    for layer in "blocks.0.self_attn.v", "time_embedding.2":
+        tensors |= {
+            f"{layer}.lora_A.weight": random((8, 256)),
+            f"{layer}.lora_B.weight": random((256, 8)),
+        }
+    safetensors.numpy.save_file(tensors, file := tmp_path / "a.safetensors")
+    captures = []
+    for strengths in [], [0.1], [0.1, 0.2], [0.2], []:
+        for part in ours, theirs:
+            part.set_loras([thor_trt.Lora(file, x) for x in strengths])
+        expected = theirs(**inputs)["sample"]
+        for _ in range(3):
+            np.testing.assert_array_equal(ours(**inputs)["sample"], expected)
+        captures.append(cuda.counts["captures"])
+    assert 0 < captures[0] < captures[1] < captures[2] == captures[4]
 
 
 def test_both_calls_of_a_guided_step_are_captured(built, cuda):

@@ -11,8 +11,8 @@ from export.surgery.patterns import Found, require
 from export.wan.rewrites.context import WanContext
 from export.wan.rewrites.qk_norm_rope import rotated_projections
 from export.wan.rewrites.sparse_attention import SELF_ATTENTION, attention_name
-from export.wan.source.config import GATE
 from thor_trt.contracts import Vsa64Tile, VsaAttention
+from thor_trt.models.wan_names import GATE
 
 
 def _gate(found: Found, context: WanContext) -> str | None:

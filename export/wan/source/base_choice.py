@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from export.checkpoints.repository import Repository, abridge, contents, open_repository
+from export.checkpoints.repository import Repository, contents, open_repository
 from export.checkpoints.text_files import read_json
 from export.wan.options import EXAMPLE_MODEL
 from export.wan.source.base import Base, open_base
 from export.wan.source.catalogue import RELEASES, release_named
 from export.wan.source.config import Config, variant_of
-from export.wan.source.names import HIGH
 from export.wan.source.other_models import refuse_other_models
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 from thor_trt.models.wan import TEXT_ENCODER
+from thor_trt.models.wan_names import HIGH
 
 INDEX = "model_index.json"
 DISTILLED_PIPELINE = "WanDMDPipeline"

@@ -15,7 +15,6 @@ from thor_trt.errors import Error
 Config = dict[str, Any]
 
 CLASS_NAME = "WanTransformer3DModel"
-GATE = "to_gate_compress"  # A block's extra layer in the checkpoints that were trained with VSA.
 
 # What diffusers assumes for a key that the file leaves out: T2V-A14B.
 _SIZES = {

@@ -11,9 +11,9 @@ from export.checkpoints.repository import Repository, require_file
 from export.wan.source.base_choice import DISTILLED_PIPELINE, INDEX, TOP_FOLDER, lists, read_index
 from export.wan.source.config import variant_of
 from export.wan.source.models import Source, shared_config
-from export.wan.source.names import EXPERT_FOLDERS, EXPERTS, HIGH, LOW, expert_named_by, full_name
 from export.wan.source.part import Part, part_in_file, part_in_folder
 from thor_trt.errors import Error
+from thor_trt.models.wan_names import EXPERT_FOLDERS, EXPERTS, HIGH, LOW, expert_named_by, full_name
 
 
 def open_files(repository: Repository, names: Sequence[str]) -> Source:

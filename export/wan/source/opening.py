@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from export.checkpoints.repository import Repository, names_a_file, open_file, open_repository
-from export.wan.preset_names import notes_on_missing_presets, preset_named_by
 from export.wan.source import miniature
 from export.wan.source.base_choice import (
     INDEX,
@@ -22,10 +21,11 @@ from export.wan.source.base_choice import (
 from export.wan.source.catalogue import RELEASES, Release, release_named
 from export.wan.source.layouts import join_experts, open_files, open_folder
 from export.wan.source.models import Source, shared_config
-from export.wan.source.names import full_name
 from export.wan.source.part import Part
 from export.wan.source.shapes import tensor_shapes
 from thor_trt.errors import Error
+from thor_trt.models.wan_names import full_name
+from thor_trt.models.wan_preset_names import notes_on_missing_presets, preset_named_by
 
 
 def open_source(model: str | Sequence[str] | None, base: str | None = None) -> Source:

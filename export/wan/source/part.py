@@ -9,15 +9,13 @@ from pathlib import PurePosixPath
 from torch import Tensor
 
 from export.checkpoints.gguf_files import GgufFiles
-from export.checkpoints.key_names import unwrapped
 from export.checkpoints.lora import Lora
-from export.checkpoints.repository import Repository, abridge, is_gguf
+from export.checkpoints.repository import Repository, is_gguf
 from export.checkpoints.stored_weights import StoredWeights
 from export.checkpoints.tensor_files import TensorFiles, check_named_file, find_files, refuse_shard
 from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Weights
 from export.wan.source.config import (
-    GATE,
     Config,
     check_model,
     from_original,
@@ -25,10 +23,11 @@ from export.wan.source.config import (
     is_original,
     parse_config,
 )
-from export.wan.source.names import to_diffusers
 from export.wan.source.other_models import SUPPORTED, refuse_other_models
 from export.wan.source.shapes import tensor_shapes
-from thor_trt.errors import Error
+from thor_trt.adapters.key_names import unwrapped
+from thor_trt.errors import Error, abridge
+from thor_trt.models.wan_names import GATE, to_diffusers
 
 _STEM = "diffusion_pytorch_model"
 _FIRST_KEY = "patch_embedding.weight"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from export.wan.source.config import GATE, Config
+from export.wan.source.config import Config
 from thor_trt.contracts import HEAD_WIDTH, Shape
+from thor_trt.models.wan_names import GATE
 
 
 def tensor_shapes(config: Config, has_gate: bool = False) -> dict[str, Shape]:

@@ -6,10 +6,9 @@ from export.checkpoints.activations import marked_full_precision, weight_only_nv
 from export.checkpoints.weights import Weights
 from export.rounding.precision import Layer, Naming, commonest_quantised, highest
 from export.wan.options import Options
-from export.wan.source.config import GATE
-from export.wan.source.names import to_original
 from export.wan.source.part import Part
 from thor_trt.contracts import WeightFormat
+from thor_trt.models.wan_names import GATE, to_original
 
 _NAMING = Naming(
     joined=(rf"(attn1\.to_[qkv]|{GATE})$", r"attn2\.to_[kv]$"),

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from export.surgery.repeat import repeat_block
 from export.surgery.tracing import named, trace_without_weights
 from export.surgery.weights import import_graph
-from export.wan.source.config import GATE
+from thor_trt.models.wan_names import GATE
 
 FRAMES, TEXT_TOKENS = "frames", "text_tokens"  # Names of dynamic sizes.
 VIDEO_AXES = (FRAMES, "height", "width")

@@ -27,7 +27,6 @@ from export.wan.options import Options
 from export.wan.source.base_choice import NO_BASE
 from export.wan.source.loras import merge_recorded
 from export.wan.source.models import Source
-from export.wan.source.names import EXPERTS
 from export.wan.source.opening import reopen_source
 from export.wan.source.part import Part
 from export.wan.vae.fast_source import reopen_fast_decoder
@@ -39,6 +38,7 @@ from thor_trt.bundle.onnx_files import read_model
 from thor_trt.contracts import QUERY_BLOCK
 from thor_trt.errors import Error
 from thor_trt.models.wan import FAST_DECODER, MODEL, TEXT_ENCODER
+from thor_trt.models.wan_names import EXPERTS
 from thor_trt.runtime.eager.backend import read_weights
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
@@ -111,7 +111,7 @@ def verify(
     def transformer_findings(name: str) -> Iterator[tuple[str, Case, Finding]]:
         part = source.parts[name]
         inputs = {case: random_inputs(part.config, case, per_frame_timestep) for case in cases}
-        ours = WanTransformer(backend.open(name), manifest)
+        ours = WanTransformer(backend.open(name), manifest, name)
         path = bundle / manifest["parts"][name]["onnx"]
         graph = read_model(path)
         query_block = query_block_of(graph.graph)

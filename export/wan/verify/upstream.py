@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from export.rounding.precision import Layer
 from export.verify.streaming import stream_weights
 from export.wan.options import Options, attention_arithmetic
-from export.wan.source.config import GATE
 from export.wan.source.part import Part
 from export.wan.transformer.precision import calibrate, choose_layers
 from export.wan.transformer.tracing import add_gates, build_on_meta, rope_module
 from export.wan.verify.vsa_processor import VsaProcessor
 from thor_trt import formats
 from thor_trt.contracts import WeightFormat
+from thor_trt.models.wan_names import GATE
 
 
 def plainly_rounded(x: Tensor, number_format: WeightFormat, bound: float | None = None) -> Tensor:

@@ -6,9 +6,11 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from thor_trt import contracts
+from thor_trt.bundle import adjustable
 from thor_trt.bundle.element_types import widen_for_tensorrt
 from thor_trt.bundle.manifest import Binding, stays_inside
 from thor_trt.bundle.onnx_files import damaged, external_weights, read_model, shared_weights
@@ -30,20 +32,19 @@ def bindings(model: onnx.ModelProto) -> dict[str, Binding]:
     return {name: place for name, place in external_weights(model).items() if name in own}
 
 
-def engine_model(path: Path, *, embed_weights: bool) -> onnx.ModelProto:
-    """The graph that TensorRT parses: the bundle's, with any bound weights made inputs."""
+def engine_model(path: Path, *, embed_weights: bool, adjusts: bool = True) -> onnx.ModelProto:
+    """The graph that TensorRT parses: the bundle's, with bound and adjustable weights as inputs."""
     model = read_model(path)
     try:
         widen_for_tensorrt(model)
     except onnx.shape_inference.InferenceError as error:
         raise damaged(path, error) from None
-    bound = {} if embed_weights else bindings(model)
     initializers = model.graph.initializer
-    model.graph.input.extend(
-        onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-        for tensor in initializers
-        if tensor.name in bound
-    )
+    if not adjusts:
+        for tensor in initializers:
+            tensor.ClearField("metadata_props")
+    bound = {*({} if embed_weights else bindings(model)), *adjustable.most_rows(initializers)}
+    model.graph.input.extend(adjustable.as_input(x) for x in initializers if x.name in bound)
     for index in reversed(range(len(initializers))):
         if initializers[index].name in bound:
             del initializers[index]
@@ -61,6 +62,17 @@ def content_hash(path: Path, *, embed_weights: bool) -> str:
         tensor.ClearField("external_data")
     digest.update(model.SerializeToString(deterministic=True))
     return digest.hexdigest()
+
+
+def adjustable_values(model: onnx.ModelProto, path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """What the model at `path` stores for each."""
+    names, stored = adjustable.most_rows(model.graph.initializer), external_weights(model)
+    for tensor in (x for x in model.graph.initializer if x.name in names):
+        if weight := stored.get(tensor.name):
+            data = b"".join(read_chunks(path, weight))
+            yield tensor.name, np.frombuffer(data, weight["dtype"]).reshape(weight["shape"])
+        else:
+            yield tensor.name, onnx.numpy_helper.to_array(tensor)
 
 
 def read_chunks(onnx_path: Path, weight: Binding) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from thor_trt import contracts
+from thor_trt.bundle.lora_ports import add_lora_ports
 from thor_trt.bundle.ports import next_state
 from thor_trt.bundle.shapes import plugin_op
 from thor_trt.contracts.gated_delta_net import MAX_DRAFTS
@@ -19,6 +20,7 @@ def migrate(graph: onnx.GraphProto) -> None:
     if {"positions", "logit_rows"} <= {value.name for value in graph.input}:  # A decoder.
         _add_slots(graph)
         _add_records(graph)
+    add_lora_ports(graph)
 
 
 def _add_slots(graph: onnx.GraphProto) -> None:

@@ -72,6 +72,10 @@ def ports(values: Iterable[onnx.ValueInfoProto]) -> dict[str, Port]:
     }
 
 
+def initializer_ports(graph: onnx.GraphProto) -> dict[str, Port]:
+    return {x.name: Port(numpy_type(x.data_type), tuple(x.dims)) for x in graph.initializer}
+
+
 def declared_inputs(model: onnx.ModelProto) -> Inputs:
     weights = {tensor.name for tensor in model.graph.initializer}
     return {name: x.shape for name, x in ports(model.graph.input).items() if name not in weights}

@@ -64,6 +64,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.mp4",
         help="go on from this clip's last frames, and write the two as one video",
     )
+    for suffix, target in (
+        ("", "both experts"),
+        ("-high", "the high-noise one"),
+        ("-low", "the low-noise one"),
+    ):
+        add(
+            f"--lora{suffix}",
+            action="append",
+            default=[],
+            metavar="FILE[:STRENGTH]",
+            help=f"a LoRA for {target}; repeat it for more",
+        )
     add(
         "--size",
         type=video_size,
@@ -162,6 +174,7 @@ def run(args: argparse.Namespace) -> int:
 def _choices(args: argparse.Namespace) -> tuple[list[str], dict[str, Any]]:
     """The prompts, and the pipeline's other arguments."""
     from thor_trt.bundle.manifest import read_manifest
+    from thor_trt.video.lora import loras_in
     from thor_trt.video.prompts import clean_prompt, read_prompts
     from thor_trt.video.settings import arguments_like
 
@@ -172,7 +185,7 @@ def _choices(args: argparse.Namespace) -> tuple[list[str], dict[str, Any]]:
     for file in args.prompt_file:
         prompts += read_prompts(file)
     given = {name: getattr(args, name) for name in _ARGUMENTS}
-    given |= {"width": args.size[0], "height": args.size[1]}
+    given |= {"width": args.size[0], "height": args.size[1], "loras": loras_in(args) or None}
     arguments = {name: value for name, value in given.items() if value is not None}
     if args.like:
         chosen = [*arguments, *(["prompt"] if prompts else [])]

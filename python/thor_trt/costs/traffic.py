@@ -26,7 +26,8 @@ from thor_trt.costs.calls import Call
 _BF16, _FP32 = 2, 4
 _ELEMENT_BYTES = {"bf16": _BF16, "fp8": 1, "nvfp4": 1 / 2 + 1 / NVFP4_BLOCK}
 _WEIGHT = re.compile(r"(weight|bias|gain|router|bound|a_log|(block|global)_scales|output_scale)$")
-_BARELY_READ = ("like", "gates", "modulation_table", "modulation")  # A shape, or a few columns.
+# A shape, a few columns, or a LoRA's inputs, which are counted as at rank 0.
+_BARELY_READ = re.compile(r"like|gates|modulation(_table)?|(\w+_)?lora|lora_factors")
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Buffer:
 def cost_of(call: Call, gpu: Gpu = THOR) -> Cost:
     states = [port for port in call.ports if f"next_{port.removeprefix('next_')}" in call.ports]
     others = (port for port in call.ports if port not in states and not _WEIGHT.search(port))
-    moved = call.bytes(*(port for port in others if port not in _BARELY_READ))
+    moved = call.bytes(*(port for port in others if not _BARELY_READ.fullmatch(port)))
     moved += round(sum(buffer.bytes * buffer.passes for buffer in buffers(call, gpu)))
     state = call.bytes(*states)
     if isinstance(call.op, contracts.GatedAttention):  # Only the new tokens are written.
@@ -138,7 +139,7 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
         return Buffer(call.bytes("x"), passes=1, is_port=True)
 
     match op:
-        case contracts.FusedLinear() if rows > GEMV_ROWS:
+        case contracts.FusedLinear() if rows > GEMV_ROWS or op.has_lora:
             reads_x = op.weight_format == "bf16" and op.norm == "none"
             yield from product(op.weight_format, shapes["x"][-1], width, op.shards, reads_x)
         case contracts.Fp8DualGemm() if rows > GEMV_ROWS:

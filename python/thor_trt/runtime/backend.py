@@ -43,7 +43,7 @@ class DeviceArray(ABC):
     def write(self, array: np.ndarray) -> None:
         """`Backend.copy` with no checks and no wait, for a dense array of this shape and type.
 
-        It cannot be BF16, and may be changed at once.
+        It may be changed at once.
         """
 
     @abstractmethod
@@ -78,7 +78,15 @@ class Graph(ABC):
         self.inputs = dict(inputs)
         self.outputs = dict(outputs)
         self.states = list(states)  # The inputs that a plugin can update in place.
+        self.weights: Mapping[str, Port] = {}  # As the bundle stores them.
         self._checked_shapes: Shapes = {}
+
+    def adjustable(self, name: str, rows: int = 0) -> DeviceArray:
+        """One of the weights of `bundle.adjustable`. Later calls see what is written to it.
+
+        If it has fewer than `rows`, zeros take its place, and the graph's captures are made anew.
+        """
+        raise Error(f"this part has no adjustable weight {name!r}.")
 
     def largest(self, size: str) -> int | None:
         """The most that the dynamic size of this name may be. Only an engine has a limit."""

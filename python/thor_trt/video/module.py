@@ -59,7 +59,7 @@ class WanModule(torch.nn.Module):
         if attention_kwargs:
             raise Error(
                 "an exported transformer takes no attention_kwargs. To set a LoRA's strength, "
-                "export with --lora FILE:STRENGTH."
+                "call set_loras on the part that as_module came from."
             )
         samples = self._predict(
             self.sparsity,

@@ -73,7 +73,7 @@ class Bundle(Mapping[str, Part]):
     def _open(self, name: str) -> Part:
         graph, kind = self._backend.open(name), kind_of(self._manifest, name)
         if kind is TRANSFORMER_KIND:
-            return WanTransformer(graph, self._manifest)
+            return WanTransformer(graph, self._manifest, name)
         if kind is TEXT_ENCODER_KIND:
             tokens = _vocabulary(self._folder / self._manifest["parts"][name]["onnx"])
             return functools.partial(_encode_text, graph, tokens, self._manifest)

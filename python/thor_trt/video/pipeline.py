@@ -31,9 +31,10 @@ from thor_trt.video.canvas import Canvas, choose_canvas, decoder_parts
 from thor_trt.video.clips import ClipSource
 from thor_trt.video.denoising import Condition, denoise
 from thor_trt.video.images import ImageSource
+from thor_trt.video.lora import Lora, checked_loras, preset_for
 from thor_trt.video.prompts import clean_prompt
 from thor_trt.video.sampling import Guidance, Sampling, choose_sampling
-from thor_trt.video.settings import Settings, describe_file, describe_model
+from thor_trt.video.settings import Settings, describe_file, describe_loras, describe_model
 from thor_trt.video.step_cache import EXACT_FIRST_STEPS, StepCache
 from thor_trt.video.text_encoder import TextEncoder
 from thor_trt.video.transformer import WanTransformer
@@ -117,6 +118,7 @@ class WanPipeline:
         image: ImageSource | None = None,
         last_image: ImageSource | None = None,
         continue_from: ClipSource | None = None,
+        loras: Sequence[Lora] | None = None,
         width: int | None = None,
         height: int | None = None,
         frames: int | None = None,
@@ -138,6 +140,9 @@ class WanPipeline:
         if output not in ("frames", "latents"):
             raise Error(f"the output must be 'frames' or 'latents', not {output!r}.")
         manifest, backend = self._manifest, self._backend
+        loras = checked_loras(loras, manifest["parts"])
+        if preset is None and not manifest["config"].get("preset"):
+            preset = preset_for(loras)
         sampling = choose_sampling(
             manifest, preset, steps, guidance, shift, sparsity, dense_steps, step_cache
         )
@@ -168,6 +173,7 @@ class WanPipeline:
             image=describe_file(image),
             last_image=describe_file(last_image),
             continue_from=describe_file(continue_from),
+            loras=describe_loras(loras),
             arrays=[name for name, x in arrays.items() if not isinstance(x, str | None)],
             model=describe_model(manifest),
         )
@@ -178,6 +184,7 @@ class WanPipeline:
 
         self.timings = {}
         self._load(sampling, canvas, prompts, DECODERS[decoder] if output == "frames" else ())
+        self._set_loras(loras)
         condition = self._encode(prompts, canvas)
         denoised = self._denoise(sampling, condition, itertools.chain(given, drawn), on_step)
         if output == "latents":
@@ -223,9 +230,14 @@ class WanPipeline:
             for step in sampling.steps:
                 if step.expert not in self._experts:
                     graph = self._backend.open(step.expert)
-                    self._experts[step.expert] = WanTransformer(graph, self._manifest)
+                    self._experts[step.expert] = WanTransformer(graph, self._manifest, step.expert)
             for part in parts:
                 self._backend.open(part)
+
+    def _set_loras(self, loras: Sequence[Lora]) -> None:
+        with self._stage("LoRAs") if loras else contextlib.nullcontext():
+            for expert in self._experts.values():
+                expert.set_loras(loras)
 
     def _encode(self, prompts: Sequence[Prompt], canvas: Canvas) -> Condition:
         encoder, width = self._text_encoder, next(iter(self._experts.values())).text_width

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from thor_trt.bundle.manifest import Manifest, validated
 from thor_trt.errors import Error
 from thor_trt.models.description import TypedDict
+from thor_trt.video.lora import FLAGS, Expert, Lora
 from thor_trt.video.mp4 import SETTINGS_KEY, opened_mp4
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,11 @@ class File(TypedDict):
 
     name: str | None
     sha256: str | None
+
+
+class LoraSetting(File):
+    strength: float
+    expert: Expert | None
 
 
 class Settings(TypedDict):
@@ -53,6 +61,7 @@ class Settings(TypedDict):
     image: File | None
     last_image: File | None
     continue_from: File | None
+    loras: NotRequired[list[LoraSetting]]
     arrays: list[str]  # The prompts or latents that were given as arrays.
     model: dict[str, Any]
 
@@ -66,9 +75,25 @@ def describe_file(source: object) -> File | None:
         return None
     if not isinstance(source, str | os.PathLike) or not Path(source).is_file():
         return {"name": None, "sha256": None}
-    with Path(source).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"name": Path(source).name, "sha256": digest}
+    path, stat = Path(source), Path(source).stat()
+    version = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return {"name": path.name, "sha256": _digest(path.resolve(), version)}
+
+
+@functools.lru_cache(maxsize=64)  # A batch uses the same LoRAs for each of its videos.
+def _digest(path: Path, version: object) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def describe_loras(loras: Sequence[Lora]) -> list[LoraSetting]:
+    with ThreadPoolExecutor() as threads:
+        files = list(threads.map(describe_file, [lora.path for lora in loras]))
+    return [
+        LoraSetting(**file, strength=float(lora.strength), expert=lora.expert)
+        for lora, file in zip(loras, files, strict=True)
+        if file
+    ]
 
 
 def read_settings(path: Path) -> Settings:
@@ -101,17 +126,37 @@ def arguments_like(path: Path, manifest: Manifest, chosen: Collection[str]) -> d
         logger.warning(message, path, ", ".join(map(ascii, changed)))
     replaced = {"arrays", "model", *chosen, *(x for n in chosen for x in _FOLLOWERS.get(n, ()))}
     arguments = {name: value for name, value in settings.items() if name not in replaced}
+    if "loras" in arguments:
+        arguments["loras"] = [_find_lora(lora, path) for lora in settings["loras"]]
     return {
         name: _find(value, name, path) if isinstance(value, dict) else value
         for name, value in arguments.items()
     }
 
 
-def _find(recorded: Mapping[str, Any], argument: str, video: Path) -> Path:
+def _look_for(recorded: Mapping[str, Any], video: Path) -> tuple[str, Path | None]:
     name = Path(recorded["name"] or "").name  # A tag cannot point into another folder.
-    for folder in (video.parent, Path()) if name else ():
-        if describe_file(folder / name) == recorded:
-            return folder / name
+    wanted = {"name": name, "sha256": recorded["sha256"]}
+    places = [folder / name for folder in (video.parent, Path()) if name]
+    return name, next((place for place in places if describe_file(place) == wanted), None)
+
+
+def _find_lora(recorded: LoraSetting, video: Path) -> Lora:
+    name, found = _look_for(recorded, video)
+    if not found:
+        option = f"{FLAGS[recorded['expert']]} FILE:{recorded['strength']:g}"
+        raise Error(
+            f"{video} was made with the LoRA {name!r}, which is not beside it or in this folder, "
+            f"or has changed. Give it with {option}, and likewise any others that `thor-trt "
+            "inspect` lists."
+        )
+    return Lora(found, recorded["strength"], recorded["expert"])
+
+
+def _find(recorded: Mapping[str, Any], argument: str, video: Path) -> Path:
+    name, found = _look_for(recorded, video)
+    if found:
+        return found
     what = f"{name!r}, which is not beside it or in this folder, or has changed"
     raise Error(
         f"{video} was made from {what if name else 'pictures that were not in a file'}. "

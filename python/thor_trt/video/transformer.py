@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from thor_trt.errors import Error
 from thor_trt.limits import fits_attention
 from thor_trt.models.wan import kept_blocks
 from thor_trt.runtime.backend import DeviceArray, Graph
+from thor_trt.video.lora import Lora, loras_for
+from thor_trt.video.lora_switch import LoraSwitch
 from thor_trt.video.sampling import checked_sparsity, trained_sparse
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ _REQUIRED = ("hidden_states", "timestep", "encoder_hidden_states")
 
 
 class WanTransformer:
-    def __init__(self, graph: Graph, manifest: Manifest) -> None:
+    def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
         self._graph = graph
         self._manifest = manifest
         self._patch: list[int] = manifest["config"]["patch"]
@@ -31,6 +33,13 @@ class WanTransformer:
         self.latent_type = graph.inputs["hidden_states"].dtype
         self.text_width = graph.inputs["encoder_hidden_states"].shape[2]
         self._kept: dict[int, DeviceArray] = {}  # The last `kept_blocks`, as it was uploaded.
+        self._part, self._loras = part, LoraSwitch(graph, manifest, part)
+
+    def set_loras(self, loras: Iterable[Lora] | None) -> None:
+        """These replace the earlier ones, and [] removes them. The other expert's are skipped."""
+        chosen = loras_for(self._part, loras, self._manifest["parts"])
+        with self._graph.backend.lock:
+            self._loras.set(chosen)
 
     def upload(self, name: str, value: Any) -> DeviceArray:
         """As the input `name` takes it. Upload once what many calls share, such as a text."""

@@ -9,13 +9,13 @@ from diffusers import GGUFQuantizationConfig, WanTransformer3DModel
 from diffusers.quantizers.gguf.utils import dequantize_gguf_tensor
 
 from export.__main__ import main
-from export.wan.source.names import HIGH, to_original
 from export.wan.source.opening import open_source, reopen_source
 from tests.export.gguf_writing import Type, write_gguf
 from tests.export.hub import REPOSITORY, StandInHub
 from tests.export.writers import plain
 from tests.support import exports
 from thor_trt import Error
+from thor_trt.models.wan_names import HIGH, to_original
 
 MIXED = (Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q5_K, Type.Q4_0, Type.Q5_1, Type.BF16, Type.F16)
 

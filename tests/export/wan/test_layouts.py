@@ -10,14 +10,14 @@ from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffu
 from safetensors.torch import load_file
 
 from export.__main__ import main
-from export.wan.preset_names import preset_named_by
-from export.wan.source.names import HIGH, LOW, expert_named_by
 from export.wan.source.opening import open_source
 from tests.export.editing import edit_json, snapshot
 from tests.export.writers import plain, save, single_file
 from tests.support import exports
 from thor_trt import Error
 from thor_trt.bundle.manifest import read_manifest
+from thor_trt.models.wan_names import HIGH, LOW, expert_named_by
+from thor_trt.models.wan_preset_names import preset_named_by
 
 ORIGINAL_CONFIG = {
     "_class_name": "WanModel",

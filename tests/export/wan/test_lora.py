@@ -7,16 +7,20 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch.nn.functional import normalize
 
+import thor_trt
 from export.__main__ import main
-from export.wan.source.loras import Request, merge
-from export.wan.source.names import HIGH, LOW
+from export.wan.source.loras import merge
 from export.wan.source.opening import open_source
+from export.wan.verify.upstream import run_exact
 from tests.export import writers
+from tests.export.wan import quantised
 from tests.export.writers import plain, save
 from tests.support import exports
-from thor_trt import formats
+from thor_trt import Lora
 from thor_trt.bundle.manifest import read_manifest, write_manifest
-from thor_trt.runtime.eager.backend import read_model, read_weights
+from thor_trt.models.wan_names import HIGH, LOW
+from thor_trt.runtime.eager.backend import read_model
+from thor_trt.video import lora_weights
 
 LAYER, KEY = "blocks.1.self_attn.o", "blocks.1.attn1.to_out.0.weight"
 RANK = 4
@@ -67,7 +71,7 @@ def test_key_styles_alpha_and_strength(tmp_path, layer, up, down, alpha):
     tensors = {f"{layer}.{up}.weight": UP, f"{layer}.{down}.weight": DOWN}
     if alpha:
         tensors[f"{layer}.alpha"] = torch.tensor(alpha)
-    actual = changes(Request(save(tmp_path / "a.safetensors", tensors), -0.5, None))
+    actual = changes(Lora(save(tmp_path / "a.safetensors", tensors), -0.5, None))
     torch.testing.assert_close(actual, {KEY: -0.5 * (alpha or RANK) / RANK * UP @ DOWN})
 
 
@@ -89,7 +93,7 @@ def test_a_lora_that_diffusers_saved_merges_as_diffusers_fuses_it(tmp_path, kind
     model.fuse_lora(lora_scale=0.7)
     model.unload_lora()
     (file,) = tmp_path.glob("*.safetensors")
-    source = merge(open_source(str(exports.checkpoint())), [Request(str(file), 0.7, None)])
+    source = merge(open_source(str(exports.checkpoint())), [Lora(str(file), 0.7, None)])
     ours = {key: x.float() for key, x in source.parts[HIGH].state_dict().items()}
     torch.testing.assert_close(ours, dict(model.state_dict()))
     assert not torch.equal(ours["proj_out.weight"], plain("t2v")["proj_out.weight"].float())
@@ -116,7 +120,7 @@ def save_with_peft(folder, **settings):
 @pytest.mark.parametrize("start", [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"])
 def test_a_lora_that_peft_saved_merges_as_peft_merges_it(tmp_path, start):
     lora, theirs = save_with_peft(tmp_path, init_lora_weights=start)
-    torch.testing.assert_close(changes(Request(lora, 1, None))[KEY], theirs)
+    torch.testing.assert_close(changes(Lora(lora, 1, None))[KEY], theirs)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +173,7 @@ def test_loha_and_lokr_merge_as_peft_merges_them(tmp_path, kind, settings):
     adapted = peft.get_peft_model(model, getattr(peft, kind)(init_weights=False, **settings))
     adapted.save_pretrained(tmp_path)
     theirs = adapted.merge_and_unload().state_dict()
-    request = Request(str(tmp_path / "adapter_model.safetensors"), 1, None)
+    request = Lora(str(tmp_path / "adapter_model.safetensors"), 1, None)
     ours = merge(open_source(str(exports.checkpoint())), [request]).parts[HIGH]
     assert not ours.loras[0].keys.unused and (theirs[KEY] - plain()[KEY]).abs().max() > 1e-3
     torch.testing.assert_close({k: x.float() for k, x in ours.state_dict().items()}, dict(theirs))
@@ -184,7 +188,7 @@ def test_a_lokr_of_lycoris_is_scaled_only_if_a_factor_has_a_rank(tmp_path):
     ):
         parts = {"lokr_w1": outer, "alpha": torch.tensor(alpha)} | inner
         tensors = {f"lycoris_blocks_1_self_attn_o.{name}": x for name, x in parts.items()}
-        actual = changes(Request(save(tmp_path / "a.safetensors", tensors), 1, None))
+        actual = changes(Lora(save(tmp_path / "a.safetensors", tensors), 1, None))
         torch.testing.assert_close(actual, {KEY: scale * torch.kron(outer, up @ down)})
 
 
@@ -202,7 +206,7 @@ def test_doras_on_top_of_each_other_merge_as_peft_merges_them(tmp_path):
             parameter.data += 0.05 * torch.randn_like(parameter)
     adapted.save_pretrained(tmp_path)
     theirs = adapted.merge_and_unload(adapter_names=["x", "y"]).state_dict()
-    requests = [Request(str(tmp_path / x / "adapter_model.safetensors"), 1, None) for x in "xy"]
+    requests = [Lora(str(tmp_path / x / "adapter_model.safetensors"), 1, None) for x in "xy"]
     ours = merge(open_source(str(exports.checkpoint())), requests).parts[HIGH]
     assert not ours.loras[0].keys.unused
     torch.testing.assert_close({k: x.float() for k, x in ours.state_dict().items()}, dict(theirs))
@@ -221,7 +225,7 @@ def test_the_doras_of_ai_toolkit_and_comfyui(tmp_path, style):
     if name == "dora_scale":
         expected = 0.3 * before + 0.7 * expected
     file = save(tmp_path / "a.safetensors", pair() | {f"{LAYER}.{name}": magnitude})
-    ours = merge(open_source(str(exports.checkpoint())), [Request(file, 0.7, None)]).parts[HIGH]
+    ours = merge(open_source(str(exports.checkpoint())), [Lora(file, 0.7, None)]).parts[HIGH]
     torch.testing.assert_close(ours.weights.tensor(KEY, slice(7, 99)), expected[7:99])
     torch.testing.assert_close(ours.tensor(KEY), expected)
 
@@ -235,9 +239,9 @@ def test_another_of_pefts_methods_is_refused_by_its_name(tmp_path, capsys):
 
 def test_a_prefix_that_names_an_expert(tmp_path):
     high, low = pair(f"transformer.{LAYER}", 1), pair(f"transformer_2.{LAYER}", 2)
-    both = Request(save(tmp_path / "a.safetensors", high | low), 1, None)
+    both = Lora(save(tmp_path / "a.safetensors", high | low), 1, None)
     torch.testing.assert_close(changes(both), {KEY: UP @ DOWN})
-    only_low = Request(save(tmp_path / "b.safetensors", low), 1, None)
+    only_low = Lora(save(tmp_path / "b.safetensors", low), 1, None)
     assert not changes(only_low)
     for request in (both, only_low):
         torch.testing.assert_close(changes(request, part=LOW), {KEY: 2 * UP @ DOWN})
@@ -255,7 +259,7 @@ def test_plain_deltas_several_files_and_one_for_each_expert(tmp_path):
     deltas = {f"diffusion_model.{name}": expected[key] for name, key in targets.items()}
     first = save(tmp_path / "a.safetensors", deltas | pair(size=1))
     second = save(tmp_path / "b.safetensors", pair(size=1))
-    requests = Request(first, 1, HIGH), Request(second, 2, None)
+    requests = Lora(first, 1, "high"), Lora(second, 2, None)
     torch.testing.assert_close(changes(*requests), expected | {KEY: 3 * UP @ DOWN})
     torch.testing.assert_close(changes(*requests, part=LOW), {KEY: 2 * UP @ DOWN})
 
@@ -324,50 +328,57 @@ def share_of_weights(share):
     return share * plain()[KEY].float().norm() / (UP @ DOWN).norm()
 
 
-def survival(printed):
-    return int(printed.partition("% of the LoRAs'")[0].split()[-1])
-
-
-def test_a_small_change_to_nvfp4_is_refused_and_a_large_one_is_not(tmp_path, capsys):
+def test_on_quantised_weights_it_is_stored_as_the_term_that_the_runtime_adds(tmp_path, capsys):
     model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
-    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.02)))
+    tensors = pair(size=share_of_weights(0.005)) | {"blocks.0.ffn.0.diff_b": torch.ones(512)}
+    lora, out = save(tmp_path / "a.safetensors", tensors), tmp_path / "out"
+    status, printed = run(capsys, "--lora", lora, "--base", "none", "--out", out, model=model)
+    assert status == 0 and "20 in nvfp4 carried over" in printed and "0 of 20 layers use" in printed
+    assert "1 of them are quantised" in printed
+    up, down = tensors[f"{LAYER}.lora_up.weight"].bfloat16(), DOWN.bfloat16()
+
+    def term(weight):
+        rank, start = weight(KEY.replace("weight", "lora"))[0].tolist()
+        halves = weight("lora_factors")[start : start + 512 * rank].float().view(2, -1)
+        return halves[1].view(-1, rank) @ halves[0].view(rank, -1)
+
+    stored, expected = quantised.initializers(out), up.float() @ down.float()
+    torch.testing.assert_close(term(stored.get), expected)
+    graph = read_model(out / "transformer.onnx", as_stored=True).graph
+    assert "lora_factors" in {x.name for x in graph.initializer}  # So trtexec has it too.
+    part = thor_trt.load(out, "reference")[HIGH]
+    for strength in 2, 0:  # Others stack on it, and leave it.
+        part.set_loras([Lora(lora, strength)])
+        found = term(lambda name: torch.from_dlpack(part._graph.adjustable(name)))
+        torch.testing.assert_close(found, (1 + strength) * expected)
+    assert main(["verify", str(out), "--model", model, "--lora", lora, "--backend=reference"]) == 0
+
+
+@pytest.mark.parametrize("writer", [writers.lightx2v, writers.fp8_comfyui])
+def test_what_is_no_pair_needs_weights_that_are_not_rounded_again(tmp_path, capsys, writer):
+    model = writers.single_file(tmp_path / "model.safetensors", writer)
+    lora = save(tmp_path / "a.safetensors", pair() | {f"{LAYER}.dora_scale": random(256, 1)})
     status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
-    assert status == 2 and "would survive" in printed and "BF16 checkpoint" in printed
+    assert status == 2 and "already quantised" in printed and "BF16 checkpoint" in printed
     assert run(capsys, "--lora", lora, "--dry-run", "--precision", "bf16", model=model)[0] == 0
 
-    status, printed = run(capsys, "--lora", f"{lora}:20", "--out", tmp_path / "out", model=model)
-    assert status == 0 and "19 in nvfp4 carried over" in printed
-    assert "0 of 20 layers use" in printed and "survives its quantisation" in printed
 
-
-@pytest.mark.parametrize("writer", [writers.fp8_comfyui, writers.fp8_per_channel])
-def test_a_small_change_to_fp8_survives(tmp_path, capsys, writer):
-    model = writers.single_file(tmp_path / "model.safetensors", writer)
-    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.01)))
-    status, printed = run(capsys, "--lora", lora, "--dry-run", model=model)
-    assert status == 0
-    assert 80 <= survival(printed) <= 120
-
-
-def test_a_small_change_to_nvfp4_does_not_survive_in_fp8_either(tmp_path, capsys):
+def test_static_scales_make_room_for_a_strong_lora_at_run_time(tmp_path, monkeypatch):
     model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
-    lora = save(tmp_path / "a.safetensors", pair(size=share_of_weights(0.003)))
-    options = ("--precision", "fp8", "--dry-run")
-    status, printed = run(capsys, "--lora", lora, *options, model=model)
-    assert status == 2 and "already NVFP4" in printed
-    status, printed = run(capsys, "--lora", f"{lora}:10", *options, model=model)
-    assert status == 0 and survival(printed) >= 80
+    assert quantised.export(tmp_path / "out", model, "--base", "none") == 0
+    tensors = pair("blocks.0.self_attn.v", share_of_weights(30))
+    tensors["blocks.1.ffn.0.diff_b"] = 4 * writers.INPUT_BOUND * random(512).sign()
+    loras = [Lora(save(tmp_path / "a.safetensors", tensors))]
+    inputs = quantised.unquantised()[1]
+    expected = run_exact(merge(open_source(model), loras).parts[HIGH], inputs, "cpu")
 
+    def error():
+        part = thor_trt.load(tmp_path / "out", "reference")[HIGH]
+        part.set_loras(loras)
+        return float(
+            (torch.from_numpy(part(**inputs)["sample"]) - expected).norm() / expected.norm()
+        )
 
-def test_the_survival_is_that_of_the_bundle_under_the_scale_search(tmp_path, capsys):
-    model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
-    size = share_of_weights(0.07)
-    lora, out = save(tmp_path / "a.safetensors", pair(size=size)), tmp_path / "out"
-    status, printed = run(capsys, "--lora", lora, "--scale-search", "--out", out, model=model)
-    assert status == 0
-    graph = out / "transformer.onnx"
-    ours, layer = read_weights(read_model(graph), graph, "cpu"), KEY.removesuffix("weight")
-    after = formats.decode_nvfp4(ours[KEY], ours[f"{layer}block_scales"])
-    moved = after * ours[f"{layer}global_scales"] - open_source(model).parts[HIGH].tensor(KEY)
-    change = size * UP @ DOWN
-    assert survival(printed) == round(100 * float((moved * change).sum() / change.square().sum()))
+    assert (roomy := error()) < quantised.NVFP4_ERROR
+    monkeypatch.setattr(lora_weights, "HEADROOM", 1)
+    assert error() > 1.5 * roomy

@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 
-from export.wan.source.names import HIGH
 from export.wan.source.opening import open_source
 from tests.export.editing import copy_checkpoint, edit_json, edit_tensors, shard
 from tests.export.wan.test_layouts import ORIGINAL_CONFIG, STEM, assert_is
 from tests.export.writers import plain, save, single_file
 from thor_trt import Error
+from thor_trt.models.wan_names import HIGH
 
 ONE = torch.ones(4, 4)
 CLIP = {"vision_model.embeddings.patch_embedding.weight": torch.ones(4, 3, 2, 2)}

@@ -31,7 +31,7 @@ class TorchArray(DeviceArray):
         return TorchArray(self.tensor.view(*shape))
 
     def write(self, array: np.ndarray) -> None:
-        source = torch.from_numpy(array)
+        source = _from_numpy(array)
         self.tensor.copy_(source.pin_memory() if self.tensor.is_cuda else source, non_blocking=True)
 
     def read_later(self) -> Callable[[], np.ndarray]:
@@ -70,10 +70,13 @@ def to_tensor(value: Any, dtype: np.dtype, device: str, name: str) -> Tensor:
         if tensor.dtype == torch_type(dtype) or (tensor.is_floating_point() and dtype.kind != "i"):
             return tensor.to(device, torch_type(dtype)).contiguous()
         value = _to_numpy(tensor.cpu())
-    array = host_arrays.cast(value, dtype, name)
-    if dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
-    return torch.from_numpy(array).to(device)
+    return _from_numpy(host_arrays.cast(value, dtype, name)).to(device)
+
+
+def _from_numpy(array: np.ndarray) -> Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _share(value: Any, name: str) -> Tensor:

@@ -16,10 +16,12 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from thor_trt import contracts, definitions
+from thor_trt.bundle import adjustable
 from thor_trt.bundle.onnx_files import (
     damaged,
     external_weights,
     has_plugins,
+    initializer_ports,
     ports,
     read_model,
     shared_weights,
@@ -33,7 +35,7 @@ from thor_trt.runtime.backend import Backend, Graph
 from thor_trt.runtime.eager.arrays import TorchArray, to_tensor, torch_type
 from thor_trt.runtime.eager.cuda_graphs import Replayer, kind_of_call, release_unused_memory
 from thor_trt.runtime.eager.graph_runner import GraphRunner, RunPlugin
-from thor_trt.runtime.eager.initializers import read_external
+from thor_trt.runtime.eager.initializers import read_external, read_inline
 from thor_trt.runtime.launches import Launch
 
 _RunnerKey = tuple[frozenset[str], frozenset[str]]  # The outputs, and the updated states.
@@ -138,10 +140,24 @@ class _TorchGraph(Graph):
         graph = model.graph
         super().__init__(backend, ports(graph.input), ports(graph.output), states(graph))
         self._model, self._run_plugin, self._device = model, run_plugin, backend.device
-        self._weights: Mapping[str, Tensor] | None = weights
+        self.weights = initializer_ports(graph)
+        inline = adjustable.most_rows(graph.initializer).keys() - weights.keys()
+        own = {
+            x.name: read_inline(x).to(self._device) for x in graph.initializer if x.name in inline
+        }
+        self._weights: Mapping[str, Tensor] | None = {**weights, **own}
         self._replayer = replayer
         self._runners: dict[_RunnerKey, GraphRunner] = {}
         self._add_runner(list(self.outputs), {})  # Refuses what it cannot run before any work.
+
+    def adjustable(self, name: str, rows: int = 0) -> TorchArray:
+        weights = self._open_weights()
+        if len(weights[name]) < rows:
+            with _memory_for(name):
+                larger = weights[name].new_zeros((rows, *weights[name].shape[1:]))
+            self.release()
+            self._weights = weights = {**weights, name: larger}
+        return TorchArray(weights[name])
 
     def release(self) -> None:
         if self._replayer:

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from thor_trt.bundle import bound_weights
+from thor_trt.bundle import adjustable, bound_weights
 from thor_trt.bundle.manifest import Binding, Manifest
-from thor_trt.bundle.onnx_files import has_plugins, ports, read_model, shared_weights, states
+from thor_trt.bundle.onnx_files import has_plugins, initializer_ports, ports, read_model, shared_weights, states
 from thor_trt.bundle.ports import Port
 from thor_trt.contracts import Op
 from thor_trt.errors import Error
@@ -117,10 +117,12 @@ class TensorRtBackend(Backend):
             name: Port(np.dtype(weight["dtype"]), tuple(weight["shape"]))
             for name, weight in bound.items()
         }
+        most_rows = adjustable.most_rows(initializers := model.graph.initializer)
+        inputs |= ports(adjustable.as_input(x) for x in initializers if x.name in most_rows)
         outputs = ports(model.graph.output)
         if flaw := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
             raise records.Stale(paths, flaw, record.options, delete_first=True)
-        own = {name: weight for name, weight in bound.items() if name not in places}
+        own = {name: weight for name, weight in bound.items() if name not in places and name not in most_rows}
         memory, addresses = self._read_weights(paths.onnx, own)
         weights = [memory]
         for name, place in places.items():
@@ -129,15 +131,22 @@ class TensorRtBackend(Backend):
             )
             self._shared[place], addresses[name] = memory, memory.address
             weights.append(memory)
+        arrays = {
+            name: self._pool.upload(value, value.dtype, name)
+            for name, value in bound_weights.adjustable_values(model, paths.onnx)
+        }
+        addresses |= {name: array.address for name, array in arrays.items()}
         host_memory.release_file_cache(paths.data)
         # A part with states runs at many sizes in turn, and a new block would end its captures.
         resizes = any(profile.tuned for profile in record.profiles) and not states(model.graph)
         executor = Executor(
             trt, self._device, engine, addresses, paths.engine.name, resizes=resizes
         )
+        for name in (name for name in arrays if arrays[name].shape[0] < most_rows[name]):
+            executor.resize_weight(name, arrays[name])
         if not resizes:
             self._activation_memory(executor.activation_bytes())
-        return _EngineGraph(self, part, model, executor, weights)
+        return _EngineGraph(self, part, model, executor, weights, arrays)
 
     def _unload(self, graph: _EngineGraph) -> None:
         self._device.synchronize()
@@ -205,16 +214,31 @@ class _EngineGraph(Graph):
         model: onnx.ModelProto,
         executor: Executor,
         weights: list[Allocation],
+        adjustables: dict[str, CudaArray],
     ) -> None:
         graph = model.graph
         super().__init__(backend, ports(graph.input), ports(graph.output), states(graph))
         self._part, self._activation_bytes = part, 0
         self._loaded: tuple[Executor, list[Allocation]] | None = executor, weights
+        self.weights, self._adjustables = initializer_ports(graph), adjustables
         self._last_shapes: Shapes | None = None
         self._profile, self._output_shapes = 0, dict[str, tuple[int, ...]]()
         self._steps: dict[Hashable, _Step] = {}
 
+    def adjustable(self, name: str, rows: int = 0) -> CudaArray:
+        executor, array = self._executor(), self._adjustables[name]
+        if array.shape[0] < rows:
+            self.backend.synchronize()
+            self._adjustables[name] = array = self.backend.zeros(
+                (rows, *array.shape[1:]), array.dtype
+            )
+            executor.resize_weight(name, array)
+            self._last_shapes, self._steps = None, {}
+            self.backend._pool.trim()  # The smaller one.
+        return array
+
     def release(self) -> None:
+        self._adjustables = {}
         self._loaded, self._steps = None, {}
 
     def largest(self, size: str) -> int | None:

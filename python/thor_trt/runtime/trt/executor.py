@@ -30,7 +30,7 @@ class _Capture:
 class Executor:
     """Tensors are bound where they lie, so a call repeats when its shapes and addresses do.
 
-    `weights` has the addresses of the inputs that never change. With `resizes`, a call needs
+    `weights` has the addresses of the inputs that are weights. With `resizes`, a call needs
     activation memory for its own shapes, not for the largest of its profile.
     """
 
@@ -46,10 +46,17 @@ class Executor:
     ) -> None:
         self._trt, self._device, self._name = trt, device, name
         self._engine, self._weights, self._resizes = engine, weights, resizes
+        self._weight_shapes: dict[str, tuple[int, ...]] = {}  # Of those that can grow.
         self._context = self._new_context()
         self._calls = RecentCalls[Hashable, _Capture](_REMEMBERED_CALLS)
         self._capturable = True
         device.outlast(self)
+
+    def resize_weight(self, name: str, array: CudaArray) -> None:
+        self._weights = {**self._weights, name: array.address}
+        self._weight_shapes[name] = array.shape
+        self._set_addresses(self._context, {name: array.address})
+        self._calls = RecentCalls[Hashable, _Capture](_REMEMBERED_CALLS)
 
     def output_shapes(
         self, profile: int, shapes: Shapes, names: Sequence[str]
@@ -124,7 +131,7 @@ class Executor:
                 chosen = context.set_optimization_profile_async(profile, self._device.stream)
             self._require(chosen, f"select profile {profile}")
             self._set_addresses(context, self._weights)
-        for name, shape in shapes.items():
+        for name, shape in {**shapes, **self._weight_shapes}.items():
             self._require(context.set_input_shape(name, tuple(shape)), f"take the shape of {name}")
 
     def _set_addresses(self, context: Any, addresses: Mapping[str, int]) -> None:

@@ -44,7 +44,10 @@ class _GuestGraph(Graph):
 
     def __init__(self, backend: Backend, part: str, graph: Graph) -> None:
         super().__init__(backend, graph.inputs, graph.outputs, graph.states)
-        self.part, self._graph = part, graph
+        self.part, self._graph, self.weights = part, graph, graph.weights
+
+    def adjustable(self, name: str, rows: int = 0) -> DeviceArray:
+        return self._graph.adjustable(name, rows)
 
     def _prepare(
         self, inputs: Mapping[str, DeviceArray], outputs: Sequence[str], updated: Mapping[str, str]

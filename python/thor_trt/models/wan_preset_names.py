@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from export.wan.source.names import full_name
+from thor_trt.models.wan_names import full_name
 
 # All patterns are for names in lower case, with "_" between their words. The first match wins.
 _FOUR_STEPS = (

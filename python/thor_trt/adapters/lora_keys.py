@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from export.checkpoints.repository import abridge
-from export.checkpoints.transform_keys import (
+from thor_trt.adapters.transform_keys import (
     TRANSFORM_ROLES,
     Transform,
     fits,
@@ -18,7 +17,7 @@ from export.checkpoints.transform_keys import (
     transforms_in,
 )
 from thor_trt.contracts import Shape
-from thor_trt.errors import Error
+from thor_trt.errors import Error, abridge
 
 
 def _half(side: str, letter: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from thor_trt import command_line
@@ -11,6 +12,7 @@ from thor_trt import command_line
 HIGH, LOW = "transformer", "transformer_2"
 EXPERTS = {HIGH: "high-noise", LOW: "low-noise"}
 EXPERT_FOLDERS = {HIGH: "high_noise_model", LOW: "low_noise_model"}  # In the original layout.
+GATE = "to_gate_compress"  # A block's extra layer in the checkpoints that were trained with VSA.
 
 # The original repository's, which LightX2V and ComfyUI also use, and diffusers'.
 _OUTSIDE_BLOCKS = (
@@ -48,6 +50,16 @@ def to_diffusers(key: str) -> str:
 
 def to_original(key: str) -> str:
     return _translate(key, 1, 0)
+
+
+def spellings(keys: Iterable[str]) -> dict[str, str]:
+    """Each of diffusers' keys, by both of its names."""
+    return {spelling: key for key in keys for spelling in (key, to_original(key))}
+
+
+def kinds_of_keys(keys: Iterable[str]) -> str:
+    """All of them, but each once for all blocks."""
+    return ", ".join(dict.fromkeys(re.sub(r"(?<=blocks[._])\d+", "N", key) for key in keys))
 
 
 def _translate(key: str, old: int, new: int) -> str:
