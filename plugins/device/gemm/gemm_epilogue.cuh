@@ -7,6 +7,12 @@
 
 namespace thor_trt {
 
+// The sums hold a low-rank term divided by this, so a matrix of zeros must not have a scale of 0.
+__device__ inline float usable_global_scale(float scale) {
+  constexpr float kSmallest = 0x1p-60f;
+  return fabsf(scale) < kSmallest ? kSmallest : scale;
+}
+
 // One thread's eight columns of a tile. Neighbouring lanes must hold neighbouring columns.
 class ColumnWriter {
  public:
@@ -26,11 +32,13 @@ class ColumnWriter {
     if (!rows_) return;
     if (epilogue.global_scales && epilogue.columns_per_scale == 1) {
       factors_ = load<Values>(epilogue.global_scales + column);
+#pragma unroll
+      for (float& factor : factors_.items) factor = usable_global_scale(factor);
     } else {
       const float factor =
           epilogue.global_scales ? epilogue.global_scales[column / epilogue.columns_per_scale] : 1;
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) factors_[i] = factor;
+      for (int i = 0; i < kColumns; ++i) factors_[i] = usable_global_scale(factor);
     }
     if (epilogue.bias) bias_ = unpack_bf16(load<Words<kColumns / 2>>(epilogue.bias + 2 * column));
   }

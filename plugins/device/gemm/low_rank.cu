@@ -11,6 +11,7 @@
 
 #include "device/base/early_launch.cuh"
 #include "device/base/mma.cuh"
+#include "device/gemm/gemm_epilogue.cuh"
 #include "device/gemm/low_rank.h"
 #include "device/gemv/widen_to_bf16.cuh"
 
@@ -59,7 +60,7 @@ __device__ void scale_up(const Gemm& gemm, const Part& part, int index, int step
       values = unpack_bf16(load<Words<4>>(part.up + 2 * (int64_t{row - first} * part.rank + rank)));
       const float scale =
           epilogue.global_scales ? epilogue.global_scales[row / epilogue.columns_per_scale] : 1;
-      const float factor = scale == 0 ? 0 : 1 / scale;
+      const float factor = 1 / usable_global_scale(scale);
 #pragma unroll
       for (float& value : values.items) value *= factor;
     }

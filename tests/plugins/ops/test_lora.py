@@ -93,6 +93,17 @@ def test_sizes_and_ranks(tactic, weight_format, rows, inputs, outputs, ranks):
 
 @needs_gpu
 @every_tactic
+@pytest.mark.parametrize("parts", [2, 256])
+def test_a_matrix_of_zeros_takes_one(tactic, parts):
+    op, inputs = with_lora(linear((1, 40), weight_format="fp8", parts=parts), 8)
+    tensors = named(op, inputs)
+    tensors["weight"].zero_()
+    tensors["global_scales"][::2], tensors["global_scales"][1::2] = 0, 2.0**-126
+    harness.check((op, inputs), tactic)
+
+
+@needs_gpu
+@every_tactic
 @pytest.mark.parametrize("name", OPS)
 def test_a_captured_op_takes_a_lora_and_gives_the_same_bits_without(tactic, name):
     plain = OPS[name]()
