@@ -330,7 +330,7 @@ def share_of_weights(share):
 
 def test_on_quantised_weights_it_is_stored_as_the_term_that_the_runtime_adds(tmp_path, capsys):
     model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
-    tensors = pair(size=share_of_weights(0.005)) | {"blocks.0.ffn.0.diff_b": torch.ones(512)}
+    tensors = pair(size=share_of_weights(0.005)) | {"blocks.0.ffn.0.diff_b": torch.ones(768)}
     lora, out = save(tmp_path / "a.safetensors", tensors), tmp_path / "out"
     status, printed = run(capsys, "--lora", lora, "--base", "none", "--out", out, model=model)
     assert status == 0 and "20 in nvfp4 carried over" in printed and "0 of 20 layers use" in printed
@@ -366,8 +366,7 @@ def test_what_is_no_pair_needs_weights_that_are_not_rounded_again(tmp_path, caps
 def test_static_scales_make_room_for_a_strong_lora_at_run_time(tmp_path, monkeypatch):
     model = writers.single_file(tmp_path / "model.safetensors", writers.lightx2v)
     assert quantised.export(tmp_path / "out", model, "--base", "none") == 0
-    tensors = pair("blocks.0.self_attn.v", share_of_weights(30))
-    tensors["blocks.1.ffn.0.diff_b"] = 4 * writers.INPUT_BOUND * random(512).sign()
+    tensors = {"blocks.0.self_attn.v.diff_b": 3 * writers.INPUT_BOUND * random(256)}
     loras = [Lora(save(tmp_path / "a.safetensors", tensors))]
     inputs = quantised.unquantised()[1]
     expected = run_exact(merge(open_source(model), loras).parts[HIGH], inputs, "cpu")
@@ -381,4 +380,4 @@ def test_static_scales_make_room_for_a_strong_lora_at_run_time(tmp_path, monkeyp
 
     assert (roomy := error()) < quantised.NVFP4_ERROR
     monkeypatch.setattr(lora_weights, "HEADROOM", 1)
-    assert error() > 1.5 * roomy
+    assert error() > 2 * roomy
