@@ -16,6 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from thor_trt import contracts
 from thor_trt.bundle import adjustable
 from thor_trt.bundle.shapes import plugin_op
+from thor_trt.contracts import FusedLinear, Nvfp4SplitNFfn, ProjectedAttention
 from thor_trt.contracts.linear import LORA_RANK
 from thor_trt.errors import Error
 
@@ -46,7 +47,7 @@ def add_lora_ports(graph: onnx.GraphProto) -> None:
     small, values_per_rank = set(), 0
     for node, op, ports in named:
         small |= {name for port, name in ports.items() if _SMALL_PORT.search(port)}
-        if not hasattr(op, "has_lora"):
+        if not isinstance(op, FusedLinear | Nvfp4SplitNFfn | ProjectedAttention):
             continue
         for port in dataclasses.replace(op, has_lora=1).inputs():
             if port.endswith("lora"):
