@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import itertools
 import math
 import tempfile
 import time
@@ -51,18 +53,19 @@ _MANIFEST = Manifest(
 @reported
 def run() -> Iterator[Row]:
     require_gpu()
+    plan = nvfp4_plan(blocks=2)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "lora.safetensors")
-        without, with_lora = blocks(path)
+        without, with_lora = blocks(plan, path)
         error = with_lora.sampled_error()
         yield compare("wan_block_lora", with_lora, "the same block with no LoRA", without, error)
         del without, with_lora
-        yield swap(path)
+        yield swap(plan, path)
 
 
-def blocks(path: Path) -> tuple[Block, Block]:
+def blocks(plan: Plan, path: Path) -> tuple[Block, Block]:
     """Without a LoRA, and with one that is half as large as the weights."""
-    plan, kept = nvfp4_plan(blocks=2), contracts.kept_blocks(TOKENS, SPARSITY)
+    kept = contracts.kept_blocks(TOKENS, SPARSITY)
     reserve_rows(GRID, 14)
     weights = random_weights(plan)
     names = adjustable.most_rows(plan.model.graph.initializer)
@@ -74,9 +77,9 @@ def blocks(path: Path) -> tuple[Block, Block]:
     return Block(plan.model, weights, GRID, kept), Block(plan.model, changed, GRID, kept)
 
 
-def swap(path: Path) -> Row:
+def swap(plan: Plan, path: Path) -> Row:
     """Of both experts, from a file in the page cache. No matrix is read, so they are empty."""
-    plan, backend = nvfp4_plan(DEFAULTS["num_layers"]), TorchBackend("cuda")
+    plan, backend = _with_the_weights_of_all_blocks(plan), TorchBackend("cuda")
     reserve_memory(3)
     graphs = [backend.add(part, plan.model, _small_weights(plan)) for part in EXPERTS]
     experts = [WanTransformer(x, _MANIFEST, part) for x, part in zip(graphs, EXPERTS, strict=True)]
@@ -95,6 +98,16 @@ def swap(path: Path) -> Row:
     card, error = torch.cuda.get_device_name(), relative_error(found, expected, 0.004)
     row = Row("wan_lora_swap", card, 1e3 * max(seconds), "a budget of 2 s", _SWAP_BUDGET_MS, error)
     return row.with_details(seconds=seconds)
+
+
+def _with_the_weights_of_all_blocks(plan: Plan) -> Plan:
+    """A swap touches no node, and to trace them all would take long."""
+    model = copy.deepcopy(plan.model)
+    first = [x for x in plan.model.graph.initializer if x.name.startswith("blocks.0.")]
+    for block, tensor in itertools.product(range(2, DEFAULTS["num_layers"]), first):
+        model.graph.initializer.append(tensor)
+        model.graph.initializer[-1].name = tensor.name.replace(".0.", f".{block}.", 1)
+    return Plan(model, ())
 
 
 def _weight(graph: Graph, name: str) -> Tensor:

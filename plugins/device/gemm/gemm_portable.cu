@@ -140,8 +140,9 @@ struct Tile {
 };
 
 template <Format kFormat>
-__global__ __launch_bounds__(kThreads) void gemm_portable_kernel(const __grid_constant__ Gemm gemm,
-                                                                 const TileOrder order) {
+__global__ __launch_bounds__(kThreads,
+                             2) void gemm_portable_kernel(const __grid_constant__ Gemm gemm,
+                                                          const TileOrder order) {
   Tile tile{*dynamic_shared<Shared>(), order[blockIdx.x]};
   tile.multiply<kFormat>(gemm.a, gemm.b, 0, gemm.a.columns);
   tile.add(gemm.low_rank);

@@ -6,10 +6,7 @@
 //
 // A block takes 256 rows and one step of 64 ranks at a time. Each warp streams 32 rows straight
 // into registers and widens them there, while `down` passes through shared memory.
-#include <algorithm>
-#include <cstdlib>
 
-#include "device/base/early_launch.cuh"
 #include "device/base/mma.cuh"
 #include "device/gemm/gemm_epilogue.cuh"
 #include "device/gemm/low_rank.h"
@@ -23,7 +20,6 @@ constexpr int kRanks = LowRank::kStepRanks, kStages = 3;
 constexpr int kChunkValues = kChunkBytes / 2;         // Of BF16.
 constexpr int kQuad = 4;                              // Lanes that share a row in an MMA,
 constexpr int kLaneRows = kWarpRows * kQuad / kWarp;  // and the rows that a lane has a share of.
-constexpr int kLineBytes = 128;
 
 struct Part {
   __device__ Part(const Lora& lora, const Gemm& gemm, int index) : rank(lora.entries[2 * index]) {
@@ -84,39 +80,72 @@ struct DownProjection {
     uint32_t scales[kLaneRows];
   };
 
-  __device__ static Share fetch(const Matrix& a, int first_row, int depth) {
-    Share share{};
+  // Past the matrix's edges it repeats the last row or piece, which saves a test for each load.
+  // Those rows are not stored, and those columns meet zeros.
+  class RowReader {
+   public:
+    __device__ RowReader(const Matrix& a, int first_row)
+        : last_piece_(a.columns / kPieceValues - 1) {
 #pragma unroll
-    for (int i = 0; i < kLaneRows * kPieces; ++i) {
-      const int row = first_row + i / kPieces * 8;
-      const int column = depth + (i % kPieces * kQuad + threadIdx.x % kQuad) * kPieceValues;
-      if (row >= a.rows || column >= a.columns) continue;
-      share.pieces[i / kPieces][i % kPieces] =
-          load<Words<4>>(a.data + row * a.row_bytes() + column / kPieceValues * kChunkBytes);
-      if constexpr (kFormat == Format::kNvfp4) {
-        constexpr int kWordColumns = kScaleTileColumns * kNvfp4Block;
-        share.scales[i] =
-            load<uint32_t>(&block_scale(a, row, column / kWordColumns * kWordColumns));
+      for (int i = 0; i < kLaneRows; ++i) {
+        const int row = min(first_row + 8 * i, static_cast<int>(a.rows) - 1);
+        rows_[i] = a.data + row * a.row_bytes();
+        if constexpr (kFormat == Format::kNvfp4) scales_[i] = &block_scale(a, row, 0);
       }
     }
-    return share;
-  }
+
+    __device__ Share operator()(uint32_t depth) const {
+      constexpr int kScaleTileBytes = kScaleTileRows * kScaleTileColumns;
+      Share share{};
+#pragma unroll
+      for (int index = 0; index < kPieces; ++index) {
+        const uint32_t piece =
+            min(depth / kPieceValues + index * kQuad + threadIdx.x % kQuad, last_piece_);
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i) {
+          share.pieces[i][index] = load<Words<4>>(rows_[i] + piece * kChunkBytes);
+          if constexpr (kFormat == Format::kNvfp4) {
+            share.scales[i] = load<uint32_t>(scales_[i] + piece / 2 * kScaleTileBytes);
+          }
+        }
+      }
+      return share;
+    }
+
+   private:
+    const uint8_t *rows_[kLaneRows], *scales_[kLaneRows];
+    uint32_t last_piece_;
+  };
 
   // Ranks are placed so that each lane ends with sixteen adjacent ones.
-  __device__ static void fill(Stage& stage, const uint8_t* down, int ranks, int columns,
-                              int depth) {
-    const int chunk = threadIdx.x % kChunks, piece = chunk / kPieceChunks;
-    const int place = (piece / kQuad * kPieceChunks + chunk % kPieceChunks) * kQuad + piece % kQuad;
-    const int column = depth + chunk * kChunkValues;
+  class DownCopier {
+   public:
+    __device__ DownCopier(const uint8_t* down, int ranks, int columns) {
+      const int chunk = threadIdx.x % kChunks, piece = chunk / kPieceChunks;
+      place_ = (piece / kQuad * kPieceChunks + chunk % kPieceChunks) * kQuad + piece % kQuad;
 #pragma unroll
-    for (int i = 0; i < kRanks * kChunks / kThreads; ++i) {
-      const int rank = (i * kThreads + threadIdx.x) / kChunks;
-      const bool valid = rank < ranks && column < columns;
-      copy_chunk_async(&stage[rank % 16 / 2 * 8 + rank / 16 * 2 + rank % 2][place],
-                       down + (valid ? 2 * (rank * columns + column) : 0), valid);
+      for (int i = 0; i < kCopies; ++i) {
+        sources_[i] = down + 2 * (rank(i) * columns + chunk * kChunkValues);
+        ends_[i] = rank(i) < ranks ? columns - chunk * kChunkValues : 0;
+      }
     }
-    commit_copies();
-  }
+
+    __device__ void operator()(Stage& stage, int depth) const {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        const int row = rank(i) % 16 / 2 * 8 + rank(i) / 16 * 2 + rank(i) % 2;
+        copy_chunk_async(&stage[row][place_], sources_[i] + 2u * depth, depth < ends_[i]);
+      }
+      commit_copies();
+    }
+
+   private:
+    static constexpr int kCopies = kRanks * kChunks / kThreads;
+    __device__ static int rank(int copy) { return threadIdx.x / kChunks * kCopies + copy; }
+
+    const uint8_t* sources_[kCopies];
+    int ends_[kCopies], place_;
+  };
 
   __device__ static void multiply(const Share& share, const Stage& stage,
                                   float (&sums)[kWarpRows / 16][kRanks / 8][4]) {
@@ -145,35 +174,29 @@ struct DownProjection {
   }
 
   __device__ static void run(const Gemm& gemm, const Part& part, int step, int place, int tile_row,
-                             Stage* stages, int ahead, int burst) {
+                             Stage* stages) {
     const Matrix &a = gemm.a, &out = gemm.low_rank.a;
     const int lane = threadIdx.x % kWarp;
     const int first_row = tile_row + threadIdx.x / kWarp * kWarpRows + lane / kQuad;
-    const uint8_t* down = part.down + 2 * int64_t{step} * kRanks * a.columns;
-    const int ranks = part.rank - step * kRanks;
+    const RowReader read(a, first_row);
+    const DownCopier copy(part.down + 2 * int64_t{step} * kRanks * a.columns,
+                          part.rank - step * kRanks, a.columns);
     float sums[kWarpRows / 16][kRanks / 8][4] = {};
 
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kStages - 1; ++i) fill(stages[i], down, ranks, a.columns, i * kDepth);
-    Share next = fetch(a, first_row, 0);
-    for (int depth = 0, stage = 0; depth < a.columns;
-         depth += kDepth, stage = (stage + 1) % kStages) {
-      const Share share = next;
-      next = fetch(a, first_row, depth + kDepth);
-      const int byte = depth / kPieceValues * kChunkBytes;
-      if (ahead && (byte & (burst * kLineBytes - 1)) == 0 && tile_row + threadIdx.x < a.rows) {
-        for (int i = 0; i < burst; ++i) {
-          const int at = byte + (ahead + i) * kLineBytes;
-          if (at < a.row_bytes())
-            prefetch_to_l2(a.data + (tile_row + threadIdx.x) * a.row_bytes() + at);
-        }
+    for (int i = 0; i < kStages - 1; ++i) copy(stages[i], i * kDepth);
+    Share shares[2] = {read(0)};
+    for (int depth = 0, stage = 0, spare = kStages - 1; depth < a.columns;) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i, depth += kDepth) {
+        shares[1 - i] = read(depth + kDepth);
+        wait_for_copies<kStages - 2>();
+        __syncthreads();
+        copy(stages[spare], depth + (kStages - 1) * kDepth);
+        multiply(shares[i], stages[stage], sums);
+        spare = stage, stage = stage + 1 < kStages ? stage + 1 : 0;
       }
-      wait_for_copies<kStages - 2>();
-      __syncthreads();
-      fill(stages[(stage + kStages - 1) % kStages], down, ranks, a.columns,
-           depth + (kStages - 1) * kDepth);
-      multiply(share, stages[stage], sums);
     }
     wait_for_copies<0>();
 
@@ -195,8 +218,7 @@ struct DownProjection {
 template <Format kFormat>
 __global__ __launch_bounds__(kThreads,
                              1) void prepare_low_rank_kernel(const __grid_constant__ Lora lora,
-                                                             const __grid_constant__ Gemm gemm,
-                                                             int ahead, int burst) {
+                                                             const __grid_constant__ Gemm gemm) {
   auto* stages = dynamic_shared<typename DownProjection<kFormat>::Stage>();
   const bool reports = blockIdx.x == 0 && threadIdx.x == 0;
   int steps = 0;
@@ -216,19 +238,14 @@ __global__ __launch_bounds__(kThreads,
       step -= part.steps();
       part = Part(lora, gemm, index);
     }
-    DownProjection<kFormat>::run(gemm, part, step, job % steps, job / steps * kRows, stages, ahead,
-                                 burst);
+    DownProjection<kFormat>::run(gemm, part, step, job % steps, job / steps * kRows, stages);
   }
 }
 
 template <Format kFormat>
 void launch(const Lora& lora, const Gemm& gemm, const Gpu& gpu, Stream stream) {
-  const auto setting = [](const char* name, int usual) {
-    return getenv(name) ? atoi(getenv(name)) : usual;
-  };
   launch_kernel(prepare_low_rank_kernel<kFormat>, gpu.multiprocessors, kThreads,
-                kStages * sizeof(typename DownProjection<kFormat>::Stage), stream, lora, gemm,
-                setting("AHEAD", 0), setting("BURST", 1));
+                kStages * sizeof(typename DownProjection<kFormat>::Stage), stream, lora, gemm);
 }
 
 }  // namespace

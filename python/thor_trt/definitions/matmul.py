@@ -40,17 +40,21 @@ def modulated_norm(
     return layer_norm(tensors["x"], epsilon) * (1 + scale) + shift
 
 
+def row_scales(x: Tensor, arithmetic: str, bound: Tensor | None = None) -> Tensor:
+    """What a quantised row's codes are multiplied by. It is from the row's bound or maximum."""
+    bound = (x.abs().amax(-1, keepdim=True) if bound is None else bound).clamp(min=SMALLEST_BOUND)
+    return bound * (1 / (formats.E4M3_MAX * (formats.E2M1_MAX if arithmetic == "w4a4" else 1)))
+
+
 def quantise_rows(x: Tensor, arithmetic: str, bound: Tensor | None = None) -> Tensor:
-    """`x` [M, K] as the tensor cores see it. Each row is scaled to its own bound or maximum."""
+    """`x` [M, K] as the tensor cores see it."""
     if arithmetic == "exact":
         return x
     if arithmetic == "bf16":
         return x.bfloat16().float()
-    bound = (x.abs().amax(-1, keepdim=True) if bound is None else bound).clamp(min=SMALLEST_BOUND)
+    scale = row_scales(x, arithmetic, bound)
     if arithmetic == "w4a4":
-        scale = bound * (1 / (formats.E4M3_MAX * formats.E2M1_MAX))
         return formats.decode_nvfp4(*formats.encode_nvfp4(x, 1 / scale)) * scale
-    scale = bound * (1 / formats.E4M3_MAX)
     return formats.round_to_e4m3(x * (1 / scale)) * scale
 
 
@@ -71,15 +75,35 @@ def decode_weight(
     return (values.unflatten(0, (len(scales), -1)) * scales.view(-1, 1, 1)).flatten(0, 1)
 
 
-def add_lora(y: Tensor, rows: Tensor, entries: Tensor, factors: Tensor) -> None:
-    """y += rows @ down.T @ up.T, for each part of y's columns."""
-    for part, (rank, start) in zip(y.chunk(len(entries), 1), entries.tolist(), strict=True):
+def low_rank_term(
+    x: Tensor, tensors: Mapping[str, Tensor], arithmetic: str, prefix: str, bound: Tensor | None
+) -> Tensor:
+    """quantise(x) @ down.T @ up.T. The second product is in BF16, in the units of a GEMM's sums."""
+    entries, factors = tensors[f"{prefix}lora"], tensors["lora_factors"]
+    rows, y = (
+        quantise_rows(x, arithmetic, bound),
+        x.new_zeros(len(x), len(tensors[f"{prefix}weight"])),
+    )
+    row_units, column_units = x.new_ones(1), x.new_ones(y.shape[1], 1)
+    if arithmetic not in ("bf16", "exact"):
+        row_units = row_scales(x, arithmetic, bound) * (
+            formats.E2M1_MAX if arithmetic == "w4a8" else 1
+        )
+        scales = tensors[f"{prefix}global_scales"].clamp(min=SMALLEST_BOUND)
+        column_units = scales.repeat_interleave(y.shape[1] // len(scales)).unsqueeze(1)
+
+    def rounded(values: Tensor, units: Tensor) -> Tensor:
+        return values if arithmetic == "exact" else (values * (1 / units)).bfloat16() * units
+
+    parts = y.chunk(len(entries), 1), column_units.chunk(len(entries)), entries.tolist()
+    for part, units, (rank, start) in zip(*parts, strict=True):
         middle = start + rank * rows.shape[1]
         end = middle + rank * part.shape[1]
         fits = start >= 0 and start % LORA_RANK.step == 0 and end <= len(factors)
         if rank > 0 and LORA_RANK.takes(rank) and fits:
             down, up = factors[start:middle].view(rank, -1), factors[middle:end].view(-1, rank)
-            part += rows @ down.float().T @ up.float().T
+            part += rounded(rows @ down.float().T, row_units) @ rounded(up.float(), units).T
+    return y
 
 
 def linear(
@@ -104,8 +128,8 @@ def linear(
     row_bounds = None if bound is None else bound.reshape(-1, 1)
     rows = quantise_rows(x.reshape(-1, x.shape[-1]), arithmetic, row_bounds)
     y = rows @ decode_weight(tensors, weight_format, arithmetic, prefix).T
-    if f"{prefix}lora" in tensors:
-        add_lora(y, rows, tensors[f"{prefix}lora"], tensors["lora_factors"])
+    if f"{prefix}lora" in tensors and tensors[f"{prefix}lora"].any():
+        y += low_rank_term(x.reshape(-1, x.shape[-1]), tensors, arithmetic, prefix, row_bounds)
     if f"{prefix}bias" in tensors:
         y += tensors[f"{prefix}bias"].float()
     return y.view(*x.shape[:-1], y.shape[-1])

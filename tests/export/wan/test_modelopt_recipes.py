@@ -56,7 +56,9 @@ def test_modelopt_nvfp4_carries_over_with_its_calibration_and_its_bf16_layers(tm
     assert ours[f"{node}.input_bound"] == largest["attn1.to_q"]
     assert ours["blocks.1.ffn.net.0.proj.hidden_bound"].tolist() == [0, largest["ffn.net.2"]]
     assert ours["blocks.0.attn1.to_qkv.weight"].dtype == torch.bfloat16
-    nodes = {node.name: node for node in read_model(out / "transformer.onnx").graph.node}
+    nodes = {
+        node.name: node for node in read_model(out / "transformer.onnx", as_stored=True).graph.node
+    }
     assert node_attributes(nodes["blocks.1.ffn"])["has_input_bound"] == 1
     for layer, place in ("attn1.to_out.0", -1), ("attn2.to_q", -2), ("attn2.to_out.0", -1):
         bound = ours[nodes[f"blocks.1.{layer[:5]}"].input[place]]
