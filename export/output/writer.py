@@ -83,7 +83,7 @@ def borrow_shared(plan: Plan, lender: Path) -> Plan:
     for tensor in model.graph.initializer:
         if tensor.name in shared:
             place = places[tensor.name]
-            _point_at(tensor, place["file"], place["offset"], place["bytes"])
+            point_at(tensor, place["file"], place["offset"], place["bytes"])
     names = (x.initializer if isinstance(x, Copied) else x.weight for x in plan.recipes)
     own = (recipe for name, recipe in zip(names, plan.recipes, strict=True) if name not in shared)
     return Plan(model, tuple(own))

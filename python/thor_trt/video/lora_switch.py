@@ -24,6 +24,7 @@ from thor_trt.video.lora_weights import Changes, Layout, Term
 logger = logging.getLogger(__name__)
 
 _PATCHES = "patch_embedding.weight"
+_PIECE_BYTES = 1 << 24  # A write passes through pinned memory, which the backends keep.
 _METHODS = {"loha": "a LoHa", "lokr": "a LoKr", "diff": "a change of full rank"}
 
 
@@ -55,13 +56,21 @@ class LoraSwitch:
         self._applied = None
         self._changed |= values.keys()
         for name, value in values.items():
-            weight = self._graph.adjustable(name, len(value))
-            if name != FACTORS:  # What lies past the last of those is never read.
-                spare = np.zeros((weight.shape[0] - len(value), *value.shape[1:]), value.dtype)
-                value = np.concatenate([value, spare])
-            weight[: len(value)].write(value)
+            self._write(name, value)
         self._changed = {name for name, x in values.items() if x is not self._stored[name]}
         self._applied = wanted
+
+    def _write(self, name: str, value: np.ndarray) -> None:
+        weight = self._graph.adjustable(name, len(value))
+        if name != FACTORS:  # What lies past the last of those is never read.
+            spare = np.zeros((weight.shape[0] - len(value), *value.shape[1:]), value.dtype)
+            value = np.concatenate([value, spare])
+        rows = max(1, _PIECE_BYTES // value[:1].nbytes)
+        for first in range(0, len(value), rows):
+            if first:
+                self._graph.backend.synchronize()
+            piece = value[first : first + rows]
+            weight[first : first + len(piece)].write(piece)
 
     @functools.cached_property
     def _layout(self) -> Layout:

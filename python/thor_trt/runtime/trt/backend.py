@@ -15,7 +15,14 @@ from numpy.typing import DTypeLike
 
 from thor_trt.bundle import adjustable, bound_weights
 from thor_trt.bundle.manifest import Binding, Manifest
-from thor_trt.bundle.onnx_files import has_plugins, initializer_ports, ports, read_model, shared_weights, states
+from thor_trt.bundle.onnx_files import (
+    has_plugins,
+    initializer_ports,
+    ports,
+    read_model,
+    shared_weights,
+    states,
+)
 from thor_trt.bundle.ports import Port
 from thor_trt.contracts import Op
 from thor_trt.errors import Error
@@ -122,7 +129,11 @@ class TensorRtBackend(Backend):
         outputs = ports(model.graph.output)
         if flaw := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
             raise records.Stale(paths, flaw, record.options, delete_first=True)
-        own = {name: weight for name, weight in bound.items() if name not in places and name not in most_rows}
+        own = {
+            name: weight
+            for name, weight in bound.items()
+            if name not in places and name not in most_rows
+        }
         memory, addresses = self._read_weights(paths.onnx, own)
         weights = [memory]
         for name, place in places.items():
