@@ -30,6 +30,7 @@ REGIONS = {
         "deltanet_decode",
         "gated_attention",
         "moe_decode",
+        "moe_prefill",
         "dual_gemm",
     ),
     SCALING: ("scaling",),

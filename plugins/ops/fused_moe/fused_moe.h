@@ -76,14 +76,19 @@ int decode_tokens(Moe moe);
 void decode(const Moe& moe, const uint8_t* normalised, Handover* handover, const Gpu& gpu,
             Stream stream);
 
-// Up to kTileTokens of one expert's hidden rows. The list ends in tiles with no rows.
+// Up to kTileTokens of one expert's hidden rows.
 constexpr int kTileTokens = 64;
 struct Tile {
   int32_t expert, first_row, rows;
 };
 
-// Thor's routed tiles instead end where an expert or a block of this many rows does.
-constexpr int kAlignedTileRows = 128;
+// How a prefill arranges the routed hidden rows, which are sorted by expert.
+enum class Layout {
+  kPlain,
+  kAligned,  // Thor's: a tile ends where an expert or a block of kAlignedTileRows does.
+  kPadded,   // Hopper's: an expert starts at a multiple of kGroupRows. See grouped_sm90.cu.
+};
+constexpr int kAlignedTileRows = 128, kGroupRows = 8;
 
 constexpr int shared_tiles(int64_t tokens) { return ceil_div(tokens, kTileTokens); }  // They lead.
 
@@ -92,24 +97,39 @@ constexpr int64_t most_tiles(int64_t tokens, int top_k, int64_t experts) {
   return shared_tiles(tokens) + pairs / kTileTokens + (pairs < experts ? pairs : experts);
 }
 
+constexpr int64_t most_rows(Layout layout, int64_t pairs, int64_t experts) {
+  if (layout != Layout::kPadded) return pairs;
+  return round_up(pairs + (kGroupRows - 1) * (pairs < experts ? pairs : experts), kGroupRows);
+}
+
 // The prefill path's workspace.
 struct Sorted {
+  Layout layout;
   Matrix normalised;
-  int32_t* experts;                 // For each pair.
+  uint8_t* crossed;                 // Only if padded: the same, in another order.
+  int32_t* counts;                  // Of each expert's tokens.
+  int32_t *experts, *rows;          // For each pair: its expert, and its routed hidden row.
   float *weights, *shared_weights;  // For each pair, and each token.
-  int32_t* pairs;                   // For each routed hidden row.
+  int32_t* tokens;                  // For each routed hidden row.
   Tile* tiles;
-  // Only for aligned tiles: how many are routed, and the token of each routed hidden row.
-  int32_t *routed_tiles, *tokens;
-  uint8_t *outputs, *shared_outputs;  // BF16, for each pair and each token.
+  int32_t* routed_tiles;  // How many follow the shared expert's.
+  // Only if padded, and zero at first: the jobs that are taken, and each tile's finished warps.
+  int32_t *taken_jobs, *progress;
+  uint8_t *outputs, *shared_outputs;  // BF16, for each routed hidden row and each token.
 };
 
-// The prefill path's steps, in order. The first needs `sorted.normalised`.
-void score_experts(const Moe& moe, const Sorted& sorted, Stream stream);
-void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream stream);
+// The prefill path's steps, in order.
+void normalise_tokens(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream);
+void score_experts(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream);
+void sort_by_expert(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream);
 // With aligned tiles, only the shared expert.
 void run_experts(const Moe& moe, const Sorted& sorted, Stream stream);
-void combine_experts(const Moe& moe, const Sorted& sorted, Stream stream);
+void combine_experts(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream);
+
+// In place of `score_experts`, for an even number of experts.
+void score_experts_sm90(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream);
+// In place of `run_experts`, for the padded layout.
+void run_experts_sm90(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream);
 
 // One row for each routed hidden row, in the routed experts' format.
 struct QuantisedRows {

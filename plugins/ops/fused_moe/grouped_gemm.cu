@@ -1,4 +1,4 @@
-// A prefill's matrix products: the router's, and the experts' as two grouped GEMMs.
+// A prefill's experts as two grouped GEMMs, on any GPU.
 //
 // A block takes one tile of an expert's tokens and 256 of its weight rows. Experts have few tokens
 // each, so the weights stream from memory once and the MMA work follows the tile's true size.
@@ -21,29 +21,6 @@ __device__ int first_strip() {
   return strip_start(kGated ? warp : warp / 4 * 8 + warp % 4);
 }
 
-__global__ __launch_bounds__(TokenTile::kThreads,
-                             1) void moe_router_kernel(const __grid_constant__ Moe moe,
-                                                       const Matrix x) {
-  const int first_token = blockIdx.y * kTileTokens, experts = moe.router.rows;
-  const int tokens = x.rows - first_token;
-  const int first = blockIdx.x * kPlainColumns + first_strip<false>();
-  const Strip strips[] = {{moe.router, first}, {moe.router, first + kStripSpan}};
-  for (int i = 0; blockIdx.y == 0 && i < 2; ++i) prefetch_strip(moe.router, first + i * kStripSpan);
-  TokenTile product;
-  product.multiply<Format::kBf16, TokenTile::kTiles>(
-      strips, x.columns, [&](void* target, int token, int column, bool valid) {
-        valid &= token < tokens;
-        const int element = (first_token + token) * x.columns + column;
-        copy_chunk_async(target, x.data + (valid ? 2 * element : 0), valid);
-      });
-  product.for_each_sum([&](int token, int half, float near, float far) {
-    const int expert = first + strip_row(row_of_sum(2 * half));
-    float* logits = moe.logits + (first_token + token) * experts;
-    if (token < tokens && expert < experts) logits[expert] = near;
-    if (token < tokens && expert + kStripSpan < experts) logits[expert + kStripSpan] = far;
-  });
-}
-
 // Gate and up with their activation if `kGated`, and otherwise down.
 template <bool kGated>
 __global__ __launch_bounds__(TokenTile::kThreads, 1) void moe_grouped_gemm_kernel(
@@ -51,20 +28,20 @@ __global__ __launch_bounds__(TokenTile::kThreads, 1) void moe_grouped_gemm_kerne
   constexpr int kColumns = kGated ? kGatedColumns : kPlainColumns;
   __shared__ const uint8_t* sources[kTileTokens];
   __shared__ uint8_t* targets[kTileTokens];
+  if (blockIdx.y >= shared_tiles(moe.x.rows) + *sorted.routed_tiles) return;
   const Tile tile = sorted.tiles[blockIdx.y];
   const bool is_shared = tile.expert == kSharedExpert;
   const Experts& experts = is_shared ? moe.shared : moe.routed;
   const Projection& projection = kGated ? experts.gate_up : experts.down;
   const int outputs = kGated ? experts.width() : moe.x.columns, corner = blockIdx.x * kColumns;
-  if (tile.rows == 0 || corner >= outputs) return;
+  if (corner >= outputs) return;
 
   if (threadIdx.x < kTileTokens) {
     const int row = tile.first_row + min(static_cast<int>(threadIdx.x), tile.rows - 1);
-    const int pair = is_shared ? row : sorted.pairs[row];
-    const int token = is_shared ? row : pair / moe.top_k;
+    const int token = is_shared ? row : sorted.tokens[row];
     uint8_t* hidden = experts.hidden + int64_t{2} * row * experts.width();
     uint8_t* output =
-        (is_shared ? sorted.shared_outputs : sorted.outputs) + pair * moe.x.row_bytes();
+        (is_shared ? sorted.shared_outputs : sorted.outputs) + row * moe.x.row_bytes();
     sources[threadIdx.x] = kGated ? sorted.normalised.data + token * moe.x.row_bytes() : hidden;
     targets[threadIdx.x] = kGated ? hidden : output;
   }
@@ -111,15 +88,10 @@ __global__ __launch_bounds__(TokenTile::kThreads, 1) void moe_grouped_gemm_kerne
 
 }  // namespace
 
-void score_experts(const Moe& moe, const Sorted& sorted, Stream stream) {
-  const dim3 grid(ceil_div(moe.router.rows, kPlainColumns), ceil_div(moe.x.rows, kTileTokens));
-  launch_kernel(moe_router_kernel, grid, TokenTile::kThreads, TokenTile::kSharedBytes, stream, moe,
-                sorted.normalised);
-}
-
 void run_experts(const Moe& moe, const Sorted& sorted, Stream stream) {
-  const int tiles = sorted.routed_tiles ? shared_tiles(moe.x.rows)
-                                        : most_tiles(moe.x.rows, moe.top_k, moe.router.rows);
+  const int tiles = sorted.layout == Layout::kAligned
+                        ? shared_tiles(moe.x.rows)
+                        : most_tiles(moe.x.rows, moe.top_k, moe.router.rows);
   const int widest = std::max(moe.routed.width(), moe.shared.width());
   launch_kernel(moe_grouped_gemm_kernel<true>, dim3(ceil_div(widest, kGatedColumns), tiles),
                 TokenTile::kThreads, TokenTile::kSharedBytes, stream, moe, sorted);

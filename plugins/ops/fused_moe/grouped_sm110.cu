@@ -43,7 +43,6 @@ struct GroupedProblem {
         weight((kGated ? moe.routed.gate_up : moe.routed.down).weight, kColumns / 2),
         projection(kGated ? moe.routed.gate_up : moe.routed.down),
         row_scales(rows.scales),
-        pairs(sorted.pairs),
         out(kGated ? moe.routed.hidden : sorted.outputs),
         outputs(kGated ? moe.routed.width() : moe.x.columns),
         order{sorted.tiles + shared_tiles(moe.x.rows), sorted.routed_tiles,
@@ -69,8 +68,7 @@ struct GroupedProblem {
       for (int i = 0; i < kPatchRows; ++i, row += kPatchRowStep) {
         const uint32_t place = row - corner.tile.first_row;
         if (place >= corner.tile.rows || column >= problem.outputs) continue;
-        const int64_t target = kGated ? row : problem.pairs[row];
-        targets_[i] = problem.out + 2 * (target * problem.outputs + column);
+        targets_[i] = problem.out + 2 * (int64_t{row} * problem.outputs + column);
         scales_[i] = problem.row_scales[row];
       }
     }
@@ -98,7 +96,6 @@ struct GroupedProblem {
   Operand a, weight;
   Projection projection;
   const float* row_scales;
-  const int32_t* pairs;
   uint8_t* out;
   int outputs;  // Of one expert.
   GroupedOrder order;

@@ -1,25 +1,26 @@
-// Sends a prefill's tokens to their experts, and adds up what comes back.
+// Sends a prefill's tokens to their experts.
 //
-// Atomics decide a pair's place among its expert's rows. No result depends on that place, and each
-// token's sum runs in the order of its choices, so the output is deterministic.
+// Atomics decide a pair's place among its expert's rows. No result depends on that place, so the
+// output is deterministic.
 #include "ops/fused_moe/route.cuh"
 
 namespace thor_trt::fused_moe {
 namespace {
 
-constexpr int kRouteWarps = 4, kCombineThreads = 256;
+constexpr int kRouteWarps = 4;
 
+// It leaves in `sorted.rows` each pair's place among its expert's.
 __global__ void moe_route_kernel(const __grid_constant__ Moe moe, const Sorted sorted) {
   __shared__ uint32_t scratch[kRouteWarps][Chooser::bytes(kMaxExperts) / sizeof(uint32_t)];
   const int warp = threadIdx.x / kWarp, token = blockIdx.x * kRouteWarps + warp;
+  wait_for_previous_kernel();
   if (token >= moe.x.rows) return;
   const Choice choice = Chooser(scratch[warp]).choose(moe, token);
-  if (const int place = threadIdx.x % kWarp; place < moe.top_k) {
-    sorted.experts[token * moe.top_k + place] = choice.expert;
-    sorted.weights[token * moe.top_k + place] = choice.weight;
-  }
-  sorted.shared_weights[token] =
-      shared_weight(moe, sorted.normalised.data + token * moe.x.row_bytes());
+  const int lane = threadIdx.x % kWarp, pair = token * moe.top_k + lane;
+  if (lane >= moe.top_k) return;
+  sorted.experts[pair] = choice.expert;
+  sorted.weights[pair] = choice.weight;
+  sorted.rows[pair] = atomicAdd(&sorted.counts[choice.expert], 1);
 }
 
 // The sum over all earlier threads of a block of 32 warps.
@@ -38,74 +39,58 @@ __device__ int sum_before(int value) {
   return sum - value + __reduce_add_sync(kAllLanes, lane < warp ? warp_totals[lane] : 0);
 }
 
-// One block, with a thread for each expert.
-__global__ __launch_bounds__(kMaxExperts) void moe_sort_kernel(const Sorted sorted, int tokens,
-                                                               int top_k, int tiles) {
-  __shared__ int cursors[kMaxExperts];
-  const int expert = threadIdx.x;
-  const int pairs = tokens * top_k;
-  cursors[expert] = 0;
-  for (int i = threadIdx.x; i < tiles; i += kMaxExperts) {
-    const int first = i * kTileTokens;
-    sorted.tiles[i] = {kSharedExpert, first, min(max(tokens - first, 0), kTileTokens)};
-  }
-  __syncthreads();
-#pragma unroll 4
-  for (int i = threadIdx.x; i < pairs; i += kMaxExperts) atomicAdd(&cursors[sorted.experts[i]], 1);
-  __syncthreads();
-
-  const int rows = cursors[expert], first_row = sum_before(rows);
-  const bool aligned = sorted.routed_tiles;
-  const int size = aligned ? kAlignedTileRows : kTileTokens, end = first_row + rows;
+// Each thread gives one expert's rows.
+__device__ void list_tiles(const Sorted& sorted, int tokens, int first_row, int rows) {
+  const int expert = threadIdx.x, end = first_row + rows;
+  const bool aligned = sorted.layout == Layout::kAligned;
+  int size = aligned ? kAlignedTileRows : kTileTokens;
   const int start = aligned && rows ? first_row / size * size : first_row;
   const int count = ceil_div(end - start, size), before = sum_before(count);
-  Tile* tile = sorted.tiles + shared_tiles(tokens) + before;
-  for (int row = start; row < end; row += size) {
+  if (!aligned && count > 1) size = round_up((rows + count - 1) / count, kGroupRows);  // Evenly.
+  const auto list = [&](int index, Tile tile) {
+    sorted.tiles[index] = tile;
+    if (sorted.progress) sorted.progress[index] = 0;
+  };
+  for (int i = 0, row = start; i < count; ++i, row += size) {
     const int first = max(row, first_row);
-    *tile++ = {expert, first, min(row + size, end) - first};
+    list(shared_tiles(tokens) + before + i, {expert, first, min(row + size, end) - first});
   }
-  if (aligned && expert == kMaxExperts - 1) *sorted.routed_tiles = before + count;
-  cursors[expert] = first_row;
-  __syncthreads();
-#pragma unroll 4
-  for (int i = threadIdx.x; i < pairs; i += kMaxExperts) {
-    const int row = atomicAdd(&cursors[sorted.experts[i]], 1);
-    sorted.pairs[row] = i;
-    if (aligned) sorted.tokens[row] = i / top_k;
+  for (int first = threadIdx.x * kTileTokens; first < tokens; first += kMaxExperts * kTileTokens) {
+    list(first / kTileTokens, {kSharedExpert, first, min(tokens - first, kTileTokens)});
   }
+  if (expert < kMaxExperts - 1) return;
+  *sorted.routed_tiles = before + count;
+  if (sorted.taken_jobs) *sorted.taken_jobs = 0;
 }
 
-__global__ void moe_combine_kernel(const __grid_constant__ Moe moe, const Sorted sorted) {
-  const int token = blockIdx.x, row_bytes = moe.x.row_bytes();
-  for (int byte = threadIdx.x * kChunkBytes; byte < row_bytes;
-       byte += kCombineThreads * kChunkBytes) {
-    Floats<kChunkValues> sum{};
-    const auto add = [&](const uint8_t* rows, int64_t row, float weight) {
-      const auto values = unpack_bf16(load<Words<4>>(rows + row * row_bytes + byte));
-#pragma unroll
-      for (int i = 0; i < kChunkValues; ++i) sum[i] = fmaf(values[i], weight, sum[i]);
-    };
-    add(sorted.shared_outputs, token, sorted.shared_weights[token]);
-#pragma unroll 4
-    for (int pair = token * moe.top_k; pair < (token + 1) * moe.top_k; ++pair) {
-      add(sorted.outputs, pair, sorted.weights[pair]);
-    }
-    add(moe.x.data, token, 1);
-    store(moe.y + int64_t{token} * row_bytes + byte, pack_bf16<kChunkValues>(sum.items));
-  }
+// Every block finds where each expert starts. The last lists the tiles, and the others place pairs.
+__global__ __launch_bounds__(kMaxExperts) void moe_sort_kernel(const Sorted sorted, int tokens,
+                                                               int top_k, int experts) {
+  __shared__ int first_rows[kMaxExperts];
+  wait_for_previous_kernel();
+  const int pair = blockIdx.x * kMaxExperts + threadIdx.x;
+  const bool has_pair = pair < tokens * top_k;
+  const int expert = has_pair ? sorted.experts[pair] : 0, place = has_pair ? sorted.rows[pair] : 0;
+  const int rows = threadIdx.x < experts ? sorted.counts[threadIdx.x] : 0;
+  const int first_row =
+      sum_before(sorted.layout == Layout::kPadded ? round_up(rows, kGroupRows) : rows);
+  if (blockIdx.x == gridDim.x - 1) return list_tiles(sorted, tokens, first_row, rows);
+
+  first_rows[threadIdx.x] = first_row;
+  __syncthreads();
+  if (!has_pair) return;
+  const int row = sorted.rows[pair] = first_rows[expert] + place;
+  sorted.tokens[row] = pair / top_k;
 }
 
 }  // namespace
 
-void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream stream) {
-  const int tokens = moe.x.rows, tiles = most_tiles(tokens, moe.top_k, moe.router.rows);
-  launch_kernel(moe_route_kernel, ceil_div(tokens, kRouteWarps), kRouteWarps * kWarp, 0, stream,
-                moe, sorted);
-  launch_kernel(moe_sort_kernel, 1, kMaxExperts, 0, stream, sorted, tokens, moe.top_k, tiles);
-}
-
-void combine_experts(const Moe& moe, const Sorted& sorted, Stream stream) {
-  launch_kernel(moe_combine_kernel, moe.x.rows, kCombineThreads, 0, stream, moe, sorted);
+void sort_by_expert(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream) {
+  const int tokens = moe.x.rows, experts = moe.router.rows;
+  launch_early(moe_route_kernel, int(ceil_div(tokens, kRouteWarps)), kRouteWarps * kWarp, 0, gpu,
+               stream, moe, sorted);
+  launch_early(moe_sort_kernel, int(ceil_div(tokens * moe.top_k, kMaxExperts)) + 1, kMaxExperts, 0,
+               gpu, stream, sorted, tokens, moe.top_k, experts);
 }
 
 }  // namespace thor_trt::fused_moe

@@ -1,5 +1,6 @@
 // A few tokens take three GEMV launches. More are sorted by expert for grouped GEMMs.
 #include <algorithm>
+#include <utility>
 
 #include "layers/linear.h"
 #include "ops/fused_moe/fused_moe.h"
@@ -10,48 +11,69 @@ namespace {
 // Bounds the workspace. Each pass reads the weights again.
 constexpr int64_t kTokensPerPass = 8192;
 
-Experts take_experts(const Call& call, const ExpertPorts& ports, int64_t rows,
-                     Workspace& workspace) {
+Experts experts_at(const Call& call, const ExpertPorts& ports) {
   const Format format = format_named(call.attributes.choice(ports.format));
-  Experts experts{projection(call, ports.gate_up, format), projection(call, ports.down, format),
-                  nullptr};
-  experts.hidden = workspace.take(2 * rows * experts.width());
-  return experts;
+  return {projection(call, ports.gate_up, format), projection(call, ports.down, format), nullptr};
 }
 
-// An expert's matrices must start on whole tiles of block scales. The definition has the same rule.
-bool suits_tensor_cores(const Moe& moe) {
-  return moe.routed.down.weight.format != Format::kBf16 && moe.x.rows > kGemvRows &&
-         moe.x.columns % kScaleTileRows == 0 && moe.routed.width() % kScaleTileRows == 0;
+// For the tuned kernels, an expert's matrices must start on whole tiles of block scales. The
+// definition has the same rule for Thor, whose arithmetic depends on it.
+Layout layout_for(int32_t tactic, const Moe& moe) {
+  const auto whole = [](int width) { return width % kScaleTileRows == 0; };
+  if (moe.x.rows <= kGemvRows || !whole(moe.x.columns) || !whole(moe.routed.width())) {
+    return Layout::kPlain;
+  }
+  if (tactic == kSm90Tactic && whole(moe.shared.width())) return Layout::kPadded;
+  const bool quantised = moe.routed.down.weight.format != Format::kBf16;
+  return tactic == kSm110Tactic && quantised ? Layout::kAligned : Layout::kPlain;
+}
+
+// It stores logits in pairs, and its large tiles leave most of the GPU idle if they are few.
+bool suits_router_sm90(const Moe& moe) {
+  constexpr int64_t kFewLogits = 1 << 17;
+  return moe.router.rows % 2 == 0 && moe.x.rows * moe.router.rows > kFewLogits;
 }
 
 struct Steps {
-  Steps(bool thor, const Call& call, Workspace& workspace) {
+  Steps(int32_t tactic, const Call& call, Workspace& workspace) {
     moe.x = bf16_matrix(call["x"]);
     moe.norm = {call.data<float>("norm_weight"), call.attributes.real("epsilon")};
     moe.router = bf16_matrix(call["router"]);
     moe.shared_router = call.data<uint8_t>("shared_router");
     moe.top_k = call.attributes.integer("top_k");
     moe.renormalise = call.attributes.integer("renormalise");
+    moe.routed = experts_at(call, kRoutedPorts);
+    moe.shared = experts_at(call, kSharedPorts);
+    sorted.layout = layout_for(tactic, moe);
 
     const int64_t tokens = std::min(moe.x.rows, kTokensPerPass), pairs = tokens * moe.top_k;
-    moe.routed = take_experts(call, kRoutedPorts, pairs, workspace);
-    moe.shared = take_experts(call, kSharedPorts, tokens, workspace);
+    const int64_t rows = most_rows(sorted.layout, pairs, moe.router.rows);
+    const int64_t tiles = most_tiles(tokens, moe.top_k, moe.router.rows);
+    moe.routed.hidden = workspace.take(2 * rows * moe.routed.width());
+    moe.shared.hidden =
+        workspace.take(2 * most_rows(sorted.layout, tokens, 1) * moe.shared.width());
     moe.logits = workspace.take<float>(tokens * moe.router.rows);
     handover = workspace.take<Handover>(1);
     sorted.normalised = take_matrix(workspace, Format::kBf16, tokens, moe.x.columns);
+    sorted.counts = workspace.take<int32_t>(moe.router.rows);
     sorted.experts = workspace.take<int32_t>(pairs);
+    sorted.rows = workspace.take<int32_t>(pairs);
     sorted.weights = workspace.take<float>(pairs);
     sorted.shared_weights = workspace.take<float>(tokens);
-    sorted.pairs = workspace.take<int32_t>(pairs);
-    sorted.tiles = workspace.take<Tile>(most_tiles(tokens, moe.top_k, moe.router.rows));
-    sorted.outputs = workspace.take(pairs * moe.x.row_bytes());
+    sorted.tokens = workspace.take<int32_t>(rows);
+    sorted.tiles = workspace.take<Tile>(tiles);
+    sorted.routed_tiles = workspace.take<int32_t>(1);
+    sorted.outputs = workspace.take(rows * moe.x.row_bytes());
     sorted.shared_outputs = workspace.take(tokens * moe.x.row_bytes());
-    if (!thor || !suits_tensor_cores(moe)) return;
+    if (sorted.layout == Layout::kPadded) {
+      // Only the router reads the plain order, so the outputs can overwrite it.
+      sorted.crossed = std::exchange(sorted.normalised.data, sorted.shared_outputs);
+      sorted.taken_jobs = workspace.take<int32_t>(1);
+      sorted.progress = workspace.take<int32_t>(tiles);
+    }
+    if (sorted.layout != Layout::kAligned) return;
 
     const Format format = moe.routed.down.weight.format;
-    sorted.routed_tiles = workspace.take<int32_t>(1);
-    sorted.tokens = workspace.take<int32_t>(pairs);
     inputs = {take_matrix(workspace, format, pairs, moe.x.columns), workspace.take<float>(pairs)};
     hidden = {take_matrix(workspace, format, pairs, moe.routed.width()),
               workspace.take<float>(pairs)};
@@ -102,9 +124,9 @@ void decode_in_passes(Moe moe, int per_pass, uint8_t* normalised, Handover* hand
   }
 }
 
-template <bool kThor>
+template <int32_t kTactic>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
-  auto [moe, handover, sorted, inputs, hidden] = Steps(kThor, call, workspace);
+  auto [moe, handover, sorted, inputs, hidden] = Steps(kTactic, call, workspace);
   moe.y = call.data<uint8_t>("y");
   if (const int per_pass = suits_gemv(moe.x) ? decode_tokens(moe) : 0) {
     return decode_in_passes(moe, per_pass, sorted.normalised.data, handover, gpu, stream);
@@ -112,33 +134,47 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
 
   for (int64_t left = moe.x.rows; left > 0; left -= moe.x.rows) {
     moe.x.rows = sorted.normalised.rows = std::min(left, kTokensPerPass);
-    QuantiseRows rows;
-    rows.x = moe.x.data;
-    rows.norm = rms_norm(call);
-    rows.out = sorted.normalised;
-    quantise_rows(rows, gpu, stream);
-    score_experts(moe, sorted, stream);
-    sort_by_expert(moe, sorted, stream);
-    run_experts(moe, sorted, stream);
-    if (sorted.routed_tiles) run_routed_sm110(moe, sorted, inputs, hidden, gpu, stream);
-    combine_experts(moe, sorted, stream);
+    normalise_tokens(moe, sorted, gpu, stream);
+    if (kTactic == kSm90Tactic && suits_router_sm90(moe)) {
+      score_experts_sm90(moe, sorted, gpu, stream);
+    } else {
+      score_experts(moe, sorted, gpu, stream);
+    }
+    sort_by_expert(moe, sorted, gpu, stream);
+    if (sorted.layout == Layout::kPadded) {
+      run_experts_sm90(moe, sorted, gpu, stream);
+    } else {
+      run_experts(moe, sorted, stream);
+    }
+    if (sorted.layout == Layout::kAligned) {
+      run_routed_sm110(moe, sorted, inputs, hidden, gpu, stream);
+    }
+    combine_experts(moe, sorted, gpu, stream);
     skip_tokens(moe);
   }
 }
+
+template <int32_t kTactic>
+void reserve(const Call& call, Workspace& workspace) {
+  Steps(kTactic, call, workspace);
+}
+
+const char* in_bf16(const Attributes&) { return "bf16"; }
 
 }  // namespace
 
 std::vector<Tactic> tactics() {
   return {
+      {kSm90Tactic, "sm90", refuses_all_but_hopper, in_bf16, reserve<kSm90Tactic>,
+       launch<kSm90Tactic>},
       {kSm110Tactic, "sm110", refuses_all_but_thor,
        [](const Attributes& attributes) {
          return sm110_core<0>().arithmetic(format_named(attributes.choice(kRoutedPorts.format)));
        },
-       [](const Call& call, Workspace& workspace) { Steps(true, call, workspace); }, launch<true>,
+       reserve<kSm110Tactic>, launch<kSm110Tactic>,
        /*unproven=*/true},
-      {kPortableTactic, "portable", refuses_before_ampere, [](const Attributes&) { return "bf16"; },
-       [](const Call& call, Workspace& workspace) { Steps(false, call, workspace); },
-       launch<false>}};
+      {kPortableTactic, "portable", refuses_before_ampere, in_bf16, reserve<kPortableTactic>,
+       launch<kPortableTactic>}};
 }
 
 }  // namespace thor_trt::fused_moe

@@ -177,8 +177,8 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
             routed, shared = op.hidden_features(shapes)
             yield Buffer(rows * (_FP32 * shapes["router"][0] + _BF16 * (routed + shared)))
             yield residual()
-            # norm(x) goes to the router, the shared gate, the shared expert and each chosen one.
-            yield Buffer(call.bytes("x"), 4 + op.top_k if rows > GEMV_ROWS else 2)
+            # norm(x) goes to the router, the shared expert and each chosen one.
+            yield Buffer(call.bytes("x"), 3 + op.top_k if rows > GEMV_ROWS else 2)
             if rows > GEMV_ROWS:
                 yield Buffer((1 + op.top_k) * call.bytes("y"))  # Each expert's result.
                 if op.expert_format != "bf16":

@@ -67,6 +67,12 @@ def _qwen():
         moe = partial(moe_case, width=192, hidden=64, experts=5, top_k=2)
         for path, shape in (("decode", (1, 1)), ("prefill", (1, 67))):
             yield f"moe-{path}-{weight_format}", partial(moe, shape, expert_format=weight_format)
+        whole_panels = partial(moe, (1, 67), width=128, hidden=128, shared_hidden=384)
+        yield f"moe-tuned-{weight_format}", partial(whole_panels, expert_format=weight_format)
+    yield (
+        "moe-large-router",
+        partial(moe_case, (1, 391), 64, 64, 1022, top_k=1, expert_format="bf16"),
+    )
     yield "moe-many-groups", partial(moe_case, (1, 31), width=64, hidden=64, experts=24, top_k=2)
     # Rows so long that the first kernel, or the second, has no room to park its weights.
     few = partial(moe_case, hidden=64, experts=2, top_k=1)

@@ -9,7 +9,7 @@ from thor_trt import definitions, formats
 from thor_trt.contracts import GEMV_ROWS
 from thor_trt.definitions.fused_moe import routed_rounding
 
-pytestmark = pytest.mark.parametrize("tactic", ["portable", "sm110"])
+pytestmark = pytest.mark.parametrize("tactic", ["portable", "sm90", "sm110"])
 FORMATS = pytest.mark.parametrize("weight_format", ["nvfp4", "fp8", "bf16"])
 PATHS = pytest.mark.parametrize(
     "tokens", [8, GEMV_ROWS, 150], ids=["decode", "full decode", "prefill"]
@@ -49,6 +49,18 @@ def test_token_counts(tactic, weight_format, tokens):
 
 
 @needs_gpu
+@FORMATS
+def test_an_expert_with_each_number_of_tokens(tactic, weight_format):
+    counts = torch.arange(1, 141, 3, device="cuda")
+    op, inputs = case(int(counts.sum()), weight_format, experts=len(counts), top_k=1)
+    tensors = named(op, inputs)
+    tensors["router"].copy_(torch.eye(len(counts), WIDTH))
+    tensors["norm_weight"][: len(counts)] = 1
+    tensors["x"][0].scatter_(1, torch.repeat_interleave(counts)[:, None], 2)
+    check(tactic, op, inputs)
+
+
+@needs_gpu
 @pytest.mark.parametrize("tokens", [1, 8, 21, 32, 600])
 def test_the_80b_shape(tactic, tokens):
     check(tactic, *case(tokens, "nvfp4", 2048, 512, 512, top_k=10, shared_format="fp8"))
@@ -62,6 +74,8 @@ def test_the_80b_shape(tactic, tokens):
     [
         (64, 64, 64, 1, 1),
         (384, 256, 64, 5, 3),
+        (640, 384, 128, 5, 3),
+        (128, 128, 640, 1024, 16),
         (192, 192, 64, 7, 7),
         (320, 64, 704, 1024, 16),
         (8192, 64, 128, 33, 2),
@@ -193,8 +207,9 @@ def test_graph_replay_with_other_routing(tactic, tokens):
 
 
 @needs_gpu
-def test_overlapping_launches_that_reuse_memory_match_separate_ones(tactic):
-    op, inputs = case(3, width=2048)
+@pytest.mark.parametrize("tokens", [3, 150], ids=["decode", "prefill"])
+def test_overlapping_launches_that_reuse_memory_match_separate_ones(tactic, tokens):
+    op, inputs = case(tokens, width=2048)
     launch = harness.GuardedLaunch(op, inputs, harness.find_tactic(op, tactic))
 
     def chain(after_each):

@@ -92,6 +92,10 @@ namespace {
 
 int64_t pairs_of(const Moe& moe) { return moe.x.rows * moe.top_k; }
 
+int64_t rows_of(const Moe& moe, const Sorted& sorted) {
+  return most_rows(sorted.layout, pairs_of(moe), moe.router.rows);
+}
+
 // As if no two choices met the same expert until all are chosen.
 void read_experts(const Projection& projection, int64_t rows, int64_t experts) {
   read_projection(projection, std::min(rows, experts), experts);
@@ -120,36 +124,57 @@ void decode(const Moe& moe, const uint8_t* normalised, Handover* handover, const
   write(moe.y, bytes_of(moe.x));
 }
 
-void score_experts(const Moe& moe, const Sorted& sorted, Stream) {
+void normalise_tokens(const Moe& moe, const Sorted& sorted, const Gpu&, Stream) {
+  count_launch();
+  read(moe.x.data, bytes_of(moe.x));
+  read(moe.norm.weight, 4 * moe.x.columns);
+  read(moe.shared_router, moe.x.row_bytes());
+  write(sorted.normalised.data, bytes_of(moe.x));
+  write(sorted.crossed, bytes_of(moe.x));
+  write(sorted.shared_weights, 4 * moe.x.rows);
+  write(sorted.counts, 4 * moe.router.rows);
+}
+
+void score_experts(const Moe& moe, const Sorted& sorted, const Gpu&, Stream) {
   count_launch();
   read(sorted.normalised.data, bytes_of(moe.x));
   read(moe.router.data, bytes_of(moe.router));
   write(moe.logits, 4 * moe.x.rows * moe.router.rows);
 }
 
-void sort_by_expert(const Moe& moe, const Sorted& sorted, Stream) {
+void score_experts_sm90(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 90, "Hopper's router cannot run here");
+  score_experts(moe, sorted, gpu, stream);
+}
+
+void sort_by_expert(const Moe& moe, const Sorted& sorted, const Gpu&, Stream) {
+  const int64_t tiles = most_tiles(moe.x.rows, moe.top_k, moe.router.rows);
   count_launch();
   read(moe.logits, 4 * moe.x.rows * moe.router.rows);
-  read(sorted.normalised.data, bytes_of(moe.x));
-  read(moe.shared_router, moe.x.row_bytes());
   write(sorted.experts, 4 * pairs_of(moe));
   write(sorted.weights, 4 * pairs_of(moe));
-  write(sorted.pairs, 4 * pairs_of(moe));
-  write(sorted.tokens, 4 * pairs_of(moe));
+  write(sorted.rows, 4 * pairs_of(moe));
+  write(sorted.tokens, 4 * rows_of(moe, sorted));
   write(sorted.routed_tiles, 4);
-  write(sorted.shared_weights, 4 * moe.x.rows);
-  write(sorted.tiles, sizeof(Tile) * most_tiles(moe.x.rows, moe.top_k, moe.router.rows));
+  write(sorted.tiles, sizeof(Tile) * tiles);
+  write(sorted.taken_jobs, 4);
+  write(sorted.progress, 4 * tiles);
 }
 
 void run_experts(const Moe& moe, const Sorted& sorted, Stream) {
   count_launch();
   read(sorted.normalised.data, bytes_of(moe.x));
-  run(moe.shared, moe.x.rows);
+  run(moe.shared, most_rows(sorted.layout, moe.x.rows, 1));
   write(sorted.shared_outputs, bytes_of(moe.x));
-  if (sorted.routed_tiles) return;
+  if (sorted.layout == Layout::kAligned) return;
   read(sorted.normalised.data, bytes_of(moe.x), moe.top_k * bytes_of(moe.x));
-  run(moe.routed, pairs_of(moe), moe.router.rows);
-  write(sorted.outputs, moe.top_k * bytes_of(moe.x));
+  run(moe.routed, rows_of(moe, sorted), moe.router.rows);
+  write(sorted.outputs, rows_of(moe, sorted) * moe.x.row_bytes(), moe.top_k * bytes_of(moe.x));
+}
+
+void run_experts_sm90(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream) {
+  require(gpu.capability == 90, "Hopper's grouped GEMM cannot run here");
+  run_experts(moe, sorted, stream);
 }
 
 static void read_operands(const Moe& moe, const QuantisedRows& rows, const Projection& projection,
@@ -174,7 +199,7 @@ void down_sm110(const Moe& moe, const Sorted& sorted, const QuantisedRows& rows,
   write(sorted.outputs, moe.top_k * bytes_of(moe.x));
 }
 
-void combine_experts(const Moe& moe, const Sorted& sorted, Stream) {
+void combine_experts(const Moe& moe, const Sorted& sorted, const Gpu&, Stream) {
   count_launch();
   read(sorted.outputs, moe.top_k * bytes_of(moe.x));
   read(sorted.shared_outputs, bytes_of(moe.x));
