@@ -33,12 +33,23 @@ __device__ inline Sums block_sums(uint64_t value) {
           __shfl_sync(kAllLanes, running, kWarp - 1)};
 }
 
-__device__ inline uint32_t block_max(uint32_t value) {
-  __shared__ uint32_t of_warps[kWarp];
-  value = __reduce_max_sync(kAllLanes, value);
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
+// The largest `value` of the block's threads that have this lane.
+__device__ inline uint32_t lane_max(uint32_t value) {
+  __shared__ uint32_t of_lanes[kWarp];
+  if (threadIdx.x < kWarp) of_lanes[threadIdx.x] = 0;
   __syncthreads();
-  return __reduce_max_sync(kAllLanes, of_warps[threadIdx.x % kWarp]);
+  atomicMax(&of_lanes[threadIdx.x % kWarp], value);
+  __syncthreads();
+  return of_lanes[threadIdx.x % kWarp];
+}
+
+// Of a warp's values, counting from 1.
+__device__ inline uint32_t nth_largest(uint32_t value, int n) {
+  for (int i = 1; i < n; ++i) {
+    const uint32_t best = __reduce_max_sync(kAllLanes, value);
+    if (threadIdx.x % kWarp == __ffs(__ballot_sync(kAllLanes, value == best)) - 1) value = 0;
+  }
+  return __reduce_max_sync(kAllLanes, value);
 }
 
 struct Cut {
@@ -63,14 +74,20 @@ struct Histogram {
 
 // The rank at which the weights, from the highest rank down, reach `goal_of(their total)`, which
 // must lie between 1 and the total. `for_each(visit)` gives `visit` this thread's share of ranks.
+// If all are those of BF16 numbers, the last digit follows from the sign.
 template <class ForEach, class Weigh, class Goal>
-__device__ Cut find_cut(Histogram& bins, ForEach for_each, Weigh weigh, Goal goal_of) {
+__device__ Cut find_cut(Histogram& bins, ForEach for_each, Weigh weigh, Goal goal_of,
+                        bool are_bf16) {
   static_assert(kBins == 2 * kSearchThreads);
   const int upper = kBins - 1 - 2 * threadIdx.x, lower = upper - 1;
   Cut cut{};
 #pragma unroll 1
   for (int unknown_bits = 32; unknown_bits > 0; unknown_bits -= kDigitBits) {
     const int shift = max(0, unknown_bits - kDigitBits);
+    if (are_bf16 && shift == 0) {
+      if (cut.rank >> 31 == 0) cut.rank |= (1u << unknown_bits) - 1;
+      break;
+    }
     bins.low[upper] = bins.high[upper] = bins.low[lower] = bins.high[lower] = 0;
     __syncthreads();
     for_each([&](uint32_t rank) {

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kScoreThreads) score_kernel(const Step step) {
   const int row = blockIdx.y, sequence = row / step.tokens, first_id = blockIdx.x * kScoreIds;
   if (row % step.tokens >= step.true_rows(sequence)) return;
   const Settings settings = step.settings[sequence];
-  const bool penalises = settings.repetition != 1 || settings.presence || settings.frequency;
+  const bool penalises = settings.penalises();
   if (penalises) count_earlier(step, row, first_id, seen);
 
   constexpr int kEach = kScoreIds / kScoreThreads, kPerGroup = kGroup / kWarp;
@@ -166,9 +166,10 @@ __global__ void __launch_bounds__(kSearchThreads) draw_kernel(const Step step) {
     for (int i = threadIdx.x; i < groups; i += kSearchThreads) visit(group_ranks[i]);
   };
 
-  uint32_t best = 0;
-  each_group([&](uint32_t rank) { best = max(best, rank); });
-  best = block_max(best);
+  uint32_t lanes_best = 0;
+  each_group([&](uint32_t rank) { lanes_best = max(lanes_best, rank); });
+  lanes_best = lane_max(lanes_best);
+  const uint32_t best = __reduce_max_sync(kAllLanes, lanes_best);
   if (best > score_rank(FLT_MAX) || best <= kExcludedRank) {
     if (threadIdx.x == 0)
       step.drawn[row] = best <= kExcludedRank && step.masks ? kNoneAllowed : kNotFinite;
@@ -180,8 +181,12 @@ __global__ void __launch_bounds__(kSearchThreads) draw_kernel(const Step step) {
   const uint64_t kept = greedy ? 1 : limited ? static_cast<int>(settings.top_k) : step.vocabulary;
   const auto once = [](uint32_t) { return uint64_t{1}; };
   const auto top_k = [&](uint64_t total) { return min(kept, total); };
-  uint32_t least = kept == 1 ? best : kExcludedRank + 1;
-  if (kept > 1 && kept < groups) least = max(least, find_cut(bins, each_group, once, top_k).rank);
+  const bool are_bf16 = !settings.penalises();
+  // At least `kept` tokens reach it. Neighbouring groups have other lanes, so few more do.
+  uint32_t least = kept <= kWarp   ? nth_largest(lanes_best, kept)
+                   : kept < groups ? find_cut(bins, each_group, once, top_k, are_bf16).rank
+                                   : 0;
+  least = max(least, kExcludedRank + 1);
   const Shortlist list(step.ranks + int64_t{row} * groups * kGroup, group_ranks, groups, least,
                        chosen_groups);
   const auto each_token = [&](auto visit) {
@@ -190,7 +195,7 @@ __global__ void __launch_bounds__(kSearchThreads) draw_kernel(const Step step) {
       if (const uint32_t rank = list.rank(i); rank >= least) visit(rank);
     }
   };
-  if (kept > 1 && limited) least = find_cut(bins, each_token, once, top_k).rank;
+  if (kept > 1 && limited) least = find_cut(bins, each_token, once, top_k, are_bf16).rank;
 
   const auto share = [&](uint32_t rank) {
     const float below = fmaxf(score_of(rank) - score_of(best), -FLT_MAX);
@@ -201,10 +206,11 @@ __global__ void __launch_bounds__(kSearchThreads) draw_kernel(const Step step) {
   };
   uint64_t ties = greedy ? 1 : kMaxVocabulary;
   if (!greedy && settings.top_p < 1) {
-    const Cut cut = find_cut(bins, each_token, weigh, [&](uint64_t total) {
-      return min(total,
-                 max(uint64_t{1}, uint64_t{__double2ull_ru(double{settings.top_p} * total)}));
-    });
+    const auto top_p = [&](uint64_t total) {
+      const uint64_t goal = __double2ull_ru(double{settings.top_p} * total);
+      return min(total, max(uint64_t{1}, goal));
+    };
+    const Cut cut = find_cut(bins, each_token, weigh, top_p, are_bf16);
     least = cut.rank;
     ties = (cut.rest - 1) / weigh(least) + 1;
   }

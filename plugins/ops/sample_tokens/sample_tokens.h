@@ -13,6 +13,8 @@ enum Status : int32_t { kGoesOn = 1, kEnded = 0, kNotFinite = -1, kNoneAllowed =
 
 struct Settings {
   float temperature, top_k, top_p, min_p, repetition, presence, frequency;
+
+  constexpr bool penalises() const { return repetition != 1 || presence != 0 || frequency != 0; }
 };
 constexpr int kSettings = sizeof(Settings) / sizeof(float);
 

@@ -60,6 +60,11 @@ def _ties(tensors):
     tensors["logits"] = tensors["logits"].round().clamp(max=3)
 
 
+def _negative(tensors):
+    tensors["logits"] -= 20
+    tensors["settings"][::2, 1] = 50
+
+
 def _ends_of_the_range(tensors):
     tensors["uniforms"][:, 0], tensors["uniforms"][:, 1] = 0, 1
     tensors["settings"][:, 3] = 0.001
@@ -74,7 +79,7 @@ def _failures(tensors):
 
 @needs_gpu
 @pytest.mark.parametrize("has_mask", [0, 1])
-@pytest.mark.parametrize("edit", [_ties, _ends_of_the_range, _failures, out_of_range])
+@pytest.mark.parametrize("edit", [_ties, _negative, _ends_of_the_range, _failures, out_of_range])
 def test_awkward_sampling(edit, has_mask):
     case = sample_case(21, 3, 2500, has_mask=has_mask, edit=edit, device="cuda")
     harness.check(case, "portable")

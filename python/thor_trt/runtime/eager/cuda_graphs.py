@@ -60,6 +60,15 @@ class _Capture:
     outputs: dict[str, Tensor]
 
 
+def _copy_all(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    """A step's integers take one launch, which tensors of several types could not share."""
+    integers = [name for name, x in targets.items() if x.dtype == torch.int32]
+    if integers:
+        torch._foreach_copy_([targets[x] for x in integers], [sources[x] for x in integers])
+    for name in targets.keys() - integers:
+        targets[name].copy_(sources[name])
+
+
 class Replayer:
     """Runs a kind of call plainly the first time, captures it the second, and then replays it.
 
@@ -84,10 +93,11 @@ class Replayer:
             return outputs
         capture = self._calls.pop(key) or self._capture(runner, inputs)
         self._calls.add(key, capture, step=kind.is_step)
-        if capture.inputs:  # One launch for all.
-            torch._foreach_copy_(list(capture.inputs.values()), [inputs[x] for x in capture.inputs])
+        _copy_all(capture.inputs, inputs)
         capture.graph.replay()
-        return {name: buffer.clone() for name, buffer in capture.outputs.items()}
+        outputs = {name: torch.empty_like(buffer) for name, buffer in capture.outputs.items()}
+        _copy_all(outputs, capture.outputs)
+        return outputs
 
     def forget(self, runners: Collection[GraphRunner]) -> None:
         for key in self._calls:
