@@ -74,7 +74,7 @@ class SingleAnswer:
         peer = f"{plain.name}; assumes {ASSUMED_TOKENS_PER_STEP} tokens a step"
         error = max(self._error, self._error_from_drafts(context))
         row = Row(f"{self._name}_speculate", plain.card, ms, peer, plain.ours_ms, error)
-        return row.with_details(tokens_per_second=1000 / ms)
+        return row.with_details(tokens_per_second=1000 / ms, assumed_tokens=ASSUMED_TOKENS_PER_STEP)
 
     def prefill(self, count: int, context: int = 0) -> Row:
         """The last `count` tokens of a prompt, until its answer's first is on the host."""

@@ -256,6 +256,17 @@ def test_log_probabilities_are_torchs(monkeypatch):
     assert model.log_probabilities(tokens).tolist() == pytest.approx([x.logprob for x in scored])
 
 
+def test_the_kernels_get_aligned_tensors_whatever_the_vocabulary(monkeypatch):
+    monkeypatch.setattr("tests.chat.hashing_model.VOCABULARY", 803)
+    model, graph = open_model(drafter=True, drafts=3)
+    with (
+        mock.patch.object(graph.backend, "launch", wraps=graph.backend.launch) as launch,
+        drafting(3),
+    ):
+        assert ids(model.submit([1, 2], prompt_logprobs=0)) == fresh_answer([1, 2], 4)
+    assert not any(x.tensor.data_ptr() % 16 for call in launch.call_args_list for x in call.args[1])
+
+
 def test_a_long_texts_log_probabilities_never_hold_all_its_logits(monkeypatch):
     monkeypatch.setattr("thor_trt.chat.sequence.LOGIT_ROWS", 16)
     model, _ = open_model()

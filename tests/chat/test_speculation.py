@@ -220,7 +220,9 @@ def test_a_bad_number_of_drafts_is_refused(drafts):
         open_model(drafts=drafts)
 
 
-def test_the_benchmark_runs_at_a_small_size():
+def test_the_benchmark_runs_at_a_small_size(monkeypatch):
+    monkeypatch.setattr("benchmarks.qwen.single_answer._ROUNDS", 1)
+    monkeypatch.setattr("benchmarks.qwen.answers.WARM_UP_STEPS", 1)
     plans = Plans.of(qwen_models.CONFIGS["next"], replace(OPTIONS, drafter=True))
     single = SingleAnswer("x", RandomModel(plans, "reference"), 12, 1e6, lambda _: 2.0, 1)
     rows = (plain := single.decode(8)), single.speculate(plain, 8), single.prefill(12)

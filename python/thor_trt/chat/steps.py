@@ -111,7 +111,13 @@ class Steps:
         self._batch, self._sampled_width, self._width = len(rows), 1, 1
         if piece:
             logits = piece.outputs["logits"]
-            self._predicted = {"logits": logits[logits.shape[0] - 1 :]}
+            if (count := logits.shape[0]) > 1:  # As a view, the last row might not be aligned.
+                last, logits = (
+                    logits[count - 1 :],
+                    self._backend.zeros([1, logits.shape[1]], logits.dtype),
+                )
+                self._backend.copy(logits, last)
+            self._predicted = {"logits": logits}
 
     def feed(self, drafts: int) -> Callable[[], list[Report]]:
         """Gives the `report` that comes before the model's pass, to be read while that runs."""
