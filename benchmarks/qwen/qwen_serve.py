@@ -63,10 +63,8 @@ def measure(model: RandomModel, time_ms: Callable[[Work], float], sizes: Sizes) 
     error = max(errors.values())
 
     with Answers(decoder) as answers:
-        # Kernels are chosen, and graphs captured, as each shape is first seen.
-        for _ in range(2):
+        for _ in range(2):  # Each batch size's graph is captured at its second step.
             answers.pace(max(sizes.batches), context, 1)
-        answers.pause_ms(context, sizes.cached)
         with alone():
             for batch in sizes.batches:
                 ms, host_ms = answers.pace(batch, context, sizes.steps)
@@ -75,6 +73,7 @@ def measure(model: RandomModel, time_ms: Callable[[Work], float], sizes: Sizes) 
                 row = Row(f"qwen_serve_{batch}", card, ms, *peer)
                 yield row.with_details(tokens_per_second=1000 * batch / ms)
                 yield Row(f"qwen_serve_{batch}_host", card, host_ms, *peer)
+            answers.pause_ms(context, sizes.cached)  # Kernels are chosen as a shape is first seen.
             pause, whole = answers.pause_ms(context, sizes.long_prompt)
             name = f"qwen_pause_{sizes.long_prompt}"
             yield Row(name, card, pause, "the whole prompt", whole, error)

@@ -90,9 +90,10 @@ class SingleAnswer:
             calls.sample([sampler.uniforms(1)], None, 0)
             return calls.report()()[0].tokens[0]
 
-        for _ in range(_CALLS_UNTIL_REPLAYED):
-            work()
-        ms, size = self._time_ms(work), self._cost.stored
+        with alone():  # Or each op would wait for a turn of its own, to choose its kernels.
+            for _ in range(_CALLS_UNTIL_REPLAYED):
+                work()
+            ms, size = self._time_ms(work), self._cost.stored
         return self._row(f"prefill_{count}{suffix}", count, context, ms, "all weights", size)
 
     def _token_ms(self, decoder: Decoder, context: int) -> float:
@@ -129,6 +130,9 @@ class SingleAnswer:
             decoder.predict(prompt[:-1])
             return torch.from_numpy(decoder.predict(prompt[-1:], len(prompt) - 1).logits())
 
+        if self._on_gpu:
+            with alone():  # Kernels are chosen in this one turn.
+                self._decoder.predict(prompt[:-1])
         # Attention's sums depend on the capacity.
         decoder, checker = self._checked(
             native.run if self._on_gpu else run_definition, self._capacity

@@ -197,6 +197,12 @@ def test_the_drafts_follow_acceptance_cost_and_batch(chances, cost, expected):
     assert settled(DraftPolicy(7), chances, lambda drafts: 1 + cost * drafts) == expected
 
 
+def test_times_from_a_busy_gpu_are_forgotten_once_it_is_free():
+    policy = DraftPolicy(3)
+    assert settled(policy, [0.8], lambda drafts: 3 + 0.1 * drafts) == 3
+    assert settled(policy, [0.1], lambda drafts: 1 + 0.3 * drafts) == 0
+
+
 def test_a_stall_and_the_short_step_after_it_do_not_mislead_the_policy():
     policy = DraftPolicy(1)
     for drafts, times in (0, [1, 50, 0.2, 1, 1]), (1, [40, 90, 0.2, 1.3, 1.3]):

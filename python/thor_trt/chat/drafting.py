@@ -18,7 +18,9 @@ _KEPT_AFTER_TRIAL, _KEPT_WITHOUT = 0.95, 0.99
 _UNTIMED_COST = 0.1  # Of a draft, in plain steps. It is low, so that the draft is tried and timed.
 # The median of so many counts. A capture or a late host makes one step look long, the next short.
 _TIMINGS = 5
-_STEPS_UNTIL_RETIMED = 1000  # The context's length changes the times.
+# The context's length and the GPU's other work change the times. So all are taken again after so
+# many steps, or once the step in use has become so many times slower or faster.
+_STEPS_UNTIL_RETIMED, _MOST_DRIFT = 1000, 1.15
 
 
 def check_drafts(drafts: int | None) -> None:
@@ -51,6 +53,7 @@ class DraftPolicy:
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(
             lambda: deque(maxlen=_TIMINGS)
         )
+        self._first_seconds: dict[tuple[int, int], float] = {}
 
     def most_for(self, batch: int) -> int:
         """With more rows, a step would round differently."""
@@ -70,9 +73,12 @@ class DraftPolicy:
 
     def add_time(self, batch: int, drafts: int, seconds: float) -> None:
         self._steps += 1
-        if self._steps % _STEPS_UNTIL_RETIMED == 0:
-            self._seconds.clear()
         self._seconds[batch, drafts].append(seconds)
+        if now := self._timed(batch, drafts):
+            first = self._first_seconds.setdefault((batch, drafts), now)
+            if self._steps >= _STEPS_UNTIL_RETIMED or max(now / first, first / now) > _MOST_DRIFT:
+                self._steps, self._first_seconds = 0, {}
+                self._seconds.clear()
 
     def _timed(self, batch: int, drafts: int) -> float | None:
         times = self._seconds[batch, drafts]
