@@ -1,4 +1,5 @@
 // Fills the next caches: the earlier tokens if they are in another buffer, and a prompt's own.
+#include "device/base/early_launch.cuh"
 #include "ops/gated_attention/head_row.cuh"
 
 namespace thor_trt::gated_attention {
@@ -21,6 +22,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Layer layer) {
   const int token = blockIdx.x * kWarps + threadIdx.x / kWarp, head = blockIdx.y;
   const int sequence = blockIdx.z;
+  wait_for_previous_kernel();
   const Span span(layer, sequence);
   if (token >= span.length) return;
   HeadRow key(x_head(layer, sequence, token, 2 * layer.heads + head));
@@ -42,9 +44,9 @@ void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gp
                 layer, from, to);
 }
 
-void append_to_caches(const Layer& layer, Stream stream) {
-  launch_kernel(append_kernel, dim3(ceil_div(layer.tokens, kWarps), layer.key_heads, layer.batch),
-                kThreads, 0, stream, layer);
+void append_to_caches(const Layer& layer, const Gpu& gpu, Stream stream) {
+  launch_early(append_kernel, dim3(ceil_div(layer.tokens, kWarps), layer.key_heads, layer.batch),
+               kThreads, 0, gpu, stream, layer);
 }
 
 }  // namespace thor_trt::gated_attention

@@ -28,6 +28,15 @@ __device__ inline int64_t cache_offset(const Layer& layer, int64_t slot, int key
   return (slot * layer.key_heads + key_head) * layer.capacity * kWidth;
 }
 
+// RoPE on one pair of features. `turns` is that pair's entry in `Layer::turns`.
+__device__ inline void rotate(float& a, float& b, uint64_t turns, int position) {
+  constexpr float kRadiansPerUnit = 6.28318530718f * 0x1p-32f;
+  const float angle = static_cast<int32_t>(turns * position >> 32) * kRadiansPerUnit;
+  const float cos = __cosf(angle), sin = __sinf(angle), first = a * cos - b * sin;
+  b = b * cos + a * sin;
+  a = first;
+}
+
 // A lane has one rotary pair and six of the other features.
 struct LaneFeatures {
   static constexpr int kRuns = (kWidth - 2 * kRotaryPairs) / (2 * kWarp);
@@ -78,10 +87,8 @@ class HeadRow : LaneFeatures {
     }
     a *= factor * rotation.pair_gain[0];
     b *= factor * rotation.pair_gain[1];
-    constexpr float kRadiansPerUnit = 6.28318530718f * 0x1p-32f;
-    const float angle = static_cast<int32_t>(rotation.turns * position >> 32) * kRadiansPerUnit;
-    const float cos = __cosf(angle), sin = __sinf(angle);
-    const uint32_t rotated = pack_bf16(a * cos - b * sin, b * cos + a * sin);
+    rotate(a, b, rotation.turns, position);
+    const uint32_t rotated = pack_bf16(a, b);
     pair_[0] = rotated;
     pair_[1] = rotated >> 16;
   }

@@ -13,7 +13,9 @@ constexpr int kStepKeys = 32;
 constexpr int kMaxDecodeGroup = 16;   // The rows of one tile.
 constexpr int kMaxDecodeTokens = 8;   // Of a sequence: one, and the drafts that follow it.
 constexpr int kBlockRows = 64;        // In prefill, each a head of a token.
-constexpr int kFewestSplitSteps = 4;  // In prefill, where a split's results are 64 rows.
+constexpr int kFewestSplitSteps = 4;  // In prefill, where a split's results are a block of rows.
+constexpr int kTunedBlockRows = 128;  // In the sm90 and sm110 tactics.
+constexpr int kSm110Cluster = 2;
 
 // The contract's tensors; uint16_t is BF16. The caches are the outputs.
 struct Layer {
@@ -28,15 +30,16 @@ struct Layer {
 
   constexpr int32_t group() const { return heads / key_heads; }
   constexpr int32_t x_columns() const { return 2 * (heads + key_heads) * kWidth; }
-  constexpr int32_t row_blocks() const {
-    return ceil_div(tokens * group(), kBlockRows) * key_heads;
+  constexpr int32_t row_blocks(int32_t block_rows) const {
+    return ceil_div(tokens * group(), block_rows) * key_heads;
   }
 };
 
-// One head's attention over a part of the context, before it is divided by `total`.
-struct alignas(16) Partial {
+// One head's attention over a part of the context, before it is divided by `total`. It starts on a
+// sector, or L2 would have to fetch those that a store fills in part.
+struct alignas(32) Partial {
   float sums[kWidth];
-  float peak, total;  // The largest score, in base 2, and the sum of 2^(score - peak).
+  float peak, total;  // At or near the largest score, in base 2; and the sum of 2^(score - peak).
 };
 
 struct Splits {
@@ -48,10 +51,13 @@ struct Splits {
 void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gpu& gpu,
                 Stream stream);
 
-// Prefill is these in turn. With one split there are no partials, and nothing to merge.
-void append_to_caches(const Layer& layer, Stream stream);
-void attend_in_rows(const Layer& layer, const Splits& splits, Stream stream);
-void merge_rows(const Layer& layer, const Splits& splits, Stream stream);
+// Prefill appends, attends with one of three kernels, and merges. A sequence that uses only one
+// split has no partials, and nothing to merge.
+void append_to_caches(const Layer& layer, const Gpu& gpu, Stream stream);
+void attend_in_rows(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
+void attend_in_rows_sm90(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
+void attend_in_rows_sm110(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
+void merge_rows(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);
 
 // Decode is these two, for a few tokens of each sequence. The first also appends them.
 void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream);

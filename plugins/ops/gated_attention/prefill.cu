@@ -4,6 +4,7 @@
 // block takes 64 of them, 16 a warp. It is fast because the group shares every key that is fetched,
 // and so few tokens to a block leave little under the causal mask. If that makes too few blocks,
 // the context is split among more, as in decode.
+#include "device/base/early_launch.cuh"
 #include "ops/gated_attention/attend.cuh"
 
 namespace thor_trt::gated_attention {
@@ -23,8 +24,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Span span(layer, sequence);
   const int end = span.start + min(span.length, (block_row + kBlockRows - 1) / group + 1);
   int first_step = 0, steps = block_row / group < span.length ? ceil_div(end, kStepKeys) : 0;
-  if constexpr (kSplit) {
-    const Shares shares(span, splits, kFewestSplitSteps);
+  const Shares shares(span, splits, kFewestSplitSteps);
+  const bool is_split = kSplit && (shares.used > 1 || blockIdx.z > 0);
+  if (is_split) {
     if (blockIdx.z >= shares.used || !steps) return;
     first_step = blockIdx.z * shares.steps_each;
     // The last split also takes the new tokens.
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float total = attender.total(half), factor = 1 / total;
     if (token >= layer.tokens) continue;
     const int64_t head_row = (int64_t{sequence} * layer.tokens + token) * layer.heads + head;
-    if (kSplit) {
+    if (is_split) {
       attender.store_partial(splits.partials[head_row * splits.count + blockIdx.z], half, 0, total);
       continue;
     }
@@ -98,11 +100,16 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kColumns = kWidth / kWarp;
   const int row = blockIdx.x * kWarps + threadIdx.x / kWarp, sequence = blockIdx.y;
   const int token = row / layer.heads, column = lane_index() * kColumns;
+  wait_for_previous_kernel();
   if (token >= layer.tokens) return;
   const int64_t head_row = int64_t{sequence} * layer.tokens * layer.heads + row;
   const Partial* partials = splits.partials + head_row * splits.count;
   const Span span(layer, sequence);
-  const int used = token < span.length ? Shares(span, splits, kFewestSplitSteps).used : 0;
+  const Shares shares(span, splits, kFewestSplitSteps);
+  if (shares.used <= 1) return;
+  const int used = token < span.length ? shares.used : 0;
+  const auto gate =
+      load<Words<4>>(x_head(layer, sequence, token, layer.heads + row % layer.heads) + column);
 
   float peak = -INFINITY, total = 0;
   for (int i = lane_index(); i < used; i += kWarp) peak = fmaxf(peak, partials[i].peak);
@@ -120,8 +127,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   const float factor = 1 / total;
-  const auto gates = unpack_bf16(
-      load<Words<4>>(x_head(layer, sequence, token, layer.heads + row % layer.heads) + column));
+  const auto gates = unpack_bf16(gate);
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) sums[c] = used ? sums[c] * factor * logistic(gates[c]) : 0;
   store(layer.y + head_row * kWidth + column, pack_bf16<kColumns>(&sums[0]));
@@ -129,15 +135,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void attend_in_rows(const Layer& layer, const Splits& splits, Stream stream) {
+void attend_in_rows(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   launch_kernel(splits.count > 1 ? attend_in_rows_kernel<true> : attend_in_rows_kernel<false>,
-                dim3(layer.row_blocks(), layer.batch, splits.count), kThreads, kSharedBytes, stream,
-                layer, splits);
+                dim3(layer.row_blocks(kBlockRows), layer.batch, splits.count), kThreads,
+                kSharedBytes, stream, layer, splits);
 }
 
-void merge_rows(const Layer& layer, const Splits& splits, Stream stream) {
+void merge_rows(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
   const dim3 grid(ceil_div(layer.tokens * layer.heads, kWarps), layer.batch);
-  launch_kernel(merge_rows_kernel, grid, kThreads, 0, stream, layer, splits);
+  launch_early(merge_rows_kernel, grid, kThreads, 0, gpu, stream, layer, splits);
 }
 
 }  // namespace thor_trt::gated_attention

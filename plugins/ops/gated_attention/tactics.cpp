@@ -1,4 +1,5 @@
-// One tactic, which spreads tokens' rows over the SMs, and their context too if they are few.
+// Tokens' rows are spread over the SMs, and their context too if they are few. The tactics differ
+// only in prefill's attention.
 #include <algorithm>
 #include <cmath>
 
@@ -13,6 +14,8 @@ namespace {
 constexpr int kAlikeRows = 32;    // Up to this many, a decode row is split as it would be alone.
 constexpr int kMostBlocks = 384;  // Bounds the workspace, which is sized without a GPU.
 constexpr int kMostPrefillSplits = 64;  // One warp merges them in turn.
+
+static_assert(kBlocksPerMultiprocessor * kBlockRows == kTunedBlockRows);
 
 const char* arithmetic(const Attributes&) { return "bf16"; }
 
@@ -69,6 +72,8 @@ Layer describe(const Call& call) {
   return layer;
 }
 
+// `kTeamRows` are those of a block, or of a cluster.
+template <decltype(attend_in_rows) kAttend, int kTeamRows>
 void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream stream) {
   const Layer layer = describe(call);
   const auto *keys = call.data<uint16_t>("key_cache"), *values = call.data<uint16_t>("value_cache");
@@ -87,19 +92,27 @@ void launch(const Call& call, const Gpu& gpu, Workspace& workspace, Stream strea
     attend_in_splits(layer, splits, gpu, stream);
     merge_splits(layer, splits, gpu, stream);
   } else {
-    append_to_caches(layer, stream);
+    append_to_caches(layer, gpu, stream);
     const int32_t most = std::min(kMostPrefillSplits, ceil_div(steps, kFewestSplitSteps));
-    const Splits splits =
-        take_splits(call, int64_t{layer.batch} * layer.row_blocks(), most, gpu, workspace);
-    attend_in_rows(layer, splits, stream);
-    if (splits.count > 1) merge_rows(layer, splits, stream);
+    // An SM holds as many rows in every tactic, so they are all counted in `portable`'s blocks.
+    const int64_t unsplit =
+        int64_t{layer.batch} * layer.row_blocks(kTeamRows) * (kTeamRows / kBlockRows);
+    const Splits splits = take_splits(call, unsplit, most, gpu, workspace);
+    kAttend(layer, splits, gpu, stream);
+    if (splits.count > 1) merge_rows(layer, splits, gpu, stream);
   }
 }
 
 }  // namespace
 
 std::vector<Tactic> tactics() {
-  return {{kPortableTactic, "portable", refuses_before_ampere, arithmetic, reserve, launch}};
+  constexpr int kClusterRows = kSm110Cluster * kTunedBlockRows;
+  return {{kSm110Tactic, "sm110", refuses_all_but_thor, arithmetic, reserve,
+           launch<attend_in_rows_sm110, kClusterRows>, /*unproven=*/true},
+          {kSm90Tactic, "sm90", refuses_all_but_hopper, arithmetic, reserve,
+           launch<attend_in_rows_sm90, kTunedBlockRows>},
+          {kPortableTactic, "portable", refuses_before_ampere, arithmetic, reserve,
+           launch<attend_in_rows, kBlockRows>}};
 }
 
 }  // namespace thor_trt::gated_attention

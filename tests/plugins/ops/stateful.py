@@ -38,15 +38,15 @@ def run(case):
     return (native if case[1][0].is_cuda else definitions).run(*case)
 
 
-def in_place_launch(op, inputs):
+def in_place_launch(op, inputs, tactic=None):
     """A launch with one buffer for each state and its next."""
-    launch = harness.GuardedLaunch(op, inputs, native.tactic(op))
+    launch = harness.GuardedLaunch(op, inputs, tactic or native.tactic(op))
     launch.outputs[1:] = [named(op, launch.inputs)[name] for name in state_names(op)]
     return launch
 
 
-def run_in_place(case):
-    launch = in_place_launch(*case)
+def run_in_place(case, tactic=None):
+    launch = in_place_launch(*case, tactic)
     launch()
     launch.assert_guards_intact()
     return launch.outputs

@@ -13,6 +13,12 @@ from thor_trt.contracts import GatedAttention
 from thor_trt.kernels import native
 
 
+@pytest.fixture(params=harness.ATTENTION_TACTICS)
+def tactic(request):
+    harness.require_gpu_for(request.param)
+    return request.param
+
+
 def filled(case, with_new_tokens=True):
     """Which places [B, key_heads, capacity] of a cache hold a token."""
     tensors = named(*case)
@@ -38,11 +44,9 @@ def assert_same_results(case, actual, expected):
     assert torch.equal(actual[2][valid], expected[2][valid])
 
 
-def check(case):
-    outputs, in_place = (
-        harness.run_guarded(*case, native.tactic(case[0])),
-        stateful.run_in_place(case),
-    )
+def check(case, tactic_name=None):
+    tactic = harness.find_tactic(case[0], tactic_name) if tactic_name else native.tactic(case[0])
+    outputs, in_place = harness.run_guarded(*case, tactic), stateful.run_in_place(case, tactic)
     assert_same_results(case, outputs, definitions.run(*case))
     valid = filled(case)
     assert harness.same_bits(in_place[0], outputs[0])
@@ -52,23 +56,23 @@ def check(case):
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 2, 8, 9, 63, 65, 129, 1000])
-def test_token_counts(tokens):
+def test_token_counts(tactic, tokens):
     lengths = (tokens, tokens, tokens // 2 + 1)
-    check(poisoned(lengths, (0, 77, 31), capacity=1077, device="cuda"))
+    check(poisoned(lengths, (0, 77, 31), capacity=1077, device="cuda"), tactic)
 
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 70])
-def test_yarn(tokens):
+def test_yarn(tactic, tokens):
     op, inputs = poisoned((tokens,), (4000,), capacity=4096, device="cuda")
-    check((replace(op, yarn_factor=4.0, yarn_start=14.0, yarn_end=22.0), inputs))
+    check((replace(op, yarn_factor=4.0, yarn_start=14.0, yarn_end=22.0), inputs), tactic)
 
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("heads", [(1, 1), (8, 2), (16, 2), (24, 4), (32, 2), (17, 1)], ids=str)
-def test_heads(tokens, heads):
-    check(poisoned((tokens, 1), (100, 3), capacity=256, heads=heads, device="cuda"))
+def test_heads(tactic, tokens, heads):
+    check(poisoned((tokens, 1), (100, 3), capacity=256, heads=heads, device="cuda"), tactic)
 
 
 @needs_gpu
@@ -83,9 +87,37 @@ def test_decode_over_any_context(position):
 @pytest.mark.parametrize(
     ("tokens", "heads"), [(2, (8, 1)), (9, (8, 1)), (41, (16, 2)), (150, (1, 1))], ids=str
 )
-def test_a_few_tokens_after_any_context(position, tokens, heads):
+def test_a_few_tokens_after_any_context(tactic, position, tokens, heads):
     lengths, positions = (tokens, tokens - 1), (position, position // 3)
-    check(poisoned(lengths, positions, capacity=33000, heads=heads, device="cuda"))
+    check(poisoned(lengths, positions, capacity=33000, heads=heads, device="cuda"), tactic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("position", [0, 700])
+def test_scores_that_keep_rising(tactic, position):
+    """The tuned kernels rescale their sums only when a row's maximum has risen far."""
+    case = poisoned((300,), (position,), capacity=1000, heads=(2, 1), device="cuda")
+    tensors = named(*case)
+    tensors["query_gain"] *= 4
+    tensors["key_cache"] *= torch.linspace(0, 2, 1000, device="cuda").unsqueeze(1)
+    check(case, tactic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("position", [5, 3000])
+def test_prefill_in_a_slot_between_others_full_of_nan(tactic, position):
+    plain = poisoned((70, 33), (position, 0), capacity=3070, device="cuda")
+    case, chosen = stateful.pooled(plain, (3, 1), 5), harness.find_tactic(plain[0], tactic)
+    y = stateful.run_in_place(case, chosen)[0]
+    harness.assert_close(y, definitions.run(*plain)[0], "bf16")
+
+
+@needs_gpu
+@pytest.mark.parametrize("tactic_name", ["sm90", "sm110"])
+def test_decode_has_the_same_bits_in_every_tactic(tactic_name):
+    case = poisoned((1, 1), (3000, 17), capacity=4096, device="cuda")
+    ours, portable = (harness.find_tactic(case[0], name) for name in (tactic_name, "portable"))
+    assert all(map(harness.same_bits, *(stateful.run_in_place(case, x) for x in (ours, portable))))
 
 
 @needs_gpu
@@ -106,9 +138,9 @@ def test_decode_with_more_sequences_than_blocks():
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 8, 70])
-def test_lengths_and_positions_are_clamped(tokens):
+def test_lengths_and_positions_are_clamped(tactic, tokens):
     lengths, positions = (0, -5, 2**31 - 1, 70, 70, 1), (3, 9, -(2**31), 90, 96, 2**31 - 1)
-    check(poisoned(lengths, positions, tokens, device="cuda"))
+    check(poisoned(lengths, positions, tokens, device="cuda"), tactic)
 
 
 @on_both_devices
@@ -149,10 +181,10 @@ def test_a_one_token_prompt_into_a_slot_full_of_nan(device):
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 70])
-def test_graph_replay_at_other_positions(tokens):
+def test_graph_replay_at_other_positions(tactic, tokens):
     first = poisoned((tokens, 0), (0, 4), capacity=999, device="cuda")
     second = poisoned((1, tokens), (40, 900), capacity=999, seed=1, device="cuda")
-    harness.check_replay(first, second, "portable")
+    harness.check_replay(first, second, tactic)
 
 
 @pytest.mark.parametrize(

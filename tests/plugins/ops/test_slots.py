@@ -13,7 +13,7 @@ from thor_trt import Error, definitions
 from thor_trt.kernels import native
 
 each_op = pytest.mark.parametrize("make", [delta_case, gated_attention_case])
-each_path = pytest.mark.parametrize("tokens", [1, 5])
+each_path = pytest.mark.parametrize("tokens", [1, 5, 9])
 ROWS = ("x", "gates", "lengths", "positions", "slots")
 
 

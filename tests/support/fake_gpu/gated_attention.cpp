@@ -36,7 +36,7 @@ void copy_cache(const Layer& layer, const uint16_t* from, uint16_t* to, const Gp
   write(to, cache_bytes(layer));
 }
 
-void append_to_caches(const Layer& layer, Stream) {
+void append_to_caches(const Layer& layer, const Gpu&, Stream) {
   count_launch();
   read(layer.x, int64_t{2} * layer.batch * layer.tokens * layer.x_columns());
   read(layer.key_gain, 4 * kWidth);
@@ -47,26 +47,34 @@ void append_to_caches(const Layer& layer, Stream) {
     write(cache, pool_bytes(layer), cache_bytes(layer) / layer.capacity * layer.tokens);
 }
 
-void attend_in_rows(const Layer& layer, const Splits& splits, Stream) {
+void attend_in_rows(const Layer& layer, const Splits& splits, const Gpu&, Stream) {
   count_launch();
   read_caches(layer);
   splits.count > 1 ? write(splits.partials, partial_bytes(layer, splits)) : write_output(layer);
 }
 
-void merge_rows(const Layer& layer, const Splits& splits, Stream) {
+void attend_in_rows_sm90(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
+  attend_in_rows(layer, splits, gpu, stream);
+}
+
+void attend_in_rows_sm110(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
+  attend_in_rows(layer, splits, gpu, stream);
+}
+
+void merge_rows(const Layer& layer, const Splits& splits, const Gpu&, Stream) {
   count_launch();
   read(splits.partials, partial_bytes(layer, splits));
   write_output(layer);
 }
 
-void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
-  append_to_caches(layer, stream);
+void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
+  append_to_caches(layer, gpu, stream);
   read_caches(layer);
   write(splits.partials, partial_bytes(layer, splits));
 }
 
-void merge_splits(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
-  merge_rows(layer, splits, stream);
+void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
+  merge_rows(layer, splits, gpu, stream);
 }
 
 }  // namespace thor_trt::gated_attention
