@@ -1,8 +1,8 @@
-"""The dual GEMM against two FP8 GEMMs and SwiGLU compiled by PyTorch, both from BF16 rows."""
+"""The dual GEMM against two GEMMs and SwiGLU, both from BF16 rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,18 +13,17 @@ from benchmarks.common.timing import captured, compare, relative_error, require_
 from benchmarks.runner.gpu import reserve_memory
 from benchmarks.runner.link import reported
 from tests.plugins.ops import harness
-from tests.plugins.ops.cases import named
+from tests.plugins.ops.cases import named, ordered
 from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
 from thor_trt import definitions, formats
+from thor_trt.contracts import Fp8DualGemm, FusedLinear
 from thor_trt.kernels import native
 
 TOKENS, HIDDEN, WIDTH = 4096, 14336, 4096
+DENSE_HIDDEN, DENSE_WIDTH = 17408, 5120  # The 27B model's.
 
 
-@reported
-def run() -> Iterator[Row]:
-    require_gpu()
-    reserve_memory(3)
+def in_fp8() -> Row:
     op, inputs = dual_gemm_case((TOKENS,), WIDTH, HIDDEN, device="cuda")
     outputs = native.run(op, inputs)
     harness.assert_matches(op, inputs, outputs, "w8a8")
@@ -52,4 +51,38 @@ def run() -> Iterator[Row]:
     ours, theirs = captured(lambda: native.run(op, inputs)), captured(lambda: peer(inputs[0]))
     error = relative_error(outputs[0], exact)
     row = compare("dual_gemm", ours, "compiled FP8 GEMMs and SwiGLU", theirs, error)
-    yield with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], *outputs))
+    return with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], *outputs))
+
+
+def in_nvfp4(op: Fp8DualGemm, inputs: Sequence[Tensor]) -> Row:
+    """PyTorch has no NVFP4 product on Hopper, so the peer's are our own."""
+    tensors, single = named(op, inputs), FusedLinear("nvfp4", has_bias=0, norm="rms")
+    halves = [
+        ordered(single, {name.removeprefix(prefix): x for name, x in tensors.items()})
+        for prefix in ("gate_", "up_")
+    ]
+
+    def peer() -> Tensor:
+        gate, up = (native.run(*half)[0] for half in halves)
+        return torch.nn.functional.silu(gate) * up
+
+    (y,), (exact,) = native.run(op, inputs), definitions.run(op, inputs, "exact")
+    harness.assert_matches(op, inputs, [y], native.tactic(op).arithmetic)
+    relative_error(peer(), exact, limit=0.2)
+    ours, name = captured(lambda: native.run(op, inputs)), f"dual_gemm_nvfp4_{len(y)}"
+    row = compare(
+        name, ours, "two FusedLinear and SwiGLU", captured(peer), relative_error(y, exact)
+    )
+    return with_floor(row, plugin_demand(op, inputs) + moving(inputs[0], y))
+
+
+@reported
+def run() -> Iterator[Row]:
+    require_gpu()
+    reserve_memory(5)
+    yield in_fp8()
+    op, (x, *weights) = dual_gemm_case(
+        (2048,), DENSE_WIDTH, DENSE_HIDDEN, norm="rms", weight_format="nvfp4", device="cuda"
+    )
+    for rows in 1, 4, len(x):
+        yield in_nvfp4(op, [x[:rows], *weights])

@@ -55,13 +55,17 @@ def _check_swiglu(found: Found, context: QwenContext) -> None:
 def _replace_gated_mlp(found: Found, context: QwenContext) -> None:
     root, norm = found["root"], norm_ports(found, context)
     layer = layer_of(found["gate"])
-    if context.layer(layer).weight_format == "fp8":
+    if (weight_format := context.layer(layer).weight_format) != "bf16":
         ports = matrix_ports(found["gate"], context, "gate_")
         ports |= matrix_ports(found["up"], context, "up_")
         if calibrated := "gate_input_bound" in ports:  # The up matrix has the same one.
             ports["input_bound"] = ports["gate_input_bound"]
-        epsilon = context.config.epsilon
-        op = Fp8DualGemm("silu", has_input_bound=int(calibrated), norm="rms", epsilon=epsilon)
+        op = Fp8DualGemm(
+            has_input_bound=int(calibrated),
+            norm="rms",
+            epsilon=context.config.epsilon,
+            weight_format=weight_format,
+        )
         name = f"{layer.rpartition('.')[0]}.gate_up"
         return context.substitute(root, context.plugin(name, op, norm | ports, root.shape))
 

@@ -7,9 +7,10 @@ namespace {
 
 Signature signature(const Attributes& attributes) {
   check_linear_attributes(attributes);
+  const Format format = weight_format(attributes);
   std::vector<Port> inputs{{"x", DType::kBFloat16}};
-  add_weight_ports(inputs, kGatePorts, Format::kE4m3);
-  add_weight_ports(inputs, kUpPorts, Format::kE4m3);
+  add_weight_ports(inputs, kGatePorts, format);
+  add_weight_ports(inputs, kUpPorts, format);
   if (attributes.integer("has_bias")) {
     inputs.push_back({kGatePorts.bias, DType::kBFloat16});
     inputs.push_back({kUpPorts.bias, DType::kBFloat16});
@@ -29,11 +30,12 @@ std::vector<SymbolicShape> output_shapes(const Attributes&,
 }
 
 void check(const Call& call) {
+  const Format format = weight_format(call.attributes);
   const bool has_norm = call.find("norm_weight");
   const int64_t columns = check_rows(call, has_norm, true);
-  const int64_t outputs = check_weight(call, kGatePorts, Format::kE4m3, columns);
-  call.require_shape(kUpPorts.weight, {outputs, columns});
-  check_weight(call, kUpPorts, Format::kE4m3, columns);
+  check_weight(call, kGatePorts, format, columns);
+  call.require_shape(kUpPorts.weight, call[kGatePorts.weight].shape);
+  check_weight(call, kUpPorts, format, columns);
   if (has_norm) call.require_shape("norm_weight", {columns});
   if (call.find("input_bound")) call.require_shape("input_bound", {1});
   if (call.find("output_scale")) call.require_shape("output_scale", {1});
@@ -53,6 +55,7 @@ const Op& fp8_dual_gemm_op() {
           {"epsilon", 1e-6f},
           {"output_format", "bf16", {"bf16", "fp8"}},
           {"shards", 0},
+          {"weight_format", "fp8", {"fp8", "nvfp4"}},
       },
       fp8_dual_gemm::signature,
       fp8_dual_gemm::output_shapes,

@@ -7,19 +7,26 @@
 
 namespace thor_trt::fp8_dual_gemm {
 
-inline constexpr WeightPorts kGatePorts{"gate_weight", "", "gate_global_scales", "gate_bias"};
-inline constexpr WeightPorts kUpPorts{"up_weight", "", "up_global_scales", "up_bias"};
+inline constexpr WeightPorts kGatePorts{"gate_weight", "gate_block_scales", "gate_global_scales",
+                                        "gate_bias"};
+inline constexpr WeightPorts kUpPorts{"up_weight", "up_block_scales", "up_global_scales",
+                                      "up_bias"};
+
+inline Format weight_format(const Attributes& attributes) {
+  return format_named(attributes.choice("weight_format"));
+}
 
 std::vector<Tactic> tactics();
 
 struct DualGemm {
-  Matrix x;  // E4M3.
+  Matrix x;  // In the format of the weights: E4M3 or NVFP4.
   const float* row_scales;
   Projection gate, up;
   Activation activation;
   const float* out_scale;  // If given, it divides the output, which is then E4M3 and not BF16.
   uint8_t* out;
   int32_t shards;
+  float weight_unit = 1;  // Only on Hopper, where NVFP4 weights arrive widened to E4M3.
 };
 
 void dual_gemm_portable(const DualGemm& args, const Gpu& gpu, Stream stream);

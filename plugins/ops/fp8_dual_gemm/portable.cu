@@ -1,7 +1,7 @@
 // out = activation(x @ gate.T) * (x @ up.T) on mma.sync, in tiles of 64 rows by 128 columns.
 //
-// E4M3 is exact in BF16, so the product is the one that FP8 tensor cores compute. A warp holds the
-// same 16 columns of both products, and so gates them in registers.
+// E4M3 and NVFP4 are exact in BF16, so the product is the one that FP8 and FP4 tensor cores
+// compute. A warp holds the same 16 columns of both products, and so gates them in registers.
 #include "device/gemv/token_tile.cuh"
 #include "ops/fp8_dual_gemm/output.cuh"
 
@@ -10,6 +10,20 @@ namespace {
 
 constexpr int kColumns = TokenTile::kWarps * kStripRows, kAcross = kColumns / kChunkValues;
 
+// Eight values of `x` in BF16, in units of `widened_unit`.
+template <Format kFormat>
+__device__ Words<4> load_widened(const Matrix& x, int64_t row, int column) {
+  const uint8_t* source = x.data + (row * x.columns + column) * element_bits(kFormat) / 8;
+  if constexpr (kFormat == Format::kNvfp4) {
+    const uint32_t scales = block_scale(x, row, column) * 0x01010101u;
+    return widen<kFormat, /*kCrossed=*/false>({load<uint32_t>(source)}, scales, 0);
+  } else {
+    const auto bytes = load<Words<2>>(source);
+    return e4m3_to_bf16(bytes[0], bytes[1]);
+  }
+}
+
+template <Format kFormat>
 __global__ __launch_bounds__(TokenTile::kThreads, 2) void dual_gemm_portable_kernel(
     const __grid_constant__ DualGemm args, const TileOrder order) {
   const TileOrder::Corner corner = order[blockIdx.x];
@@ -17,12 +31,10 @@ __global__ __launch_bounds__(TokenTile::kThreads, 2) void dual_gemm_portable_ker
   const Strip strips[] = {{args.gate.weight, corner.column + first},
                           {args.up.weight, corner.column + first}};
   TokenTile product;
-  product.multiply<Format::kE4m3, TokenTile::kTiles>(
+  product.multiply<kFormat, TokenTile::kTiles>(
       strips, args.x.columns, [&](void* target, int token, int column, bool valid) {
         const int64_t row = min(corner.row + token, last_row);
-        const auto bytes =
-            valid ? load<Words<2>>(args.x.data + row * args.x.columns + column) : Words<2>{};
-        store(target, e4m3_to_bf16(bytes[0], bytes[1]));
+        store(target, valid ? load_widened<kFormat>(args.x, row, column) : Words<4>{});
       });
 
   const int columns[] = {first + strip_row(row_of_sum(0)), first + strip_row(row_of_sum(2))};
@@ -32,7 +44,7 @@ __global__ __launch_bounds__(TokenTile::kThreads, 2) void dual_gemm_portable_ker
                           {args.up, corner.column + columns[1]}};
   __syncthreads();
   product.for_each_sum([&](int token, int half, float gate, float up) {
-    const float scale = args.row_scales[min(corner.row + token, last_row)];
+    const float scale = args.row_scales[min(corner.row + token, last_row)] * widened_unit(kFormat);
     product.result<float>(token, columns[half]) =
         activate(args.activation, gates[half](gate * scale)) * ups[half](up * scale);
   });
@@ -50,8 +62,10 @@ __global__ __launch_bounds__(TokenTile::kThreads, 2) void dual_gemm_portable_ker
 
 void dual_gemm_portable(const DualGemm& args, const Gpu&, Stream stream) {
   const TileOrder order = tile_order(args, TokenTile::kTokens, kColumns);
-  launch_kernel(dual_gemm_portable_kernel, order.count(), TokenTile::kThreads,
-                TokenTile::kSharedBytes, stream, args, order);
+  const auto kernel = args.x.format == Format::kNvfp4 ? dual_gemm_portable_kernel<Format::kNvfp4>
+                                                      : dual_gemm_portable_kernel<Format::kE4m3>;
+  launch_kernel(kernel, order.count(), TokenTile::kThreads, TokenTile::kSharedBytes, stream, args,
+                order);
 }
 
 }  // namespace thor_trt::fp8_dual_gemm

@@ -1,6 +1,7 @@
-// out = activation(x @ gate.T) * (x @ up.T) on Thor, in E4M3.
+// out = activation(x @ gate.T) * (x @ up.T) on Thor, in E4M3 or NVFP4.
 //
-// A tile's weights are gate rows and then the same up rows, so one product makes both.
+// A tile's weights are gate rows and then the same up rows, so one product makes both. NVFP4's
+// scales come in tiles of 128 rows, so in that format each half has 128 in every variant.
 #pragma once
 
 #include "device/gemm/gemm_sm110_pipeline.cuh"
@@ -10,11 +11,12 @@ namespace thor_trt::fp8_dual_gemm {
 
 namespace pipeline = gemm_sm110_pipeline;
 
-template <int kVariant>
+template <Format kFormatValue, int kVariant>
 struct Sm110Problem {
-  static constexpr Format kFormat = Format::kE4m3;
+  static constexpr Format kFormat = kFormatValue;
   static constexpr int kBlocks = kSm110Variants[kVariant].blocks;
-  static constexpr int kColumns = kSm110Variants[kVariant].columns;
+  static constexpr int kColumns =
+      kFormat == Format::kNvfp4 ? 2 * kScaleTileRows : kSm110Variants[kVariant].columns;
   static constexpr bool kGated = true;
 
   explicit Sm110Problem(const DualGemm& gemm)
@@ -22,7 +24,7 @@ struct Sm110Problem {
         weights{{gemm.gate.weight, kColumns / 2}, {gemm.up.weight, kColumns / 2}},
         args(gemm),
         order(tile_order(gemm, kBlocks * pipeline::kRows, kColumns / 2)),
-        depth_steps(ceil_div(gemm.x.columns, kSwizzledRowBytes)) {}
+        depth_steps(static_cast<int>(ceil_div(gemm.x.row_bytes(), kSwizzledRowBytes))) {}
 
   __device__ const pipeline::Operand& b(int half) const { return weights[half]; }
   __device__ int b_row(TileOrder::Corner corner, int) const { return corner.column; }
@@ -68,8 +70,11 @@ struct Sm110Problem {
 
 template <int kVariant>
 void dual_gemm_sm110(const DualGemm& args, const Gpu& gpu, Stream stream) {
-  const Sm110Problem<kVariant> problem(args);
-  pipeline::launch(problem, problem.order.count(), gpu, stream);
+  const auto run = [&](const auto& problem) {
+    pipeline::launch(problem, problem.order.count(), gpu, stream);
+  };
+  args.x.format == Format::kNvfp4 ? run(Sm110Problem<Format::kNvfp4, kVariant>(args))
+                                  : run(Sm110Problem<Format::kE4m3, kVariant>(args));
 }
 
 }  // namespace thor_trt::fp8_dual_gemm

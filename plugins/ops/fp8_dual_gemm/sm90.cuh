@@ -48,7 +48,7 @@ struct DualProblem {
     pipeline::PanelSums& sums = await_sums();
 #pragma unroll 1
     for (int row = first_row; row < kRows; row += kRowStep) {
-      const float scale = next_scale;
+      const float scale = next_scale * args.weight_unit;
       next_scale = args.row_scales[min(tile_row + row + kRowStep, last_row)];
       const auto y = gated(args, gate(unpack_bf16(sums(row, chunk)), scale),
                            up(unpack_bf16(sums(row, kAcross + chunk)), scale));

@@ -17,13 +17,14 @@ class Fp8DualGemm(Contract):
         h = quantise(norm(x))
         y = activation(h @ gate.T + gate_bias) * (h @ up.T + up_bias)
 
-    Both matrices are in FP8. Up to 32 rows (`GEMV_ROWS`), h stays in BF16.
+    Up to 32 rows (`GEMV_ROWS`), h stays in BF16.
 
     Attributes:
         activation: `gelu` is the tanh form.
         epsilon: Of the norm.
         output_format: `fp8` gives the E4M3 bytes of y / `output_scale`, saturated.
         shards: As in `FusedLinear`.
+        weight_format: Of both matrices. Despite its name, the op also takes NVFP4.
 
     Inputs:
         x [..., K]
@@ -44,12 +45,13 @@ class Fp8DualGemm(Contract):
     epsilon: float = 1e-6
     output_format: Literal["bf16", "fp8"] = "bf16"
     shards: int = 0
+    weight_format: Literal["fp8", "nvfp4"] = "fp8"
 
     def inputs(self) -> Ports:
         ports: Ports = {
             "x": "bfloat16",
-            **weight_ports("fp8", "gate_"),
-            **weight_ports("fp8", "up_"),
+            **weight_ports(self.weight_format, "gate_"),
+            **weight_ports(self.weight_format, "up_"),
         }
         if self.has_bias:
             ports |= {"gate_bias": "bfloat16", "up_bias": "bfloat16"}
@@ -71,4 +73,5 @@ class Fp8DualGemm(Contract):
         return 4 * math.prod(shapes["x"]) * shapes["up_weight"][0]
 
     def limits(self) -> Limits:
-        return {"rows": ROWS, "K": input_features("fp8", self.norm != "none"), "N": OUTPUT_FEATURES}
+        inputs = input_features(self.weight_format, self.norm != "none")
+        return {"rows": ROWS, "K": inputs, "N": OUTPUT_FEATURES}

@@ -143,7 +143,7 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
             reads_x = op.weight_format == "bf16" and op.norm == "none"
             yield from product(op.weight_format, shapes["x"][-1], width, op.shards, reads_x)
         case contracts.Fp8DualGemm() if rows > GEMV_ROWS:
-            yield from product("fp8", shapes["x"][-1], 2 * width, op.shards)
+            yield from product(op.weight_format, shapes["x"][-1], 2 * width, op.shards)
         case contracts.Nvfp4SplitNFfn():
             yield from product("nvfp4", width, shapes["up_weight"][0], op.shards)
             yield from product("nvfp4", shapes["up_weight"][0], width, op.shards)

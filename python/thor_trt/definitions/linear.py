@@ -62,8 +62,9 @@ def fp8_dual_gemm(
     x = tensors["x"].float()
     if op.norm == "rms":
         x = rms_norm(x, tensors["norm_weight"], op.epsilon)
+    bound = tensors.get("input_bound")
     gate, up = (
-        linear(x, tensors, "fp8", arithmetic, prefix, tensors.get("input_bound"), has_gemv=True)
+        linear(x, tensors, op.weight_format, arithmetic, prefix, bound, has_gemv=True)
         for prefix in ("gate_", "up_")
     )
     y = (gelu(gate) if op.activation == "gelu" else torch.nn.functional.silu(gate)) * up

@@ -120,6 +120,7 @@ def test_the_traced_graph_is_the_model_of_transformers():
         (mlp.MOE, "next", "bf16", 2, "FusedMoe"),
         (mlp.GATED_MLP, "dense", "bf16", 2, "FusedLinear"),
         (mlp.GATED_MLP, "dense", "fp8", 2, "Fp8DualGemm"),
+        (mlp.GATED_MLP, "dense", "nvfp4", 2, "Fp8DualGemm"),
         (linear.RESIDUAL, "dense", "bf16", 4, "FusedLinear"),
         (linear.HEAD, "dense", "bf16", 1, "FusedLinear"),
     ],
@@ -131,9 +132,8 @@ def test_a_rule_matches_and_keeps_the_result(rule, variant, dense, count, plugin
     present = sum(node.op == plugin for node in context.graph.nodes)
     assert rule.apply(context.graph, context).count == count
     assert sum(node.op == plugin for node in context.graph.nodes) >= present + count
-    assert qwen_models.row_errors(logits(context), expected).median() < (
-        0.05 if dense == "fp8" else 0.015
-    )
+    limit = {"bf16": 0.015, "fp8": 0.05, "nvfp4": 0.15}[dense]
+    assert qwen_models.row_errors(logits(context), expected).median() < limit
 
 
 def first(context, op, index=0):

@@ -41,6 +41,9 @@ def _linear():
     yield "gemm-rms", partial(cases.linear_case, (1, 33), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
     yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")
+    nvfp4_dual = partial(dual_gemm_case, inputs=704, outputs=136, weight_format="nvfp4")
+    yield "dual-gemm-ragged-nvfp4", partial(nvfp4_dual, (1, 129), norm="rms")
+    yield "dual-gemv-ragged-nvfp4", partial(nvfp4_dual, (1, 7))
     yield "dual-gemv-ragged", partial(dual_gemm_case, (1, 7), 192, 144, output_format="fp8")
 
 
@@ -83,6 +86,8 @@ def _qwen():
     yield "gated-attention-drafts-fill-cache", partial(full, (5, 0), (62, 3))
     yield "gated-attention-prefill-fills-cache", partial(full, (9, 0), (58, 3))
     yield "gated-attention-prefill-split", partial(full, (9, 3), (254, 3), capacity=263)
+    uneven = partial(full, (45, 9), capacity=345, heads=(3, 1))  # A block of rows and a few more.
+    yield "gated-attention-prefill-uneven-group", partial(uneven, (300, 0))
     yield "gated-attention-past-the-end", partial(full, (9, -1), (64, 1 << 30), tokens=5)
     # The scan takes wider blocks as the sequences' heads outnumber the multiprocessors.
     for batch in (9, 17):

@@ -14,8 +14,8 @@ def dual_gemm_case(
     op, randn = Fp8DualGemm(**attributes), normal(seed, device)
     tensors = {
         "x": randn(*shape, inputs) + 0.25,
-        **layer(randn, "fp8", outputs, inputs, parts, "gate_"),
-        **layer(randn, "fp8", outputs, inputs, 1, "up_"),
+        **layer(randn, op.weight_format, outputs, inputs, parts, "gate_"),
+        **layer(randn, op.weight_format, outputs, inputs, 1, "up_"),
         "norm_weight": 1 + randn(inputs) / 4,
         "output_scale": torch.tensor([0.01], device=device),  # Low enough for some to saturate.
         "input_bound": torch.tensor([2.0], device=device),  # Likewise.
@@ -28,4 +28,5 @@ EXAMPLES = {
     "geglu": partial(dual_gemm_case, activation="gelu", has_bias=1, output_format="fp8", parts=2),
     "swiglu": partial(dual_gemm_case, (1, 2), norm="rms"),
     "calibrated-swiglu": partial(dual_gemm_case, has_input_bound=1),
+    "nvfp4-swiglu": partial(dual_gemm_case, norm="rms", weight_format="nvfp4"),
 }

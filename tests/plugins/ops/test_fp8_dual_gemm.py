@@ -19,14 +19,18 @@ def tactic(request):
     return request.param
 
 
+each_format = pytest.mark.parametrize("weight_format", ["fp8", "nvfp4"])
+
+
 def case(tokens, inputs=1024, outputs=512, **options):
     return dual_gemm_case((1, tokens), inputs, outputs, device="cuda", **options)
 
 
 @needs_gpu
+@each_format
 @pytest.mark.parametrize("tokens", [*harness.TOKEN_COUNTS, GEMV_ROWS])
-def test_token_counts(tactic, tokens):
-    op, inputs = case(tokens, outputs=1536, norm="rms", parts=3)
+def test_token_counts(tactic, tokens, weight_format):
+    op, inputs = case(tokens, outputs=1536, norm="rms", parts=3, weight_format=weight_format)
     (y,) = harness.check((op, inputs), tactic)
     if tokens <= GEMV_ROWS:
         harness.assert_close(y, definitions.run(op, inputs)[0], "bf16")
@@ -34,15 +38,25 @@ def test_token_counts(tactic, tokens):
 
 @needs_gpu
 @pytest.mark.parametrize("tokens", [3, 300])
-@pytest.mark.parametrize(("inputs", "outputs"), [(16, 8), (144, 264), (16336, 136)])
-def test_widths_with_geglu_biases_and_a_scale_for_each_feature(tactic, tokens, inputs, outputs):
-    options = {"activation": "gelu", "has_bias": 1, "parts": outputs}
+@pytest.mark.parametrize(
+    ("form", "inputs", "outputs"),
+    [
+        *(("fp8", *sizes) for sizes in ((16, 8), (144, 264), (16336, 136))),
+        *(("nvfp4", *sizes) for sizes in ((64, 8), (320, 264), (16320, 136))),
+    ],
+)
+def test_widths_with_geglu_biases_and_a_scale_for_each_feature(
+    tactic, tokens, form, inputs, outputs
+):
+    options = {"activation": "gelu", "has_bias": 1, "parts": outputs, "weight_format": form}
     harness.check(case(tokens, inputs, outputs, **options), tactic)
 
 
 @needs_gpu
-def test_a_decode_row_ignores_its_company():
-    rows = dual_gemm_case((GEMV_ROWS, 1), 2048, 4096, norm="rms", device="cuda")
+@each_format
+def test_a_decode_row_ignores_its_company(weight_format):
+    options = {"norm": "rms", "weight_format": weight_format, "device": "cuda"}
+    rows = dual_gemm_case((GEMV_ROWS, 1), 5120, 4096, **options)
     harness.check_company(rows, "portable")
 
 
@@ -64,13 +78,16 @@ def test_a_calibrated_bound_clips_the_rows():
 
 
 @needs_gpu
-def test_a_calibrated_bound(tactic):
-    harness.check(case(300, norm="rms", has_input_bound=1), tactic)
+@each_format
+def test_a_calibrated_bound(tactic, weight_format):
+    harness.check(case(300, norm="rms", has_input_bound=1, weight_format=weight_format), tactic)
 
 
 @needs_gpu
-def test_shards_do_not_change_the_bits(tactic):
-    results = [harness.check(case(700, outputs=1800, shards=n), tactic) for n in (0, 1, 3, 100)]
+@each_format
+def test_shards_do_not_change_the_bits(tactic, weight_format):
+    options = {"outputs": 1800, "weight_format": weight_format}
+    results = [harness.check(case(700, shards=n, **options), tactic) for n in (0, 1, 3, 100)]
     assert all(harness.same_bits(results[0][0], other[0]) for other in results)
 
 

@@ -84,13 +84,14 @@ def test_only_a_prefill_of_aligned_experts_rounds_its_activations(tokens, hidden
 @pytest.mark.parametrize(
     ("activation", "theirs"), [("silu", "silu"), ("gelu", "gelu_pytorch_tanh")]
 )
-def test_gated_mlp(activation, theirs):
-    op, inputs = dual_gemm_case(activation=activation, norm="rms", parts=2)
+@pytest.mark.parametrize("form", ["fp8", "nvfp4"])
+def test_gated_mlp(activation, theirs, form):
+    op, inputs = dual_gemm_case(activation=activation, norm="rms", parts=2, weight_format=form)
     tensors = named(op, inputs)
     config = Qwen3NextConfig(hidden_size=256, intermediate_size=256, hidden_act=theirs)
     mlp = upstream.Qwen3NextMLP(config).requires_grad_(False)
-    mlp.gate_proj.weight.data = decode_weight(tensors, "fp8", "exact", "gate_")
-    mlp.up_proj.weight.data = decode_weight(tensors, "fp8", "exact", "up_")
+    mlp.gate_proj.weight.data = decode_weight(tensors, form, "exact", "gate_")
+    mlp.up_proj.weight.data = decode_weight(tensors, form, "exact", "up_")
     mlp.down_proj = torch.nn.Identity()
     expected = mlp(upstream_norm(tensors)).bfloat16()
     torch.testing.assert_close(definitions.run(op, inputs, "exact")[0], expected)

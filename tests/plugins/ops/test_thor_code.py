@@ -55,7 +55,8 @@ def rounds_in_hardware(name):
 
 def tensor_core_kernels():
     kernels = {name: code for name, code in thor_code().items() if "sm110_kernel" in name}
-    for family in "LinearProblem", "Sm110Problem", "GroupedProblem", "attend_sm110":
+    families = "LinearProblem", "Sm110Problem", "GroupedProblem", "attend_sm110", "attend_in_rows"
+    for family in families:
         assert any(family in name for name in kernels), f"there is no {family}"
     return kernels
 
@@ -76,7 +77,7 @@ def test_thors_kernels_exist_for_no_other_gpu_and_there_is_no_ptx_to_fall_back_o
 
 def test_each_tuned_kernel_has_the_product_that_it_claims_and_no_other():
     for name, code in tensor_core_kernels().items():
-        claimed = "1" if "fp8_dual_gemm" in name else re.search(r"FormatE(\d)", name)[1]
+        claimed = "0" if "attend_in_rows" in name else re.search(r"FormatE(\d)", name)[1]
         scores = {INT8_PRODUCT} if "attend_sm110" in name and claimed == "1" else set()
         assert set(re.findall(r"\b\w*MMA\b", code)) == {PRODUCTS[claimed], *scores}, name
 

@@ -51,9 +51,12 @@ namespace fp8_dual_gemm {
 void dual_gemm_portable(const DualGemm& args, const Gpu&, Stream) {
   count_launch();
   require(args.shards > 0, "the GEMM has no shards");
+  require(args.x.format == args.gate.weight.format && args.x.format == args.up.weight.format,
+          "the dual GEMM's operands disagree");
   const TileOrder order({args.x, args.gate.weight, {}, args.shards}, 1, /*tile_columns=*/128);
   for (int left = order.shards(); left > 0; --left) {
     read(args.x.data, bytes_of(args.x));
+    read(args.x.block_scales, args.x.block_scale_bytes());
     read(args.row_scales, 4 * args.x.rows);
   }
   read_projection(args.gate);
@@ -66,6 +69,7 @@ void dual_gemm_portable(const DualGemm& args, const Gpu&, Stream) {
 template <int kVariant>
 void dual_gemm_sm90(const DualGemm& args, const Gpu& gpu, Stream stream) {
   require(gpu.capability == 90, "Hopper's dual GEMM cannot run here");
+  require(args.x.format == Format::kE4m3, "Hopper's dual GEMM takes only E4M3");
   const char* fastest = std::getenv("THOR_TRT_FAKE_FASTEST");
   if (fastest && std::string_view(fastest) != kSm90Variants[kVariant].name) count_launch();
   dual_gemm_portable(args, gpu, stream);
