@@ -1,6 +1,7 @@
 // One pass normalises and quantises the rows; one GEMM does the rest. A few rows take a GEMV.
 #include <algorithm>
 
+#include "device/gemm/gemm_one_wave.h"
 #include "layers/linear.h"
 #include "ops/fused_linear/cublaslt/cublaslt.h"
 #include "ops/fused_linear/cublaslt/cublaslt_api.h"
@@ -133,6 +134,10 @@ const char* refuses_without_cublaslt(const Gpu& gpu) {
   return reason ? reason : cublaslt::refusal(kFormat);
 }
 
+// A short prompt's projections are too small for Hopper's usual tiles.
+constexpr GemmCore kFittedSm90{kSm90Tactic,      "sm90",        refuses_all_but_hopper,
+                               gemm_fitted_sm90, quantise_rows, /*widens_nvfp4=*/true};
+
 // Their kernels are cuBLASLt's, so they have no `launch`.
 constexpr GemmCore kCublaslt{20, "cublaslt",
                              refuses_without_cublaslt<refuses_all_but_thor, Format::kNvfp4>,
@@ -162,6 +167,8 @@ std::vector<Tactic> tactics() {
   thor.library_version = [] { return cublaslt::api().GetVersion(); };
   hopper.only_by_name = true;  // It is there to run the same host code on a GPU that we have.
   std::vector<Tactic> all = gemm_tactics<Linear<OwnKernel>>();
+  static_assert(kGemmCores[0].tactic == kSm90Tactic);
+  all[0] = gemm_tactic<Linear<OwnKernel>, kFittedSm90>();
   all.insert(all.end() - 1, {thor, hopper});
   return all;
 }

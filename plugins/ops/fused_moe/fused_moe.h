@@ -102,12 +102,17 @@ constexpr int64_t most_rows(Layout layout, int64_t pairs, int64_t experts) {
   return round_up(pairs + (kGroupRows - 1) * (pairs < experts ? pairs : experts), kGroupRows);
 }
 
+// Atomics on one line of the cache take turns, so each has its own.
+struct alignas(128) Counter {
+  int32_t value;
+};
+
 // The prefill path's workspace.
 struct Sorted {
   Layout layout;
   Matrix normalised;
   uint8_t* crossed;                 // Only if padded: the same, in another order.
-  int32_t* counts;                  // Of each expert's tokens.
+  Counter* counts;                  // Of each expert's tokens.
   int32_t *experts, *rows;          // For each pair: its expert, and its routed hidden row.
   float *weights, *shared_weights;  // For each pair, and each token.
   int32_t* tokens;                  // For each routed hidden row.

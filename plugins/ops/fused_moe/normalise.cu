@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kThreads) void moe_norm_kernel(const __grid_constan
   };
   wait_for_previous_kernel();
   for (int i = threadIdx.x; blockIdx.x == 0 && i < moe.router.rows; i += kThreads)
-    sorted.counts[i] = 0;
+    sorted.counts[i].value = 0;
 
   float squares = 0;
 #pragma unroll 2

@@ -2,10 +2,9 @@
 //
 // A warp takes 32 tokens and 32 experts. With few tokens a block's warps share one such square and
 // split its depth, so that every multiprocessor still has a block.
-#include <algorithm>
-
 #include "device/base/early_launch.cuh"
 #include "device/base/mma.cuh"
+#include "device/base/spread.cuh"
 #include "ops/fused_moe/fused_moe.h"
 
 namespace thor_trt::fused_moe {
@@ -103,12 +102,8 @@ template <int kTokens, int kExperts, int kStageChunks>
 void launch(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream) {
   const dim3 grid(ceil_div(moe.router.rows, kExperts), ceil_div(moe.x.rows, kTokens));
   const auto kernel = moe_router_kernel<kTokens, kExperts, kStageChunks>;
-  // Blocks that start early crowd onto the first free multiprocessors, unless each needs a whole
-  // one.
-  const bool few = static_cast<int>(grid.x * grid.y) <= gpu.multiprocessors;
-  launch_early(kernel, grid, kThreads,
-               std::max(kSharedBytes, few ? shared_memory_left(kernel) * 2 / 3 : 0), gpu, stream,
-               moe, sorted.normalised);
+  const int shared_bytes = shared_bytes_to_spread(kernel, grid.x * grid.y, kSharedBytes, gpu);
+  launch_early(kernel, grid, kThreads, shared_bytes, gpu, stream, moe, sorted.normalised);
 }
 
 }  // namespace

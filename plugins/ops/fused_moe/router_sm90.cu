@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kWarpgroup + kWarp, 1) void moe_router_sm90_kernel(
   const int lane = threadIdx.x % kWarp, row_bytes = moe.x.row_bytes();
   RingCursor<kStages> at;
   if (warpgroup_index() == 0) {
-    float sums[kSums] = {};
+    float sums[kSums];
     uint32_t previous = 0;
 #pragma unroll 1
     for (int byte = 0; byte < row_bytes; byte += kSwizzledRowBytes, at.advance()) {
@@ -47,7 +47,7 @@ __global__ __launch_bounds__(kWarpgroup + kWarp, 1) void moe_router_sm90_kernel(
 #pragma unroll
       for (int depth = 0; depth < kSwizzledRowBytes; depth += wgmma::kDepthBytes) {
         wgmma::multiply<wgmma::Shared128<Format::kBf16>>(
-            sums, true, wgmma::advance(wgmma::describe<128>(stage.tokens), depth),
+            sums, byte > 0 || depth > 0, wgmma::advance(wgmma::describe<128>(stage.tokens), depth),
             wgmma::advance(wgmma::describe<128>(stage.experts), depth));
       }
       cute::warpgroup_commit_batch();

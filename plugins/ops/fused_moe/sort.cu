@@ -2,6 +2,7 @@
 //
 // Atomics decide a pair's place among its expert's rows. No result depends on that place, so the
 // output is deterministic.
+#include "device/base/spread.cuh"
 #include "ops/fused_moe/route.cuh"
 
 namespace thor_trt::fused_moe {
@@ -11,16 +12,16 @@ constexpr int kRouteWarps = 4;
 
 // It leaves in `sorted.rows` each pair's place among its expert's.
 __global__ void moe_route_kernel(const __grid_constant__ Moe moe, const Sorted sorted) {
-  __shared__ uint32_t scratch[kRouteWarps][Chooser::bytes(kMaxExperts) / sizeof(uint32_t)];
   const int warp = threadIdx.x / kWarp, token = blockIdx.x * kRouteWarps + warp;
+  uint8_t* scratch = dynamic_shared() + warp * Chooser::bytes(moe.router.rows);
   wait_for_previous_kernel();
   if (token >= moe.x.rows) return;
-  const Choice choice = Chooser(scratch[warp]).choose(moe, token);
+  const Choice choice = Chooser(scratch).choose(moe, token);
   const int lane = threadIdx.x % kWarp, pair = token * moe.top_k + lane;
   if (lane >= moe.top_k) return;
   sorted.experts[pair] = choice.expert;
   sorted.weights[pair] = choice.weight;
-  sorted.rows[pair] = atomicAdd(&sorted.counts[choice.expert], 1);
+  sorted.rows[pair] = atomicAdd(&sorted.counts[choice.expert].value, 1);
 }
 
 // The sum over all earlier threads of a block of 32 warps.
@@ -71,7 +72,7 @@ __global__ __launch_bounds__(kMaxExperts) void moe_sort_kernel(const Sorted sort
   const int pair = blockIdx.x * kMaxExperts + threadIdx.x;
   const bool has_pair = pair < tokens * top_k;
   const int expert = has_pair ? sorted.experts[pair] : 0, place = has_pair ? sorted.rows[pair] : 0;
-  const int rows = threadIdx.x < experts ? sorted.counts[threadIdx.x] : 0;
+  const int rows = threadIdx.x < experts ? sorted.counts[threadIdx.x].value : 0;
   const int first_row =
       sum_before(sorted.layout == Layout::kPadded ? round_up(rows, kGroupRows) : rows);
   if (blockIdx.x == gridDim.x - 1) return list_tiles(sorted, tokens, first_row, rows);
@@ -87,8 +88,10 @@ __global__ __launch_bounds__(kMaxExperts) void moe_sort_kernel(const Sorted sort
 
 void sort_by_expert(const Moe& moe, const Sorted& sorted, const Gpu& gpu, Stream stream) {
   const int tokens = moe.x.rows, experts = moe.router.rows;
-  launch_early(moe_route_kernel, int(ceil_div(tokens, kRouteWarps)), kRouteWarps * kWarp, 0, gpu,
-               stream, moe, sorted);
+  const int blocks = ceil_div(tokens, kRouteWarps), scratch = kRouteWarps * Chooser::bytes(experts);
+  launch_early(moe_route_kernel, blocks, kRouteWarps * kWarp,
+               shared_bytes_to_spread(moe_route_kernel, blocks, scratch, gpu), gpu, stream, moe,
+               sorted);
   launch_early(moe_sort_kernel, int(ceil_div(tokens * moe.top_k, kMaxExperts)) + 1, kMaxExperts, 0,
                gpu, stream, sorted, tokens, moe.top_k, experts);
 }

@@ -55,7 +55,7 @@ struct Steps {
     moe.logits = workspace.take<float>(tokens * moe.router.rows);
     handover = workspace.take<Handover>(1);
     sorted.normalised = take_matrix(workspace, Format::kBf16, tokens, moe.x.columns);
-    sorted.counts = workspace.take<int32_t>(moe.router.rows);
+    sorted.counts = workspace.take<Counter>(moe.router.rows);
     sorted.experts = workspace.take<int32_t>(pairs);
     sorted.rows = workspace.take<int32_t>(pairs);
     sorted.weights = workspace.take<float>(pairs);

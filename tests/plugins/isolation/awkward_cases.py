@@ -38,6 +38,10 @@ def _linear():
     yield "gemv-deep", partial(cases.linear_case, (1, 8), 4160, 24, weight_format="nvfp4")
     # With strips enough for every multiprocessor, a block takes two tiles of tokens.
     yield "gemv-two-tiles", partial(cases.linear_case, (1, 9), 64, 1096, weight_format="fp8")
+    for weight_format in "fp8", "bf16":
+        for outputs in 2120, 4232, 8456, 12680:  # Each is just too wide for one of Hopper's tiles.
+            wide = partial(cases.linear_case, (1, 193), 16, outputs, weight_format=weight_format)
+            yield f"gemm-{weight_format}-{outputs}", wide
     yield "gemm-rms", partial(cases.linear_case, (1, 33), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
     yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")

@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "device/gemm/gemm.h"
+#include "device/gemm/gemm_one_wave.h"
 #include "device/gemm/low_rank.h"
 #include "device/gemm/tile_order.h"
 #include "device/quantise/quantise.h"
@@ -117,6 +118,10 @@ void cublaslt::finish_sums(const Epilogue& epilogue, Stream) {
 void gemm_sm90(const Gemm& gemm, const Gpu& gpu, Stream) {
   require(gpu.capability == 90 && gemm.a.format != Format::kNvfp4, "Hopper's GEMM cannot run this");
   multiply(gemm, 256);
+}
+
+void gemm_fitted_sm90(const Gemm& gemm, const Gpu& gpu, Stream stream) {
+  gemm_sm90(gemm, gpu, stream);
 }
 
 void quantise_rows_sm110(const QuantiseRows& args, const Gpu& gpu, Stream stream) {

@@ -136,7 +136,7 @@ void normalise_tokens(const Moe& moe, const Sorted& sorted, const Gpu&, Stream) 
   write(sorted.normalised.data, bytes_of(moe.x));
   write(sorted.crossed, bytes_of(moe.x));
   write(sorted.shared_weights, 4 * moe.x.rows);
-  write(sorted.counts, 4 * moe.router.rows);
+  write(sorted.counts, sizeof(Counter) * moe.router.rows, 4 * moe.router.rows);
 }
 
 void score_experts(const Moe& moe, const Sorted& sorted, const Gpu&, Stream) {
