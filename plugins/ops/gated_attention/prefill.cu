@@ -4,7 +4,6 @@
 // block takes 64 of them, 16 a warp. It is fast because the group shares every key that is fetched,
 // and so few tokens to a block leave little under the causal mask. If that makes too few blocks,
 // the context is split among more, as in decode.
-#include "device/base/early_launch.cuh"
 #include "ops/gated_attention/attend.cuh"
 
 namespace thor_trt::gated_attention {
@@ -100,7 +99,6 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kColumns = kWidth / kWarp;
   const int row = blockIdx.x * kWarps + threadIdx.x / kWarp, sequence = blockIdx.y;
   const int token = row / layer.heads, column = lane_index() * kColumns;
-  wait_for_previous_kernel();
   if (token >= layer.tokens) return;
   const int64_t head_row = int64_t{sequence} * layer.tokens * layer.heads + row;
   const Partial* partials = splits.partials + head_row * splits.count;
@@ -141,9 +139,10 @@ void attend_in_rows(const Layer& layer, const Splits& splits, const Gpu&, Stream
                 kSharedBytes, stream, layer, splits);
 }
 
-void merge_rows(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
+// Not launched early: its blocks would crowd onto the few SMs that attention leaves free.
+void merge_rows(const Layer& layer, const Splits& splits, const Gpu&, Stream stream) {
   const dim3 grid(ceil_div(layer.tokens * layer.heads, kWarps), layer.batch);
-  launch_early(merge_rows_kernel, grid, kThreads, 0, gpu, stream, layer, splits);
+  launch_kernel(merge_rows_kernel, grid, kThreads, 0, stream, layer, splits);
 }
 
 }  // namespace thor_trt::gated_attention
