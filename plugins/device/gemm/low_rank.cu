@@ -73,7 +73,16 @@ struct DownProjection {
   static constexpr int kPieces = kFormat == Format::kNvfp4 ? 1 : 2;  // Of a lane, in each row.
   static constexpr int kDepth = kQuad * kPieces * kPieceValues, kChunks = kDepth / kChunkValues;
 
-  using Stage = Words<4>[kRanks][kChunks + kQuad];  // Padded against bank conflicts.
+  // The two rows that eight lanes read together must meet no bank twice. Neighbouring chunks stay
+  // a pair, or cp.async would write them one at a time.
+  struct Stage {
+    Words<4> chunks[kRanks][kChunks];
+
+    __device__ Words<4>& operator()(int row, int chunk) {
+      const int by_row = row % 2 * (kPieceChunks == 1 ? kQuad : 1);
+      return chunks[row][chunk ^ by_row ^ (kPieceChunks == 4 ? chunk / 8 * 2 : 0)];
+    }
+  };
 
   struct Share {
     Words<4> pieces[kLaneRows][kPieces];
@@ -121,8 +130,7 @@ struct DownProjection {
   class DownCopier {
    public:
     __device__ DownCopier(const uint8_t* down, int ranks, int columns) {
-      const int chunk = threadIdx.x % kChunks, piece = chunk / kPieceChunks;
-      place_ = (piece / kQuad * kPieceChunks + chunk % kPieceChunks) * kQuad + piece % kQuad;
+      const int chunk = threadIdx.x % kChunks;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         sources_[i] = down + 2 * (rank(i) * columns + chunk * kChunkValues);
@@ -134,7 +142,8 @@ struct DownProjection {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         const int row = rank(i) % 16 / 2 * 8 + rank(i) / 16 * 2 + rank(i) % 2;
-        copy_chunk_async(&stage[row][place_], sources_[i] + 2u * depth, depth < ends_[i]);
+        copy_chunk_async(&stage(row, threadIdx.x % kChunks), sources_[i] + 2u * depth,
+                         depth < ends_[i]);
       }
       commit_copies();
     }
@@ -144,14 +153,15 @@ struct DownProjection {
     __device__ static int rank(int copy) { return threadIdx.x / kChunks * kCopies + copy; }
 
     const uint8_t* sources_[kCopies];
-    int ends_[kCopies], place_;
+    int ends_[kCopies];
   };
 
-  __device__ static void multiply(const Share& share, const Stage& stage,
+  __device__ static void multiply(const Share& share, Stage& stage,
                                   float (&sums)[kWarpRows / 16][kRanks / 8][4]) {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int chunk = 0; chunk < kPieces * kPieceChunks; ++chunk) {
+      const int piece = chunk / kPieceChunks * kQuad + lane % kQuad;
       Words<4> a[kLaneRows];
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
@@ -160,7 +170,7 @@ struct DownProjection {
       }
 #pragma unroll
       for (int n = 0; n < kRanks / 8; ++n) {
-        const Words<4> b = stage[8 * n + lane / kQuad][chunk * kQuad + lane % kQuad];
+        const Words<4> b = stage(8 * n + lane / kQuad, piece * kPieceChunks + chunk % kPieceChunks);
 #pragma unroll
         for (int k = 0; k < 4; k += 2) {
 #pragma unroll
