@@ -37,6 +37,7 @@ how a tactic is chosen. "By" an attribute means in the order of its choices. Amo
 """
 TYPE_NAMES = {"bfloat16": "BF16", "float32": "FP32", "int8": "INT8", "int32": "INT32"}
 GPUS = {80: "Ampere and later", 90: "Hopper", 110: "Thor"}  # The first to run it names a tactic's.
+COUNTS = ("frames", "max_drafts")  # Attributes that add ports at any value but 0.
 
 Choices = Mapping[str, Sequence[Any]]
 
@@ -76,6 +77,11 @@ def variants(op_type: type[Op]) -> list[Op]:
     return _every(op_type, _choices(op_type))
 
 
+def _clause(name: str, values: Sequence[Any]) -> str:
+    words = "above 0" if name in COUNTS and list(values) == [1] else " or ".join(map(str, values))
+    return f"`{name}` is {words}"
+
+
 def _condition(ops: Sequence[Op], choices: Choices, holds: Callable[[Op], bool]) -> str:
     """For which attributes `holds` is true, in few words; empty if for all."""
 
@@ -91,8 +97,7 @@ def _condition(ops: Sequence[Op], choices: Choices, holds: Callable[[Op], bool])
             term[name] = [x for x in values if all(map(holds, members(term | {name: [x]})))]
         terms.append({name: xs for name, xs in term.items() if len(xs) < len(choices[name])})
     return ", or ".join(
-        " and ".join(f"`{name}` is {' or '.join(map(str, xs))}" for name, xs in term.items())
-        for term in terms
+        " and ".join(_clause(name, xs) for name, xs in term.items()) for term in terms
     )
 
 
@@ -115,7 +120,7 @@ def _attributes(op_type: type[Op], choices: Choices, notes: Notes) -> str:
         (
             f"`{field.name}`",
             f"{field.default:g}" if isinstance(field.default, float) else str(field.default),
-            ", ".join(map(str, choices.get(field.name, ()))),
+            "" if field.name in COUNTS else ", ".join(map(str, choices.get(field.name, ()))),
             notes.attributes.get(field.name, ""),
         )
         for field in dataclasses.fields(op_type)

@@ -30,6 +30,7 @@ MAY_USE_ENGINES = {
 PACKAGES = [
     {"errors", "interrupts", "formats"},
     {"contracts", "library", "machine", "command_line"},
+    {"video_weights"},
     {"limits", "definitions", "kernels", "adapters"},
     {"models", "ops"},
     {"bundle"},
@@ -47,7 +48,7 @@ CPP_MAY_USE = {
     "tensorrt": {"tensorrt", "core", "TensorRT"},
 }
 # Inside plugins/device. A GEMM hands a few rows to the GEMV; packers write attention's tiles.
-DEVICE_GROUPS = ["base", "quantise", "gemv", "gemm", "attention", "packing"]
+DEVICE_GROUPS = ["base", "quantise", "gemv", "gemm", "attention", "packing", "video"]
 LIBRARIES = {"TensorRT": r"Nv\w+\.h", "CUTLASS": r"(cutlass|cute)/.*", "CUDA": r"cuda.*"}
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.plugins.tensorrt.shapes import NODES, input_shapes
 from tests.support import host_build
+from thor_trt.contracts.video import VideoOp
 from thor_trt.kernels import abi
 
 every_node = pytest.mark.parametrize("op", NODES.values(), ids=NODES)
@@ -25,6 +26,8 @@ def node_of(op):
 
 def shapes_at(op, sizes):
     batch, *grid = sizes
+    if isinstance(op, VideoOp):  # It has no batch.
+        return input_shapes(op, grid)
     return {
         name: shape if _UNBATCHED.search(name) and len(shape) < 4 else (batch, *shape[1:])
         for name, shape in input_shapes(op, grid).items()

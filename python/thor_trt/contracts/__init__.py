@@ -37,6 +37,7 @@ from thor_trt.contracts.linear import (
 from thor_trt.contracts.mxfp8 import Mxfp8Attention, Mxfp8Pack
 from thor_trt.contracts.projected_attention import ProjectedAttention
 from thor_trt.contracts.tokens import DraftTokens, SampleTokens
+from thor_trt.contracts.video import VideoActivation, VideoConv
 from thor_trt.contracts.vsa import Vsa64Tile, VsaAttention, kept_tiles
 from thor_trt.errors import Error
 
@@ -59,6 +60,8 @@ Op = (
     | Fp8DualGemm
     | SampleTokens
     | DraftTokens
+    | VideoConv
+    | VideoActivation
 )
 OPS: dict[str, type[Op]] = {op.__name__: op for op in get_args(Op)}
 

@@ -14,6 +14,7 @@ from tests.plugins.ops.fused_moe_cases import moe_case
 from tests.plugins.ops.gated_attention_cases import gated_attention_case
 from tests.plugins.ops.gated_delta_net_cases import delta_case, drafts_case
 from tests.plugins.ops.tokens_cases import draft_case, out_of_range, sample_case
+from tests.plugins.ops.video_cases import BLOCK_END, activation_case, conv_case
 from thor_trt.kernels import abi
 
 FORMATS = ("bf16", "fp8", "nvfp4")
@@ -107,7 +108,17 @@ def _qwen():
     yield "draft-out-of-range", partial(draft_case, 9, drafts=7, edit=out_of_range)
 
 
-AWKWARD = {**EXAMPLES, **dict(_linear()), **dict(_attention()), **dict(_qwen())}
+def _video():
+    for channels in 8, 64, 96, 128, 160, 200:  # Each width of tile, and a last one half empty.
+        ring = {"time_taps": 3, "frames": 1, "seen": 1, **BLOCK_END}
+        yield f"video-conv-{channels}", partial(conv_case, (3, 9, 17, 40), channels, **ring)
+    yield "video-conv-smaller", partial(conv_case, (1, 9, 35, 8), 192, resample="half_size")
+    for residual, source in ("repeated", (1, 3, 5, 32)), ("averaged", (3, 12, 20, 8)):
+        options = {"source": source, "residual": residual, "time_factor": 2}
+        yield f"video-{residual}", partial(activation_case, **options)
+
+
+AWKWARD = {**EXAMPLES, **dict(_video()), **dict(_linear()), **dict(_attention()), **dict(_qwen())}
 del AWKWARD["self-attention"]  # It reaches nothing more, and takes racecheck long.
 
 

@@ -14,6 +14,7 @@ from thor_trt.contracts import (
     SparseAttention,
     VsaAttention,
 )
+from thor_trt.contracts.video import VideoOp
 from thor_trt.definitions import sparse_attention, vsa
 from thor_trt.kernels import abi, native
 
@@ -100,6 +101,9 @@ def assert_matches(op, inputs, outputs, arithmetic):
         # Rounding the hidden values turns the first GEMM's tiny differences into about 0.012, so
         # both arithmetics are held to NVFP4's error.
         assert_close(outputs[0], expected[0], "w4a4", tensors["x"])
+    elif isinstance(op, VideoOp):  # Its residual is small, and may be a ring or another size.
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert_close(actual, wanted, arithmetic)
     elif isinstance(op, ProjectedAttention):
         assert_close(outputs[0], expected[0], "w4a4", tensors.get("residual", tensors["x"]))
     else:

@@ -28,6 +28,11 @@ def letters(op, size):
             sizes["D"] = 3 * inner if op.mode == "self" else sizes["C"]
         case contracts.Vsa64Tile() | contracts.VsaAttention():
             sizes |= {"C": inner, "L": 64 if "tokens" in size else 64 * -(-tokens // 4)}
+        case contracts.VideoConv() | contracts.VideoActivation():
+            sizes |= {"W": size.get("W", 1)}
+            sizes |= dict(zip("TUV", op.sums_shape([sizes[x] for x in "FHW"]), strict=False))
+            if isinstance(op, contracts.VideoConv):
+                sizes |= dict(zip("KGP", op.weight_shape(sizes["C"]), strict=False), Q=op.phases)
         case _ if "tokens" in op.limits():
             sizes |= dict.fromkeys("CD", 2 * inner)
     return sizes

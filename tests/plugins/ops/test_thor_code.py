@@ -77,7 +77,8 @@ def test_thors_kernels_exist_for_no_other_gpu_and_there_is_no_ptx_to_fall_back_o
 
 def test_each_tuned_kernel_has_the_product_that_it_claims_and_no_other():
     for name, code in tensor_core_kernels().items():
-        claimed = "0" if "attend_in_rows" in name else re.search(r"FormatE(\d)", name)[1]
+        only_bf16 = "attend_in_rows" in name or "video_conv" in name
+        claimed = "0" if only_bf16 else re.search(r"FormatE(\d)", name)[1]
         scores = {INT8_PRODUCT} if "attend_sm110" in name and claimed == "1" else set()
         assert set(re.findall(r"\b\w*MMA\b", code)) == {PRODUCTS[claimed], *scores}, name
 

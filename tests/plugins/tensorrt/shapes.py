@@ -6,6 +6,7 @@ from tests.plugins.ops.cases import named
 from tests.plugins.ops.examples import EXAMPLES
 from thor_trt import contracts
 from thor_trt.contracts import HEAD_WIDTH, FusedLinear, Nvfp4SplitNFfn, SparseAttention
+from thor_trt.contracts.video import VideoOp
 from thor_trt.contracts.vsa import TILE_SLOTS, count_tiles
 
 WIDTH, HIDDEN = 2 * HEAD_WIDTH, 192
@@ -26,6 +27,8 @@ NODES = {
     "vsa-attention": contracts.VsaAttention(2, has_gate=1, output_blocks=1),
     "sample-tokens": contracts.SampleTokens(has_mask=1),
     "draft-tokens": contracts.DraftTokens(3),
+    "video-conv": contracts.VideoConv(40, 3, 3, "double_size", 2, "ring", "norm_silu", 1, 1),
+    "video-activation": contracts.VideoActivation("plain", activation="norm"),
 }
 
 
@@ -44,6 +47,16 @@ _SEQUENCE_CASES = _sequence_cases()
 NODES |= {name: op for name, (op, _) in _SEQUENCE_CASES.items()}
 
 
+def _video_shapes(op, grid):
+    x = (*grid, WIDTH)
+    shapes = {"x": x, "residual": x, "gain": (WIDTH,), "x_position": (1,), "position": (1,)}
+    if isinstance(op, contracts.VideoConv):
+        sums = op.sums_shape(x)
+        shapes |= {"x": (4, *x[1:]), "residual": sums, "cache": sums, "gain": (op.channels,)}
+        shapes |= {"weight": op.weight_shape(WIDTH), "bias": (op.phases, op.channels)}
+    return {name: shapes[name] for name in op.inputs()}
+
+
 def input_shapes(op, grid):
     """For activations on a (frames, height, width) grid, with one timestep for each frame."""
     if inputs := dict(_SEQUENCE_CASES.values()).get(op):
@@ -57,6 +70,8 @@ def input_shapes(op, grid):
         rest = {"logits": (2, 64), "masks": (2, 2), "settings": (7,)}
         rest |= dict.fromkeys(("input_ids", "uniforms", "stops"), (2,))
         return {x: (math.prod(grid), *rest.get(x, ())) for x in op.inputs()} | {"history": (3, 8)}
+    if isinstance(op, VideoOp):
+        return _video_shapes(op, grid)
     takes_qkv = getattr(op, "mode", "self" if hasattr(op, "key_offset") else "") == "self"
     shapes = {
         "x": (1, *grid, 3 * WIDTH if takes_qkv else WIDTH),
