@@ -23,6 +23,7 @@ _SPARE_GIB = 3
 _PROBES, _PROBE_CYCLES = 32, 1_000_000  # About 16 ms in all, which is several time slices.
 _INTERRUPTION_MS = 0.75
 _LONGEST_DRAIN_SECONDS = 20
+_ONE_FOR_EACH_GPU = {"portable", "sm90", "sm110"}
 
 
 def reserve_memory(gib: float) -> None:
@@ -79,7 +80,8 @@ def _tune_alone() -> None:
         case = (node, *(tuple(view.dims) for view in inputs))
         # Every tactic has the same kernels for a decode step, and a server meets many of those.
         is_step = math.prod(inputs[0].dims[: inputs[0].rank - 1]) <= GEMV_ROWS
-        if is_step or case in seen or torch.cuda.is_current_stream_capturing():
+        no_choice = {tactic.name for tactic in node.tactics} <= _ONE_FOR_EACH_GPU
+        if is_step or no_choice or case in seen or torch.cuda.is_current_stream_capturing():
             return choose(node, inputs, *rest)
         seen.add(case)
         with alone():
