@@ -18,7 +18,7 @@ import onnx
 from engines import block, block_check, callbacks, toolchain
 from engines.job import Job
 from thor_trt.bundle import adjustable, bound_weights
-from thor_trt.bundle.onnx_files import states
+from thor_trt.bundle.onnx_files import runs_at_many_sizes
 from thor_trt.errors import Error
 from thor_trt.runtime.trt import plan_file
 from thor_trt.runtime.trt.network import parse
@@ -46,7 +46,7 @@ def _compile(trt: ModuleType, job: Job, model: onnx.ModelProto, scratch: Path) -
     builder, config = parsed.builder, parsed.config
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the layers' types.
     config.progress_monitor = callbacks.progress_monitor(trt)
-    if any(shapes.tuned for shapes in job.profiles) and not states(model.graph):
+    if any(shapes.tuned for shapes in job.profiles) and not runs_at_many_sizes(model.graph):
         # No video is both the widest and the tallest, so a call gets memory for its own shapes.
         config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
     for shapes in job.profiles:

@@ -22,7 +22,7 @@ REGIONS = {
     ),
     "wan_attention": ("sparse_attention", "dense_attention", "vsa_attention"),
     "wan_packing": ("nvfp4_quantise", "mxfp8_pack", "vsa_tile"),
-    "wan_video": ("wan_video",),
+    "wan_video": ("wan_video", "wan_vae"),
     "qwen_model": ("qwen_decode", "qwen_35b", "qwen_27b"),
     "qwen_serving": ("qwen_serve",),
     "qwen_layers": (

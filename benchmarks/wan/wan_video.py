@@ -32,7 +32,6 @@ from benchmarks.runner.link import reported
 from benchmarks.wan import wan_video_models as models
 from benchmarks.wan.wan_block import run_exactly
 from benchmarks.wan.wan_sizes import SPARSITY, TEXT_TOKENS
-from benchmarks.wan.wan_video_coders import encoder_row, fast_decoder_row
 from benchmarks.wan.wan_video_demand import text_demand, vae_demand
 from benchmarks.wan.wan_video_models import Sizes
 from export.surgery.plan import Plan
@@ -49,7 +48,7 @@ from thor_trt.video.vae import Vae
 
 _PROMPT = "a red fox runs through fresh snow at dawn"
 _DENOISING, _TEXT, _VAE, _OVERHEAD = "denoising", "text encoder", "VAE decoder", "overhead"
-_ROWS = {_DENOISING: "wan_video", _TEXT: "wan_video_text_encoder", _VAE: "wan_video_vae"}
+_ROWS = {_DENOISING: "wan_video", _TEXT: "wan_video_text_encoder"}  # `wan_vae` has the VAE's.
 _LIMITS = {_DENOISING: 0.2, _TEXT: 0.1, _VAE: 0.05}  # NVFP4 adds 0.095 a layer.
 _STEPS, _ROUNDS = 4, 3
 _OVERHEAD_BUDGET = 0.02
@@ -100,10 +99,6 @@ def measure(sizes: Sizes, backend: TorchBackend) -> Iterator[Row]:
     del weights
     ours = _time_ours(pipeline, backend)
     card = torch.cuda.get_device_name() if backend.device == "cuda" else "CPU"
-    coders = [
-        encoder_row(sizes, backend, Vae(backend, manifest), vae, card),
-        fast_decoder_row(sizes, backend, pipeline, _latent_shape(sizes, sizes.frames), card),
-    ]
     backend.close_all()
     gc.collect()
     with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
@@ -120,7 +115,6 @@ def measure(sizes: Sizes, backend: TorchBackend) -> Iterator[Row]:
         yield with_floor(row, demands[stage]) if backend.device == "cuda" else row
     budget, allowed = f"{_OVERHEAD_BUDGET:.0%} of denoising", _OVERHEAD_BUDGET * ours[_DENOISING]
     yield Row("wan_video_overhead", card, 1e3 * ours[_OVERHEAD], budget, 1e3 * allowed, 0.0)
-    yield from coders
 
 
 def _shared_errors(

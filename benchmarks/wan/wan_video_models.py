@@ -37,6 +37,14 @@ class Sizes:
     height: int
     frames: int
 
+    @property
+    def vae_stride(self) -> list[int]:
+        return [self.vae["scale_factor_temporal"], *[self.vae["scale_factor_spatial"]] * 2]
+
+    def latent_shape(self, frames: int) -> tuple[int, ...]:
+        in_time, zoom, _ = self.vae_stride
+        return 1, self.vae["z_dim"], frames // in_time + 1, self.height // zoom, self.width // zoom
+
 
 _SMALL = miniature.base()
 _STATISTICS = {key: _SMALL.vae.config[key] for key in ("latents_mean", "latents_std")}
@@ -55,16 +63,21 @@ TINY = Sizes(
 
 def shared_models(sizes: Sizes, device: str) -> tuple[Any, Any]:
     """transformers' text encoder and diffusers' VAE, whose weights both sides use."""
-    from diffusers import AutoencoderKLWan
     from transformers import UMT5Config, UMT5EncoderModel
 
     text = _randomised(lambda: UMT5EncoderModel(UMT5Config(**sizes.text_encoder)), device)
     text.encoder.embed_tokens.weight = text.shared.weight
-    return text, _randomised(lambda: AutoencoderKLWan(**sizes.vae), device)
+    return text, diffusers_vae(sizes, device)
+
+
+def diffusers_vae(sizes: Sizes, device: str) -> Any:
+    from diffusers import AutoencoderKLWan
+
+    return _randomised(lambda: AutoencoderKLWan(**sizes.vae), device)
 
 
 def add_shared_parts(backend: TorchBackend, sizes: Sizes, text: Any, vae: Any) -> list[str]:
-    graphs = vae_graphs(sizes.vae, with_encoder=False)
+    graphs = vae_graphs(sizes.vae, plugins=True, with_encoder=False)
     graphs[TEXT_ENCODER] = text_encoder_graph(sizes.text_encoder, plugins=True)
     for part, graph in graphs.items():
         plan = graph.plan()
@@ -83,9 +96,9 @@ def manifest_for(sizes: Sizes, parts: list[str], folder: Path) -> Manifest:
         "source": {},
         "options": {"attention": "fp8", "sparsity": preset.sparsity, "plugins": True},
         "config": {
-            **_STATISTICS,
+            **{key: sizes.vae[key] for key in _STATISTICS},
             "variant": "t2v",
-            "vae_stride": list(_SMALL.vae_stride),
+            "vae_stride": sizes.vae_stride,
             "patch": list(sizes.transformer["patch_size"]),
             "text_tokens": TEXT_TOKENS,
             "boundary_ratio": _BOUNDARY,
@@ -152,5 +165,6 @@ def weights_from(stored: Mapping[str, Tensor], plan: Plan) -> dict[str, Tensor]:
         assert isinstance(recipe, Copied)
         tensor = initializers[recipe.initializer]
         joined = torch.cat([stored[key] for key in recipe.keys])
+        joined = recipe.arrange(joined.float()) if recipe.arrange else joined
         weights[tensor.name] = joined.reshape(tuple(tensor.dims)).to(TORCH_TYPES[tensor.data_type])
     return weights

@@ -133,9 +133,10 @@ def _pieces(
 def _copy(recipe: Copied, weights: Weights, dtype: torch.dtype, part: str) -> Pieces:
     for key in recipe.keys:
         rows, *row_shape = weights.shapes[key]
-        step = max(1, _COPY_ELEMENTS // math.prod(row_shape))
+        step = rows if recipe.arrange else max(1, _COPY_ELEMENTS // math.prod(row_shape))
         for first in range(0, rows, step):
-            piece = weights.tensor(key, slice(first, first + step)).to(dtype)
+            piece = weights.tensor(key, slice(first, first + step))
+            piece = (recipe.arrange(piece.float()) if recipe.arrange else piece).to(dtype)
             with blaming(part, key):
                 quantise.largest_magnitude(piece)
             yield recipe.initializer, piece

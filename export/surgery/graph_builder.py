@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from torch import Tensor
 
 from export.surgery.editing import ONNX_TYPES, PLUGIN_IDENTITY
 from export.surgery.lowering import DEPLOYED_OPSET, lower
@@ -18,6 +20,15 @@ from thor_trt import contracts
 from thor_trt.contracts import Shape
 
 BF16, FP32 = TensorProto.BFLOAT16, TensorProto.FLOAT
+
+
+def plugin_node(
+    name: str, op: contracts.Op, inputs: Mapping[str, str], outputs: Mapping[str, str]
+) -> NodeProto:
+    """Its tensors are given by port."""
+    tensors = [inputs[port] for port in op.inputs()], [outputs[port] for port in op.outputs()]
+    attributes = asdict(op) | PLUGIN_IDENTITY
+    return helper.make_node(type(op).__name__, *tensors, name, None, contracts.DOMAIN, **attributes)
 
 
 class GraphBuilder:
@@ -30,6 +41,23 @@ class GraphBuilder:
         self._integers: dict[tuple[int, ...], str] = {}
         self._counts: Counter[str] = Counter()
 
+    @property
+    def nodes(self) -> Sequence[NodeProto]:
+        return list(self._graph.node)
+
+    def set_nodes(self, nodes: Iterable[NodeProto]) -> None:
+        """In their own order, except that each waits for its inputs."""
+        graph, waiting = self._graph, [copy.copy(node) for node in nodes]
+        known = {tensor.name for tensor in (*graph.input, *graph.initializer)}
+        del graph.node[:]
+        while waiting:
+            ready = next(i for i, node in enumerate(waiting) if known.issuperset(node.input))
+            graph.node.append(waiting.pop(ready))
+            known.update(graph.node[-1].output)
+        for index in reversed(range(len(graph.value_info))):
+            if graph.value_info[index].name not in known:
+                del graph.value_info[index]
+
     def input(self, name: str, dtype: int, shape: Sequence[int | str]) -> str:
         self._graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         return name
@@ -41,14 +69,19 @@ class GraphBuilder:
         self._graph.output.append(helper.make_tensor_value_info(name, dtype, shape))
 
     def weight(
-        self, keys: str | Sequence[str], stored: Shape, dtype: int = BF16, view: Shape = ()
+        self,
+        keys: str | Sequence[str],
+        stored: Shape,
+        dtype: int = BF16,
+        view: Shape = (),
+        arrange: Callable[[Tensor], Tensor] | None = None,
     ) -> str:
         """Tensors of the shape `stored`, joined along axis 0, and seen as `view` if it is given."""
         first, *others = [keys] if isinstance(keys, str) else keys
         name = f"{first}.joined" if others else first
         if name not in self._recipes:
             self.shapes |= dict.fromkeys((first, *others), stored)
-            self._recipes[name] = Copied(name, (first, *others))
+            self._recipes[name] = Copied(name, (first, *others), arrange)
             sizes = view or (stored[0] * (1 + len(others)), *stored[1:])
             self._graph.initializer.add(name=name, data_type=dtype, dims=sizes)
         return name
@@ -69,10 +102,11 @@ class GraphBuilder:
         return name
 
     def plugin(self, op: contracts.Op, ports: Mapping[str, str]) -> str:
-        attributes = asdict(op) | PLUGIN_IDENTITY
-        inputs = [ports[port] for port in op.inputs()]
-        y = self.add(type(op).__name__, *inputs, domain=contracts.DOMAIN, **attributes)
-        described = {value.name for value in self._graph.value_info} | self._recipes.keys()
+        graph, y = self._graph, self._new_name(type(op).__name__)
+        graph.node.append(plugin_node(y, op, ports, dict.fromkeys(op.outputs(), y)))
+        inputs = graph.node[-1].input
+        typed = (*graph.value_info, *graph.input, *graph.output, *graph.initializer)
+        described = {value.name for value in typed}
         types = [*op.inputs().values(), *op.outputs().values()]
         for name, dtype in dict(zip([*inputs, y], types, strict=True)).items():
             if name not in described:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import onnx
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Copied:
 
     initializer: str
     keys: tuple[str, ...]
+    arrange: Callable[[Tensor], Tensor] | None = None  # First done to each whole tensor, in FP32.
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def base_plans(
         name: (graph.plan(), model.weights.only(graph.shapes))
         for name, (graph, model) in graphs.items()
     }
-    return plans | ({FAST_DECODER: (fast.graph.plan(), fast.weights)} if fast else {})
+    return plans | ({FAST_DECODER: (fast.graph(plugins).plan(), fast.weights)} if fast else {})
 
 
 def write_tokenizer(folder: Path, source: Source) -> None:

@@ -3,6 +3,8 @@
 import functools
 
 from benchmarks.thor_projection import a14b_graph
+from export.wan.source.base_configs import parse_vae_config
+from export.wan.vae.graph import vae_graphs
 from tests.support import exports, qwen_models
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.bundle.onnx_files import read_model
@@ -25,6 +27,13 @@ def miniature(name):
     part, sizes = ("decoder", {}) if name.startswith("qwen") else ("transformer", VIDEO)
     model = read_model(folder / f"{part}.onnx")
     return model, steps(read_manifest(folder), part, model, sizes)
+
+
+def vae_decoders():
+    """Wan2.1's, for the first latent frame and for the others."""
+    config = parse_vae_config(dict.fromkeys(("latents_mean", "latents_std"), [1.0] * 16), "VAE")
+    graphs = vae_graphs(config, plugins=True, with_encoder=False)
+    return [graph.plan().outline() for graph in graphs.values()]
 
 
 a14b = functools.partial(a14b_graph, "nvfp4")

@@ -13,11 +13,14 @@ from tests.plugins.ops.fp8_dual_gemm_cases import dual_gemm_case
 from tests.plugins.ops.fused_moe_cases import moe_case
 from tests.plugins.ops.gated_attention_cases import gated_attention_case
 from tests.plugins.ops.gated_delta_net_cases import delta_case
+from tests.plugins.ops.video_cases import conv_case
 from tests.support import host_build
 from thor_trt import definitions
+from thor_trt.bundle.onnx_files import declared_inputs
 from thor_trt.costs.calls import plugin_calls
 from thor_trt.costs.traffic import THOR, Gpu, buffers, cost_of
 from thor_trt.kernels import abi
+from thor_trt.models.wan import shapes_at_latent_size
 
 GPUS = {110: THOR, 90: Gpu((32 << 20) // 3, has_fp4=False)}  # The fake GPU has 32 MiB of L2.
 
@@ -66,6 +69,17 @@ def test_a14b_moves_what_its_launches_span(launch, capability):
         assert counted == pytest.approx(launch(call, capability)[1], rel=0.01), name
 
 
+def test_the_vae_moves_what_its_launches_span(launch):
+    """At most half as much again as the 202 GB that its convolutions alone read and write."""
+    totals = []
+    for model in graphs.vae_decoders():
+        calls = plugin_calls(model, shapes_at_latent_size(declared_inputs(model), 60, 104))
+        for name, call in calls.items():
+            assert cost_of(call).bytes == pytest.approx(launch(call)[1], rel=0.01), name
+        totals.append(sum(cost_of(call).bytes for call in calls.values()))
+    assert 202e9 < totals[0] + 20 * totals[1] < 1.5 * 202e9
+
+
 @pytest.mark.parametrize("name", graphs.BUNDLES)
 def test_a_miniatures_step_moves_nearly_what_its_launches_span(launch, name):
     model, steps = graphs.miniature(name)
@@ -88,6 +102,7 @@ def test_a_miniatures_step_moves_nearly_what_its_launches_span(launch, name):
         (lambda: cases.mxfp8_attention_case((1, 256)), 1),
         (lambda: cases.vsa_attention_case((1, 4, 8, 8), has_gate=0, precision="bf16"), 1),
         (lambda: gated_attention_case((1,), (95,)), 1),
+        (conv_case, 1),
         (delta_case, 2 / 3),  # The definition updates the state element by element.
     ],
 )

@@ -34,7 +34,7 @@ def test_default_profiles_build(tmp_path):
 
 
 def test_a_vae_builds_for_a_range_of_proportions(tmp_path):
-    folder = shutil.copytree(exports.bundle("i2v", "--precision", "bf16"), tmp_path / "wan")
+    folder = shutil.copytree(exports.bundle("ti2v", "--no-plugins"), tmp_path / "wan")
     jobs = {job.paths.engine.stem: job for job in plan_jobs(folder)}
     code = """
         import pathlib, pickle

@@ -12,6 +12,8 @@ def _pattern(*shape):
 
 def _wan(folder, backend):
     parts = thor_trt.load(folder, backend)
+    if "vae_encoder_first" in parts:  # That bundle is kept for its encoder's ops.
+        return {"latents": parts["vae_encoder_first"](frames=_pattern(1, 16, 32, 3))["latents"]}
     inputs = {"hidden_states": _pattern(1, 16, 3, 12, 16), "timestep": 500}
     outputs = parts["transformer"](**inputs, encoder_hidden_states=_pattern(1, 7, 64))
     if "text_encoder" in parts:

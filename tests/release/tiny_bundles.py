@@ -38,6 +38,7 @@ EXPORTS = {
     "wan-fp8": ("t2v/transformer", "wan22", "--precision", "fp8", "--sparsity", "0.5"),
     "wan-mxfp8": ("t2v/transformer", "wan22", "--precision", "nvfp4", "--attention", "mxfp8"),
     "wan-vsa": ("fastwan/transformer", "wan22", "--attention", "vsa", "--sparsity", "0.5"),
+    "wan-i2v": ("i2v", "wan22", "--precision", "nvfp4"),
     "qwen": ("qwen", "qwen3-next", "--precision", "nvfp4"),
 }
 
@@ -57,7 +58,7 @@ def _write_checkpoints(folder):
         mock.patch.dict(wan._VAE_SIZES, base_dim=4),
         mock.patch.dict(wan._TEXT_SIZES, d_ff=64, num_layers=1, num_heads=1),
     ):
-        for variant in ("t2v", "fastwan"):
+        for variant in ("t2v", "i2v", "fastwan"):
             wan.write(folder / variant, variant, **WAN_SIZES)
     write_qwen_checkpoint(folder / "qwen")
 

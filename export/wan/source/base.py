@@ -46,7 +46,7 @@ class Base:
     def graphs(self, plugins: bool, takes_images: bool) -> dict[str, tuple[GraphBuilder, Part]]:
         """By part of the bundle: its graph, and the model that has its weights."""
         text = text_encoder_graph(self.text_encoder.config, plugins)
-        vae = vae_graphs(self.vae.config, with_encoder=takes_images)
+        vae = vae_graphs(self.vae.config, plugins, with_encoder=takes_images)
         return {TEXT_ENCODER: (text, self.text_encoder)} | {x: (vae[x], self.vae) for x in vae}
 
     def check_fits(self, transformer: Config) -> None:
@@ -83,7 +83,8 @@ def text_encoder_shapes(config: Config) -> dict[str, Shape]:
 
 
 def vae_shapes(config: Config) -> dict[str, Shape]:
-    return {key: x for graph in vae_graphs(config).values() for key, x in graph.shapes.items()}
+    graphs = vae_graphs(config, plugins=False).values()
+    return {key: x for graph in graphs for key, x in graph.shapes.items()}
 
 
 def _open_text_encoder(repository: Repository) -> Part:

@@ -17,7 +17,7 @@ def write_fast_decoder(
     path: str | Path, variant: str, **changes: tuple[int, ...]
 ) -> dict[str, Tensor]:
     """As released: in FP16, and with an encoder. `changes` are other shapes, by key."""
-    shapes = fast_decoder_graph(miniature.base(variant).vae.config, NARROW, True).shapes
+    shapes = fast_decoder_graph(miniature.base(variant).vae.config, NARROW, True, False).shapes
     weights = miniature.RandomWeights(shapes | {"encoder.0.bias": (4,)} | changes, "tiny", 0)
     tensors = {key: weights.tensor(key).half() for key in weights.shapes}
     tensors["decoder.22.weight"] *= 0.1

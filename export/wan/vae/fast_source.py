@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -32,7 +33,7 @@ _SPLITTING_KEYS = [f"decoder.{first + 4}.conv.weight" for first in STAGES]
 
 @dataclass(frozen=True)
 class FastDecoder:
-    graph: GraphBuilder
+    graph: Callable[[bool], GraphBuilder]  # With plugins, or without.
     weights: Weights
     normalised: bool  # Whether its weights take the latents as the transformers do.
     files: TensorFiles
@@ -88,13 +89,13 @@ def _open(repository: Repository, name: str, base: Base) -> FastDecoder:
             f"{where} decodes latents of {channels} channels, and this model's have "
             f"{vae['z_dim']}. {suitable}"
         )
-    graph = fast_decoder_graph(vae, [stored.shapes[key][0] for key in _WIDTH_KEYS], normalised)
-    stored.require(
-        graph.shapes | {x: stored.shapes[x] for x in _SPLITTING_KEYS if x in stored.shapes}
-    )
+    widths = [stored.shapes[key][0] for key in _WIDTH_KEYS]
+    graph = functools.partial(fast_decoder_graph, vae, widths, normalised)
+    shapes = graph(False).shapes
+    stored.require(shapes | {x: stored.shapes[x] for x in _SPLITTING_KEYS if x in stored.shapes})
     tensors = dict(stored.tensors)
     for key in _SPLITTING_KEYS:
-        found, needed = stored.shapes[key], graph.shapes[key]
+        found, needed = stored.shapes[key], shapes[key]
         if found[1:] != needed[1:] or found[0] < needed[0]:
             raise wrong_shape(files, key, found, needed)
         tensors[key] = _last_rows(tensors[key], needed[0])

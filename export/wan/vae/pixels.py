@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from export.surgery.graph_builder import FP32, GraphBuilder
-from export.wan.vae.layers import CHANNELS_LAST, VaeLayers, Video, picture_sizes
+from export.wan.vae.layers import Video, picture_sizes
 from thor_trt.models.wan import FRAMES_MEAN, PACKED_FRAMES
 
 COLOURS = 3
@@ -20,12 +20,11 @@ def affine(graph: GraphBuilder, x: str, scale: object, offset: object) -> str:
     return graph.add("Add", graph.add("Mul", x, scale), offset)
 
 
-def output_frames(layers: VaeLayers, x: Video, patch: int, rows_first: bool) -> None:
-    """`x` is in [-1, 1]. Its channels run over colour, then a patch's rows and columns."""
-    graph, picture, zoom = layers.graph, layers.picture_of(x), x.zoom * patch
+def output_frames(graph: GraphBuilder, x: Video, patch: int, rows_first: bool) -> None:
+    """`x` is in [-1, 1]. Its channels, which are last, run over colour and then a patch."""
+    picture, zoom = graph.add("Shape", x.name, start=1, end=3), x.zoom * patch
     row, column = (4, 5) if rows_first else (5, 4)
-    pixels = graph.transpose(x.name, *CHANNELS_LAST)
-    pixels = graph.reshape(pixels, x.frames, picture, COLOURS, patch, patch)
+    pixels = graph.reshape(x.name, x.frames, picture, COLOURS, patch, patch)
     pixels = graph.transpose(pixels, 0, 1, row, 2, column, 3)
     size = graph.add("Mul", picture, graph.integers(patch))
     pixels = graph.reshape(pixels, x.frames, size, COLOURS)

@@ -124,6 +124,16 @@ def states(graph: onnx.GraphProto) -> list[str]:
     return [x.name for x in graph.input if x.name in passed and next_state(x.name) in outputs]
 
 
+def runs_at_many_sizes(graph: onnx.GraphProto) -> bool:
+    """Whether calls on one set of states can differ in size, as a decoder's do and a VAE's not."""
+    sizes = {
+        value.name: {x.dim_param.rpartition("*")[2] for x in value.type.tensor_type.shape.dim}
+        for value in graph.input
+    }
+    fixed = {size for name in states(graph) for size in sizes[name]}
+    return bool(fixed) and not all(fixed >= named for named in sizes.values())
+
+
 def damaged(path: Path, cause: object) -> Error:
     return Error(f"{path} is damaged: {cause}. Copy the bundle again, or export it again.")
 

@@ -9,6 +9,7 @@ Padding is left out, and so is what a kernel spends on dividing its work among t
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from thor_trt.contracts.attention import count_blocks
 from thor_trt.contracts.base import count_rows, count_tokens
 from thor_trt.contracts.gated_delta_net import CONV_TAPS, DELTA_HEAD_WIDTH
 from thor_trt.contracts.linear import NVFP4_BLOCK
+from thor_trt.contracts.video import VideoOp
 from thor_trt.contracts.vsa import TILE_SLOTS
 from thor_trt.costs.calls import Call
 
@@ -64,6 +66,8 @@ class Buffer:
 
 
 def cost_of(call: Call, gpu: Gpu = THOR) -> Cost:
+    if isinstance(call.op, VideoOp):
+        return _video_cost(call, call.op, gpu)
     states = [port for port in call.ports if f"next_{port.removeprefix('next_')}" in call.ports]
     others = (port for port in call.ports if port not in states and not _WEIGHT.search(port))
     moved = call.bytes(*(port for port in others if not _BARELY_READ.fullmatch(port)))
@@ -83,6 +87,26 @@ def _delta_net_state_bytes(call: Call, op: contracts.GatedDeltaNet) -> int:
     conv = _BF16 * (CONV_TAPS - 1 + drafts) * op.conv_width
     records = _FP32 * op.value_heads * 2 * drafts * DELTA_HEAD_WIDTH
     return 2 * (call.bytes("state") + slots * (conv + records))
+
+
+def _video_cost(call: Call, op: VideoOp, gpu: Gpu) -> Cost:
+    """Of a ring, only the frames that the call touches. They count as state."""
+    x, weights = call.shapes["x"], weight_bytes(call)
+    x_bytes, result = call.bytes("x"), _BF16 * math.prod(op.sums_shape(x))
+    from_ring, result_passes = False, 1
+    if isinstance(op, contracts.VideoConv):
+        if from_ring := bool(op.frames):
+            x_bytes = x_bytes // x[0] * (op.frames + op.past)
+        if 3 * call.bytes("weight") > 2 * gpu.shard_bytes:  # They pass L2 one tile at a time.
+            x_bytes *= op.channel_tiles
+        if op.activation == "norm" or (op.activation == "norm_silu" and op.channel_tiles > 1):
+            result_passes += 1 if op.keeps_sums else 2  # The norm is a pass of its own.
+    moved = [(x_bytes, from_ring), (result * result_passes, op.has_cache)]
+    moved.append((result * op.keeps_sums, False))
+    if "residual" in call.ports:
+        moved.append((result, True) if op.residual == "ring" else (call.bytes("residual"), False))
+    state = sum(size for size, in_ring in moved if in_ring)
+    return Cost(op.flops(call.shapes), sum(size for size, _ in moved) - state, weights, state)
 
 
 def weight_bytes(call: Call, chosen_experts: int | None = None) -> int:

@@ -20,10 +20,13 @@ from thor_trt.models.wan import (
     PACKED_FRAMES,
     TEXT_ENCODER_KIND,
     TRANSFORMER_KIND,
+    VAE_DECODER,
+    VAE_ENCODER,
 )
 from thor_trt.runtime.backend import Backend, Graph
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video.transformer import WanTransformer
+from thor_trt.video.vae import empty_cache
 
 Part = Callable[..., dict[str, np.ndarray]]
 
@@ -77,7 +80,8 @@ class Bundle(Mapping[str, Part]):
         if kind is TEXT_ENCODER_KIND:
             tokens = _vocabulary(self._folder / self._manifest["parts"][name]["onnx"])
             return functools.partial(_encode_text, graph, tokens, self._manifest)
-        return functools.partial(_call_graph, graph)
+        starts = name in (VAE_DECODER[0], VAE_ENCODER[0])
+        return functools.partial(_start_video if starts else _call_graph, graph)
 
     def __contains__(self, name: object) -> bool:
         return name in self._manifest["parts"]
@@ -93,6 +97,17 @@ def _call_graph(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
     wanted = [name for name in graph.outputs if name not in (PACKED_FRAMES, FRAMES_MEAN)]
     with graph.backend.lock:
         return {name: x.numpy().astype("float32") for name, x in graph.run(inputs, wanted).items()}
+
+
+def _start_video(graph: Graph, /, **inputs: Any) -> dict[str, np.ndarray]:
+    """A first frame has no past, so its caller need not bring the caches that it fills."""
+    source = "latents" if "latents" in graph.inputs else "frames"
+    if inputs.get(source) is not None:
+        with graph.backend.lock:
+            given = graph.backend.upload(inputs[source], graph.inputs[source].dtype, name=source)
+            graph.check({source: given.shape})
+            inputs = empty_cache(graph, source, given.shape) | inputs | {source: given}
+    return _call_graph(graph, **inputs)
 
 
 def _encode_text(

@@ -25,6 +25,7 @@ from thor_trt.models.wan import (
     VAE_ENCODER,
     wan_pipeline_config,
 )
+from thor_trt.runtime import host_arrays
 from thor_trt.runtime.loading import open_backend
 from thor_trt.video import noise
 from thor_trt.video.canvas import Canvas, choose_canvas, decoder_parts
@@ -201,7 +202,10 @@ class WanPipeline:
     def decode(self, latents: Any, decoder: Literal["full", "fast"] = "full") -> np.ndarray:
         """uint8 RGB frames, from the latents that `output="latents"` or `on_step` gave."""
         parts, channels = decoder_parts(self._manifest, decoder), len(self._config["latents_mean"])
-        latents = self._backend.upload(latents, np.dtype(np.float32), name="latents").numpy()
+        if host_arrays.is_dlpack(latents):
+            latents = self._backend.upload(latents, np.dtype(np.float32), name="latents").numpy()
+        else:
+            latents = host_arrays.cast(latents, np.dtype(np.float32), "latents")
         if latents.ndim != 5 or latents.shape[:2] != (1, channels) or not latents.size:
             raise Error(
                 f"latents has the shape {list(latents.shape)}; "

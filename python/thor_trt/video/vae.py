@@ -1,8 +1,8 @@
 """Wan's VAE, one latent frame at a time, so that memory does not grow with a video's length.
 
 A video's first frame has a graph of its own. Each graph leaves `next_cache.N`, the frames that its
-causal convolutions need again, and the next call takes them as `cache.N`. Those are
-[1, frames, height, width, channels], and stay on the device.
+causal convolutions need again, and the next call takes them as `cache.N`. They stay on the device,
+and plugins update them in place.
 
     decoder: latents [1, C, 1, h, w] -> frames [1 or 4, H, W, 3], in [-1, 1] but not clamped
     encoder: frames [1 or 4, H, W, 3] -> latents [1, C, 1, h, w], the posterior's mean
@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -28,6 +28,7 @@ from thor_trt.models.wan import (
     wan_pipeline_config,
 )
 from thor_trt.runtime.backend import Backend, DeviceArray, Graph
+from thor_trt.runtime.host_arrays import BFLOAT16
 
 _NEXT = "next_"
 _NOT_FINITE = "the VAE gave NaN or infinity. Run `python -m export verify`."
@@ -63,36 +64,44 @@ class Vae:
     def _stream(
         self, parts: Sequence[str], source: str, chunks: Iterable[np.ndarray], wanted: Sequence[str]
     ) -> Iterator[list[np.ndarray]]:
-        """Yields one call late, so that the caller's work on a result overlaps the next call."""
+        """Yields one call late, so that the GPU has work while the caller takes a result."""
         cache: dict[str, DeviceArray] = {}
-        waiting = None
+        waiting: list[Callable[[], np.ndarray]] = []
         for index, chunk in enumerate(chunks):
             graph = self._backend.open(parts[-1 if index else 0])
-            cache = cache or self._empty_cache(graph, source, chunk.shape[-2:])
+            graph.check({source: chunk.shape})
+            cache = cache or empty_cache(graph, source, chunk.shape)
+            given = self._backend.zeros(chunk.shape, BFLOAT16)
+            given.write(
+                np.ascontiguousarray(chunk, BFLOAT16)
+            )  # Unlike an upload, it does not wait.
             kept = [name for name in graph.outputs if name.startswith(_NEXT)]
-            outputs = graph.run({source: chunk, **cache}, [*wanted, *kept])
+            outputs = graph.run({source: given, **cache}, [*wanted, *kept], in_place=graph.states)
             cache = {name.removeprefix(_NEXT): outputs[name] for name in kept}
-            if waiting is not None:
-                yield waiting
-            waiting = [outputs[name].numpy() for name in wanted]
-        if waiting is not None:
-            yield waiting
-
-    def _empty_cache(
-        self, graph: Graph, source: str, picture: Sequence[int]
-    ) -> dict[str, DeviceArray]:
-        """For the fast decoder, which has no graph for the first frame."""
-        declared = {name: port.shape for name, port in graph.inputs.items() if name != source}
-        return {
-            name: self._backend.zeros(shape, graph.inputs[name].dtype)
-            for name, shape in shapes_at_latent_size(declared, *picture).items()
-        }
+            earlier, waiting = waiting, [outputs[name].read_later() for name in wanted]
+            if earlier:
+                yield [wait() for wait in earlier]
+        if waiting:
+            yield [wait() for wait in waiting]
 
     def _chunks(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         count = 1  # The first frame is a latent frame by itself.
         while chunk := list(itertools.islice(frames, count)):
-            yield np.array(chunk, np.float32)
+            yield np.array(chunk, BFLOAT16)
             count = self.frames_per_latent
+
+
+def empty_cache(graph: Graph, source: str, shape: Sequence[int]) -> dict[str, DeviceArray]:
+    """The graph's other inputs at the start of a video, when `source` has this shape."""
+    sides = {}
+    for size, declared in zip(shape, graph.inputs[source].shape, strict=True):
+        if isinstance(declared, str):
+            zoom, _, side = declared.rpartition("*")
+            sides[side] = size // int(zoom or 1)
+    ports = {name: port.shape for name, port in graph.inputs.items() if name != source}
+    shapes = shapes_at_latent_size(ports, sides["height"], sides["width"])
+    shapes |= {name: tuple(map(int, x)) for name, x in ports.items() if name not in shapes}
+    return {name: graph.backend.zeros(x, graph.inputs[name].dtype) for name, x in shapes.items()}
 
 
 def _unpacked(words: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -6,13 +6,14 @@ import torch
 
 import thor_trt
 from export.__main__ import main
+from export.output.writer import write_part
 from export.surgery.graph_builder import BF16, GraphBuilder
 from export.verify.finding import relative_error
 from export.wan.source import miniature
 from export.wan.vae.fast_graph import RELEASED_WIDTHS, fast_decoder_graph
 from export.wan.vae.fast_miniature import NARROW, write_fast_decoder
 from export.wan.vae.fast_source import open_fast_decoder
-from export.wan.vae.layers import VaeLayers, Video
+from export.wan.vae.layers import Video
 from export.wan.vae.pixels import output_frames
 from export.wan.verify.fast_decoder import decode_plainly
 from tests.export.wan.base_graphs import fp32_session, rtx_builds
@@ -26,7 +27,7 @@ from thor_trt.runtime.eager.backend import TorchBackend
 
 
 def test_the_released_decoder_has_its_known_size():
-    shapes = fast_decoder_graph(config_of("wan2.1"), RELEASED_WIDTHS, True).shapes
+    shapes = fast_decoder_graph(config_of("wan2.1"), RELEASED_WIDTHS, True, True).shapes
     assert sum(map(np.prod, shapes.values())) == pytest.approx(9.8e6, abs=0.05e6)
 
 
@@ -36,7 +37,7 @@ def test_the_graph_equals_the_plain_decoder_in_fp32(tmp_path, variant, name):
     weights = write_fast_decoder(path, variant, **{"decoder.7.conv.weight": (24, 12, 1, 1)})
     weights["decoder.7.conv.weight"] = weights["decoder.7.conv.weight"][12:]
     fast = open_fast_decoder(str(path), base)
-    session = fp32_session(fast.graph, fast.weights)
+    session = fp32_session(fast.graph(False), fast.weights)
     latents, ours = 2 * random(1, base.vae.config["z_dim"], 3, 2, 3), []
     sizes = [(zoom, width) for zoom, width in zip((1, 2, 4), NARROW, strict=False) for _ in "abc"]
     cache = {f"cache.{i}": torch.zeros(1, 1, 2 * z, 3 * z, c) for i, (z, c) in enumerate(sizes)}
@@ -54,13 +55,13 @@ def test_the_graph_equals_the_plain_decoder_in_fp32(tmp_path, variant, name):
 @on_each_backend
 def test_every_bf16_value_is_packed_as_its_nearest_byte(backend):
     graph = GraphBuilder("pixels")
-    x = Video(graph.input("x", BF16, (1, 3, 1, "8*height", "8*width")), 3, 1, 8)
-    output_frames(VaeLayers(graph, first=True), x, patch=1, rows_first=True)
+    x = Video(graph.input("x", BF16, (1, "8*height", "8*width", 3)), 3, 1, 8)
+    output_frames(graph, x, patch=1, rows_first=True)
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
     values = torch.where((values.abs() > 1e-6) & (values.abs() < 1e30), values, 0)
     frames = values.repeat(3).view(1, 256, 256, 3)
     part = TorchBackend(backend).add("pixels", graph.plan().model, {})
-    packed = part.run({"x": frames.permute(3, 0, 1, 2)[None]})["packed_frames"].numpy()
+    packed = part.run({"x": frames})["packed_frames"].numpy()
     expected = ((frames.double().clamp(-1, 1) + 1) * 127.5).round()
     np.testing.assert_array_equal(packed.view(np.uint8).reshape(frames.shape), expected)
 
@@ -108,8 +109,10 @@ def test_verify_compares_it(exported, tmp_path, capsys):
 
 
 @needs_rtx
-def test_tensorrt_rtx_builds_it(exported):
-    rtx_builds([exported[0] / "fast_decoder.onnx"])
+def test_tensorrt_rtx_builds_it_without_plugins(exported, tmp_path):
+    fast = open_fast_decoder(exported[1][-1], miniature.base("ti2v"))
+    write_part(tmp_path, "fast_decoder", fast.graph(False).plan(), fast.weights, lambda _: None)
+    rtx_builds([tmp_path / "fast_decoder.onnx"])
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ VAE_OPS = {
     "Slice": {BF16, INT32},
     "Softmax": {FP32},
     "Sqrt": {FP32},
+    "Squeeze": {BF16},
     "Sub": {INT32},
     "Transpose": {FP32, BF16},
     "Unsqueeze": {BF16},
@@ -53,8 +54,9 @@ TRACED_OPS = DEPLOYABLE_OPS | {
 
 
 @pytest.mark.parametrize("release", RELEASED)
-def test_the_released_vaes_need_no_widening(release):
-    for graph in vae_graphs(config_of(release)).values():
+@pytest.mark.parametrize("plugins", [False, True])
+def test_the_released_vaes_need_no_widening(release, plugins):
+    for graph in vae_graphs(config_of(release), plugins).values():
         model = graph.plan().outline()
         assert not list(standard_op_violations(model, VAE_OPS))
         count = len(model.graph.node)

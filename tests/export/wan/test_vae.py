@@ -19,7 +19,7 @@ from tests.support import exports
 from tests.support.gpu import needs_gpu
 from tests.support.nvidia import needs_rtx
 from thor_trt import Error
-from thor_trt.bundle.onnx_files import declared_inputs
+from thor_trt.bundle.onnx_files import declared_inputs, states
 from thor_trt.command_line import Size
 from thor_trt.models.wan import VAE_DECODER, VAE_ENCODER, VAE_KIND
 from thor_trt.runtime.eager.standard_ops import STANDARD_OPS
@@ -31,6 +31,7 @@ WAN22 |= {"in_channels": 12, "out_channels": 12, "base_dim": 160, "decoder_base_
 RELEASED = {"wan2.1": {"z_dim": 16}, "wan2.2": WAN22}
 over_releases = pytest.mark.parametrize("release", RELEASED)
 over_variants = pytest.mark.parametrize("variant", ["i2v", "ti2v"])
+over_standard_variants = pytest.mark.parametrize("variant", ["t2v", "ti2v"])
 
 
 def config_of(release, **changes):
@@ -47,8 +48,8 @@ def caches(outputs):
     return {name.removeprefix("next_"): x for name, x in outputs.items() if "cache" in name}
 
 
-def opened(variant, backend_name="reference"):
-    bundle = exports.bundle(variant, "--precision", "bf16")
+def opened(variant, backend_name="reference", options=("--precision", "bf16")):
+    bundle = exports.bundle(variant, *options)
     manifest, backend = open_backend(bundle, backend_name, "wan22")
     return Vae(backend, manifest), backend, manifest
 
@@ -71,7 +72,7 @@ def test_no_tensor_reaches_2_to_the_31_at_720p(release):
         (profile,) = VAE_KIND.profiles(manifest, declared_inputs(model), size=[size])
         check_volumes(model, profile.largest, profile.label)
 
-    models = {part: graph.plan().outline() for part, graph in vae_graphs(config).items()}
+    models = {part: graph.plan().outline() for part, graph in vae_graphs(config, True).items()}
     for model in models.values():
         check(model, Size(1280, 720))
     with pytest.raises(Error, match=r"2\^31"):
@@ -86,7 +87,8 @@ def test_the_chained_graphs_equal_diffusers_in_fp32(release):
     weights = RandomWeights(vae_shapes(config), "vae", 0)
     model = AutoencoderKLWan(**config).eval()
     model.load_state_dict({key: weights.tensor(key) for key in weights.shapes})
-    sessions = {part: fp32_session(graph, weights) for part, graph in vae_graphs(config).items()}
+    graphs = vae_graphs(config, plugins=False)
+    sessions = {part: fp32_session(graph, weights) for part, graph in graphs.items()}
 
     def chained(parts, source, chunks, result):
         cache = {}
@@ -136,6 +138,17 @@ def test_the_runtime_matches_diffusers_on_the_gpu(variant):
     assert_matches_diffusers(variant, "cuda")
 
 
+@pytest.mark.parametrize(("release", "passes"), [("wan2.1", [0, 1]), ("wan2.2", [3, 5])])
+def test_nearly_every_step_is_the_end_of_a_convolution(release, passes):
+    """The rest are the encoder's input, and Wan2.2's shortcuts. Every ring is updated in place."""
+    graphs = vae_graphs(config_of(release), plugins=True)
+    for part, count in zip((VAE_DECODER[1], VAE_ENCODER[1]), passes, strict=True):
+        graph = graphs[part].plan().model.graph
+        assert [node.op_type for node in graph.node].count("VideoActivation") == count
+        rings = [x.name for x in graph.input if x.name.startswith("cache.") and x.name != "cache.0"]
+        assert len(rings) > 20 and states(graph) == rings
+
+
 class Tally(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -147,7 +160,7 @@ class Tally(TorchDispatchMode):
 
 
 def assert_lean(variant, backend_name, monkeypatch):
-    _, backend, manifest = opened(variant, backend_name)
+    _, backend, manifest = opened(variant, backend_name, ["--no-plugins"])
     latents = random(1, len(manifest["config"]["latents_mean"]), 1, 3, 5)
     outputs = backend.open(VAE_DECODER[0]).run({"latents": latents})
     cache = caches(outputs)
@@ -171,22 +184,21 @@ def assert_lean(variant, backend_name, monkeypatch):
     assert len(layouts) > 20 and all(layouts[1:])
 
 
-@over_variants
-def test_no_pass_or_memory_is_wasted(variant, monkeypatch):
+@over_standard_variants
+def test_no_pass_or_memory_is_wasted_without_plugins(variant, monkeypatch):
     assert_lean(variant, "reference", monkeypatch)
 
 
 @needs_gpu
-@over_variants
-def test_no_pass_or_memory_is_wasted_on_the_gpu(variant, monkeypatch):
+@over_standard_variants
+def test_no_pass_or_memory_is_wasted_without_plugins_on_the_gpu(variant, monkeypatch):
     assert_lean(variant, "cuda", monkeypatch)
 
 
 @needs_rtx
-@over_variants
-def test_tensorrt_rtx_builds_every_graph(variant):
-    bundle = exports.bundle(variant, "--precision", "bf16")
-    rtx_builds([bundle / f"{part}.onnx" for part in VAE_DECODER + VAE_ENCODER])
+@over_standard_variants
+def test_tensorrt_rtx_builds_every_graph_without_plugins(variant):
+    rtx_builds(exports.bundle(variant, "--no-plugins").glob("vae_*.onnx"))
 
 
 def test_frames_that_are_not_finite_are_refused():

@@ -23,6 +23,7 @@ BUNDLES = {
     "vsa": ("fastwan", "--precision", "nvfp4", "--attention", "vsa"),
 }
 QWEN_PARTS = ("qwen", "drafter")
+VAE_PARTS = ("vae_decoder_next", "vae_encoder_first")  # Of TI2V.
 
 
 @dataclasses.dataclass
@@ -45,7 +46,9 @@ def load(name):
         jobs = plan_jobs(qwen_models.bundle("drafting", *qwen_models.NVFP4), {"max_context": 64})
         first = jobs[QWEN_PARTS.index(name)]
     else:
-        first = plan_jobs(exports.bundle(*BUNDLES[name]), {"size": [Size(96, 64)], "frames": 9})[0]
+        bundle = exports.bundle(*BUNDLES.get(name, BUNDLES["ti2v"]))
+        jobs = plan_jobs(bundle, {"size": [Size(96, 64)], "frames": 9})
+        first = next((job for job in jobs if job.paths.onnx.stem == name), jobs[0])
     model, profile = read_model(first.paths.onnx), first.profiles[0]
     ends = (dict(graph.tensor_types(model, end)) for end in (profile.smallest, profile.largest))
     return Exported(first, model, *ends)
@@ -166,6 +169,7 @@ def test_parser_delivers_every_attribute(exported, folder, owner):
 
 
 @nvidia.needs_rtx
+@pytest.mark.parametrize("exported", [*BUNDLES, *QWEN_PARTS, *VAE_PARTS], indirect=True)
 def test_builder_accepts_everything_between_the_plugin_nodes(exported, folder, monkeypatch):
     whole = exported.model.graph
     nodes = [node for node in whole.node if node.name not in exported.job.plugins]

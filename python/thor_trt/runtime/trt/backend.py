@@ -20,6 +20,7 @@ from thor_trt.bundle.onnx_files import (
     initializer_ports,
     ports,
     read_model,
+    runs_at_many_sizes,
     shared_weights,
     states,
 )
@@ -148,8 +149,8 @@ class TensorRtBackend(Backend):
         }
         addresses |= {name: array.address for name, array in arrays.items()}
         host_memory.release_file_cache(paths.data)
-        # A part with states runs at many sizes in turn, and a new block would end its captures.
-        resizes = any(profile.tuned for profile in record.profiles) and not states(model.graph)
+        # If a part runs at many sizes in turn, a new block would end its captures.
+        resizes = any(x.tuned for x in record.profiles) and not runs_at_many_sizes(model.graph)
         executor = Executor(
             trt, self._device, engine, addresses, paths.engine.name, resizes=resizes
         )
