@@ -21,10 +21,13 @@ constexpr int triangle_index(int row, int column) { return row * (row + 1) / 2 +
 constexpr int kNoSlot = -1;
 
 // Where a row's states lie. A padding row has none, since its slot may be another row's.
-__device__ inline int64_t slot_of(const Layer& layer, int sequence) {
-  if (!layer.slots) return sequence;
-  const int slot = layer.slots[sequence], length = layer.lengths[sequence];
+__device__ inline int64_t slot_or_none(const Layer& layer, int slot, int length) {
   return length > 0 && slot >= 0 && slot < layer.pool ? slot : kNoSlot;
+}
+
+__device__ inline int64_t slot_of(const Layer& layer, int sequence) {
+  return layer.slots ? slot_or_none(layer, layer.slots[sequence], layer.lengths[sequence])
+                     : sequence;
 }
 
 __device__ inline int true_length(const Layer& layer, int sequence) {
@@ -50,6 +53,7 @@ struct GateInputs {
   uint16_t b, a;
   float a_log, dt_bias;
 
+  GateInputs() = default;
   __device__ GateInputs(const Layer& layer, int64_t token, int head)
       : b(layer.gates[token * layer.gates_columns + head]),
         a(layer.gates[token * layer.gates_columns + layer.value_heads + head]),

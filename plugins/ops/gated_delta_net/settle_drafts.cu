@@ -14,20 +14,25 @@ __device__ void shift_history(const Layer& layer, int64_t slot, int channel, int
 }
 
 __global__ void __launch_bounds__(kHeadThreads) settle_drafts_kernel(const Layer layer) {
-  __shared__ Replay replay;
+  __shared__ Records copy;
   const int head = blockIdx.x, sequence = blockIdx.y;
   wait_for_previous_kernel();
   const int64_t slot = slot_of(layer, sequence);
   if (slot == kNoSlot) return;
   Records& records = *Records::of(layer, slot, head);
-  const int accepted = accepted_drafts(layer, records.header, layer.positions[sequence]);
-  replay.fetch(records, accepted);
+  const int accepted = records.accepted(layer, layer.positions[sequence]);
+  if (threadIdx.x < kWarp) {
+    copy.fetch_header(records);
+    copy.fetch_drafts(records, 0, accepted);
+  }
+  commit_copies();
+  wait_for_copies<0>();
   __syncthreads();
-  if (threadIdx.x == 0) records.header.count = 0;
+  if (threadIdx.x == 0) records.count = 0;
   if (!accepted) return;
 
-  HeadState state(layer, slot, head);
-  replay.apply(state, accepted);
+  HeadState<1> state(layer, slot, head);
+  state.replay(copy, accepted);
   state.store_next(layer);
   const int side = threadIdx.x / kWidth, feature = threadIdx.x % kWidth;
   if (head % layer.group() == 0) {

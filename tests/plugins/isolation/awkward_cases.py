@@ -97,11 +97,14 @@ def _qwen():
     # The scan takes wider blocks as the sequences' heads outnumber the multiprocessors.
     for batch in (9, 17):
         yield f"delta-prefill-{batch}", partial(delta_case, (2,) * batch, heads=(1, 4))
-    for group in (1, 3, 5):  # A block, a cluster, and a block that takes its heads in turn.
+    for group in (1, 3, 5):  # Two blocks a head, and a block that takes its heads in turn.
         yield f"delta-decode-{group}", partial(delta_case, (1, 1), heads=(2, 2 * group))
-    for tokens, group in (1, 2), (3, 5), (8, 2), (8, 1), (9, 2):  # The last is a prefill.
+    for tokens, group in (1, 2), (3, 5), (8, 2), (4, 3), (9, 2):  # The last is a prefill.
         case = partial(drafts_case, (tokens, 1), (7, 1), heads=(2, 2 * group))
         yield f"delta-drafts-{tokens}-{group}", case
+    for tokens in 1, 2:  # So many heads that each has one block of its cluster.
+        case = partial(drafts_case, (tokens,) * 17, (1,) * 17, heads=(1, 4))
+        yield f"delta-drafts-{tokens}-many", case
     yield "delta-many-chunks", partial(delta_case, (259,), heads=(1, 1))
     yield "delta-bad-lengths", partial(delta_case, (9, -1), tokens=5, heads=(1, 2))
     yield "sample-out-of-range", partial(sample_case, 9, 2, 2051, has_mask=1, edit=out_of_range)

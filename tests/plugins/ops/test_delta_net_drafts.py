@@ -62,7 +62,7 @@ def test_verified_tokens_have_the_bits_of_plain_decoding(device):
 
 
 @needs_gpu
-@pytest.mark.parametrize("heads", [(16, 16), (16, 32), (16, 48), (2, 10)], ids=str)
+@pytest.mark.parametrize("heads", [(16, 48), (64, 128), (2, 10)], ids=str)
 def test_so_they_have_in_each_shape_of_block(heads):
     check_against_plain_decoding("cuda", heads)
 
@@ -110,9 +110,8 @@ def test_a_padding_row_keeps_its_drafts(device, tokens):
 
 
 @needs_gpu
-@pytest.mark.parametrize("drafts", [3, 7])
-@pytest.mark.parametrize("tokens", [1, 2, 4, 5, 8, 70])
-@pytest.mark.parametrize("batch", [1, 9])  # Clusters, and blocks that take their heads in turn.
+@pytest.mark.parametrize(("tokens", "drafts"), [(1, 7), (2, 7), (4, 3), (8, 7), (20, 3)])
+@pytest.mark.parametrize("batch", [1, 2, 9])  # On an H100, each has another shape of block.
 def test_the_kernels_match_the_definition(drafts, tokens, batch):
     lengths = [1 + (tokens - 1 - row) % tokens for row in range(batch)]
     accepted = [(2 + row) % 10 - 1 for row in range(batch)]  # Also too few and too many.
