@@ -183,6 +183,7 @@ def test_kill_ends_a_chat_at_a_terminal(folder, monkeypatch, during):
         (["--max-context", "5000"], "1 to 4096"),
         (["--temperature", "nan"], "temperature is nan"),
         (["--top-p", "0"], "top_p is 0"),
+        (["--drafts", "8"], "drafts is 8"),
         (["--seed", "-1"], "seed is -1"),
         (["--max-new-tokens", "0"], "positive integer"),
         (["--prompt", "caf\udce9"], "--prompt is not UTF-8"),
