@@ -11,6 +11,9 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 import thor_trt
 from engines.planning import plan_jobs
 from export.checkpoints.repository import open_repository
@@ -21,7 +24,7 @@ from export.wan.source.shapes import tensor_shapes
 from tests.fuzz.caps import capped
 from tests.fuzz.mutation import VALUES, damage_bytes, damage_json
 from tests.release import archive, tiny_bundles
-from thor_trt import cli
+from thor_trt import Lora, cli
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.models.wan import PRESETS
 from thor_trt.runtime.loading import open_backend
@@ -31,6 +34,11 @@ from thor_trt.video.canvas import choose_canvas
 from thor_trt.video.mp4 import SETTINGS_KEY
 from thor_trt.video.sampling import choose_sampling
 from thor_trt.video.settings import arguments_like, describe_file, read_settings
+
+_LORA_WORDS = (
+    *("", "0", "9", "9" * 5000, "weight", "bias", "alpha", "diff", "diff_m", "lora_A", "lora_up"),
+    *("dora_scale", "lokr_w1", "hada_w1_a", "oft_blocks", "ffn", "norm_q", "transformer_2", "head"),
+)
 
 
 @dataclasses.dataclass
@@ -159,7 +167,7 @@ def generation_config(scratch):
 def _damage_header(data, random):
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
-    entry = header[key := random.choice(sorted(header))]
+    entry = header[key := random.choice(sorted(header.keys() - {"__metadata__"}))]
     match random.randrange(5):  # The first three keep each tensor's bytes, as the library checks.
         case 0:
             entry["dtype"], entry["shape"] = (
@@ -194,6 +202,40 @@ def wan_config_file(scratch):
 
     (scratch / "config.json").write_text(json.dumps(wan_config.DEFAULTS))
     return Target(scratch / "config.json", damage_json, read)
+
+
+def _damage_lora(data, random):
+    if random.randrange(2):
+        return _damage_header(data, random)
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    if random.randrange(2):
+        settings = damage_json(header["__metadata__"]["lora_adapter_metadata"].encode(), random)
+        header["__metadata__"]["lora_adapter_metadata"] = settings.decode(errors="replace")
+    else:
+        words = (key := random.choice(sorted(header))).split(".")
+        words[random.randrange(len(words))] = random.choice(_LORA_WORDS)
+        header[".".join(words)] = header.pop(key)
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data[end:]
+
+
+def lora_header(scratch):
+    bundle = thor_trt.load(_copy("wan", scratch), "reference")
+    width = 128
+    shapes = {
+        "blocks.0.attn1.to_q.lora_A.weight": (2, width),
+        "blocks.0.attn1.to_q.lora_B.weight": (width, 2),
+        "diffusion_model.blocks.0.cross_attn.o.lora_down.weight": (3, width),
+        "diffusion_model.blocks.0.cross_attn.o.lora_up.weight": (width, 3),
+        "diffusion_model.blocks.0.cross_attn.o.alpha": (1,),
+        "diffusion_model.blocks.0.cross_attn.o.diff_b": (width,),
+    }
+    settings = {"r": 2, "lora_alpha": 4, "alpha_pattern": {"to_q": 1}, "peft_type": "LORA"}
+    tensors = {key: np.full(shape, 0.1, np.float16) for key, shape in shapes.items()}
+    path = scratch / "style.safetensors"
+    save_file(tensors, path, {"lora_adapter_metadata": json.dumps(settings)})
+    return Target(path, _damage_lora, lambda _: bundle["transformer"].set_loras([Lora(path)]))
 
 
 def _make_video(scratch):
@@ -234,6 +276,6 @@ TARGETS = {
     for make in (
         *(wan_manifest, qwen_manifest, graph, engine_record),
         *(qwen_config, generation_config, safetensors_header, wan_config_file),
-        *(mp4_file, mp4_tags),
+        *(lora_header, mp4_file, mp4_tags),
     )
 }

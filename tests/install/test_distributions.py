@@ -13,8 +13,8 @@ import pytest
 from tests.install import contents
 from tests.install.contents import ROOT
 
-# Each comes with an extra, or with JetPack.
-OPTIONAL = {"cuda", "polygraphy", "tensorrt"}
+# Each comes with an extra or with JetPack, or export names it for the rare file that needs it.
+OPTIONAL = {"cuda", "peft", "polygraphy", "tensorrt", "torchao"}
 
 
 def build(kind, source, folder):
