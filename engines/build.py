@@ -92,12 +92,15 @@ def _build_all(needed: Sequence[tuple[Job, Record]], version: toolchain.Version)
 def _describe(job: Job, trt: ModuleType, words: list[str]) -> Record:
     """The record that the job's engine will have, but for what depends on the engine's file."""
     return Record(
-        content_hash=bound_weights.content_hash(job.paths.onnx, embed_weights=job.embeds_weights),
+        content_hash=bound_weights.content_hash(
+            job.paths.onnx, embed_weights=job.embeds_weights, adjusts=job.adjusts
+        ),
         embeds_weights=job.embeds_weights,
         profiles=job.profiles,
         machine=installation.describe(trt, plugins=bool(job.plugins)),
         switches=_switches(job, toolchain.version(trt)),
         options=words,
+        adjusts=job.adjusts,
     )
 
 

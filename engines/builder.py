@@ -35,7 +35,9 @@ def build_engine(trt: ModuleType, job: Job, scratch: Path, block_name: str = "")
         count = len(one.model.graph.node)
         print(f"Its {count} plugin layers match the kernels outside TensorRT (error {error:.4f})")
         return
-    model = bound_weights.engine_model(job.paths.onnx, embed_weights=job.embeds_weights)
+    model = bound_weights.engine_model(
+        job.paths.onnx, embed_weights=job.embeds_weights, adjusts=job.adjusts
+    )
     _compile(trt, job, model, scratch)
     if job.plugins:
         _report_plugin_layers(trt, scratch / ENGINE, job.plugins)

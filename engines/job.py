@@ -24,6 +24,7 @@ class Job:
     bound_bytes: int  # Of those that stay in the bundle.
     # Of the integer inputs, at the size that is tuned first.
     typical_values: Mapping[str, int | range] = field(default_factory=dict)
+    adjusts: bool = True  # The weights that a LoRA writes, if the part has any, become inputs.
 
     @property
     def embeds_weights(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from engines import graph
 from engines.job import Job
 from thor_trt import models
-from thor_trt.bundle import bound_weights
+from thor_trt.bundle import adjustable, bound_weights
 from thor_trt.bundle.manifest import read_manifest
 from thor_trt.bundle.onnx_files import declared_inputs, external_weights, read_model
 from thor_trt.runtime.trt.records import PartPaths
@@ -42,5 +42,6 @@ def plan_jobs(
             bound = 0
         cache, plugins = folder / "timing.cache", graph.plugin_ops(model)
         typical = kind.typical_values(manifest, shapes[0].optimum if shapes else {})
-        jobs.append(Job(paths, cache, shapes, plugins, total - bound, bound, typical))
+        adjusts = not (embed_weights and adjustable.most_rows(model.graph.initializer))
+        jobs.append(Job(paths, cache, shapes, plugins, total - bound, bound, typical, adjusts))
     return jobs

@@ -111,6 +111,21 @@ def test_loras_come_grow_and_go_in_one_engine(built, cuda, tmp_path):
     assert 0 < captures[0] < captures[1] < captures[2] == captures[4]
 
 
+def test_an_engine_with_embedded_weights_needs_only_the_graphs_inputs(built, cuda, tmp_path):
+    options = "--size", "48x32", "--frames", "1", "--embed-weights"
+    folder = stand_ins.with_engines(built("wan"), tmp_path / "wan", *options)
+    (folder / "transformer.onnx").touch()  # So that the record's hash is checked.
+    ours, theirs = (thor_trt.load(folder, x)["transformer"] for x in ("tensorrt", "reference"))
+    graph = ours._graph
+    assert graph._executor()._engine.num_io_tensors == len(graph.inputs) + len(graph.outputs)
+    safetensors.numpy.save_file({"blocks.0.norm3.diff": np.ones(256)}, file := tmp_path / "a")
+    with pytest.raises(Error, match="built with --embed-weights, so it takes no LoRA"):
+        ours.set_loras([thor_trt.Lora(file)])
+    inputs = {"hidden_states": np.ones((1, 36, 1, 4, 6)), "timestep": 500}
+    inputs["encoder_hidden_states"] = np.ones((1, 512, 128))
+    np.testing.assert_array_equal(ours(**inputs)["sample"], theirs(**inputs)["sample"])
+
+
 def test_both_calls_of_a_guided_step_are_captured(built, cuda):
     pipeline = thor_trt.WanPipeline(built("wan"), "tensorrt")
     pipeline("a fox", image=PICTURE, **VIDEO | {"frames": 1, "steps": 10})

@@ -51,9 +51,9 @@ def engine_model(path: Path, *, embed_weights: bool, adjusts: bool = True) -> on
     return model
 
 
-def content_hash(path: Path, *, embed_weights: bool) -> str:
+def content_hash(path: Path, *, embed_weights: bool, adjusts: bool = True) -> str:
     """Of the graph and of the weights that its engine holds, wherever in their file those lie."""
-    model = engine_model(path, embed_weights=embed_weights)
+    model = engine_model(path, embed_weights=embed_weights, adjusts=adjusts)
     digest = hashlib.sha256()
     for weight in external_weights(model).values():
         for chunk in read_chunks(path, weight):

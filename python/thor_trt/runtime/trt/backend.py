@@ -125,7 +125,8 @@ class TensorRtBackend(Backend):
             name: Port(np.dtype(weight["dtype"]), tuple(weight["shape"]))
             for name, weight in bound.items()
         }
-        most_rows = adjustable.most_rows(initializers := model.graph.initializer)
+        initializers = model.graph.initializer
+        most_rows = adjustable.most_rows(initializers) if record.adjusts else {}
         inputs |= ports(adjustable.as_input(x) for x in initializers if x.name in most_rows)
         outputs = ports(model.graph.output)
         if flaw := plan_file.mismatch(trt, engine, inputs, outputs, record.profiles):
@@ -143,10 +144,8 @@ class TensorRtBackend(Backend):
             )
             self._shared[place], addresses[name] = memory, memory.address
             weights.append(memory)
-        arrays = {
-            name: self._pool.upload(value, value.dtype, name)
-            for name, value in bound_weights.adjustable_values(model, paths.onnx)
-        }
+        values = bound_weights.adjustable_values(model, paths.onnx) if record.adjusts else ()
+        arrays = {name: self._pool.upload(value, value.dtype, name) for name, value in values}
         addresses |= {name: array.address for name, array in arrays.items()}
         host_memory.release_file_cache(paths.data)
         # If a part runs at many sizes in turn, a new block would end its captures.
@@ -238,7 +237,13 @@ class _EngineGraph(Graph):
         self._steps: dict[Hashable, _Step] = {}
 
     def adjustable(self, name: str, rows: int = 0) -> CudaArray:
-        executor, array = self._executor(), self._adjustables[name]
+        executor = self._executor()
+        if not self.backend._records[self._part].adjusts:
+            raise Error(
+                f"{self._part}.engine was built with --embed-weights, so it takes no LoRA at run "
+                "time. Build it again without that option, or export with --lora."
+            )
+        array = self._adjustables[name]
         if array.shape[0] < rows:
             self.backend.synchronize()
             self._adjustables[name] = array = self.backend.zeros(

@@ -52,6 +52,7 @@ class Record:
     options: list[str] = field(compare=False)  # Of `engines build`.
     engine_checksum: str = field(default="", compare=False)
     stamps: list[list[int]] = field(default_factory=list, compare=False)
+    adjusts: bool = True  # If not, the engine also holds the weights that a LoRA would write.
 
 
 class Stale(Error):
@@ -95,10 +96,10 @@ def read(paths: PartPaths, checked: Record | None = None) -> Record:
         raise Stale(paths, f"cannot be read ({error.strerror})", record.options) from None
     if not whole:
         raise Stale(paths, "is damaged, or is not the engine that was built", record.options)
-    if (
-        bound_weights.content_hash(paths.onnx, embed_weights=record.embeds_weights)
-        != record.content_hash
-    ):
+    content_hash = bound_weights.content_hash(
+        paths.onnx, embed_weights=record.embeds_weights, adjusts=record.adjusts
+    )
+    if content_hash != record.content_hash:
         raise Stale(paths, "was built from another graph or other weights", record.options)
     return dataclasses.replace(record, stamps=stamps)
 
