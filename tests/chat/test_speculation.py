@@ -145,6 +145,31 @@ def test_grammars_and_stop_strings_give_the_same_text(drafter, stop):
         assert drafter or (drafted.accepted_drafts > 20 and "drafted." in drafted.summary())
 
 
+def test_a_mask_that_fails_after_a_draft_ends_the_answer_only_if_that_is_accepted():
+    class DeadEnds(DraftMask):
+        """Only `answer` can go on, as when a grammar meets one of llguidance's limits."""
+
+        def __init__(self, answer):
+            self.answer, self.taken = answer, []
+
+        def ahead(self, taken, drafts):
+            self.taken += taken
+            for count in range(1 + len(drafts)):
+                so_far = self.taken + list(drafts[:count])
+                if so_far != self.answer[: len(so_far)]:
+                    raise ValueError("a dead end")
+                yield None
+
+    model, _ = open_model(drafter=True, drafts=3)
+    answer, before = fresh_answer([1], 24), []
+    with drafting(3):
+        assert ids(model.submit([1], mask=DeadEnds(answer), max_new_tokens=24)) == answer
+        with pytest.raises(Error, match="a dead end"):
+            before.extend(model.submit([1], mask=DeadEnds(answer[:9]), max_new_tokens=24))
+    assert ids(before) == answer[:10]
+    assert model.counters().drafted_tokens > model.counters().accepted_drafts
+
+
 def test_a_mask_that_cannot_look_ahead_gets_no_drafts():
     model, graph = open_model(drafter=True, drafts=3)
     with drafting(3):

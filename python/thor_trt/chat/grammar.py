@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,19 +43,18 @@ class _Mask(DraftMask):
     def __init__(self, matcher: LLMatcher, stop_tokens: Collection[int]) -> None:
         self._matcher, self._stop_tokens = matcher, stop_tokens
 
-    def ahead(self, taken: Sequence[int], drafts: Sequence[int]) -> list[np.ndarray]:
+    def ahead(self, taken: Sequence[int], drafts: Sequence[int]) -> Iterator[np.ndarray]:
         matcher = self._matcher
         for token in taken:
             matcher.consume_token(token)
-        masks = [self._allowed(matcher)]
+        yield (words := self._allowed(matcher))
         if drafts:
             matcher = matcher.deep_copy()
         for draft in drafts:
-            if draft in self._stop_tokens or not masks[-1][draft // 32] >> draft % 32 & 1:
+            if draft in self._stop_tokens or not words[draft // 32] >> draft % 32 & 1:
                 break
             matcher.consume_token(draft)
-            masks.append(self._allowed(matcher))
-        return masks
+            yield (words := self._allowed(matcher))
 
     @staticmethod
     def _allowed(matcher: LLMatcher) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -65,14 +65,15 @@ class DraftMask(ABC):
     """A TokenMask that can also look past drafts. Beside any other, a step has no drafts."""
 
     @abstractmethod
-    def ahead(self, taken: Sequence[int], drafts: Sequence[int]) -> list[np.ndarray]:
+    def ahead(self, taken: Sequence[int], drafts: Sequence[int]) -> Iterable[np.ndarray]:
         """Moves past `taken`, and gives the masks from there, before and after each draft.
 
-        The list may end with a mask that refuses its draft.
+        They may end with a mask that refuses its draft. An error that comes after some of them
+        ends the answer only if it gets that far.
         """
 
     def __call__(self, last: int | None) -> np.ndarray:
-        return self.ahead(() if last is None else [last], ())[0]
+        return next(iter(self.ahead(() if last is None else [last], ())))
 
 
 class Sampler:
@@ -95,19 +96,21 @@ class Sampler:
 
     def fill_masks(self, rows: np.ndarray, drafts: Sequence[int]) -> None:
         """Call it once a step. `rows` allow every token, and keep doing so if there is no mask."""
+        filled, self.failure = 0, None
         try:
             for row, words in zip(rows, self._masks(drafts), strict=False):
                 if words is not None:  # A model may have more ids than its tokenizer, or fewer.
                     words = words.view(np.int32)[: len(row)]
                     row[: len(words)], row[len(words) :] = words, 0
+                filled += 1
         except Exception as error:  # It is the caller's code, and ends only its own answer.
-            rows[:], self.failure = 0, BadRequest(f"the token mask failed: {error}")
+            rows[filled:], self.failure = 0, BadRequest(f"the token mask failed: {error}")
 
     def advance(self, tokens: Sequence[int]) -> None:
         del self._uniforms[: len(tokens)]
         self._taken = tokens
 
-    def _masks(self, drafts: Sequence[int]) -> Sequence[np.ndarray | None]:
+    def _masks(self, drafts: Sequence[int]) -> Iterable[np.ndarray | None]:
         if isinstance(self.mask, DraftMask):
             return self.mask.ahead(self._taken, drafts)
         return [self.mask(self._taken[-1] if self._taken else None)] if self.mask else []
