@@ -20,7 +20,9 @@ from tests.support import exports
 from tests.support.qwen_models import on_each_backend
 from tests.video import bundles
 from thor_trt import Error, Lora
+from thor_trt.adapters.lora_file import LoraFile
 from thor_trt.cli import main
+from thor_trt.errors import OutOfMemory
 from thor_trt.models.wan_names import HIGH, LOW, to_original
 from thor_trt.video.settings import read_settings
 
@@ -177,6 +179,51 @@ def test_a_wrong_file_leaves_the_earlier_loras(tmp_path, bundle, name, tensors, 
     assert torch.equal(sample(bundle[HIGH]), before)
 
 
+def failing_growth(monkeypatch, part, ending, error):
+    adjustable = part._graph.adjustable
+
+    def grow(name, rows=0):
+        if name.endswith(ending) and rows > adjustable(name).shape[0]:
+            raise error
+        return adjustable(name, rows)
+
+    monkeypatch.setattr(part._graph, "adjustable", grow)
+
+
+def test_factors_that_do_not_fit_leave_the_earlier_loras(tmp_path, bundle, monkeypatch):
+    part, file = bundle[HIGH], save(tmp_path / "a.safetensors", pair(rank=8))
+    part.set_loras([Lora(file)])
+    before = sample(part)
+    failing_growth(monkeypatch, part, "lora_factors", OutOfMemory("no room"))
+    with pytest.raises(OutOfMemory):
+        part.set_loras([Lora(file), Lora(file)])
+    assert torch.equal(sample(part), before)
+
+
+def test_an_interrupted_change_is_never_run_and_can_be_undone(tmp_path, bundle, monkeypatch):
+    part, file = bundle[HIGH], save(tmp_path / "a.safetensors", pair() | pair("time_embedding.2"))
+    before = sample(part)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        failing_growth(patch, part, "lora_up", KeyboardInterrupt)
+        part.set_loras([Lora(file)])
+    with pytest.raises(Error, match="was interrupted"):
+        sample(part)
+    part.set_loras([])
+    assert torch.equal(sample(part), before)
+
+
+def test_a_file_that_is_rewritten_as_it_is_read_is_refused(tmp_path, bundle, monkeypatch):
+    file, read = save(tmp_path / "a.safetensors", pair()), LoraFile.read
+
+    def read_beside_a_trainer(self, key):
+        save(tmp_path / "a.safetensors", pair(rank=8))
+        return read(self, key)
+
+    monkeypatch.setattr(LoraFile, "read", read_beside_a_trainer)
+    with pytest.raises(Error, match="changed while it was read"):
+        bundle[HIGH].set_loras([Lora(file)])
+
+
 def test_wrong_arguments(tmp_path, bundle):
     for arguments in (3,), ("a", float("nan")), ("a", "1"), ("a", 1, "middle"):
         with pytest.raises(Error, match="a LoRA's"):
@@ -228,6 +275,9 @@ def test_the_command_records_them_and_makes_the_video_again(tmp_path, monkeypatc
     assert main(again) == 0 and Path("b.mp4").read_bytes() == Path("a-2.mp4").read_bytes()
     assert main([*again, f"--lora={file}:0"]) == 0
     assert [lora["strength"] for lora in read_settings(Path("b.mp4"))["loras"]] == [0]
+    distilled = shutil.copy(file, "wan2.2_t2v_lightx2v_4steps_lora_low_noise.safetensors")
+    assert main([*again, f"--lora-low={distilled}"]) == 0
+    assert read_settings(Path("b.mp4"))["steps"] == 4
 
 
 def test_an_expert_in_comfyui_follows_its_options_through_an_unloading(tmp_path, bundle):

@@ -189,7 +189,8 @@ def _choices(args: argparse.Namespace) -> tuple[list[str], dict[str, Any]]:
     arguments = {name: value for name, value in given.items() if value is not None}
     if args.like:
         chosen = [*arguments, *(["prompt"] if prompts else [])]
-        arguments |= arguments_like(args.like, read_manifest(args.bundle), chosen)
+        manifest = read_manifest(args.bundle)
+        arguments |= arguments_like(args.like, manifest, chosen, arguments.get("loras", ()))
         prompts = prompts or [arguments.pop("prompt")]
     if not prompts:
         raise Error("say what to show, with --prompt, --prompt-file or --like.")

@@ -15,7 +15,7 @@ from thor_trt.adapters.lora_keys import Change, LoraKeys
 from thor_trt.bundle.lora_ports import FACTORS
 from thor_trt.bundle.manifest import Manifest
 from thor_trt.contracts.linear import LORA_RANK
-from thor_trt.errors import Error
+from thor_trt.errors import Error, OutOfMemory
 from thor_trt.models.wan_names import LOW, kinds_of_keys, spellings
 from thor_trt.runtime.backend import Graph
 from thor_trt.video.lora import Lora, keys_for
@@ -50,18 +50,34 @@ class LoraSwitch:
         for lora in loras:
             self._add_file(lora, changes)
         values = self._layout.values(changes, self._stored_value)
+        for lora, identity in zip(loras, wanted, strict=True):
+            if _identity(lora) != identity:
+                raise Error(f"{lora.file} changed while it was read. Try again.")
         values = {name: self._stored_value(name) for name in self._changed} | values
         for name in values:
             self._stored_value(name)
-        self._applied = None
+        applied, self._applied = self._applied, None
         self._changed |= values.keys()
-        for name, value in values.items():
-            self._write(name, value)
+        if FACTORS in values:
+            try:  # First, since only the factors are large enough not to fit.
+                self._graph.adjustable(FACTORS, len(values[FACTORS]))
+            except OutOfMemory:
+                self._applied = applied
+                raise
+        for name in sorted(values):  # So each `lora_down` precedes its `lora_up`.
+            self._write(name, values[name])
         self._changed = {name for name, x in values.items() if x is not self._stored[name]}
         self._applied = wanted
 
+    def require_whole(self) -> None:
+        if self._applied is None:
+            raise Error("a change of LoRAs was interrupted. Call set_loras again.")
+
     def _write(self, name: str, value: np.ndarray) -> None:
-        weight = self._graph.adjustable(name, len(value))
+        rows = len(value)
+        if name.endswith(".lora_up"):  # An interrupted change may have grown only `lora_down`.
+            rows = self._graph.adjustable(name.removesuffix("up") + "down").shape[0]
+        weight = self._graph.adjustable(name, rows)
         if name != FACTORS:  # What lies past the last of those is never read.
             spare = np.zeros((weight.shape[0] - len(value), *value.shape[1:]), value.dtype)
             value = np.concatenate([value, spare])

@@ -15,6 +15,7 @@ from typing import Any, Literal, NotRequired
 from thor_trt.bundle.manifest import Manifest, validated
 from thor_trt.errors import Error
 from thor_trt.models.description import TypedDict
+from thor_trt.models.wan_preset_names import preset_named_by
 from thor_trt.video.lora import FLAGS, Expert, Lora
 from thor_trt.video.mp4 import SETTINGS_KEY, opened_mp4
 
@@ -112,9 +113,17 @@ def read_settings(path: Path) -> Settings:
         raise Error(f"cannot read the settings in {path}: {error}. Upgrade thor-trt.") from None
 
 
-def arguments_like(path: Path, manifest: Manifest, chosen: Collection[str]) -> dict[str, Any]:
-    """The pipeline's arguments that made an MP4, less those that the caller has `chosen` anew."""
+def arguments_like(
+    path: Path, manifest: Manifest, chosen: Collection[str], loras: Sequence[Lora] = ()
+) -> dict[str, Any]:
+    """The pipeline's arguments that made an MP4, less those that the caller has `chosen` anew.
+
+    `loras` are the caller's. If the video had no preset, one of them may choose it.
+    """
     settings = read_settings(path)
+    had_preset = settings["preset"] or manifest["config"].get("preset")
+    if not had_preset and preset_named_by([str(x.path) for x in loras if x.strength]):
+        chosen = [*chosen, "preset"]
     if lost := [name for name in settings["arrays"] if name not in chosen]:
         raise Error(
             f"{path} was made in Python, with an array as its {lost[0]}, which it does not hold. "

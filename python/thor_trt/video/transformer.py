@@ -56,6 +56,7 @@ class WanTransformer:
         `latents` and each text have a batch of 1. `timestep` is on the host: one number or, if the
         model takes that, one for each frame. A graph that is always dense ignores `kept_blocks`.
         """
+        self._loras.require_whole()
         inputs = {}
         if "kept_blocks" in self._graph.inputs:
             if kept_blocks not in self._kept:
