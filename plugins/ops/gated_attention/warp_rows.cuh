@@ -155,6 +155,7 @@ class WarpRows {
 
   __device__ void store_tile(int index, const TileSums& values) const {
     const Fragment words = pack_bf16<8>(values.items);
+    __syncwarp();  // Other lanes have read what this one replaces.
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      shared_address(tile_row(index))),
                  "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
