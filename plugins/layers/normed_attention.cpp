@@ -19,7 +19,7 @@ NormedAttention::NormedAttention(const Call& call, Format format, Workspace& wor
   const int32_t keys = round_up(attention.keys, kKeyBlock);
   const int64_t key_blocks = int64_t{layout.batch} * layout.heads * (keys / kKeyBlock);
   attention.q = pack.query.tiles = take_tiles(workspace, layout, queries, 1);
-  attention.k = pack.key.tiles = take_tiles(workspace, layout, keys, kKeyBlock);
+  attention.k = pack.key.tiles = take_tiles(workspace, layout, keys, kKeysPerScale);
   attention.v = take_tiles(workspace, layout, keys, kKeyBlock);
   pack.key_samples = workspace.take<float>(layout.elements(kKeySampleParts));
   if (is_cross(attributes)) return;

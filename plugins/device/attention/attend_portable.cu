@@ -128,9 +128,9 @@ __global__ __launch_bounds__(kThreads) void attend_portable_kernel(
     start_copy<kFormat>(shared.v, attention.v, [&](int i) { return step.run(i); });
     Scores<kFormat> scores = {};
     score(shared, scores);
-    const auto keys = step.keys();
-    const float key_scale = keys.template share_scale<Score>(scores);
-    const Floats<2> decay = softmax.raise_references(scores, keys.valid, key_scale);
+    const auto keys = step.keys(attention.k);
+    const TileScales key_scales = keys.template share_scale<Score>(scores);
+    const Floats<2> decay = softmax.raise_references(scores, keys.valid, key_scales);
     Weights<kFormat> weights;
     softmax.weigh(scores, weights);
     const float ratio = unit / step.value_scale;

@@ -155,8 +155,8 @@ class SoftmaxWarp {
     Scores<S::kFormat> scores;
     scored_.await(signals.scored);
     tcgen05::load_fragment(place_.in(group_.scores), scores);
-    const float key_scale = note.keys.template share_scale<float>(scores);
-    const Floats<2> decay = softmax_.raise_references(scores, note.keys.valid, key_scale);
+    const TileScales key_scales = note.keys.template share_scale<float>(scores);
+    const Floats<2> decay = softmax_.raise_references(scores, note.keys.valid, key_scales);
 
     // The groups of a stream would otherwise fall into step, and want the same unit at once. The
     // first waits for the second's previous step, and the second for the first's present one.

@@ -120,11 +120,14 @@ class Loader {
 #pragma unroll 1
     for (bool last = false; !last;) {
       const std::common_type_t<decltype(walks.next())...> steps[] = {walks.next()...};
+      typename S::StepNote notes[sizeof...(walks)];  // Their loads overlap.
 #pragma unroll
-      for (const auto& step : steps) {
-        const typename S::StepNote note{step.keys(), step.last, step.value_scale};
-        fill_slot(a_.k, step, &note);
+      for (int i = 0; i < sizeof...(walks); ++i) {
+        notes[i] = {steps[i].template copy_keys<S::kFormat>(a_.k), steps[i].last,
+                    steps[i].value_scale};
       }
+#pragma unroll
+      for (int i = 0; i < sizeof...(walks); ++i) fill_slot(a_.k, steps[i], &notes[i]);
 #pragma unroll
       for (const auto& step : steps) fill_slot(a_.v, step, nullptr);
       last = steps[0].last;

@@ -9,9 +9,8 @@ namespace thor_trt::attend_sm110_parts {
 
 struct MixedWeights {
   __device__ static float weight(float score, float unit, float offset, int entry) {
-    return key_of(entry) % kTileTokens >= kTileTokens * 7 / 8
-               ? polynomial(score, unit, offset)
-               : HardwareWeights::weight(score, unit, offset, entry);
+    return key_of(entry) >= kKeyBlock * 7 / 8 ? polynomial(score, unit, offset)
+                                              : HardwareWeights::weight(score, unit, offset, entry);
   }
 
  private:
@@ -31,7 +30,8 @@ struct MixedWeights {
 };
 
 // The polynomial loses a NaN, which in BF16 could be one key's alone; an INT8 key's is in the scale
-// of its block. VSA's scales already cost it an instruction for each score.
+// that it shares
+// with keys that take no polynomial. VSA's scales already cost it an instruction for each score.
 template <Format kFormat, bool kVsa>
 using WeightMethod =
     std::conditional_t<kFormat == Format::kE4m3 && !kVsa, MixedWeights, HardwareWeights>;

@@ -11,7 +11,7 @@ struct alignas(16) Note {
   StepKeys<kVsa> keys;
   uint32_t last;      // Of its query block.
   float value_ratio;  // The previous step's value scale over this one's.
-  float previous_value_scale;
+  float value_scale;
 };
 
 // A stream is the keys of one span at a time. Outside VSA, a block's stream feeds both warpgroups,
@@ -49,6 +49,7 @@ struct Work {
     return {schedule, static_cast<int>(blockIdx.x / S::kCluster * S::kPerBlock + stream)};
   }
   __device__ static int stride() { return gridDim.x / S::kCluster * S::kPerBlock; }
+  __device__ Work next() const { return {schedule, index + stride()}; }
   __device__ bool live() const { return index < schedule.spans() * schedule.batch_heads(); }
   __device__ int head() const { return index / schedule.spans(); }
   __device__ int first_query() const {
@@ -82,70 +83,66 @@ __device__ void load_pair(typename S::Tile (&target)[2], const HeadTiles& source
   }
 }
 
+// A whole warp makes each call, but one lane waits for a stage, writes its note and signals it.
 template <class S>
-__device__ void load_key_blocks(const Attention& attention, S& stream, Work<S> work, int kept) {
-  const int lane = threadIdx.x % kWarp;
-  RingCursor<S::kStages> at;
-  // The first step's V and the last step's K are stand-ins, whose products are dropped.
-  KeyStep previous{0, {}, 1, true};
-  const bool shared = work.schedule.shares_keys(kept);
+class KeyLoader {
+ public:
+  __device__ KeyLoader(const Attention& attention, S& stream) : a_(attention), stream_(stream) {}
 
-  const auto load_step = [&](const KeyStep& step) {
-    if (lane == 0) {
-      auto& stage = stream.stages[at.stage];
-      Barrier& full = stream.keys.full[at.stage];
-      stream.keys.wait_empty(at);
-      stream.notes[at.stage] = {step.keys(), step.last,
-                                __fdividef(previous.value_scale, step.value_scale),
-                                previous.value_scale};
-      full.arrive_expecting(sizeof(stage));
-      load_pair<S>(stage.k, attention.k, step.first_tile, shared, full);
-      load_pair<S>(stage.v, attention.v, previous.first_tile, shared, full);
+  __device__ void run(Work<S> work, int kept) {
+    shared_ = work.schedule.shares_keys(kept);
+    for (; work.live(); work.index += work.stride()) {
+      if constexpr (S::kVsa) {
+        load_steps(KeyRuns(a_, stream_.runs, work.head(), work.first_query(), kept));
+      } else {
+        load_steps(KeyBlocks(a_, work.head(), work.first_query(), kept));
+      }
     }
-    at.advance();
-    previous = step;
-  };
-
-  for (; work.live(); work.index += work.stride()) {
-    KeyBlocks blocks(attention, work.head(), work.first_query(), kept);
-#pragma unroll 1
-    do {
-      load_step(blocks.next());
-    } while (!previous.last);
-  }
-  load_step(KeyStep(previous));
-}
-
-template <class S>
-__device__ void load_key_runs(const Attention& attention, S& stream, Work<S> work, int kept) {
-  const int lane = threadIdx.x % kWarp;
-  RingCursor<S::kStages> at;
-  RunStep previous{0, 1, {}, 1, true};  // A stand-in, as above.
-
-  const auto load_step = [&](const RunStep& step) {
-    Barrier& full = stream.keys.full[at.stage];
-    const RunsOfKeys keys = step.keys();
-    if (lane == 0) {  // The lane that waits and arrives is the one that may write the note.
-      stream.keys.wait_empty(at);
-      stream.notes[at.stage] = {keys, step.last, 1, previous.value_scale};  // A head has one.
-      full.arrive_expecting(sizeof(stream.stages[0]));
+    // The last step, like any other, awaits the next two.
+    for (int i = 0; i < 2 && leads(); ++i, at_.advance()) {
+      stream_.keys.wait_empty(at_);
+      stream_.keys.full[at_.stage].arrive();
     }
-    __syncwarp();
-    const bool is_key = lane < kRunsPerStep;
-    copy_runs<S::kFormat, 2>(&stream.stages[at.stage], is_key ? attention.k.data : attention.v.data,
-                             is_key ? step.own_run : previous.own_run, full);
-    at.advance();
-    previous = step;
-  };
-
-  for (; work.live(); work.index += work.stride()) {
-    KeyRuns runs(attention, stream.runs, work.head(), work.first_query(), kept);
-#pragma unroll 1
-    do {
-      load_step(runs.next());
-    } while (!previous.last);
   }
-  load_step(RunStep(previous));
-}
+
+ private:
+  __device__ static bool leads() { return threadIdx.x % kWarp == 0; }
+
+  template <class Walk>
+  __device__ void load_steps(Walk walk) {
+    float value_scale = 1;  // The previous step's.
+#pragma unroll 1
+    for (bool last = false; !last; at_.advance()) {
+      const auto step = walk.next();
+      const auto keys = step.template copy_keys<S::kFormat>(a_.k);
+      Barrier& full = stream_.keys.full[at_.stage];
+      if (leads()) {
+        stream_.keys.wait_empty(at_);
+        stream_.notes[at_.stage] = {keys, step.last, __fdividef(value_scale, step.value_scale),
+                                    step.value_scale};
+        full.arrive_expecting(sizeof(typename S::Stage));
+      }
+      __syncwarp();
+      copy(stream_.stages[at_.stage], step, full);
+      last = step.last, value_scale = step.value_scale;
+    }
+  }
+
+  __device__ void copy(typename S::Stage& stage, const KeyStep& step, Barrier& full) const {
+    if (!leads()) return;
+    load_pair<S>(stage.k, a_.k, step.first_tile, shared_, full);
+    load_pair<S>(stage.v, a_.v, step.first_tile, shared_, full);
+  }
+
+  __device__ void copy(typename S::Stage& stage, const RunStep& step, Barrier& full) const {
+    const bool is_key = threadIdx.x % kWarp < kRunsPerStep;
+    copy_runs<S::kFormat, 2>(&stage, is_key ? a_.k.data : a_.v.data, step.own_run, full);
+  }
+
+  const Attention& a_;
+  S& stream_;
+  RingCursor<S::kStages> at_;
+  bool shared_;
+};
 
 }  // namespace thor_trt::attend_sm90_parts

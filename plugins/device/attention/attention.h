@@ -11,6 +11,7 @@ constexpr int kHeadWidth = 128;
 constexpr int kMaxHeads = 64;
 constexpr int kQuerySpan = 256;  // The most that a core takes at once: one or two query blocks.
 constexpr int kKeyBlock = 128;
+constexpr int kKeysPerScale = 16, kScalesPerKeyBlock = kKeyBlock / kKeysPerScale;  // In INT8.
 constexpr int kMaxKeyBlocks = 2048;
 constexpr int kKeySamples = 128;
 constexpr int kKeySampleParts = 8;
@@ -32,8 +33,8 @@ struct HeadRows {
 struct HeadTiles {
   uint8_t* data = nullptr;
   int32_t padded_tokens = 0;
-  // Not in BF16: [batch, heads, n]. Q has one for each padded token, and K and V one for each key
-  // block. In VSA, K has one for each padded tile, and V one in all.
+  // Not in BF16: [batch, heads, n]. Q has one for each padded token, K eight for each key block
+  // (see key_with_scale), and V one. In VSA, K has one for each padded tile, and V one in all.
   float* scales = nullptr;
 };
 
@@ -62,7 +63,8 @@ struct PackQueriesAndKeys {
     HeadRows rows;
     const uint8_t* gain = nullptr;  // BF16 [heads * 128].
     HeadTiles tiles;
-    // Optional: sums of each 128 tokens, as [batch, heads, 32, padded tokens / 128, 4].
+    // Optional: sums of each 128 tokens, as [batch, heads, 32, padded tokens / 128, 4]. They
+    // are of the tiles' channels, which in INT8 are mixed.
     float* sums = nullptr;
   } query, key;
   HeadLayout layout;

@@ -10,11 +10,17 @@ namespace thor_trt {
 // key_runs.cuh.
 struct KeyStep {
   uint32_t first_tile;  // Counted through the heads.
-  BlockOfKeys block;
+  ValidKeys valid;
   float value_scale;
   bool last;  // Of its query block.
 
-  __device__ BlockOfKeys keys() const { return block; }
+  __device__ BlockOfKeys<const TileScales*> keys(const HeadTiles& k) const {
+    return {reinterpret_cast<const TileScales*>(k.scales) + 2 * first_tile, valid};
+  }
+  template <Format kFormat>
+  __device__ StepKeys<false> copy_keys(const HeadTiles& k) const {
+    return {kFormat == Format::kE4m3 ? load<BlockScales>(keys(k).scales) : BlockScales{}, valid};
+  }
   __device__ uint32_t run(int index) const { return first_tile * kRunsPerTile + index; }
 };
 
@@ -56,12 +62,9 @@ class Schedule {
     static_assert(!kVsa);
     const int block = chosen_block(head, query, index);
     const int left = min(a_.keys - block * kKeyBlock, kKeyBlock);
-    const auto scale = [&](const HeadTiles& tiles) {
-      return a_.layout.format == Format::kE4m3 ? tiles.scales[head * key_blocks() + block] : 1;
-    };
     return {uint32_t(head) * (a_.k.padded_tokens / kTileTokens) + 2 * block,
-            {ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)), scale(a_.k)},
-            scale(a_.v),
+            ValidKeys(min(left, kTileTokens), max(left - kTileTokens, 0)),
+            a_.layout.format == Format::kE4m3 ? a_.v.scales[head * key_blocks() + block] : 1,
             index + 1 >= kept};
   }
 

@@ -48,6 +48,12 @@ constexpr int token_at_position(int position) {
   return position / 4 * 2 + position % 4 / 2 * 8 + position % 2;
 }
 
+// Which of a block's keys share its `scale`-th scale: those of one tile whose scores the same
+// thread holds, so that the softmax needs only two scales in a step.
+constexpr int key_with_scale(uint32_t scale, uint32_t member) {
+  return scale % 2 * kTileTokens + member / 2 * 8 + scale / 2 * 2 + member % 2;
+}
+
 __device__ inline int kept_count(const BlockChoice& choice, int key_blocks) {
   const int kept = choice.kept ? *choice.kept : 0;
   return kept <= 0 ? key_blocks : min(kept, key_blocks);

@@ -20,10 +20,8 @@ class KeyBlocks {
       mine_ = schedule_.step(head_, query_, kept_, index);
     }
     const auto take = [&](auto field) { return __shfl_sync(kAllLanes, field, lane); };
-    return {take(mine_.first_tile),
-            {bit_cast<ValidKeys>(take(mine_.block.valid.counts)), take(mine_.block.scale)},
-            take(mine_.value_scale),
-            ++taken_ >= kept_};
+    return {take(mine_.first_tile), bit_cast<ValidKeys>(take(mine_.valid.counts)),
+            take(mine_.value_scale), ++taken_ >= kept_};
   }
 
  private:

@@ -16,11 +16,15 @@ struct RunStep {
 
   __device__ uint32_t run(int index) const { return __shfl_sync(kAllLanes, own_run, index); }
 
-  __device__ RunsOfKeys keys() const {
+  __device__ RunsOfKeys keys(const HeadTiles&) const {
     RunsOfKeys keys{{}, valid};
 #pragma unroll
     for (int i = 0; i < kRunsPerStep; ++i) keys.scales[i] = __shfl_sync(kAllLanes, own_scale, i);
     return keys;
+  }
+  template <Format>
+  __device__ StepKeys<true> copy_keys(const HeadTiles& k) const {
+    return keys(k);
   }
 };
 

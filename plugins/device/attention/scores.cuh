@@ -15,6 +15,7 @@ using Scores = std::conditional_t<kFormat == Format::kE4m3, uint32_t, float>[kSc
 
 constexpr int row_of(int entry) { return entry / 2 % 2; }
 constexpr int key_of(int entry) { return entry / 4 * 8 + entry % 2; }  // In a row's first lane.
+constexpr int tile_of(int entry) { return key_of(entry) / kTileTokens; }
 
 // How many of each tile's keys are real, for a step's two tiles.
 struct ValidKeys {
@@ -32,7 +33,7 @@ struct ValidKeys {
                           static_cast<int>(counts >> 16) - first};
 #pragma unroll
     for (int i = 0; i < kScoreCount; ++i) {
-      if (key_of(i) % kTileTokens >= limits[key_of(i) / kTileTokens]) scores[i] = lowest;
+      if (key_of(i) % kTileTokens >= limits[tile_of(i)]) scores[i] = lowest;
     }
   }
 };
@@ -54,23 +55,26 @@ struct ValidRuns {
   }
 };
 
-// What the softmax needs to know about a step's keys. `share_scale` brings their scores to one
-// scale and to the type `Score`, and gives that scale.
+using TileScales = Floats<2>;  // Of a thread's scores in each half of a step.
+
+// What the softmax needs to know about a step's keys. `share_scale` brings a thread's scores to two
+// scales and to the type `Score`, and gives those scales. `Scales` is an array or a pointer.
+template <class Scales>
 struct BlockOfKeys {
+  Scales scales;
   ValidKeys valid;
-  float scale;
 
   template <class Score>
-  __device__ float share_scale(Scores<Format::kBf16>&) const {
-    return 1;
+  __device__ TileScales share_scale(Scores<Format::kBf16>&) const {
+    return {1, 1};
   }
 
   template <class Score>
-  __device__ float share_scale(Scores<Format::kE4m3>& scores) const {
+  __device__ TileScales share_scale(Scores<Format::kE4m3>& scores) const {
 #pragma unroll
     for (uint32_t& score : scores)
       score = bit_cast<uint32_t>(static_cast<Score>(bit_cast<int32_t>(score)));
-    return scale;
+    return scales[threadIdx.x % 4];
   }
 };
 
@@ -80,17 +84,17 @@ struct RunsOfKeys {
   ValidRuns valid;
 
   template <class Score>
-  __device__ float share_scale(Scores<Format::kBf16>&) const {
-    return 1;
+  __device__ TileScales share_scale(Scores<Format::kBf16>&) const {
+    return {1, 1};
   }
 
   template <class Score>
-  __device__ float share_scale(Scores<Format::kE4m3>& scores) const {
+  __device__ TileScales share_scale(Scores<Format::kE4m3>& scores) const {
     static_assert(std::is_same_v<Score, float>);
 #pragma unroll
     for (int i = 0; i < kScoreCount; ++i)
       scores[i] = __float_as_uint(bit_cast<int32_t>(scores[i]) * scales[key_of(i) / kRunTokens]);
-    return 1;
+    return {1, 1};
   }
 };
 
@@ -99,7 +103,10 @@ struct RunsOfKeys {
 template <Format kFormat, bool kVsa>
 using LateScore = std::conditional_t<kFormat == Format::kE4m3 && !kVsa, int32_t, float>;
 
+using BlockScales = Vector<TileScales, 4>;
+
+// As a loading warp leaves them in shared memory.
 template <bool kVsa>
-using StepKeys = std::conditional_t<kVsa, RunsOfKeys, BlockOfKeys>;
+using StepKeys = std::conditional_t<kVsa, RunsOfKeys, BlockOfKeys<BlockScales>>;
 
 }  // namespace thor_trt

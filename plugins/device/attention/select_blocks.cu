@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kQueryBlocks = 8, kThreads = kQueryBlocks * kWarp, kQuads = kHeadWidth / 4;
 
-__global__ __launch_bounds__(kThreads, 2) void select_blocks_kernel(const PackQueriesAndKeys packed,
+__global__ __launch_bounds__(kThreads, 3) void select_blocks_kernel(const PackQueriesAndKeys packed,
                                                                     const BlockChoice choice) {
   extern __shared__ uint32_t ranks[];  // [kQueryBlocks, key blocks]
   __shared__ float4 queries[kQueryBlocks][kQuads];

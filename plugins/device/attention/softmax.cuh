@@ -35,7 +35,15 @@ class RunningSoftmax {
   // Masks a step's missing keys and takes in its maxima. Gives the factor by which each row's
   // earlier sums shrink.
   template <class Valid>
-  __device__ Floats<2> raise_references(Scores<kFormat>& scores, Valid valid, float key_scale) {
+  __device__ Floats<2> raise_references(Scores<kFormat>& scores, Valid valid,
+                                        TileScales key_scales) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float& unit = units_[i / 2][i % 2];
+      unit =
+          kFormat == Format::kBf16 ? kLog2EOverRootWidth : query_units_[i / 2] * key_scales[i % 2];
+      if (kWhole) unit = max_or_nan(unit, kSmallestUnit);
+    }
     // The rare branch comes second so that the compiler keeps the maxima ahead of what follows.
     Floats<2> maxima = maxima_of(scores);
     if (!valid.all()) {
@@ -45,27 +53,26 @@ class RunningSoftmax {
     Floats<2> decay;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      units_[row] = kFormat == Format::kBf16 ? kLog2EOverRootWidth : query_units_[row] * key_scale;
-      if (kWhole) units_[row] = max_or_nan(units_[row], kSmallestUnit);
-      const float top = __fmul_rn(maxima[row], units_[row]), before = references_[row];
-      if (top > before + kLag) references_[row] = top;
+      const float before = references_[row];
+      if (maxima[row] > before + kLag) references_[row] = maxima[row];
       decay[row] = fast_exp2(before - references_[row]);
       totals_[row] *= decay[row];
     }
     return decay;
   }
 
-  template <class Method = HardwareWeights>
+  // Of the scores from `kBegin` up to `kEnd`.
+  template <class Method = HardwareWeights, int kBegin = 0, int kEnd = kScoreCount>
   __device__ void weigh(const Scores<kFormat>& scores, Weights<kFormat>& weights) {
     const float offsets[] = {kWeightExponent - references_[0], kWeightExponent - references_[1]};
 #pragma unroll
-    for (int first = 0; first < kScoreCount; first += 8) {
+    for (int first = kBegin; first < kEnd; first += 8) {
       float w[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = row_of(i);
-        w[i] = Method::weight(bit_cast<Score>(scores[first + i]), units_[row], offsets[row],
-                              first + i);
+        w[i] = Method::weight(bit_cast<Score>(scores[first + i]), units_[row][tile_of(first)],
+                              offsets[row], first + i);
         totals_[row] += w[i];
       }
       if constexpr (kFormat == Format::kE4m3) {
@@ -112,17 +119,22 @@ class RunningSoftmax {
     return bit_cast<Score>(kWhole ? uint32_t{1} << 31 : __float_as_uint(-INFINITY));
   }
 
-  __device__ static Floats<2> maxima_of(const Scores<kFormat>& scores) {
-    const auto score = [&](int i) { return bit_cast<Score>(scores[i]); };
-    Score partial[4] = {score(0), score(1), score(2), score(3)};
+  // As exponents of two.
+  __device__ Floats<2> maxima_of(const Scores<kFormat>& scores) const {
+    Score partial[2][2];
 #pragma unroll
-    for (int i = 4; i < kScoreCount; ++i) partial[i % 4] = max(partial[i % 4], score(i));
+    for (int i = 0; i < kScoreCount; ++i) {
+      Score& largest = partial[row_of(i)][tile_of(i)];
+      const auto score = bit_cast<Score>(scores[i]);
+      largest = key_of(i) % kTileTokens == 0 ? score : max(largest, score);
+    }
     Floats<2> maxima;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      Score largest = max(partial[2 * row], partial[2 * row + 1]);
-      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-      maxima[row] = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+      float largest = fmaxf(__fmul_rn(partial[row][0], units_[row][0]),
+                            __fmul_rn(partial[row][1], units_[row][1]));
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+      maxima[row] = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
     }
     return maxima;
   }
@@ -135,7 +147,8 @@ class RunningSoftmax {
   static constexpr float kSmallestUnit = 0x1p-26f;
 
   // All but the totals are exponents of two.
-  Floats<2> query_units_, units_;
+  Floats<2> query_units_;
+  TileScales units_[2];
   Floats<2> references_ = {-INFINITY, -INFINITY}, totals_ = {};
 };
 

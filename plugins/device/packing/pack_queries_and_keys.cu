@@ -1,10 +1,10 @@
 // tiles = round(rope(rms_norm(rows)) - typical key), and each 128 tokens' sums for block selection.
 //
 // A block takes 128 tokens of Q or of K. The typical key comes from a sample, so one pass is
-// enough, except for INT8 keys: they share a scale, and are too many to keep while their maximum is
-// found.
-#include "device/packing/int8_heads.cuh"
-#include "device/packing/norm_rope.cuh"
+// enough.
+#include <algorithm>
+
+#include "device/packing/pack_int8_keys.cuh"
 
 namespace thor_trt {
 namespace {
@@ -36,6 +36,18 @@ __global__ __launch_bounds__(NormRope::kMaxThreads) void sample_keys_kernel(
   if (rows.active()) store(sample_part(args, blockIdx.x), mean);
 }
 
+__device__ LaneChannels typical_key(const PackQueriesAndKeys& args) {
+  LaneChannels typical{};
+  if (NormRope::channel() >= args.layout.heads * kHeadWidth) return typical;
+#pragma unroll 2
+  for (int i = 0; i < kKeySampleParts; ++i) {
+    const auto mean = load<LaneChannels>(sample_part(args, i));
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) typical[c] += mean[c];
+  }
+  return typical;
+}
+
 // A thread's 16 channels of its block's tokens.
 class TokenBlock {
  public:
@@ -47,57 +59,52 @@ class TokenBlock {
         block_(block),
         count_(max(0, min(kKeyBlock, side.rows.tokens - block * kKeyBlock))) {}
 
-  __device__ void subtract_typical_key() {
-    if (!rows_.active()) return;
-#pragma unroll 2
-    for (int i = 0; i < kKeySampleParts; ++i) {
-      const auto mean = load<LaneChannels>(sample_part(args_, i));
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) typical_[c] += mean[c];
-    }
-  }
-
-  __device__ __forceinline__ void pack_bf16_tokens() const {
+  __device__ __forceinline__ void pack_bf16_tokens(const LaneChannels& typical = {}) const {
     const auto write = [&](int i, const LaneChannels& x) {
       store_chunk<Format::kBf16>(i, 2 * part(), pack_bf16<8>(x.items));
       store_chunk<Format::kBf16>(i, 2 * part() + 1, pack_bf16<8>(x.items + 8));
     };
-    stream_and_sum(write);
+    LaneChannels sums{};
+    rows_.stream(side_.rows, blockIdx.y, count_, Tokens{block_ * kKeyBlock},
+                 [&](int i, LaneChannels& x) {
+#pragma unroll
+                   for (int c = 0; c < kChannels; ++c) sums[c] += x[c] -= typical[c];
+                   write(i, x);
+                 });
     for (int i = count_; i < kKeyBlock; ++i) write(i, {});
+    write_sums(sums);
   }
 
+  // A query has its own scale, so its codes do not depend on the norm's factor.
   template <Format kRows>
   __device__ __forceinline__ void pack_int8_queries() const {
     float* scales = side_.tiles.scales + head() * side_.tiles.padded_tokens + block_ * kKeyBlock;
-    const auto write = [&](int i, const Int8Rounding& rounding, const LaneChannels& x) {
-      store_chunk<Format::kE4m3>(i, part(), rounding.pack(x));
-      if (rows_.active() && part() == 0) scales[i] = rounding.scale();
+    const auto write_scale = [&](int i, float bound) {
+      if (rows_.active() && part() == 0) scales[i] = Int8Rounding(bound).scale();
     };
-    stream_and_sum<kRows>([&](int i, LaneChannels& x) {
+    LaneChannels sums{};
+    const auto write = [&](int i, LaneChannels& x, auto norm_factor) {
       mix_channels(x);
-      write(i, Int8Rounding(largest_in_head(largest_magnitude<kChannels>(x.items))), x);
-    });
-    for (int i = count_; i < kKeyBlock; ++i) write(i, Int8Rounding(0), {});
-  }
-
-  __device__ __forceinline__ void pack_int8_keys() const {
-    float largest = 0;
-    stream_and_sum([&](int, LaneChannels& x) {
-      mix_channels(x);
-      largest = max_or_nan(largest, largest_magnitude<kChannels>(x.items));
-    });
-    const Int8Rounding rounding(largest_in_head(largest));
-    if (rows_.active() && part() == 0)
-      side_.tiles.scales[head() * blocks() + block_] = rounding.scale();
-    __syncthreads();  // The second pass takes the same shared memory.
-    stream([&](int i, LaneChannels& x) {
-      mix_channels(x);
-      store_chunk<Format::kE4m3>(i, part(), rounding.pack(x));
-    });
-    for (int i = count_; i < kKeyBlock; ++i) store_chunk<Format::kE4m3>(i, part(), {});
+      const float largest = largest_in_head(largest_magnitude<kChannels>(x.items));
+      store_chunk<Format::kE4m3>(i, part(), Int8Rounding(largest).pack(x));
+      const float factor = norm_factor();
+      write_scale(i, largest * factor);
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) sums[c] = fmaf(x[c], factor, sums[c]);
+    };
+    rows_.stream_before_norm<kRows>(side_.rows, blockIdx.y, count_, Tokens{block_ * kKeyBlock},
+                                    write, args_.query_row_scales);
+    for (int i = count_; i < kKeyBlock; ++i)
+      store_chunk<Format::kE4m3>(i, part(), {}), write_scale(i, 0);
+    write_sums(sums);
   }
 
  private:
+  struct Tokens {
+    int first;
+    __device__ int operator()(int i) const { return first + i; }
+  };
+
   __device__ static int part() { return threadIdx.x % kLanesPerHead; }
   __device__ int blocks() const { return side_.tiles.padded_tokens / kKeyBlock; }
   // Counted through the batch.
@@ -111,26 +118,7 @@ class TokenBlock {
     if (rows_.active()) store(tiles + Tiles<kFormat>::token_offset(token, chunk), words);
   }
 
-  template <Format kRows = Format::kBf16, class Consume>
-  __device__ __forceinline__ void stream(Consume consume) const {
-    rows_.stream<kRows>(
-        side_.rows, blockIdx.y, count_, [&](int i) { return block_ * kKeyBlock + i; },
-        [&](int i, LaneChannels& x) {
-#pragma unroll
-          for (int c = 0; c < kChannels; ++c) x[c] -= typical_[c];
-          consume(i, x);
-        },
-        args_.query_row_scales);
-  }
-
-  template <Format kRows = Format::kBf16, class Consume>
-  __device__ __forceinline__ void stream_and_sum(Consume consume) const {
-    LaneChannels sums{};
-    stream<kRows>([&](int i, LaneChannels& x) {
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) sums[c] += x[c];
-      consume(i, x);
-    });
+  __device__ void write_sums(const LaneChannels& sums) const {
     if (!side_.sums || !rows_.active()) return;
 #pragma unroll
     for (int c = 0; c < kChannels; c += 4) {
@@ -144,18 +132,21 @@ class TokenBlock {
   const PackQueriesAndKeys::Side& side_;
   NormRope rows_;
   int block_, count_;
-  LaneChannels typical_{};
 };
 
 template <Format kFormat, Format kQueryRows = Format::kBf16>
 __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
     const __grid_constant__ PackQueriesAndKeys args) {
-  if (const int key_blocks = args.key.tiles.padded_tokens / kKeyBlock; blockIdx.x < key_blocks) {
-    TokenBlock keys(args, args.key, blockIdx.x);
-    keys.subtract_typical_key();
-    kFormat == Format::kBf16 ? keys.pack_bf16_tokens() : keys.pack_int8_keys();
+  const int key_blocks = args.key.tiles.padded_tokens / kKeyBlock;
+  const int block = blockIdx.x;
+  if (block < key_blocks) {
+    if constexpr (kFormat == Format::kBf16) {
+      TokenBlock(args, args.key, block).pack_bf16_tokens(typical_key(args));
+    } else {
+      Int8KeyBlock(args, block).pack(typical_key(args));
+    }
   } else {
-    const TokenBlock queries(args, args.query, blockIdx.x - key_blocks);
+    const TokenBlock queries(args, args.query, block - key_blocks);
     kFormat == Format::kBf16 ? queries.pack_bf16_tokens() : queries.pack_int8_queries<kQueryRows>();
   }
 }
@@ -164,11 +155,12 @@ __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
 
 void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream) {
   const int threads = NormRope::threads(args.layout.heads);
-  const int shared_bytes = NormRope::shared_bytes(args.layout.heads);
+  int shared_bytes = NormRope::shared_bytes(args.layout.heads);
   launch_kernel(sample_keys_kernel, dim3(kKeySampleParts, args.layout.batch), threads, shared_bytes,
                 stream, args);
   auto kernel = pack_queries_and_keys_kernel<Format::kBf16>;
   if (args.layout.format == Format::kE4m3) {
+    shared_bytes = std::max(shared_bytes, Int8KeyBlock::shared_bytes(args.layout.heads));
     kernel = args.query_row_scales ? pack_queries_and_keys_kernel<Format::kE4m3, Format::kE4m3>
                                    : pack_queries_and_keys_kernel<Format::kE4m3>;
   }

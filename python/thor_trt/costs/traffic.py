@@ -152,11 +152,9 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
 
     def block_attention(heads: int, form: str, query_block: int) -> Iterator[Buffer]:
         keys = shapes["context"][1] if "context" in call.ports else tokens
-        key_passes = 2 if form == "fp8" else 1  # The first finds each block's scale.
         yield attention(heads, form, tokens, keys)
-        yield Buffer(_BF16 * batch * keys * heads * HEAD_WIDTH, key_passes - 1, is_port=True)
         if "context" not in call.ports:
-            yield rope_table(1 + key_passes)
+            yield rope_table(2)
             yield choice(heads, *count_blocks(tokens, query_block))
 
     def residual() -> Buffer:

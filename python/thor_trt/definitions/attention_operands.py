@@ -49,6 +49,11 @@ def round_keys(blocks: Tensor) -> Tensor:
     return _rotate_and_round(blocks, (-2, -1))
 
 
+def round_keys_by_sixteen(blocks: Tensor) -> Tensor:
+    """[..., 128, 128]. In each half of a block, pairs of keys that are 8 apart share a scale."""
+    return _rotate_and_round(blocks.unflatten(-2, (2, 8, 4, 2)), (-4, -2, -1)).flatten(-5, -2)
+
+
 def round_values(blocks: Tensor) -> Tensor:
     """[..., size, 128]. A block's scale is a power of 16, so that most blocks have the same."""
     least = blocks.abs().amax((-2, -1), keepdim=True).clamp(min=SMALLEST_BOUND) * (1 / E4M3_MAX)

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from thor_trt.contracts import KEY_BLOCK, SparseAttention
-from thor_trt.definitions.attention_operands import round_keys, round_queries, round_values
+from thor_trt.definitions.attention_operands import (
+    round_keys_by_sixteen,
+    round_queries,
+    round_values,
+)
 from thor_trt.definitions.block_attention import (
     attend,
     block_sizes,
@@ -73,7 +77,8 @@ def sparse_attention(
         kept = int(tensors["kept_blocks"]) if op.mode == "self" else 0
         blocks = select_blocks(block_scores(q, k, op.query_block), kept)
     if arithmetic == "fp8":
-        q, k, v = round_queries(q), _by_key_block(round_keys, k), _by_key_block(round_values, v)
+        q = round_queries(q)
+        k, v = _by_key_block(round_keys_by_sixteen, k), _by_key_block(round_values, v)
     elif arithmetic == "bf16":
         q, k = q.bfloat16().float(), k.bfloat16().float()
     y = join_heads(attend(q, k, v, arithmetic, blocks, op.query_block), tensors["x"])

@@ -49,12 +49,8 @@ void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream) {
   read_rows(layout, args.query.rows, args.query_row_scales ? 1 : 2);
   read(args.query_row_scales, int64_t{4} * layout.batch * args.query.rows.tokens);
   read_rows(layout, args.key.rows);
-  if (layout.format == Format::kE4m3) {  // The keys' first pass.
-    read_rows(layout, args.key.rows);
-    read(args.rope, int64_t{4} * args.key.rows.tokens * kHeadWidth);
-  }
   write(args.query.tiles.scales, head_bytes(layout, args.query.tiles.padded_tokens));
-  write(args.key.tiles.scales, head_bytes(layout, args.key.tiles.padded_tokens / kKeyBlock));
+  write(args.key.tiles.scales, head_bytes(layout, args.key.tiles.padded_tokens / kKeysPerScale));
   for (const auto& side : {args.query, args.key}) {
     read(side.gain, 2 * layout.heads * kHeadWidth);
     read(args.rope, int64_t{4} * side.rows.tokens * kHeadWidth);
@@ -96,7 +92,7 @@ void attend_portable(const Attention& attention, const Gpu&, Stream) {
   const int64_t tiles = attention.grid.tiles();
   read(attention.q.scales, head_bytes(layout, attention.q.padded_tokens));
   read(attention.k.scales,
-       head_bytes(layout, attention.k.padded_tokens / (tiles ? kTileTokens : kKeyBlock)));
+       head_bytes(layout, attention.k.padded_tokens / (tiles ? kTileTokens : kKeysPerScale)));
   read(attention.choice.blocks,
        tiles ? head_bytes(layout, tiles * tiles)
              : choice_bytes(layout, attention.choice, attention.queries, attention.keys));
