@@ -67,7 +67,9 @@ def test_its_bundles_can_be_inspected_and_planned_as_engines(version, capsys):
 def test_the_kernels_take_its_bundles_nodes(version, monkeypatch):
     path, seen = host_build.build() / "libthor_trt_kernels.so", set()
 
-    def check_shapes(op, inputs):
+    def check_shapes(op, inputs, define=definitions.run):
+        if isinstance(op, contracts.SampleTokens | contracts.DraftTokens):  # No bundle holds them.
+            return define(op, inputs)
         seen.add(type(op).__name__)
         kinds = abi.Node(op, path).outputs([native.view(x) for x in inputs])
         return [torch.zeros(shape, dtype=getattr(torch, dtype)) for dtype, shape in kinds]
