@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import ml_dtypes
@@ -27,10 +28,11 @@ from thor_trt.models.wan import (
     shapes_at_latent_size,
     wan_pipeline_config,
 )
-from thor_trt.runtime.backend import Backend, DeviceArray, Graph
+from thor_trt.runtime.backend import Backend, DeviceArray, Graph, Shapes
 from thor_trt.runtime.host_arrays import BFLOAT16
 
 _NEXT = "next_"
+_ALIGNMENT = 128  # In elements. TensorRT asks for 256 bytes.
 _NOT_FINITE = "the VAE gave NaN or infinity. Run `python -m export verify`."
 _BF16_MAGNITUDE, _BF16_INFINITY = 0x7FFF, 0x7F80
 
@@ -101,7 +103,17 @@ def empty_cache(graph: Graph, source: str, shape: Sequence[int]) -> dict[str, De
     ports = {name: port.shape for name, port in graph.inputs.items() if name != source}
     shapes = shapes_at_latent_size(ports, sides["height"], sides["width"])
     shapes |= {name: tuple(map(int, x)) for name, x in ports.items() if name not in shapes}
-    return {name: graph.backend.zeros(x, graph.inputs[name].dtype) for name, x in shapes.items()}
+    rings = _in_one_block(graph.backend, {name: shapes.pop(name) for name in graph.states})
+    return rings | {x: graph.backend.zeros(shapes[x], graph.inputs[x].dtype) for x in shapes}
+
+
+def _in_one_block(backend: Backend, shapes: Shapes) -> dict[str, DeviceArray]:
+    """The next video is likely to get the same block, and so can replay this one's CUDA graphs."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    block = backend.zeros([max(starts[-1], 1)], BFLOAT16)
+    places = zip(shapes.items(), starts, sizes, strict=False)
+    return {name: block[at : at + size].reshape(shape) for (name, shape), at, size in places}
 
 
 def _unpacked(words: np.ndarray, mean: np.ndarray) -> np.ndarray:

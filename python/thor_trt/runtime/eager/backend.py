@@ -24,6 +24,7 @@ from thor_trt.bundle.onnx_files import (
     initializer_ports,
     ports,
     read_model,
+    runs_at_many_sizes,
     shared_weights,
     states,
 )
@@ -37,6 +38,10 @@ from thor_trt.runtime.eager.cuda_graphs import Replayer, kind_of_call, release_u
 from thor_trt.runtime.eager.graph_runner import GraphRunner, RunPlugin
 from thor_trt.runtime.eager.initializers import read_external, read_inline
 from thor_trt.runtime.launches import Launch
+
+# A VAE with caches this large keeps the GPU busy for longer than its launches take. A capture would
+# gain nothing, and cost a pause whenever a video's caches get new addresses.
+_LONG_CALL_STATE_BYTES = 4 << 30
 
 _RunnerKey = tuple[frozenset[str], frozenset[str]]  # The outputs, and the updated states.
 
@@ -146,7 +151,7 @@ class _TorchGraph(Graph):
             x.name: read_inline(x).to(self._device) for x in graph.initializer if x.name in inline
         }
         self._weights: Mapping[str, Tensor] | None = {**weights, **own}
-        self._replayer = replayer
+        self._replayer, self._one_size = replayer, not runs_at_many_sizes(graph)
         self._runners: dict[_RunnerKey, GraphRunner] = {}
         self._add_runner(list(self.outputs), {})  # Refuses what it cannot run before any work.
 
@@ -170,10 +175,12 @@ class _TorchGraph(Graph):
         key = self._add_runner(outputs, updated)
         tensors = {name: array.tensor for name, array in inputs.items()}
         kind = kind_of_call(self._runners[key], tensors)
+        is_long = sum(tensors[name].nbytes for name in updated.values()) > _LONG_CALL_STATE_BYTES
+        replayer = None if is_long and self._one_size else self._replayer
 
         def call() -> dict[str, TorchArray]:
             self._open_weights()
-            runner, replayer = self._runners[key], self._replayer
+            runner = self._runners[key]
             with _memory_for("this part's activations"):
                 results = replayer.run(runner, tensors, kind) if replayer else runner(tensors)
                 return {
