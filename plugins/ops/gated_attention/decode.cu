@@ -121,65 +121,76 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A warp merges eight columns of one head. Its lanes take the splits in turn, several at a time so
-// that their loads overlap.
-constexpr int kMergeColumns = 8, kMergeDepth = 4;
+// A block merges 64 columns of one head. Each of its half-warps takes every eighth split, several
+// at a time so that their loads overlap.
+constexpr int kBlockColumns = 64, kLaneColumns = 4, kSplitsAtOnce = 6;
+constexpr int kSplitLanes = kBlockColumns / kLaneColumns, kMergers = kThreads / kSplitLanes;
+
+// A lane's columns of a Partial.
+struct LanePartial {
+  Floats<kLaneColumns> sums{};
+  float peak = -FLT_MAX, total = 0;
+
+  template <int kCount>
+  __device__ __forceinline__ void add(const LanePartial (&parts)[kCount]) {
+    float highest = peak;
+#pragma unroll
+    for (const LanePartial& part : parts) highest = fmaxf(highest, part.peak);
+    const float shrink = fast_exp2(peak - highest);
+    peak = highest;
+    total *= shrink;
+#pragma unroll
+    for (float& sum : sums.items) sum *= shrink;
+#pragma unroll
+    for (const LanePartial& part : parts) {
+      const float weight = fast_exp2(part.peak - peak);
+      total += weight * part.total;
+#pragma unroll
+      for (int c = 0; c < kLaneColumns; ++c) sums[c] += weight * part.sums[c];
+    }
+  }
+};
 
 __global__ void __launch_bounds__(kThreads)
     merge_splits_kernel(const Layer layer, const Splits splits) {
-  const int column = (blockIdx.x * kWarps + threadIdx.x / kWarp) * kMergeColumns;
+  __shared__ Vector<Floats<4>, 2> handed[kMergers - 1][kSplitLanes];
+  const int lane = threadIdx.x % kSplitLanes, merger = threadIdx.x / kSplitLanes;
+  const int column = blockIdx.x * kBlockColumns + lane * kLaneColumns;
   const int head = blockIdx.y, sequence = blockIdx.z / layer.tokens,
             token = blockIdx.z % layer.tokens;
   const int64_t head_row = int64_t{blockIdx.z} * layer.heads + head;
   const Partial* partials = splits.partials + head_row * splits.count;
   wait_for_previous_kernel();
-  const auto gate = load<Words<4>>(x_head(layer, sequence, token, layer.heads + head) + column);
+  const auto gate =
+      load<Words<kLaneColumns / 2>>(x_head(layer, sequence, token, layer.heads + head) + column);
   const int used = Shares(narrowed(Span(layer, sequence), token), splits).used;
 
-  Floats<kMergeColumns> sums{};
-  float peak = -FLT_MAX, total = 0;
-  for (int first = 0; first < used; first += kMergeDepth * kWarp) {
-    Floats<kMergeColumns> parts[kMergeDepth] = {};
-    float peaks[kMergeDepth], totals[kMergeDepth] = {}, highest = peak;
+  LanePartial own;
+  for (int first = merger; first < used; first += kSplitsAtOnce * kMergers) {
+    LanePartial parts[kSplitsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kMergeDepth; ++i) {
-      const int split = first + i * kWarp + lane_index();
-      peaks[i] = -FLT_MAX;
-      if (split >= used) continue;
-      parts[i] = load<Floats<kMergeColumns>>(partials[split].sums + column);
-      peaks[i] = partials[split].peak;
-      totals[i] = partials[split].total;
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
+      if (first + i * kMergers >= used) continue;
+      const Partial& partial = partials[first + i * kMergers];
+      parts[i] = {load<Floats<kLaneColumns>>(partial.sums + column), partial.peak, partial.total};
     }
-#pragma unroll
-    for (int i = 0; i < kMergeDepth; ++i) highest = fmaxf(highest, peaks[i]);
-#pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) {
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, step));
-    }
-    const float shrink = fast_exp2(peak - highest);
-    peak = highest;
-    total *= shrink;
-#pragma unroll
-    for (int c = 0; c < kMergeColumns; ++c) sums[c] *= shrink;
-#pragma unroll
-    for (int i = 0; i < kMergeDepth; ++i) {
-      const float weight = fast_exp2(peaks[i] - peak);
-      total += weight * totals[i];
-#pragma unroll
-      for (int c = 0; c < kMergeColumns; ++c) sums[c] += weight * parts[i][c];
-    }
+    own.add(parts);
   }
+  if (merger > 0) handed[merger - 1][lane] = {own.sums, {own.peak, own.total}};
+  __syncthreads();
+  if (merger > 0) return;
 
-  const float factor = 1 / sum_over_lanes<kWarp>(total);
+  LanePartial others[kMergers - 1];
+#pragma unroll
+  for (int i = 0; i < kMergers - 1; ++i)
+    others[i] = {handed[i][lane][0], handed[i][lane][1][0], handed[i][lane][1][1]};
+  own.add(others);
+  const float factor = 1 / own.total;
   const auto gates = unpack_bf16(gate);
 #pragma unroll
-  for (int c = 0; c < kMergeColumns; ++c) {
-    const float sum = sum_over_lanes<kWarp>(sums[c]);
-    sums[c] = used ? sum * factor * logistic(gates[c]) : 0;
-  }
-  if (lane_index() == 0) {
-    store(layer.y + head_row * kWidth + column, pack_bf16<kMergeColumns>(&sums[0]));
-  }
+  for (int c = 0; c < kLaneColumns; ++c)
+    own.sums[c] = used ? own.sums[c] * factor * logistic(gates[c]) : 0;
+  store(layer.y + head_row * kWidth + column, pack_bf16<kLaneColumns>(&own.sums[0]));
 }
 
 }  // namespace
@@ -193,7 +204,7 @@ void attend_in_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, 
 }
 
 void merge_splits(const Layer& layer, const Splits& splits, const Gpu& gpu, Stream stream) {
-  const dim3 grid(kWidth / (kWarps * kMergeColumns), layer.heads, layer.batch * layer.tokens);
+  const dim3 grid(kWidth / kBlockColumns, layer.heads, layer.batch * layer.tokens);
   launch_early(merge_splits_kernel, grid, kThreads, 0, gpu, stream, layer, splits);
 }
 
