@@ -2,6 +2,7 @@
 // depth of a strip.
 #pragma once
 
+#include "device/base/cached_copy.cuh"
 #include "device/base/rows.cuh"
 #include "device/gemv/weight_strip.cuh"
 
@@ -10,6 +11,10 @@ namespace thor_trt {
 constexpr int kGemvSteps = 4;  // In flight for each warp, over all its strips.
 constexpr int kMostGemvWarps = 16;
 
+// Rows that meet NVFP4 weights are staged `mixed`: each chunk is crossed, which saves instructions
+// for every strip, and lies here, so that the four lanes that read one row meet in no bank.
+constexpr uint32_t mixed_place(uint32_t byte) { return byte ^ (byte >> 2 & 2 * kChunkBytes); }
+
 // BF16 rows in shared memory, padded with zeros to whole batches of any format.
 class StagedRows {
  public:
@@ -17,8 +22,13 @@ class StagedRows {
     return 2 * round_up(columns, 2 * kGemvSteps * kStepBytes) + kChunkBytes;
   }
 
-  __device__ StagedRows(uint8_t* memory, int rows, int columns, RmsNorm norm = {})
-      : memory_(memory), rows_(rows), columns_(columns), pitch_(pitch(columns)), norm_(norm) {}
+  __device__ StagedRows(uint8_t* memory, int rows, int columns, bool mixed, RmsNorm norm = {})
+      : memory_(memory),
+        rows_(rows),
+        columns_(columns),
+        pitch_(pitch(columns)),
+        mixed_(mixed),
+        norm_(norm) {}
 
   __device__ uint8_t* row(int index) const { return memory_ + index * pitch_; }
 
@@ -29,10 +39,11 @@ class StagedRows {
     for (int byte = threadIdx.x * kChunkBytes; byte < pitch_ - kChunkBytes;
          byte += blockDim.x * kChunkBytes) {
       const bool valid = byte < 2 * columns_;
+      uint8_t* target = chunk(0, byte);
+      const uint8_t* from = source + (valid ? byte : 0);
 #pragma unroll 1
-      for (int i = 0; i < rows_; ++i) {
-        copy_chunk_async(row(i) + byte, source + (valid ? 2 * i * columns_ + byte : 0), valid);
-      }
+      for (int i = 0; i < rows_; ++i, target += pitch_, from += 2 * columns_)
+        copy_cached_chunk_async(target, from, valid);
     }
     commit_copies();
     const int column = threadIdx.x * kChunkValues;
@@ -43,11 +54,21 @@ class StagedRows {
   template <int kTiles = 1>
   __device__ void finish() {
     wait_for_copies<0>();
-    if (norm_.weight) normalise<kTiles>();
+    if (norm_.weight) {
+      normalise<kTiles>();
+    } else if (mixed_) {
+#pragma unroll 1
+      for (int byte = threadIdx.x * kChunkBytes; byte < 2 * columns_;
+           byte += blockDim.x * kChunkBytes) {
+#pragma unroll 2
+        for (int i = 0; i < rows_; ++i)
+          store(chunk(i, byte), crossed(load<Words<4>>(chunk(i, byte))));
+      }
+    }
     __syncthreads();
   }
 
-  // After `finish`.
+  // After `finish`, unless they are mixed.
   __device__ void store_row(int index, uint8_t* target) const {
 #pragma unroll 1
     for (int byte = threadIdx.x * kChunkBytes; byte < 2 * columns_;
@@ -57,6 +78,10 @@ class StagedRows {
 
  private:
   using Values = Floats<kChunkValues>;
+
+  __device__ uint8_t* chunk(int index, int byte) const {
+    return row(index) + (mixed_ ? mixed_place(byte) : byte);
+  }
 
   __device__ static float sum_over_quarters(float sum) {
     sum += __shfl_xor_sync(kAllLanes, sum, kMmaTokens);
@@ -128,17 +153,19 @@ class StagedRows {
         Values x = values(i, column);
 #pragma unroll
         for (int j = 0; j < kChunkValues; ++j) x[j] = x[j] * factor * gain_[j];
-        store(row(i) + 2 * column, pack_bf16<kChunkValues>(x.items));
+        const Words<4> packed = pack_bf16<kChunkValues>(x.items);
+        store(chunk(i, 2 * column), mixed_ ? crossed(packed) : packed);
       }
     }
   }
 
   __device__ Values values(int index, int column) const {
-    return unpack_bf16(load<Words<4>>(row(index) + 2 * column));
+    return unpack_bf16(load<Words<4>>(chunk(index, 2 * column)));
   }
 
   uint8_t* memory_;
   int rows_, columns_, pitch_;
+  bool mixed_;
   RmsNorm norm_;
   Values gain_{};
 };
@@ -151,14 +178,15 @@ class StagedRows {
 // the same.
 template <int kStrips, int kFetchBytes = 256, bool kParks = false>
 class StripReader {
-  using Half = WeightBatch<kStrips, kGemvSteps / kStrips / 2, kFetchBytes>;
+  static constexpr int kHalfSteps = kGemvSteps / kStrips / 2;
+  using Half = WeightBatch<kStrips, kHalfSteps, kFetchBytes>;
 
  public:
   static constexpr int kBatchBytes = 2 * Half::kBytes;
   static constexpr int kWarpBytes = kParks ? 2 * sizeof(typename Half::Parked) : 0;
   using Strips = Strip[kStrips];
 
-  // `memory` is shared, with kWarpBytes for each warp of the block.
+  // `memory` is shared and best aligned to 128 bytes, with kWarpBytes for each warp of the block.
   __device__ StripReader(int first, int stride, uint8_t* memory = nullptr)
       : first_byte_(first * kBatchBytes),
         stride_(stride * kBatchBytes),
@@ -185,8 +213,8 @@ class StripReader {
   }
 
   // Multiplies the open strips, and opens the next. `token` is the staged row of token lane / 4,
-  // and that of the next tile is `tile_bytes` on.
-  template <int kTiles, class Aim>
+  // and that of the next tile is `tile_bytes` on. They are mixed for NVFP4, or if `kAlwaysMixed`.
+  template <bool kAlwaysMixed = false, int kTiles, class Aim>
   __device__ __forceinline__ void multiply(Format format, const uint8_t* token,
                                            float (&sums)[kTiles][kStrips][4], Aim aim_next,
                                            int tile_bytes = 0) {
@@ -197,9 +225,8 @@ class StripReader {
       const int next_byte = is_last ? first_byte_ : byte + stride_;
       const auto use = [&](auto tag, const Half& half, int i) {
         constexpr Format kFormat = decltype(tag)::value;
-        constexpr int kWidening = 16 / element_bits(kFormat);
-        half.template multiply<kFormat, kTiles, 0, true>(
-            sums, token + (byte + i * Half::kBytes) * kWidening, tile_bytes);
+        multiply_half<kFormat, kAlwaysMixed || kFormat == Format::kNvfp4>(
+            half, sums, token, byte + i * Half::kBytes, tile_bytes);
       };
       if constexpr (kParks) {
 #pragma unroll 1
@@ -223,6 +250,37 @@ class StripReader {
   }
 
  private:
+  template <Format kFormat, bool kMixed, int kTiles>
+  __device__ __forceinline__ static void multiply_half(const Half& half,
+                                                       float (&sums)[kTiles][kStrips][4],
+                                                       const uint8_t* token, uint32_t byte,
+                                                       int tile_bytes) {
+    constexpr int kChunks = 16 / element_bits(kFormat);  // Of tokens, per lane and step.
+    constexpr bool kIsNvfp4 = kFormat == Format::kNvfp4;
+    const uint32_t first = byte * kChunks, own = threadIdx.x % 4 * kChunks * kChunkBytes;
+#pragma unroll
+    for (int i = 0; i < kHalfSteps * kChunks; ++i) {
+      const int step = i / kChunks, index = i % kChunks, skipped = step * kChunks * kStepBytes;
+      // Written so that most of each offset is a constant.
+      const uint32_t offset = kIsNvfp4 ? first + skipped +
+                                             mixed_place(own + index / 2 * 2 * kChunkBytes) +
+                                             index % 2 * kChunkBytes
+                              : kMixed ? mixed_place(first + skipped + own) + index * kChunkBytes
+                                       : first + skipped + own + index * kChunkBytes;
+      Words<4> a[kStrips][2];
+      half.template widen_chunk<kFormat, kMixed>(step, index, a);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const auto b = load<Words<4>>(token + tile * tile_bytes + offset);
+#pragma unroll
+        for (int j = 0; j < 2 * kStrips; ++j) {
+          const int s = j % kStrips, part = j / kStrips;
+          mma_16x8x16<true>(sums[tile][s], a[s][part], b[2 * part], b[2 * part + 1]);
+        }
+      }
+    }
+  }
+
   __device__ __forceinline__ void fetch(int half, int batch_byte) {
     if constexpr (kParks) {
       Half::park(parked_[half], strips_, batch_byte + half * Half::kBytes);

@@ -1,8 +1,8 @@
 // out = epilogue(rms_norm(x) @ weight.T) in one launch.
 //
-// Persistent blocks each normalise x for themselves, then take strips of 16 weight rows, whose
-// depth their warps split. A block starts while the previous kernel ends, and its loads run on from
-// one strip to the next, so that memory is never idle.
+// Persistent blocks each normalise x for themselves. Their teams of warps then take strips of 16
+// weight rows, whose depth a team's warps split. A block starts while the previous kernel ends, and
+// its loads run on from one strip to the next, so that memory is never idle.
 //
 // A block holds up to 16 tokens. More are shared among crews of blocks that take the same strips at
 // the same time, so a weight leaves memory once and reaches the other crews from L2. Nothing about
@@ -15,6 +15,7 @@ namespace thor_trt {
 namespace {
 
 constexpr int kTileOutputs = kMmaTokens * kStripRows, kFewestWarps = kTileOutputs / kWarp;
+constexpr int kMostUnsharedColumns = 2048;
 
 __device__ void write(const Gemv& args, int64_t index, float y) {
   if (args.out_scale) {
@@ -31,26 +32,48 @@ constexpr int sums_bytes(int strips, int tiles, int warps) {
   return 2 * warps * tiles * strips * kTileOutputs * sizeof(float);
 }
 
+// The teams of one block. Each of its warps has four bits in `team_of` and in `place_of`.
+struct Teams {
+  Teams(int count, int warps) : count(count), warps(warps) {
+    // A team's first warps have the most to do, so each team starts on another of an SM's
+    // schedulers.
+    constexpr int kSchedulers = 4;
+    const int turn = warps % kSchedulers ? 0 : kSchedulers / count;
+    for (int i = 0; i < count * warps; ++i) {
+      team_of |= uint64_t(i / warps) << 4 * i;
+      place_of |= uint64_t((i + i / warps * turn) % warps) << 4 * i;
+    }
+  }
+
+  int count, warps;
+  uint64_t team_of = 0, place_of = 0;
+};
+
 // The grid is a crew's blocks by the crews. With fewer registers it would spill, and a spill's
 // reload waits behind the loads from memory.
 template <int kStrips, int kTiles>
 __global__ __launch_bounds__(kMostGemvWarps* kWarp,
-                             1) void gemv_kernel(const __grid_constant__ Gemv args,
-                                                 int crew_tokens) {
+                             1) void gemv_kernel(const __grid_constant__ Gemv args, int crew_tokens,
+                                                 const Teams teams) {
   const Matrix &weight = args.projection.weight, &multiplier = args.multiplier.weight;
-  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp,
-            strips = strip_count(weight.rows);
+  const int own_bits = threadIdx.x / kWarp * 4, team = teams.team_of >> own_bits & 15;
+  const int warp = teams.place_of >> own_bits & 15, member = warp * kWarp + threadIdx.x % kWarp;
+  const int warps = teams.warps, strips = (static_cast<uint32_t>(weight.rows) + kStripSpan - 1) /
+                                          kStripSpan * (kStripSpan / kStripRows);
+  const int first_strip = team * gridDim.x + blockIdx.x, stride = teams.count * gridDim.x;
   const int first_token = blockIdx.y * crew_tokens;
   const int tokens = min(crew_tokens, static_cast<int>(args.x.rows) - first_token);
   if (warp < kStrips && blockIdx.y == 0) {
-    prefetch_strip(warp ? multiplier : weight, strip_start(blockIdx.x));
+    prefetch_strip(warp ? multiplier : weight, strip_start(first_strip));
   }
-  if (args.norm.weight && blockIdx.x == 0 && threadIdx.x == 0) {
-    prefetch_to_l2(args.norm.weight, sizeof(float) * weight.columns);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    if (args.norm.weight) prefetch_to_l2(args.norm.weight, sizeof(float) * weight.columns);
+    if (args.projection.global_scales) prefetch_to_l2(args.projection.global_scales);
   }
-  auto* const warp_sums = dynamic_shared<WarpSums<kStrips, kTiles>>();
-  StagedRows x(reinterpret_cast<uint8_t*>(warp_sums + 2 * warps), tokens, weight.columns,
-               args.norm);
+  auto* const all_sums = dynamic_shared<WarpSums<kStrips, kTiles>>();
+  auto* const warp_sums = all_sums + 2 * team * warps;
+  StagedRows x(reinterpret_cast<uint8_t*>(all_sums + 2 * (blockDim.x / kWarp)), tokens,
+               weight.columns, weight.format == Format::kNvfp4, args.norm);
   StripReader<kStrips> reader(warp, warps);
   const auto aim_at = [&](int strip) {
     return [&, strip](auto& targets) {
@@ -63,7 +86,7 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
 
   wait_for_previous_kernel();
   x.start_copy(args.x.data + first_token * 2 * weight.columns);
-  reader.open(aim_at(blockIdx.x));
+  reader.open(aim_at(first_strip));
   x.finish<kTiles>();
 #pragma unroll 1
   for (int i = blockIdx.x; args.normalised && i < tokens; i += gridDim.x)
@@ -73,8 +96,8 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
   const int lane_token = min(static_cast<int>(threadIdx.x % kWarp / 4), tokens - 1);
   const uint8_t* token_row = x.row(lane_token);
   const int tile_bytes = x.row(min(lane_token + kMmaTokens, tokens - 1)) - token_row;
-  const int own_token = threadIdx.x / kStripRows;
-  for (int strip = blockIdx.x, turn = 0; strip < strips; strip += gridDim.x, turn ^= 1) {
+  const int own_token = member / kStripRows;
+  for (int strip = first_strip, turn = 0; strip < strips; strip += stride, turn ^= 1) {
     const int column = strip_start(strip) + strip_row(threadIdx.x % kStripRows);
     const bool writes = own_token < min(tokens, kMmaTokens) && column < weight.rows;
     const auto has_token = [&](int tile) {
@@ -94,17 +117,16 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
     }
 
     float sums[kTiles][kStrips][4] = {};
-    reader.multiply(weight.format, token_row, sums, aim_at(strip + gridDim.x), tile_bytes);
+    reader.multiply(weight.format, token_row, sums, aim_at(strip + stride), tile_bytes);
     warp_sums[turn * warps + warp].put(sums);
-    __syncthreads();
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "r"(warps * kWarp) : "memory");
     if (!writes) continue;
 
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (!has_token(tile)) break;
       const auto total = [&](int i) {
-        return scales[i](
-            warp_sums[turn * warps].total(warps, i, tile * kTileOutputs + threadIdx.x));
+        return scales[i](warp_sums[turn * warps].total(warps, i, tile * kTileOutputs + member));
       };
       float y = activate(args.activation, total(0));
       // Products that are never fused with the sum below, so that every variant rounds alike.
@@ -119,15 +141,31 @@ __global__ __launch_bounds__(kMostGemvWarps* kWarp,
   }
 }
 
+// It goes by the matrix and the GPU alone, since it sets the order of the sums.
+Teams choose_teams(int strips, int batches, int columns, const Gpu& gpu) {
+  if (strips <= gpu.multiprocessors) return {1, std::clamp(batches, kFewestWarps, kMostGemvWarps)};
+  // A warp has one batch in flight, so the time goes by how many the busiest takes in turn.
+  const auto in_turn = [&](int warps) {
+    return ceil_div(batches, warps) *
+           ceil_div(strips, gpu.multiprocessors * (kMostGemvWarps / warps));
+  };
+  int best = kFewestWarps;
+  for (int warps = kFewestWarps; warps <= kMostGemvWarps; ++warps) {
+    if (in_turn(warps) < in_turn(best)) best = warps;
+  }
+  // An SM's teams share one copy of long rows. For short ones each is a block, which leaves its
+  // room to the next kernel as soon as it ends.
+  return {columns > kMostUnsharedColumns ? kMostGemvWarps / best : 1, best};
+}
+
 template <int kStrips>
 void launch(const Gemv& args, const Gpu& gpu, Stream stream) {
   constexpr int kMostTiles = 2 / kStrips;  // More sums would not fit the registers.
   const Matrix& weight = args.projection.weight;
   const int rows = args.x.rows, strips = strip_count(weight.rows);
-  // A warp's instructions set a strip's time. Two blocks on an SM hide each other's barriers.
   const int batches = ceil_div(weight.row_bytes(), StripReader<kStrips>::kBatchBytes);
-  const bool spare = strips <= gpu.multiprocessors;
-  const int warps = std::clamp(batches, kFewestWarps, kMostGemvWarps / (spare ? 1 : 2));
+  const Teams teams = choose_teams(strips, batches, weight.columns, gpu);
+  const int warps = teams.count * teams.warps;
 
   const int pitch = StagedRows::pitch(weight.columns);
   const int room = shared_memory_left(gemv_kernel<kStrips, kMostTiles>);
@@ -143,7 +181,8 @@ void launch(const Gemv& args, const Gpu& gpu, Stream stream) {
   const int bytes = sums_bytes(kStrips, tiles, warps) + crew_tokens * pitch;
   const int blocks =
       std::clamp(resident_blocks(kernel, warps * kWarp, bytes, gpu) / crews, 1, strips);
-  launch_early(kernel, dim3(blocks, crews), warps * kWarp, bytes, gpu, stream, args, crew_tokens);
+  launch_early(kernel, dim3(blocks, crews), warps * kWarp, bytes, gpu, stream, args, crew_tokens,
+               teams);
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ enum class Activation { kNone, kSilu, kGelu };
 struct Gemv {
   Matrix x;  // BF16.
   RmsNorm norm;
-  uint8_t* normalised = nullptr;  // If given, it gets norm(x) in BF16.
+  uint8_t* normalised = nullptr;  // If given, it gets norm(x) in BF16. Not with NVFP4 weights.
   Projection projection;
   Activation activation = Activation::kNone;
   Projection multiplier;  // If it has rows: of the shape and format of `projection`.

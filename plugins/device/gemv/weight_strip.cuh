@@ -176,39 +176,40 @@ class WeightBatch {
   }
 
   // `token` points at this batch's depth in token lane / 4. Each further tile is `tile_bytes` on.
-  // Past the row's end the values there must be zeros. Crossing NVFP4's tokens pays only if they
-  // are one tile, but it changes the order of the sums.
-  template <Format kFormat, int kTiles, int kGapBytes = 0, bool kCrosses = kTiles == 1,
-            int kAllTiles>
+  // Past the row's end the values there must be zeros.
+  template <Format kFormat, int kTiles, int kGapBytes, int kAllTiles>
   __device__ __forceinline__ void multiply(float (&sums)[kAllTiles][kStrips][4],
                                            const uint8_t* token, int tile_bytes = 0) const {
     constexpr int kChunks = 16 / element_bits(kFormat);  // Of tokens, per lane and step.
-    constexpr bool kCrossed = kFormat == Format::kNvfp4 && kCrosses;
     token += chunk_offset(threadIdx.x % 4 * kChunks, kGapBytes);
 #pragma unroll
     for (int i = 0; i < kSteps * kChunks; ++i) {
       const int step = i / kChunks, index = i % kChunks;
       Words<4> a[kStrips][2];
-#pragma unroll
-      for (int s = 0; s < kStrips; ++s) {
-        const Words<4> near =
-            widen<kFormat, kCrossed>(data_[step][s][0], scales_[step][s][0], index);
-        const Words<4> far =
-            widen<kFormat, kCrossed>(data_[step][s][1], scales_[step][s][1], index);
-        a[s][0] = {near[0], far[0], near[1], far[1]};
-        a[s][1] = {near[2], far[2], near[3], far[3]};
-      }
+      widen_chunk<kFormat, false>(step, index, a);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         auto b = load<Words<4>>(token + tile * tile_bytes +
                                 chunk_offset(4 * step * kChunks + index, kGapBytes));
-        if constexpr (kCrossed) b = crossed(b);
 #pragma unroll
         for (int j = 0; j < 2 * kStrips; ++j) {
           const int s = j % kStrips, half = j / kStrips;
           mma_16x8x16<true>(sums[tile][s], a[s][half], b[2 * half], b[2 * half + 1]);
         }
       }
+    }
+  }
+
+  // Values 8 * `index` on of a step, as mma.sync's operands for the two halves of a token's chunk.
+  template <Format kFormat, bool kCrossed>
+  __device__ __forceinline__ void widen_chunk(int step, int index,
+                                              Words<4> (&a)[kStrips][2]) const {
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      const Words<4> near = widen<kFormat, kCrossed>(data_[step][s][0], scales_[step][s][0], index);
+      const Words<4> far = widen<kFormat, kCrossed>(data_[step][s][1], scales_[step][s][1], index);
+      a[s][0] = {near[0], far[0], near[1], far[1]};
+      a[s][1] = {near[2], far[2], near[3], far[3]};
     }
   }
 

@@ -21,10 +21,16 @@ __device__ inline __nv_bfloat162 times(uint32_t pair, __nv_bfloat162 factors) {
   return __hmul2(bit_cast<__nv_bfloat162>(pair), factors);
 }
 
-// The low or high two bytes. Their bits, placed in a BF16, are 2^120 too small, subnormals too.
-__device__ inline uint32_t e4m3_pair_to_bf16(uint32_t word, int half) {
-  const uint32_t bits = permute_bytes(word, 0, 0x9180 + half * 0x2222) << 4 & 0x87f087f0;
+// `selectors` name two bytes, each followed by its sign. Their bits, placed in a BF16, are 2^120
+// too small, subnormals too.
+__device__ inline uint32_t e4m3_bytes_to_bf16(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint32_t bits = permute_bytes(low, high, selectors) << 4 & 0x87f087f0;
   return bit_cast<uint32_t>(times(bits, __float2bfloat162_rn(0x1p120f)));
+}
+
+// The low or high two bytes.
+__device__ inline uint32_t e4m3_pair_to_bf16(uint32_t word, int half) {
+  return e4m3_bytes_to_bf16(word, 0, 0x9180 + half * 0x2222);
 }
 
 __device__ inline Words<4> e4m3_to_bf16(uint32_t low, uint32_t high) {
@@ -37,6 +43,9 @@ __device__ inline Words<4> crossed(const Words<4>& values) {
   return {__byte_perm(values[0], values[2], 0x5410), __byte_perm(values[0], values[2], 0x7632),
           __byte_perm(values[1], values[3], 0x5410), __byte_perm(values[1], values[3], 0x7632)};
 }
+
+// Where `crossed` puts a value.
+constexpr int crossed_place(int index) { return index % 4 * 2 + index / 4; }
 
 // Eight codes, placed in BF16s and multiplied, in that order. It takes a fifth fewer instructions
 // than their own order, since neighbouring codes share their shifts.
@@ -52,11 +61,17 @@ __device__ inline Words<4> crossed_e2m1_times(uint32_t codes, __nv_bfloat162 sca
   return {pair(low << 4), pair(low), pair(high << 4), pair(high)};
 }
 
-// Values 8 * `index` to 8 * `index` + 7 of a lane's 16 bytes.
+// Values 8 * `index` to 8 * `index` + 7 of a lane's 16 bytes, in their own order or crossed.
 template <Format kFormat, bool kCrossed>
 __device__ __forceinline__ Words<4> widen(const Words<4>& data, uint32_t scales, int index) {
   if constexpr (kFormat == Format::kBf16) {
-    return data;
+    return kCrossed ? crossed(data) : data;
+  } else if constexpr (kFormat == Format::kE4m3 && kCrossed) {
+    Words<4> pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = e4m3_bytes_to_bf16(data[2 * index], data[2 * index + 1], 0xc480 + i * 0x1111);
+    return pairs;
   } else if constexpr (kFormat == Format::kE4m3) {
     return e4m3_to_bf16(data[2 * index], data[2 * index + 1]);
   } else {

@@ -83,7 +83,7 @@ template <class Reader>
 __global__ __launch_bounds__(kThreads,
                              1) void moe_gate_up_gemv_kernel(const __grid_constant__ Moe moe,
                                                              const uint8_t* normalised,
-                                                             Handover* published) {
+                                                             Handover* published, int spare_bytes) {
   __shared__ Routing routing;
   __shared__ union {
     Grouper grouper;
@@ -93,8 +93,8 @@ __global__ __launch_bounds__(kThreads,
   const int from_last = gridDim.x - 1 - blockIdx.x;  // The last blocks have the least other work.
   const bool publishes = from_last == 0;
 
-  StagedRows x(dynamic_shared(), tokens, moe.x.columns);
-  uint8_t* const spare = x.row(tokens);  // For routing, and then for the reader.
+  uint8_t* const spare = dynamic_shared();  // For routing, and then for the reader.
+  StagedRows x(spare + spare_bytes, tokens, moe.x.columns, /*mixed=*/true);
   scratch.grouper.clear();
   if (publishes && threadIdx.x == 0) prefetch_to_l2(moe.shared_router, 2 * moe.x.columns);
   if (warp < 2 && blockIdx.x < moe.shared.width() / kStripRows) {
@@ -131,7 +131,7 @@ __global__ __launch_bounds__(kThreads,
   reader.open(aim);
 #pragma unroll 1
   for (int token = from_last; warp == kWarps - 1 && token < tokens; token += gridDim.x) {
-    published->terms.weights[token][0] = shared_weight(moe, x.row(token));
+    published->terms.weights[token][0] = shared_weight(moe, normalised + token * 2 * moe.x.columns);
   }
 
   static_assert(kGroupTokens * kStripRows == kTeamWarps * kWarp);
@@ -150,7 +150,7 @@ __global__ __launch_bounds__(kThreads,
     float sums[1][2][4] = {};
     if (reader.has_share()) {
       const int token = group.tokens[min(lane / 4, group.rows - 1)];
-      reader.multiply(gate_up.weight.format, x.row(token), sums, aim);
+      reader.template multiply<true>(gate_up.weight.format, x.row(token), sums, aim);
     } else {
       reader.skip(aim);
     }
@@ -165,7 +165,8 @@ __global__ __launch_bounds__(kThreads,
     };
     const float gate = total(0), up = total(1);
     if (output >= group.rows * kStripRows) continue;
-    store(hidden_row(moe, group.first_row + output / kStripRows) + 2 * (item.column + row),
+    store(hidden_row(moe, group.first_row + output / kStripRows) +
+              2 * (item.column + row - lane % kStripRun + crossed_place(lane % kStripRun)),
           __float2bfloat16(activate(Activation::kSilu, gate) * up));
   }
 }
@@ -179,7 +180,7 @@ constexpr int sums_bytes(const Moe& moe) {
   return 2 * hidden_rows(moe) * kStripRows * sizeof(float);
 }
 
-// A warp for each row. Like StagedRows it pads them with zeros.
+// A warp for each row. Like StagedRows it pads and mixes them; their chunks are stored crossed.
 __device__ void start_staging(const Moe& moe, uint8_t* target, int first_row, int end_row) {
   const int pitch = hidden_pitch(moe);
 #pragma unroll 1
@@ -189,8 +190,8 @@ __device__ void start_staging(const Moe& moe, uint8_t* target, int first_row, in
 #pragma unroll 2
     for (int byte = threadIdx.x % kWarp * kChunkBytes; byte < pitch - kChunkBytes;
          byte += kWarp * kChunkBytes) {
-      copy_chunk_async(target + (row - first_row) * pitch + byte,
-                       source + (byte < bytes ? byte : 0), byte < bytes);
+      copy_cached_chunk_async(target + (row - first_row) * pitch + mixed_place(byte),
+                              source + (byte < bytes ? byte : 0), byte < bytes);
     }
   }
   commit_copies();
@@ -260,9 +261,9 @@ __global__ __launch_bounds__(kThreads, 1) void moe_down_gemv_kernel(const __grid
       if (first + count > end) break;
       const Format format = experts_of(moe, group).down.weight.format;
       float sums[1][1][4] = {};
-      reader.multiply(format,
-                      staged + (first - start + min(lane / 4, count - 1)) * hidden_pitch(moe), sums,
-                      aim_at(index + kWarps));
+      reader.template multiply<true>(
+          format, staged + (first - start + min(lane / 4, count - 1)) * hidden_pitch(moe), sums,
+          aim_at(index + kWarps));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (token_of_sum(i) >= count) continue;
@@ -285,9 +286,13 @@ __global__ __launch_bounds__(kThreads, 1) void moe_down_gemv_kernel(const __grid
 }
 
 template <class Reader>
+int gate_up_spare_bytes(const Moe& moe) {
+  return std::max(Grouper::scratch_bytes(moe.x.rows, moe.router.rows), kWarps * Reader::kWarpBytes);
+}
+
+template <class Reader>
 int gate_up_bytes(const Moe& moe) {
-  return moe.x.rows * StagedRows::pitch(moe.x.columns) +
-         std::max(Grouper::scratch_bytes(moe.x.rows, moe.router.rows), kWarps * Reader::kWarpBytes);
+  return gate_up_spare_bytes<Reader>(moe) + moe.x.rows * StagedRows::pitch(moe.x.columns);
 }
 
 template <class Reader>
@@ -315,7 +320,8 @@ template <class Reader>
 void launch_gate_up(const Moe& moe, const uint8_t* normalised, Handover* handover, const Gpu& gpu,
                     Stream stream) {
   launch_early(moe_gate_up_gemv_kernel<Reader>, gpu.multiprocessors, kThreads,
-               gate_up_bytes<Reader>(moe), gpu, stream, moe, normalised, handover);
+               gate_up_bytes<Reader>(moe), gpu, stream, moe, normalised, handover,
+               gate_up_spare_bytes<Reader>(moe));
 }
 
 template <class Reader>

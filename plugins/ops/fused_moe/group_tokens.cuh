@@ -1,7 +1,7 @@
 // A block's routing of a decode step's tokens, grouped by expert.
 #pragma once
 
-#include "ops/fused_moe/route.cuh"
+#include "ops/fused_moe/pick_experts.cuh"
 
 namespace thor_trt::fused_moe {
 
@@ -9,7 +9,7 @@ constexpr int kDecodeWarps = 16, kDecodeThreads = kDecodeWarps * kWarp;
 static_assert(kGemvRows <= 32, "a token is a bit of a word");
 static_assert(kGroupTokens == kMmaTokens);
 
-// Every block finds the same groups: the shared expert's, then the others' in the experts' order.
+// Every block finds the same groups: the shared expert's, then the others'.
 class Grouper {
  public:
   static constexpr int scratch_bytes(int tokens, int experts) {
@@ -27,14 +27,20 @@ class Grouper {
     const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, tokens = moe.x.rows;
 #pragma unroll 1
     for (int token = warp; token < tokens; token += kDecodeWarps) {
-      const Choice choice =
-          Chooser(scratch + warp * Chooser::bytes(moe.router.rows)).choose(moe, token);
+      const int expert = pick_experts(moe, token, scratch + warp * Chooser::bytes(moe.router.rows));
+      const float weight = terms ? Chooser::weigh(moe, token, expert).weight : 0;
       if (lane >= moe.top_k) continue;
-      atomicOr(&tokens_of_[choice.expert], 1u << token);
-      experts_[token][lane] = choice.expert;
-      weights_[token][lane] = choice.weight;
+      if (terms) terms->weights[token][1 + lane] = weight;
+      atomicOr(&tokens_of_[expert], 1u << token);
+      experts_[token][lane] = expert;
+      if (tokens > 1) continue;
+      // One token's groups are simply its choices.
+      routing.groups[1 + lane] = {expert, static_cast<uint16_t>(1 + lane), 1, {}};
+      if (terms) terms->rows[0][lane] = 1 + lane;
+      if (lane == 0) routing.groups[0] = {kSharedExpert, 0, 1, {}}, routing.count = 1 + moe.top_k;
     }
     __syncthreads();
+    if (tokens == 1) return;
 
     uint32_t sets[kThreadExperts], own = 0;
 #pragma unroll
@@ -63,7 +69,6 @@ class Grouper {
       const int expert = experts_[token][choice];
       const int earlier = __popc(tokens_of_[expert] & ((1u << token) - 1));
       terms->rows[token][choice] = first_rows_[expert] + earlier;
-      terms->weights[token][1 + choice] = weights_[token][choice];
     }
     __syncthreads();
   }
@@ -109,7 +114,6 @@ class Grouper {
 
   uint32_t tokens_of_[kMaxExperts];  // A bit for each token that chose the expert.
   uint32_t warp_totals_[kDecodeWarps];
-  float weights_[kGemvRows][kMaxTopK];
   uint16_t first_rows_[kMaxExperts], experts_[kGemvRows][kMaxTopK];
 };
 

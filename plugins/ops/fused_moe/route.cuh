@@ -28,6 +28,11 @@ class Chooser {
 
   // Lane i below `top_k` gets the i-th best expert. They are distinct whatever the logits.
   __device__ Choice choose(const Moe& moe, int token) {
+    return weigh(moe, token, pick(moe, token));
+  }
+
+  // The same in two steps.
+  __device__ int pick(const Moe& moe, int token) {
     const int lane = threadIdx.x % kWarp, count = moe.router.rows;
     const float* logits = moe.logits + token * count;
     uint32_t best = 0;  // No logit has rank 0.
@@ -56,7 +61,12 @@ class Chooser {
       if (lane == run) best = next;
       if (lane == place) expert = run * kWarp + holder;
     }
+    return expert;
+  }
 
+  __device__ static Choice weigh(const Moe& moe, int token, int expert) {
+    const int lane = threadIdx.x % kWarp, count = moe.router.rows;
+    const float* logits = moe.logits + token * count;
     const float logit = logits[expert], top = __shfl_sync(kAllLanes, logit, 0);
     const float weight = lane < moe.top_k ? __expf(logit - top) : 0;
     float total = weight;

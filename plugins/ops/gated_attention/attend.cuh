@@ -26,14 +26,13 @@ struct Shares {
         used(span.length ? (steps + steps_each - 1) / steps_each : 0) {}
 };
 
-// Keys from `end` on become zeros, since a cache may hold anything there. `skipped` is left alone.
+// Keys from `end` on become zeros, since a cache may hold anything there.
 __device__ inline void fetch_step(Stage& stage, const Layer& layer, int64_t cache, int step,
-                                  int end, int skipped = -1) {
+                                  int end) {
   const int byte = lane_index() * kChunkBytes;
 #pragma unroll
   for (int first = 0; first < kStepKeys; first += kWarps) {
     const int row = first + threadIdx.x / kWarp, key = step * kStepKeys + row;
-    if (key == skipped) continue;
     const int64_t source = cache + min(key, end - 1) * kWidth + byte / 2;
     copy_chunk_async(&stage.rows[row][byte], layer.keys + source, key < end);
     copy_chunk_async(&stage.rows[kStepKeys + row][byte], layer.values + source, key < end);

@@ -43,6 +43,8 @@ def _linear():
         for outputs in 2120, 4232, 8456, 12680:  # Each is just too wide for one of Hopper's tiles.
             wide = partial(cases.linear_case, (1, 193), 16, outputs, weight_format=weight_format)
             yield f"gemm-{weight_format}-{outputs}", wide
+    # On an H100, so many strips and such long rows make a block take several teams of warps.
+    yield "gemv-teams", partial(cases.linear_case, (1, 2), 2112, 2120, weight_format="nvfp4")
     yield "gemm-rms", partial(cases.linear_case, (1, 33), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
     yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")

@@ -179,9 +179,13 @@ def test_a_scale_for_each_row(tactic, tokens):
 
 @needs_gpu
 @PATHS
-def test_tied_logits_go_to_the_earlier_experts(tactic, tokens):
+@pytest.mark.parametrize("copies", [3, 100])
+def test_tied_logits_go_to_the_earlier_experts(tactic, tokens, copies):
     op, inputs = case(tokens, experts=100)
-    named(op, inputs)["router"].zero_()
+    router = named(op, inputs)["router"]
+    router.zero_()
+    # With one term in each sum, equal rows give equal logits in any arithmetic.
+    router[:, 0] = 1 + torch.arange(100, device="cuda") % (100 // copies) / 8
     arithmetic = routed_rounding(op, named(op, inputs), harness.find_tactic(op, tactic).arithmetic)
     (expected,) = definitions.run(op, inputs, arithmetic)
     harness.assert_close(run(tactic, op, inputs), expected, arithmetic, inputs[0])

@@ -52,7 +52,15 @@ def test_widths_with_a_scale_for_each_feature(weight_format, inputs, outputs, no
 @needs_gpu
 @pytest.mark.parametrize(
     ("inputs", "outputs", "norm"),
-    [(2048, 12288, "rms"), (4096, 2048, "none"), (2048, 64, "rms"), (5120, 4096, "rms")],
+    [
+        (2048, 12288, "rms"),
+        (4096, 2048, "none"),
+        (2048, 64, "rms"),
+        (5120, 4096, "rms"),
+        (5120, 17408, "rms"),
+        (17408, 5120, "none"),
+        (6144, 5128, "none"),
+    ],
 )
 def test_a_row_ignores_its_company(weight_format, inputs, outputs, norm):
     options = {"weight_format": weight_format, "norm": norm, "epilogue": "residual"}
