@@ -7,12 +7,9 @@
 #include <tuple>
 
 #include "device/base/tensor_copy.cuh"
-#include "device/base/wgmma.cuh"
+#include "device/base/wgmma_extended.cuh"
 #include "device/gemv/weight_strip.cuh"
 #include "ops/fused_moe/fused_moe.h"
-
-// This one needs wgmma.cuh.
-#include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace thor_trt::fused_moe {
 
