@@ -1,6 +1,7 @@
 """Puts the stand-in TensorRT, and on a CPU the fake CUDA runtime, into this process."""
 
 import functools
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +11,6 @@ from engines import build, builder, planning, preflight
 from engines.__main__ import main
 from tests.support.fake_cuda import FakeCuda
 from tests.support.stand_in import tensorrt
-from tests.support.stand_in.tensorrt.computing import launch_on_cpu
 from thor_trt import library
 from thor_trt.machine import gpu_driver
 from thor_trt.runtime.trt import device
@@ -40,9 +40,27 @@ def install(patch, plugins, *, fake_cuda=True):
         return None
     cuda = FakeCuda()
     patch.setitem(sys.modules, "cuda.bindings.runtime", cuda)
-    patch.setattr("thor_trt.runtime.trt.backend.Launch", functools.partial(launch_on_cpu, cuda))
+    patch.setattr("thor_trt.runtime.trt.backend.Launch", functools.partial(_launch, cuda))
     patch.setattr(gpu_driver, "first_gpu", lambda: gpu_driver.Gpu("Fake (sm_110)", False))
     return cuda
+
+
+def _launch(cuda, op, shapes):
+    if os.environ.get("STAND_IN") != "zeros":
+        from tests.support.stand_in.tensorrt.computing import launch_on_cpu
+
+        return launch_on_cpu(cuda, op, shapes)
+
+    def end_with_one_token(addresses):  # It needs no torch.
+        ports = zip((*op.inputs(), *op.outputs()), addresses, shapes, strict=True)
+        for port, address, shape in list(ports)[len(op.inputs()) :]:
+            cuda.memory(address, 4 * math.prod(shape)).view("i4").fill(port == "counts")
+
+    def launch(addresses, workspace, stream):
+        cuda.enqueue(stream, lambda: end_with_one_token(addresses))
+
+    launch.workspace_bytes = 0
+    return launch
 
 
 def with_engines(bundle, folder, *options):

@@ -78,7 +78,7 @@ def test_a_bad_block_stops_the_parts_that_have_it(
     error = capsys.readouterr().err
     assert message in error and error.count("blocks.0 failed") == 2 and "cuda" in error
     assert not [*folder.glob("transformer*.engine"), *folder.glob(".building*")]
-    assert (folder / "vae_decoder_next.engine").exists() == (fault != "refuse")
+    assert (folder / "text_encoder.engine").exists() == (fault != "refuse")
 
 
 def test_each_kind_of_qwen_layer_is_verified(board, tmp_path, capsys):

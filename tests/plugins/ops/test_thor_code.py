@@ -80,7 +80,8 @@ def test_each_tuned_kernel_has_the_product_that_it_claims_and_no_other():
         only_bf16 = "attend_in_rows" in name or "video_conv" in name
         claimed = "0" if only_bf16 else re.search(r"FormatE(\d)", name)[1]
         scores = {INT8_PRODUCT} if "attend_sm110" in name and claimed == "1" else set()
-        assert set(re.findall(r"\b\w*MMA\b", code)) == {PRODUCTS[claimed], *scores}, name
+        lora = {PRODUCTS["0"]} if "LinearProblem" in name else set()  # Its term is BF16.
+        assert set(re.findall(r"\b\w*MMA\b", code)) == {PRODUCTS[claimed], *scores, *lora}, name
 
 
 def test_attention_takes_an_eighth_of_its_weights_off_the_special_function_unit():
