@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from thor_trt.errors import Error
+from thor_trt.runtime.backend import DeviceArray
 from thor_trt.video.canvas import Canvas
 from thor_trt.video.sampling import Sampling, Step
 from thor_trt.video.step_cache import StepCache
@@ -59,9 +60,12 @@ def denoise(
 
     It starts from the first of `noises`, and overwrites that too.
     """
+    expert = next(iter(experts.values()))  # They all take the same inputs.
+    # The first noise is still being drawn meanwhile.
+    texts = [expert.upload("encoder_hidden_states", text) for text in condition.texts]
     sampler = sampling.start(next(noises), noises)
     latents = condition.hold_first_frames(next(sampler))
-    velocity = _GuidedVelocity(experts, condition, latents.shape, cache)
+    velocity = _GuidedVelocity(experts, condition, texts, latents.shape, cache)
     for index, step in enumerate(sampling.steps):
         with np.errstate(over="ignore", invalid="ignore"):
             found = cache.reuse(index, latents) if cache else None
@@ -84,18 +88,17 @@ class _GuidedVelocity:
         self,
         experts: Mapping[str, WanTransformer],
         condition: Condition,
+        texts: Sequence[DeviceArray],
         shape: tuple[int, ...],
         cache: StepCache | None,
     ) -> None:
-        expert = next(iter(experts.values()))  # They all take the same inputs.
-        self._experts, self._cache = experts, cache
-        self._texts = [expert.upload("encoder_hidden_states", text) for text in condition.texts]
+        self._experts, self._texts, self._cache = experts, texts, cache
         self._velocities = np.empty((2, *shape), np.float32)
         self._noisy = np.ones(1 if condition.first_latents is None else shape[2], np.float32)
         self._noisy[condition.held] = 0
         self._input = None
         if condition.extra_channels is not None:
-            extra = condition.extra_channels.astype(expert.latent_type)
+            extra = condition.extra_channels.astype(next(iter(experts.values())).latent_type)
             self._input = np.concatenate([np.zeros(shape, extra.dtype), extra], axis=1)
 
     def __call__(self, latents: np.ndarray, step: Step, sparsity: float) -> np.ndarray:
