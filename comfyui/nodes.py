@@ -98,7 +98,8 @@ class _Patcher(ModelPatcher):
     def add_patches(self, *_: Any, **__: Any) -> NoReturn:
         raise Error(NO_LORA)
 
-    add_hook_patches = get_key_patches = add_patches  # For hooked LoRAs, and for merging models.
+    # For hooked LoRAs, for bypassing ones, and for merging models.
+    add_hook_patches = set_injections = get_key_patches = add_patches
 
 
 def _managed(model: Any, bundle: OpenBundle, names: Sequence[str]) -> _Patcher:

@@ -32,6 +32,8 @@ LORAS = "thor_trt_loras"  # In a model's `transformer_options`.
 _IDLE_INPUTS = ("clip_fea", "reference_latent", "denoise_mask")
 _CHANGING_OPTIONS = ("patches", "patches_replace", "rope_options", "optimized_attention_override")
 
+_MOST_BLOCKS = 40  # Of any Wan.
+
 Phrases = list[tuple[str, float]]  # A prompt's pieces, each with its weight.
 
 _Item = TypeVar("_Item")
@@ -95,6 +97,21 @@ class Loras:
         return Loras((*self.files, lora), self.size_bytes + values * Expert.dtype.itemsize)
 
 
+def _empty_block() -> torch.nn.Module:
+    """ComfyUI's bypass loader skips a LoRA's layers that it cannot find. These get it refused."""
+
+    def layer() -> torch.nn.Module:
+        module = torch.nn.Module()
+        module.register_buffer("weight", torch.empty(0, 0))
+        return module
+
+    def attention() -> torch.nn.Module:
+        return torch.nn.ModuleDict({name: layer() for name in "qkvo"})
+
+    ffn = torch.nn.Sequential(layer(), torch.nn.Identity(), layer())
+    return torch.nn.ModuleDict({"self_attn": attention(), "cross_attn": attention(), "ffn": ffn})
+
+
 class Expert(torch.nn.Module):
     """Takes the place of ComfyUI's Wan network."""
 
@@ -109,6 +126,7 @@ class Expert(torch.nn.Module):
             channels = 2 * channels + bundle.config["vae_stride"][0]
         # From this shape ComfyUI learns whether to append an image's channels.
         self.patch_embedding = SimpleNamespace(weight=torch.empty(0, channels))
+        self.blocks = torch.nn.ModuleList(_empty_block() for _ in range(_MOST_BLOCKS))
 
     def forward(
         self,

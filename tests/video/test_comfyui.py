@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKLWan
+from diffusers import AutoencoderKLWan, WanTransformer3DModel
+from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 
 import thor_trt
 from comfyui import parts
@@ -60,6 +61,14 @@ def test_an_expert_runs_again_after_unloading_and_refuses_patches(bundle):
             expert(x, torch.tensor([500.0]), text, transformer_options={option: {"dit": 1}})
     with pytest.raises(thor_trt.Error, match="context_latents"):
         expert(x, torch.tensor([500.0]), text, {}, clip_fea=x, context_latents=[x])
+
+
+def test_a_lora_finds_wans_own_names_for_its_layers_and_so_reaches_the_refusal(bundle):
+    weights = parts.Expert(bundle, "transformer").state_dict()
+    converted = convert_wan_transformer_to_diffusers(dict(weights))
+    with torch.device("meta"):
+        blocks = WanTransformer3DModel().blocks.named_modules(prefix="blocks")
+    assert set(converted) == {f"{x}.weight" for x, y in blocks if isinstance(y, torch.nn.Linear)}
 
 
 def test_latents_that_do_not_fill_their_patches_wrap_around(bundle):
