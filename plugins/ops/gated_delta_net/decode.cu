@@ -8,8 +8,10 @@
 // t's output.
 //
 // A key head's part of the convolution's state belongs to one block, which takes its value heads in
-// turn, or to one cluster, which takes them at once. With SMs to spare, a cluster also cuts each
+// turn, or to one cluster, whose blocks share them out. With SMs to spare, a cluster also cuts each
 // head's columns into two parts, and the first part's block gathers o for its norm.
+#include <algorithm>
+
 #include "device/base/pipeline.cuh"
 #include "ops/gated_delta_net/step_window.cuh"
 
@@ -185,6 +187,7 @@ __device__ bool advance_head(const Layer& layer, Shared<kTokens, kParts>& shared
   const int warp = threadIdx.x / kWarp, feature = lane_index() * kLaneFeatures;
   const int sequence = blockIdx.y, tokens = kTokens > 1 ? layer.tokens : 1;
   const int64_t first_row = int64_t{sequence} * tokens;
+  const bool shares_state = kCluster && first_field == kQ;  // That of q's and k's convolution.
 
   // Every load is issued before any is used.
   HeadState<kParts> state(layer, at.slot, at.head);
@@ -212,10 +215,10 @@ __device__ bool advance_head(const Layer& layer, Shared<kTokens, kParts>& shared
     wait_for_copies<0>();
     __syncthreads();
   }
-  if (kCluster) arrive_in_cluster();  // This block has read what the others overwrite.
+  if (shares_state) arrive_in_cluster();  // This block has read what the others overwrite.
   convolve(shared, first_field, accepted, length, gate);
   const int stored_field = kHeadWarps - 2 - warp;
-  if (!kCluster && stored_field >= first_field && stored_field < kFields) {
+  if (!shares_state && stored_field >= first_field && stored_field < kFields) {
     shared.window.store_state(layer, at, stored_field, accepted, length);
   }
   __syncthreads();
@@ -237,7 +240,7 @@ __device__ bool advance_head(const Layer& layer, Shared<kTokens, kParts>& shared
     apply_rule(shared, state, t, t + 1 < length, delta, part);
   }
 
-  if (kCluster) wait_for_cluster();
+  if (shares_state) wait_for_cluster();
   send(shared, part, length);
   const bool is_first_part = blockIdx.x % kParts == 0;
   Records* const records = Records::of(layer, at.slot, at.head);
@@ -264,7 +267,7 @@ __device__ bool advance_head(const Layer& layer, Shared<kTokens, kParts>& shared
     store(records, Floats<2>{max(position, 0) + 1.0f, length - 1.0f});
   }
   const int own_field = at.head == at.key_head * layer.group() ? kQ : kV;
-  if (kCluster && stored_field >= own_field && stored_field < kFields) {
+  if (shares_state && stored_field >= own_field && stored_field < kFields) {
     shared.window.store_state(layer, at, stored_field, accepted, length);
   }
   return true;
@@ -298,11 +301,14 @@ __device__ void prefetch_head(const Layer& layer, const Channels& at, bool with_
   }
 }
 
+// `members` blocks share each key head, for each part.
 template <bool kCluster, int kTokens, int kParts>
-__global__ void __launch_bounds__(kHeadThreads, 2) delta_decode_kernel(const Layer layer) {
+__global__ void __launch_bounds__(kHeadThreads, 2)
+    delta_decode_kernel(const Layer layer, int members) {
   auto& shared = *dynamic_shared<Shared<kTokens, kParts>>();
-  const int group = layer.group(), head = kCluster ? blockIdx.x / kParts : blockIdx.x * group;
-  const int heads = kCluster ? 1 : group;
+  const int group = layer.group(), member = blockIdx.x / kParts;
+  const int head = kParts > 1 ? member : member * group / members;
+  const int heads = kParts > 1 ? 1 : (member + 1) * group / members - head;
   Channels at{guess_slot(layer), head / group, head};
   if (blockIdx.x % kParts == 0) prefetch_head(layer, at, /*with_state=*/kCluster);
 #if __CUDA_ARCH__ >= 900
@@ -313,7 +319,8 @@ __global__ void __launch_bounds__(kHeadThreads, 2) delta_decode_kernel(const Lay
 #endif
   wait_for_previous_kernel();
   while (at.head < head + heads && at.slot != kNoSlot) {
-    at.head += advance_head<kCluster>(layer, shared, at, kCluster || at.head == head ? kQ : kV);
+    if (at.head > head) __syncthreads();  // The fetches overwrite the last head's inputs.
+    at.head += advance_head<kCluster>(layer, shared, at, kParts > 1 || at.head == head ? kQ : kV);
   }
 #pragma unroll 1
   for (int t = 0; at.slot == kNoSlot && t < layer.tokens; ++t) {
@@ -325,11 +332,10 @@ __global__ void __launch_bounds__(kHeadThreads, 2) delta_decode_kernel(const Lay
 }
 
 template <bool kCluster, int kTokens, int kParts>
-void launch(const Layer& layer, const Gpu& gpu, Stream stream) {
-  const dim3 blocks(kCluster ? layer.value_heads * kParts : layer.key_heads, layer.batch);
-  launch_early(delta_decode_kernel<kCluster, kTokens, kParts>,
-               Grid(blocks, kCluster ? layer.group() * kParts : 1), kHeadThreads,
-               sizeof(Shared<kTokens, kParts>), gpu, stream, layer);
+void launch(const Layer& layer, int members, const Gpu& gpu, Stream stream) {
+  const dim3 blocks(layer.key_heads * members * kParts, layer.batch);
+  launch_early(delta_decode_kernel<kCluster, kTokens, kParts>, Grid(blocks, members * kParts),
+               kHeadThreads, sizeof(Shared<kTokens, kParts>), gpu, stream, layer, members);
 }
 
 template <int kTokens>
@@ -338,11 +344,12 @@ void choose_blocks(const Layer& layer, const Gpu& gpu, Stream stream) {
   // share an SM, and one loads while the other stores.
   const int group = layer.group(), spare = gpu.multiprocessors / (layer.batch * layer.key_heads);
   if (gpu.capability >= 90 && group <= kLargestGroup) {
-    if (spare > 2 * group) return launch<true, kTokens, 2>(layer, gpu, stream);
-    const bool one_wave = layer.batch * layer.value_heads <= 2 * gpu.multiprocessors;
-    if (one_wave && group > 1) return launch<true, kTokens, 1>(layer, gpu, stream);
+    if (spare > 2 * group) return launch<true, kTokens, 2>(layer, group, gpu, stream);
+    const int in_one_wave = 2 * gpu.multiprocessors / (layer.batch * layer.key_heads);
+    const int members = in_one_wave >= group ? group : std::min(in_one_wave, 2);
+    if (members > 1) return launch<true, kTokens, 1>(layer, members, gpu, stream);
   }
-  launch<false, kTokens, 1>(layer, gpu, stream);
+  launch<false, kTokens, 1>(layer, 1, gpu, stream);
 }
 
 }  // namespace

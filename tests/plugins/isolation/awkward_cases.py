@@ -116,6 +116,8 @@ def _qwen():
     for tokens in 1, 2:  # So many heads that each has one block of its cluster.
         case = partial(drafts_case, (tokens,) * 17, (1,) * 17, heads=(1, 4))
         yield f"delta-drafts-{tokens}-many", case
+    paired = partial(drafts_case, (2, 0, 1) * 30, (1,) * 90, heads=(1, 3))
+    yield "delta-drafts-paired", paired  # Two blocks share three heads.
     yield "delta-many-chunks", partial(delta_case, (259,), heads=(1, 1))
     yield "delta-bad-lengths", partial(delta_case, (9, -1), tokens=5, heads=(1, 2))
     yield "sample-out-of-range", partial(sample_case, 9, 2, 2051, has_mask=1, edit=out_of_range)

@@ -37,7 +37,7 @@ def test_token_counts(tokens):
 @needs_gpu
 @pytest.mark.parametrize("tokens", [1, 200])
 @pytest.mark.parametrize("heads", [(1, 1), (16, 16), (16, 32), (16, 48), (16, 64)], ids=str)
-@pytest.mark.parametrize("batch", [1, 2, 9])  # These also choose each shape of block.
+@pytest.mark.parametrize("batch", [1, 2, 7, 9])  # These also choose each shape of block.
 def test_heads_and_batches(tokens, heads, batch):
     lengths = [max(1, tokens - 23 * i) for i in range(batch)]
     check(delta_case(lengths, heads=heads, device="cuda"))
