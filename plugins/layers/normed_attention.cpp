@@ -1,8 +1,31 @@
 #include "layers/normed_attention.h"
 
+#include <algorithm>
+
 #include "layers/attention_tactics.h"
 
 namespace thor_trt {
+namespace {
+
+constexpr int kMostSlices = kScalesPerKeyBlock;  // Of a block of tokens.
+// Enough slices of Q, or of K. Each one's sums cost memory traffic, but cross-attention has none.
+constexpr int kEnoughSlices = 128, kEnoughCrossSlices = 384;
+
+// A thread block packs its tokens in turn, so a few would load the SMs unevenly. This sets the
+// order of the sums, so it goes by neither the GPU nor the batch.
+int32_t count_slices(int32_t blocks, int32_t enough) {
+  int32_t slices = kMostSlices;
+  while (slices > 1 && slices * blocks > enough) slices /= 2;
+  return slices;
+}
+
+// An engine's workspace is sized for its longest input, so a shorter one must never need more.
+float* take_sums(Workspace& workspace, const HeadLayout& layout, int32_t blocks) {
+  const int32_t most_sliced = std::min(kMostSlices * blocks, kEnoughSlices);
+  return workspace.take<float>(layout.elements(std::max(blocks, most_sliced)));
+}
+
+}  // namespace
 
 NormedAttention::NormedAttention(const Call& call, Format format, Workspace& workspace) {
   const Attributes& attributes = call.attributes;
@@ -22,13 +45,15 @@ NormedAttention::NormedAttention(const Call& call, Format format, Workspace& wor
   attention.k = pack.key.tiles = take_tiles(workspace, layout, keys, kKeysPerScale);
   attention.v = take_tiles(workspace, layout, keys, kKeyBlock);
   pack.key_samples = workspace.take<float>(layout.elements(kKeySampleParts));
+  pack.slices = count_slices(std::max(queries, keys) / kKeyBlock,
+                             is_cross(attributes) ? kEnoughCrossSlices : kEnoughSlices);
   if (is_cross(attributes)) return;
 
   rope = {token_grid(x), attributes.real("rope_theta"),
           workspace.take<float>(int64_t{attention.queries} * kHeadWidth)};
   pack.rope = rope.data;
-  pack.query.sums = workspace.take<float>(layout.elements(queries / kKeyBlock));
-  pack.key.sums = workspace.take<float>(layout.elements(keys / kKeyBlock));
+  pack.query.sums = take_sums(workspace, layout, queries / kKeyBlock);
+  pack.key.sums = take_sums(workspace, layout, keys / kKeyBlock);
   attention.choice.queries = attributes.integer("query_block");
   const int64_t query_blocks = ceil_div(attention.queries, attention.choice.queries);
   attention.choice.kept = call.data<int32_t>("kept_blocks");

@@ -63,11 +63,12 @@ struct PackQueriesAndKeys {
     HeadRows rows;
     const uint8_t* gain = nullptr;  // BF16 [heads * 128].
     HeadTiles tiles;
-    // Optional: sums of each 128 tokens, as [batch, heads, 32, padded tokens / 128, 4]. They
-    // are of the tiles' channels, which in INT8 are mixed.
+    // Optional: each slice's sum, as [batch, heads, 32, padded tokens / 128, slices, 4]. They are
+    // of the tiles' channels, which in INT8 are mixed.
     float* sums = nullptr;
   } query, key;
   HeadLayout layout;
+  int32_t slices = 1;  // Thread blocks that share each 128 tokens: 1, 2, 4 or 8.
   float epsilon = 0;
   const float* rope = nullptr;   // Optional.
   float* key_samples = nullptr;  // Scratch: [batch, kKeySampleParts, heads * 128].

@@ -1,4 +1,4 @@
-// Packs a block of 128 keys to INT8, reading each from memory once.
+// Packs a block of 128 keys to INT8, or a slice of its groups, reading each from memory once.
 //
 // Sixteen keys share a scale, and the norm spans all heads, so a key can be rounded only once its
 // whole group is known. A group's rows are therefore read for their norms, and again, from L2, by
@@ -29,9 +29,10 @@ class Int8KeyBlock {
  public:
   static int shared_bytes(int heads) { return 2 * sizeof(Group) + heads * sizeof(Head); }
 
-  __device__ Int8KeyBlock(const PackQueriesAndKeys& args, int block)
+  __device__ Int8KeyBlock(const PackQueriesAndKeys& args, int slice)
       : args_(args),
-        block_(block),
+        slice_(slice),
+        block_(slice / args.slices),
         first_head_(__shfl_sync(kAllLanes, threadIdx.x / kWarp * kHeadsPerWarp, 0)),
         groups_(dynamic_shared<Group>()) {}
 
@@ -44,8 +45,9 @@ class Int8KeyBlock {
       head(own_head).typical[quad][part()] = load<Floats<4>>(typical.items + 4 * quad);
       head(own_head).sums[quad][part()] = {};
     }
+    const int groups = kScalesPerKeyBlock / args_.slices, first = slice_ % args_.slices * groups;
 #pragma unroll 1
-    for (int group = 0; group < kScalesPerKeyBlock; ++group) {
+    for (int group = first; group < first + groups; ++group) {
       start_rotations(group);
       add_squares(group);
       wait_for_copies<0>();
@@ -59,7 +61,8 @@ class Int8KeyBlock {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const int64_t row = (batch_head(own_head) * kLanesPerHead + part()) * kQuads + quad;
-      store(args_.key.sums + (row * blocks() + block_) * 4, head(own_head).sums[quad][part()]);
+      store(args_.key.sums + (row * blocks() * args_.slices + slice_) * 4,
+            head(own_head).sums[quad][part()]);
     }
   }
 
@@ -211,7 +214,7 @@ class Int8KeyBlock {
   }
 
   const PackQueriesAndKeys& args_;
-  int block_, first_head_;
+  int slice_, block_, first_head_;
   Group* groups_;
 };
 

@@ -1,7 +1,7 @@
 // tiles = round(rope(rms_norm(rows)) - typical key), and each 128 tokens' sums for block selection.
 //
-// A block takes 128 tokens of Q or of K. The typical key comes from a sample, so one pass is
-// enough.
+// A block takes 128 tokens of Q or of K, or a slice of them. The typical key comes from a sample,
+// so one pass is enough.
 #include <algorithm>
 
 #include "device/packing/pack_int8_keys.cuh"
@@ -52,12 +52,13 @@ __device__ LaneChannels typical_key(const PackQueriesAndKeys& args) {
 class TokenBlock {
  public:
   __device__ TokenBlock(const PackQueriesAndKeys& args, const PackQueriesAndKeys::Side& side,
-                        int block)
+                        int slice)
       : args_(args),
         side_(side),
         rows_(args.layout.heads, side.gain, args.epsilon, args.rope),
-        block_(block),
-        count_(max(0, min(kKeyBlock, side.rows.tokens - block * kKeyBlock))) {}
+        slice_(slice),
+        first_(slice * size()),
+        count_(max(0, min(size(), side.rows.tokens - first_))) {}
 
   __device__ __forceinline__ void pack_bf16_tokens(const LaneChannels& typical = {}) const {
     const auto write = [&](int i, const LaneChannels& x) {
@@ -65,20 +66,19 @@ class TokenBlock {
       store_chunk<Format::kBf16>(i, 2 * part() + 1, pack_bf16<8>(x.items + 8));
     };
     LaneChannels sums{};
-    rows_.stream(side_.rows, blockIdx.y, count_, Tokens{block_ * kKeyBlock},
-                 [&](int i, LaneChannels& x) {
+    rows_.stream(side_.rows, blockIdx.y, count_, Tokens{first_}, [&](int i, LaneChannels& x) {
 #pragma unroll
-                   for (int c = 0; c < kChannels; ++c) sums[c] += x[c] -= typical[c];
-                   write(i, x);
-                 });
-    for (int i = count_; i < kKeyBlock; ++i) write(i, {});
+      for (int c = 0; c < kChannels; ++c) sums[c] += x[c] -= typical[c];
+      write(i, x);
+    });
+    for (int i = count_; i < size(); ++i) write(i, {});
     write_sums(sums);
   }
 
   // A query has its own scale, so its codes do not depend on the norm's factor.
   template <Format kRows>
   __device__ __forceinline__ void pack_int8_queries() const {
-    float* scales = side_.tiles.scales + head() * side_.tiles.padded_tokens + block_ * kKeyBlock;
+    float* scales = side_.tiles.scales + head() * side_.tiles.padded_tokens + first_;
     const auto write_scale = [&](int i, float bound) {
       if (rows_.active() && part() == 0) scales[i] = Int8Rounding(bound).scale();
     };
@@ -92,9 +92,9 @@ class TokenBlock {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) sums[c] = fmaf(x[c], factor, sums[c]);
     };
-    rows_.stream_before_norm<kRows>(side_.rows, blockIdx.y, count_, Tokens{block_ * kKeyBlock},
-                                    write, args_.query_row_scales);
-    for (int i = count_; i < kKeyBlock; ++i)
+    rows_.stream_before_norm<kRows>(side_.rows, blockIdx.y, count_, Tokens{first_}, write,
+                                    args_.query_row_scales);
+    for (int i = count_; i < size(); ++i)
       store_chunk<Format::kE4m3>(i, part(), {}), write_scale(i, 0);
     if constexpr (kRows != Format::kE4m3) write_sums(sums);  // Cross-attention chooses no blocks.
   }
@@ -106,7 +106,8 @@ class TokenBlock {
   };
 
   __device__ static int part() { return threadIdx.x % kLanesPerHead; }
-  __device__ int blocks() const { return side_.tiles.padded_tokens / kKeyBlock; }
+  __device__ int size() const { return kKeyBlock / args_.slices; }
+  __device__ int slices() const { return side_.tiles.padded_tokens / kKeyBlock * args_.slices; }
   // Counted through the batch.
   __device__ int64_t head() const {
     return blockIdx.y * args_.layout.heads + threadIdx.x / kLanesPerHead;
@@ -114,8 +115,9 @@ class TokenBlock {
 
   template <Format kFormat>
   __device__ void store_chunk(int token, int chunk, const Words<4>& words) const {
-    uint8_t* tiles = Tiles<kFormat>::at(side_.tiles, head(), block_ * kKeyBlock);
-    if (rows_.active()) store(tiles + Tiles<kFormat>::token_offset(token, chunk), words);
+    uint8_t* tiles = Tiles<kFormat>::at(side_.tiles, head(), first_ / kKeyBlock * kKeyBlock);
+    if (rows_.active())
+      store(tiles + Tiles<kFormat>::token_offset(first_ % kKeyBlock + token, chunk), words);
   }
 
   __device__ void write_sums(const LaneChannels& sums) const {
@@ -123,7 +125,7 @@ class TokenBlock {
 #pragma unroll
     for (int c = 0; c < kChannels; c += 4) {
       const int64_t quad = (head() * kHeadWidth + part() * kChannels + c) / 4;
-      store(side_.sums + (quad * blocks() + block_) * 4,
+      store(side_.sums + (quad * slices() + slice_) * 4,
             float4{sums[c], sums[c + 1], sums[c + 2], sums[c + 3]});
     }
   }
@@ -131,22 +133,22 @@ class TokenBlock {
   const PackQueriesAndKeys& args_;
   const PackQueriesAndKeys::Side& side_;
   NormRope rows_;
-  int block_, count_;
+  int slice_, first_, count_;
 };
 
 template <Format kFormat, Format kQueryRows = Format::kBf16>
 __global__ __maxnreg__(kRegisters) void pack_queries_and_keys_kernel(
     const __grid_constant__ PackQueriesAndKeys args) {
-  const int key_blocks = args.key.tiles.padded_tokens / kKeyBlock;
-  const int block = blockIdx.x;
-  if (block < key_blocks) {
+  const int key_slices = args.key.tiles.padded_tokens / kKeyBlock * args.slices;
+  const int slice = blockIdx.x;
+  if (slice < key_slices) {
     if constexpr (kFormat == Format::kBf16) {
-      TokenBlock(args, args.key, block).pack_bf16_tokens(typical_key(args));
+      TokenBlock(args, args.key, slice).pack_bf16_tokens(typical_key(args));
     } else {
-      Int8KeyBlock(args, block).pack(typical_key(args));
+      Int8KeyBlock(args, slice).pack(typical_key(args));
     }
   } else {
-    const TokenBlock queries(args, args.query, block - key_blocks);
+    const TokenBlock queries(args, args.query, slice - key_slices);
     kFormat == Format::kBf16 ? queries.pack_bf16_tokens() : queries.pack_int8_queries<kQueryRows>();
   }
 }
@@ -165,7 +167,8 @@ void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream stream) {
                                    : pack_queries_and_keys_kernel<Format::kE4m3>;
   }
   const int blocks = (args.query.tiles.padded_tokens + args.key.tiles.padded_tokens) / kKeyBlock;
-  launch_kernel(kernel, dim3(blocks, args.layout.batch), threads, shared_bytes, stream, args);
+  launch_kernel(kernel, dim3(blocks * args.slices, args.layout.batch), threads, shared_bytes,
+                stream, args);
 }
 
 }  // namespace thor_trt

@@ -13,7 +13,8 @@ pytestmark = [
     pytest.mark.parametrize("tactic", harness.ATTENTION_TACTICS),
 ]
 
-GRIDS = [(1, 1, 1), (1, 3, 3), (3, 3, 7), (1, 5, 13), (3, 1, 43), (9, 30, 52)]
+GRIDS = [(1, 1, 1), (1, 3, 3), (3, 3, 7), (1, 5, 13), (3, 1, 43)]
+GRIDS += [(3, 25, 37), (11, 25, 27), (9, 30, 52)]  # Packed in 4, 2 and 1 slices, and not in 8.
 
 
 def case(shape, heads=3, **options):

@@ -55,7 +55,7 @@ void pack_queries_and_keys(const PackQueriesAndKeys& args, Stream) {
     read(side.gain, 2 * layout.heads * kHeadWidth);
     read(args.rope, int64_t{4} * side.rows.tokens * kHeadWidth);
     write(side.tiles.data, layout.bytes(side.tiles.padded_tokens));
-    write(side.sums, 4 * layout.elements(side.tiles.padded_tokens / kKeyBlock));
+    write(side.sums, 4 * layout.elements(side.tiles.padded_tokens / kKeyBlock * args.slices));
   }
   write(args.key_samples, 4 * layout.elements(kKeySampleParts));
 }
@@ -78,7 +78,8 @@ void select_blocks(const PackQueriesAndKeys& packed, const BlockChoice& choice, 
   count_launch();
   read(choice.kept, 4);
   for (const auto& side : {packed.query, packed.key})
-    read(side.sums, 4 * packed.layout.elements(side.tiles.padded_tokens / kKeyBlock));
+    read(side.sums,
+         4 * packed.layout.elements(side.tiles.padded_tokens / kKeyBlock * packed.slices));
   write(choice.blocks,
         choice_bytes(packed.layout, choice, packed.query.rows.tokens, packed.key.rows.tokens));
 }
