@@ -26,6 +26,7 @@ from tests.chat.hashing_model import (
     open_model,
 )
 from tests.support import qwen_models
+from thor_trt.chat.generation import Token, scored
 from thor_trt.chat.text import Prompt
 from thor_trt.errors import BadRequest, Closed, Error, MachineFault, OutOfMemory, QueueFull
 from thor_trt.runtime.backend import Backend
@@ -248,22 +249,29 @@ def test_a_mask_limits_its_own_answer_and_fails_only_that():
             next(failed)
 
 
+@pytest.mark.parametrize("top", [1, 2, 5])
+def test_of_equally_likely_tokens_the_lowest_ids_are_listed(top):
+    logits = np.random.default_rng(0).integers(0, 4, 1000).astype(np.float32)
+    listed = [x for x, _ in scored(Token(0), logits, top).top]
+    assert listed == np.flatnonzero(logits == 3)[:top].tolist()
+
+
 def test_log_probabilities_are_torchs(monkeypatch):
     monkeypatch.setattr("thor_trt.chat.sequence.LOGIT_ROWS", 4)
     model, _ = open_model()
     prompt = list(range(9))
     list(model.submit(prompt))  # What is cached gives no logits, so it must not be reused.
-    generation = model.submit(prompt, logprobs=3, prompt_logprobs=3, temperature=2)
+    generation = model.submit(prompt, logprobs=3, prompt_logprobs=3, temperature=2, seed=0)
     answer = list(generation)
     tokens = prompt + ids(answer)
-    scored = generation.prompt_logprobs + answer
-    assert ids(scored) == tokens[1:]
-    for position, token in enumerate(scored, 1):
+    listed = generation.prompt_logprobs + answer
+    assert ids(listed) == tokens[1:]
+    for position, token in enumerate(listed, 1):
         expected = torch.from_numpy(fresh_logits(tokens[:position])).log_softmax(0)
         assert token.logprob == pytest.approx(float(expected[token.id]), abs=1e-5)
         best, best_ids = (x[:3] for x in expected.sort(descending=True, stable=True))
         np.testing.assert_allclose(token.top, np.stack((best_ids, best), 1), atol=1e-5)
-    assert model.log_probabilities(tokens).tolist() == pytest.approx([x.logprob for x in scored])
+    assert model.log_probabilities(tokens).tolist() == pytest.approx([x.logprob for x in listed])
 
 
 def test_the_kernels_get_aligned_tensors_whatever_the_vocabulary(monkeypatch):

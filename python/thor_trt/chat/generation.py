@@ -31,9 +31,13 @@ def scored(token: Token, logits: np.ndarray, top: int) -> Token:
     logits = logits.astype(np.float32, copy=False)
     shifted = logits - logits.max()
     total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
-    best = np.argpartition(shifted, -top)[-top:].tolist() if top else []
-    pairs = sorted(((x, float(shifted[x]) - total) for x in best), key=lambda x: (-x[1], x[0]))
-    return token._replace(logprob=float(shifted[token.id]) - total, top=tuple(pairs))
+    token = token._replace(logprob=float(shifted[token.id]) - total)
+    if not top:
+        return token
+    # BF16 logits often tie. The lowest id then comes first, as it does in a greedy answer.
+    ids = np.flatnonzero(shifted >= np.partition(shifted, -top)[-top])
+    best = ids[np.argsort(-shifted[ids], kind="stable")[:top]].tolist()
+    return token._replace(top=tuple((x, float(shifted[x]) - total) for x in best))
 
 
 @dataclass(frozen=True)
