@@ -13,8 +13,8 @@ from export.qwen.config import Config
 from export.rounding.precision import Layer
 
 _FORMATS = {
-    r"shared_expert\.|lm_head": Layer("nvfp4"),
-    r"\.experts\.": Layer("nvfp4", rounds_inputs=False),
+    r"shared_expert\.": Layer("nvfp4"),
+    r"\.experts\.|lm_head": Layer("nvfp4", rounds_inputs=False),
 }
 
 

@@ -49,8 +49,8 @@ def about_source(source: Source, options: Options, layers: Mapping[str, Layer]) 
     ):
         yield (
             "Note: its makers quantised some layers without their activations. So those run in "
-            "FP8, or if they are experts, on BF16 activations. --quantise-activations is faster "
-            "and less accurate."
+            "FP8, or if they are experts or the head, on BF16 activations. --quantise-activations "
+            "is faster and less accurate."
         )
     only_dense = not source.config.experts and not own_precision(source.weights)
     if only_dense and options.precision != options.dense:

@@ -15,6 +15,7 @@ from export.qwen.options import MTP, Options, is_expert, is_routed, may_be_quant
 from export.rounding.precision import Layer, Naming, commonest_quantised
 from thor_trt.contracts import WeightFormat
 
+_HEAD = HEAD.removesuffix(".weight")
 _NAMING = Naming(
     joined=(
         r"[qkv]_proj$",
@@ -51,8 +52,10 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
     formats |= dict.fromkeys(adapted_layers(weights) & formats.keys(), "bf16")
     keep = [x for x in options.keep if not (options.drafter and x.lower().startswith(MTP[:-1]))]
     spared = {name for name in weight_only_layers(weights, options) if formats[name] == "nvfp4"}
-    formats |= {name: "fp8" for name in spared if not is_routed(name)}
+    formats |= {name: "fp8" for name in spared - {_HEAD} if not is_routed(name)}
     layers = _NAMING.settle(formats, keep, weights)
+    if _HEAD in spared and layers[_HEAD].weight_format == "nvfp4":  # It seldom has many rows.
+        layers[_HEAD] = replace(layers[_HEAD], rounds_inputs=False)
     if any(map(is_routed, spared)):  # A node has all of a layer's experts.
         blocks = {name.partition(".experts.")[0] for name in spared}
         routed = [name for name in layers if name.partition(".experts.")[0] in blocks]
@@ -69,12 +72,12 @@ def adapted_layers(weights: Weights) -> set[str]:
 def weight_only_layers(weights: Weights, options: Options) -> set[str]:
     """Those whose inputs a prompt would round to NVFP4, though their makers did not.
 
-    A shared expert's are never rounded, and the head gets too few rows while an answer is made.
+    A shared expert's are never rounded.
     """
     base = weights.base if isinstance(weights, AdaptedWeights) else weights
     if options.quantise_activations or not isinstance(base, QwenCheckpoint):
         return set()
-    keys = weight_only_nvfp4(base.stored) - {HEAD}
+    keys = weight_only_nvfp4(base.stored)
     names = filter(may_be_quantised, (key.removesuffix(".weight") for key in keys))
     return {x for x in names if is_routed(x) or not is_expert(x)} - adapted_layers(weights)
 
@@ -88,8 +91,8 @@ def _keeps_its_format(layer: str, weights: Weights, options: Options) -> bool:
 
 
 def calibrate(layers: Mapping[str, Layer], weights: Weights) -> dict[str, Layer]:
-    """Adds static activation scales. `FusedMoe` takes none."""
+    """Adds static activation scales to the layers that round their inputs, except `FusedMoe`."""
     if isinstance(weights, AdaptedWeights):  # An adapter moves the activations of later layers.
         return dict(layers)
-    able = {name: layer for name, layer in layers.items() if not is_expert(name)}
+    able = {name: x for name, x in layers.items() if x.rounds_inputs and not is_expert(name)}
     return {**layers, **_NAMING.calibrate(able, weights)}

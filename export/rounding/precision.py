@@ -24,7 +24,7 @@ class Layer:
     rounded: bool = True  # False where the checkpoint's codes carry over.
     per_row: bool = False  # Its node has a global scale for each row.
     input_bound: float | None = None  # From the checkpoint's calibration.
-    rounds_inputs: bool = True  # Only Qwen's routed experts can do without.
+    rounds_inputs: bool = True  # Only Qwen's routed experts and head can do without.
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,9 @@ def matrix_ports(
 
 
 def _linear(layer: Layer, **attributes: Any) -> FusedLinear:
-    calibrated = int(layer.input_bound is not None)
-    return FusedLinear(layer.weight_format, has_bias=0, has_input_bound=calibrated, **attributes)
+    attributes["has_input_bound"] = int(layer.input_bound is not None)
+    attributes["rounds_inputs"] = int(layer.rounds_inputs)
+    return FusedLinear(layer.weight_format, has_bias=0, **attributes)
 
 
 def normed_linear(

@@ -110,8 +110,8 @@ def _compare_drafter(
 
 
 def _layers_with_rounded_inputs(layers: Mapping[str, Layer], backend: str) -> set[str]:
-    quantised = {name for name, layer in layers.items() if layer.weight_format != "bf16"}
-    routed = {name for name in quantised if is_routed(name) and layers[name].rounds_inputs}
+    quantised = {n for n, x in layers.items() if x.weight_format != "bf16" and x.rounds_inputs}
+    routed = set(filter(is_routed, quantised))
     others = {name for name in quantised if not is_expert(name)}
     return others | routed if routed and _quantises_experts_inputs(backend) else others
 

@@ -10,11 +10,22 @@ Format weight_format(const Attributes& attributes) {
 
 namespace {
 
+// Its rows can be cut anywhere, since only x and y have any.
+bool is_bare_product(const Attributes& attributes) {
+  const std::string& norm = attributes.choice("norm");
+  return weight_format(attributes) != Format::kBf16 && (norm == "none" || norm == "rms") &&
+         attributes.choice("epilogue") == "none" && !attributes.integer("has_input_bound") &&
+         !attributes.integer("has_lora") && !attributes.integer("has_side");
+}
+
 Signature signature(const Attributes& attributes) {
   check_linear_attributes(attributes);
   const std::string &norm = attributes.choice("norm"), &epilogue = attributes.choice("epilogue");
   require(!attributes.integer("has_input_bound") || weight_format(attributes) != Format::kBf16,
           "BF16 activations have no scale, so has_input_bound must be 0");
+  require(attributes.integer("rounds_inputs") || is_bare_product(attributes),
+          "rounds_inputs=0 takes quantised weights, a bias and an RMS norm, and no other norm, "
+          "epilogue, input bound, LoRA or side weight");
   std::vector<Port> inputs{{"x", DType::kBFloat16}};
   add_weight_ports(inputs, kPorts, weight_format(attributes));
   if (attributes.integer("has_bias")) inputs.push_back({"bias", DType::kBFloat16});
@@ -79,6 +90,7 @@ const Op& fused_linear_op() {
           {"has_input_bound", 0},
           {"has_lora", 0},
           {"has_side", 0},
+          {"rounds_inputs", 1},
       },
       fused_linear::signature,
       fused_linear::output_shapes,

@@ -26,6 +26,7 @@ LayerNorm layer_norm(const Call& call) {
 
 // The GEMV has no low-rank term.
 bool takes_gemv(const Call& call) {
+  if (!call.attributes.integer("rounds_inputs")) return true;
   return suits_gemv(bf16_matrix(call["x"])) && !call.find("lora");
 }
 
@@ -35,6 +36,19 @@ Matrix take_normalised_rows(const Call& call, Workspace& workspace) {
   if (norm == "none" || norm == "rms") return {};
   const Matrix x = bf16_matrix(call["x"]);
   return take_matrix(workspace, Format::kBf16, std::min<int64_t>(x.rows, kGemvRows), x.columns);
+}
+
+// Only a node that may not round its inputs has more than one run. Each reads the weights again.
+void gemv_in_runs(Gemv args, const Gpu& gpu, Stream stream) {
+  const Matrix x = args.x;
+  const Matrix y{Format::kBf16, x.rows, static_cast<int32_t>(args.projection.weight.rows),
+                 static_cast<uint8_t*>(args.out)};
+  for (int64_t first = 0; first < x.rows; first += kGemvRows) {
+    args.x.rows = std::min<int64_t>(x.rows - first, kGemvRows);
+    args.x.data = x.data + first * x.row_bytes();
+    args.out = y.data + first * y.row_bytes();
+    gemv(args, gpu, stream);
+  }
 }
 
 void launch_gemv(const Call& call, const Matrix& normalised, const Gpu& gpu, Stream stream) {
@@ -55,7 +69,7 @@ void launch_gemv(const Call& call, const Matrix& normalised, const Gpu& gpu, Str
   if (kind == "gated_residual") args.gate = modulation_row(call, "gate_row");
   args.residual = call.data<uint8_t>("residual");
   args.out = call["y"].data;
-  if (!call.find("side_weight")) return gemv(args, gpu, stream);
+  if (!call.find("side_weight")) return gemv_in_runs(args, gpu, stream);
   Gemv side;
   side.x = args.x;
   side.norm = args.norm;
@@ -131,7 +145,8 @@ struct Cublaslt {
 template <class Multiplier>
 struct Linear {
   static const char* arithmetic(const GemmCore& core, const Attributes& attributes) {
-    return core.arithmetic(weight_format(attributes));
+    const bool rounds = attributes.integer("rounds_inputs");
+    return core.arithmetic(rounds ? weight_format(attributes) : Format::kBf16);
   }
 
   static void reserve(const GemmCore& core, const Call& call, Workspace& workspace) {

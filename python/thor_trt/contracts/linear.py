@@ -66,6 +66,9 @@ class FusedLinear(Contract):
         has_lora: Adds up @ down to the weight. Even a few rows are then quantised.
         has_side: Also gives norm(x) @ side_weight.T, in BF16 and with no epilogue. For a few rows,
             a small second layer then needs no launch of its own.
+        rounds_inputs: 0 keeps norm(x) in BF16 for any number of rows, for weights that were
+            quantised without their activations. They are read again for each 32 rows. Such a node
+            may have a bias and an RMS norm, and nothing else around its product.
 
     Inputs:
         x [..., K]
@@ -102,6 +105,7 @@ class FusedLinear(Contract):
     has_input_bound: int = 0
     has_lora: int = 0
     has_side: int = 0
+    rounds_inputs: int = 1
 
     def inputs(self) -> Ports:
         ports: Ports = {"x": "bfloat16", **weight_ports(self.weight_format)}

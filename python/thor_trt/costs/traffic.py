@@ -161,7 +161,7 @@ def buffers(call: Call, gpu: Gpu = THOR) -> Iterator[Buffer]:
         return Buffer(call.bytes("x"), passes=1, is_port=True)
 
     match op:
-        case contracts.FusedLinear() if rows > GEMV_ROWS or op.has_lora:
+        case contracts.FusedLinear() if op.rounds_inputs and (rows > GEMV_ROWS or op.has_lora):
             reads_x = op.weight_format == "bf16" and op.norm == "none"
             yield from product(op.weight_format, shapes["x"][-1], width, op.shards, reads_x)
             if op.has_side:

@@ -11,6 +11,7 @@ from thor_trt import formats
 from thor_trt.contracts import Fp8DualGemm, FusedLinear, Nvfp4SplitNFfn
 from thor_trt.definitions.matmul import (
     gelu,
+    has_few_rows,
     layer_norm,
     linear,
     modulated_norm,
@@ -33,7 +34,8 @@ def fused_linear(
         x = rms_norm(x, tensors["norm_weight"], op.epsilon)
 
     bound = tensors.get("input_bound")
-    y = linear(x, tensors, op.weight_format, arithmetic, bound=bound, has_gemv=not op.has_lora)
+    in_bf16 = not op.rounds_inputs or (has_few_rows(x) and not op.has_lora)
+    y = linear(x, tensors, op.weight_format, arithmetic, bound=bound, in_bf16=in_bf16)
 
     if op.epilogue == "gelu":
         y = gelu(y)
@@ -67,7 +69,7 @@ def fp8_dual_gemm(
         x = rms_norm(x, tensors["norm_weight"], op.epsilon)
     bound = tensors.get("input_bound")
     gate, up = (
-        linear(x, tensors, op.weight_format, arithmetic, prefix, bound, has_gemv=True)
+        linear(x, tensors, op.weight_format, arithmetic, prefix, bound, in_bf16=has_few_rows(x))
         for prefix in ("gate_", "up_")
     )
     y = (gelu(gate) if op.activation == "gelu" else torch.nn.functional.silu(gate)) * up

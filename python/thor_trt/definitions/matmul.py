@@ -106,6 +106,10 @@ def low_rank_term(
     return y
 
 
+def has_few_rows(x: Tensor) -> bool:
+    return x.shape[:-1].numel() <= GEMV_ROWS
+
+
 def linear(
     x: Tensor,
     tensors: Mapping[str, Tensor],
@@ -113,17 +117,17 @@ def linear(
     arithmetic: str | None,
     prefix: str = "",
     bound: Tensor | None = None,
-    has_gemv: bool = False,
+    in_bf16: bool = False,
 ) -> Tensor:
     """quantise(x) @ weight.T + bias in FP32. `bound` [..., 1] or [1] limits the rows of `x`.
 
-    In an op that `has_gemv`, up to `GEMV_ROWS` rows meet the exact weights in BF16.
+    With `in_bf16`, the rows meet the exact weights in BF16, as in the GEMV.
     """
     allowed = ARITHMETICS[weight_format]
     arithmetic = arithmetic or allowed[0]
-    if arithmetic not in (*allowed, "exact"):
+    if arithmetic not in (*allowed, "exact") and not (in_bf16 and arithmetic == "bf16"):
         raise Error(f"{weight_format} weights have no arithmetic {arithmetic!r}; use {allowed}.")
-    if has_gemv and arithmetic != "exact" and x.shape[:-1].numel() <= GEMV_ROWS:
+    if in_bf16 and arithmetic != "exact":
         arithmetic = "bf16"
     row_bounds = None if bound is None else bound.reshape(-1, 1)
     rows = quantise_rows(x.reshape(-1, x.shape[-1]), arithmetic, row_bounds)

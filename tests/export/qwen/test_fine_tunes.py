@@ -276,9 +276,8 @@ def test_fp8_attention_beside_nvfp4_experts_as_nvidia_releases_qwen3_6(tmp_path,
     layers = calibrate(choose_layers(source.weights, Options("nvfp4", "fp8")), source.weights)
     for name, layer in layers.items():
         assert layer.weight_format == ("fp8" if "attn" in name else "nvfp4") and not layer.rounded
-        if name != "lm_head" or not unused:
-            assert layer.input_bound == (pytest.approx(44.8) if "attn" in name else None)
-        assert layer.rounds_inputs == (".experts." not in name)
+        assert layer.input_bound == (pytest.approx(44.8) if "attn" in name else None)
+        assert layer.rounds_inputs == ("attn" in name or "shared_expert" in name)
         key = f"{name}.weight"
         assert row_errors(source.weights.tensor(key), plain.tensor(key)).mean() < 0.11
 

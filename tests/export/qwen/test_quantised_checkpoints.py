@@ -232,10 +232,29 @@ def as_on_thor(op, inputs, run=definitions.run):
     return run(op, inputs, "w4a4" if isinstance(op, contracts.FusedMoe) else None)
 
 
-def test_weight_only_nvfp4_gets_no_four_bit_activations(tmp_path, monkeypatch, capsys):
-    def weight_only(weight):
-        return {key: x for key, x in writers.modelopt(weight).items() if key != "input_scale"}
+def weight_only(weight):
+    return {key: x for key, x in writers.modelopt(weight).items() if key != "input_scale"}
 
+
+def test_a_weight_only_head_scores_a_prompt_as_it_scores_an_answer(tmp_path):
+    folder, ids = tmp_path / "model", qwen_models.tokens(2 * contracts.GEMV_ROWS + 1)
+    folder.mkdir()
+    written_by(folder, weight_only, leave_out=("attn",))
+
+    def error(out, *options):
+        assert export(out, folder, *options) == 0
+        assert report(out)["lm_head"]["format"] == "nvfp4"
+        scored = qwen_models.decoder(out, "reference").all_logits(ids)[-1]
+        return qwen_models.row_errors(
+            scored, qwen_models.decoder(out, "reference").predict(ids).logits()
+        )
+
+    assert error(tmp_path / "default") < 1e-3
+    assert verify(tmp_path / "default", folder) == 0
+    assert error(tmp_path / "rounded", "--quantise-activations") > 0.05
+
+
+def test_weight_only_nvfp4_gets_no_four_bit_activations(tmp_path, monkeypatch, capsys):
     folder, out = tmp_path / "model", tmp_path / "out"
     folder.mkdir()
     written_by(folder, weight_only)

@@ -51,6 +51,8 @@ def _linear():
     side = partial(cases.linear_case, weight_format="fp8", norm="rms", has_side=1)
     yield "gemv-side", partial(side, (1, 2), 64, 136)
     yield "gemv-side-two-tiles", partial(side, (1, 9), 64, 1096)
+    unrounded = partial(cases.linear_case, weight_format="nvfp4", norm="rms", rounds_inputs=0)
+    yield "gemv-runs", partial(unrounded, (1, 67), 64, 24)
     yield "gemm-rms", partial(cases.linear_case, (1, 33), 64, 8, weight_format="fp8", norm="rms")
     yield "ffn-ragged", partial(cases.ffn_case, (1, 3, 43), 192, 320, per_frame=True)
     yield "dual-gemm-ragged", partial(dual_gemm_case, (1, 129), 704, 144, norm="rms")

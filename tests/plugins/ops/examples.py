@@ -14,6 +14,9 @@ EXAMPLES = {
         linear_case, weight_format="nvfp4", norm="modulated", epilogue="gated_residual", parts=2
     ),
     "linear-side": partial(linear_case, weight_format="fp8", norm="rms", has_side=1),
+    "linear-unrounded": partial(
+        linear_case, (2, 35), weight_format="nvfp4", norm="rms", rounds_inputs=0
+    ),
     "ffn": ffn_case,
     "ffn-calibrated": partial(ffn_case, has_input_bound=1),
     "self-attention": partial(attention_case, (2, 3, 9, 11), kept=2, output_blocks=1),

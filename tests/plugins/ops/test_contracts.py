@@ -59,6 +59,25 @@ def test_ports_agree_for_every_choice(host_node, op_type):
     assert refused <= len(combinations) / 4
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"weight_format": "bf16"},
+        {"norm": "affine"},
+        {"epilogue": "residual"},
+        {"has_input_bound": 1},
+        {"has_lora": 1},
+        {"has_side": 1},
+    ],
+    ids=str,
+)
+def test_only_a_bare_product_can_leave_its_inputs_unrounded(host_node, other):
+    bare = contracts.FusedLinear("nvfp4", rounds_inputs=0)
+    assert {tactic.arithmetic for tactic in host_node(bare).tactics} == {"bf16"}
+    with pytest.raises(Error, match="rounds_inputs=0 takes"):
+        host_node(dataclasses.replace(bare, **other))
+
+
 def test_output_shapes_agree_with_each_other_and_the_definition(host_node, example):
     op, inputs = example
     shapes = op.output_shapes({name: tuple(x.shape) for name, x in named(op, inputs).items()})

@@ -90,6 +90,19 @@ def test_a_side_product_is_a_layer_of_its_own(weight_format, tactic, sizes):
 
 
 @needs_gpu
+@pytest.mark.parametrize("tactic", harness.TACTICS)
+@pytest.mark.parametrize("rows", [1, GEMV_ROWS + 1, 256])
+def test_unrounded_rows_have_the_bits_of_a_small_batch(weight_format, tactic, rows):
+    if weight_format == "bf16":
+        pytest.skip("BF16 weights never round their inputs")
+    op, (x, *weights) = case((rows, 1), 2048, 1000, weight_format=weight_format, norm="rms")
+    unrounded, chosen = replace(op, rounds_inputs=0), harness.find_tactic(op, tactic)
+    (y,) = harness.check((unrounded, [x, *weights]), tactic)
+    few = [harness.run_guarded(op, [part, *weights], chosen)[0] for part in x.split(19)]
+    assert torch.equal(y, torch.cat(few))
+
+
+@needs_gpu
 def test_every_code_is_widened_exactly(weight_format):
     op, inputs = case((1, 8), 64, 256, weight_format=weight_format, has_bias=0)
     tensors, codes = named(op, inputs), torch.arange(256, device="cuda").to(torch.int8)
