@@ -18,8 +18,15 @@ constexpr uint32_t mixed_place(uint32_t byte) { return byte ^ (byte >> 2 & 2 * k
 // BF16 rows in shared memory, padded with zeros to whole batches of any format.
 class StagedRows {
  public:
+  static constexpr int kBatchColumns = 2 * kGemvSteps * kStepBytes;  // In NVFP4.
+
   static constexpr int pitch(int columns) {
-    return 2 * round_up(columns, 2 * kGemvSteps * kStepBytes) + kChunkBytes;
+    return 2 * round_up(columns, kBatchColumns) + kChunkBytes;
+  }
+
+  // The most columns, in whole batches, whose pitch is at most `bytes`.
+  static constexpr int columns_in(int bytes) {
+    return (bytes - kChunkBytes) / 2 / kBatchColumns * kBatchColumns;
   }
 
   __device__ StagedRows(uint8_t* memory, int rows, int columns, bool mixed, RmsNorm norm = {})
@@ -34,7 +41,10 @@ class StagedRows {
 
   // Loads return in order, so call this before starting slower ones. Each thread takes the same
   // columns of every row.
-  __device__ void start_copy(const uint8_t* source) {
+  __device__ void start_copy(const uint8_t* source) { start_copy(source, columns_); }
+
+  // Of the first columns of longer rows.
+  __device__ void start_copy(const uint8_t* source, int source_columns) {
 #pragma unroll 1
     for (int byte = threadIdx.x * kChunkBytes; byte < pitch_ - kChunkBytes;
          byte += blockDim.x * kChunkBytes) {
@@ -42,7 +52,7 @@ class StagedRows {
       uint8_t* target = chunk(0, byte);
       const uint8_t* from = source + (valid ? byte : 0);
 #pragma unroll 1
-      for (int i = 0; i < rows_; ++i, target += pitch_, from += 2 * columns_)
+      for (int i = 0; i < rows_; ++i, target += pitch_, from += 2 * source_columns)
         copy_cached_chunk_async(target, from, valid);
     }
     commit_copies();
@@ -170,6 +180,16 @@ class StagedRows {
   Values gain_{};
 };
 
+// The end of a token that is too long to be staged whole. It meets only NVFP4 weights.
+struct UnstagedEnd {
+  __device__ Words<4> chunk(uint32_t byte) const {
+    return byte < 2 * columns ? crossed(load<Words<4>>(row + byte)) : Words<4>{};
+  }
+
+  const uint8_t* row;  // In global memory, from its first column.
+  uint32_t staged_columns, columns;
+};
+
 // A warp's share of one strip after another: batch `first` of their rows, and every `stride`th.
 // Each half of a batch is fetched again as soon as it has been used, across strips too.
 //
@@ -214,10 +234,10 @@ class StripReader {
 
   // Multiplies the open strips, and opens the next. `token` is the staged row of token lane / 4,
   // and that of the next tile is `tile_bytes` on. They are mixed for NVFP4, or if `kAlwaysMixed`.
-  template <bool kAlwaysMixed = false, int kTiles, class Aim>
+  template <bool kAlwaysMixed = false, int kTiles, class Aim, class End = std::nullptr_t>
   __device__ __forceinline__ void multiply(Format format, const uint8_t* token,
                                            float (&sums)[kTiles][kStrips][4], Aim aim_next,
-                                           int tile_bytes = 0) {
+                                           int tile_bytes = 0, End token_end = nullptr) {
     const int end = strips_[0].last_chunk + kChunkBytes;
 #pragma unroll 1
     for (int byte = first_byte_; byte < end; byte += stride_) {
@@ -228,7 +248,19 @@ class StripReader {
         multiply_half<kFormat, kAlwaysMixed || kFormat == Format::kNvfp4>(
             half, sums, token, byte + i * Half::kBytes, tile_bytes);
       };
-      if constexpr (kParks) {
+      if constexpr (std::is_same_v<End, UnstagedEnd>) {
+        static_assert(!kParks && kStrips == 1 && kTiles == 1);
+        const bool is_staged = 2 * byte < token_end.staged_columns;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (is_staged) {
+            use(FormatTag<Format::kNvfp4>{}, halves_[i], i);
+          } else {
+            multiply_unstaged(halves_[i], sums[0][0], token_end, byte + i * Half::kBytes);
+          }
+          if (more) fetch(i, next_byte);
+        }
+      } else if constexpr (kParks) {
 #pragma unroll 1
         for (int i = 0; i < 2; ++i) {
           Half half;
@@ -278,6 +310,25 @@ class StripReader {
           mma_16x8x16<true>(sums[tile][s], a[s][part], b[2 * part], b[2 * part + 1]);
         }
       }
+    }
+  }
+
+  // The products of `multiply_half`, in its order.
+  __device__ __forceinline__ static void multiply_unstaged(const Half& half, float (&sums)[4],
+                                                           const UnstagedEnd& token,
+                                                           uint32_t byte) {
+    constexpr int kChunks = 16 / element_bits(Format::kNvfp4);
+    const uint32_t first = (byte + threadIdx.x % 4 * kChunkBytes) * kChunks;
+    Words<4> b[kHalfSteps * kChunks];  // All at once, since each waits for L2.
+#pragma unroll
+    for (int i = 0; i < kHalfSteps * kChunks; ++i)
+      b[i] = token.chunk(first + i / kChunks * kChunks * kStepBytes + i % kChunks * kChunkBytes);
+#pragma unroll
+    for (int i = 0; i < kHalfSteps * kChunks; ++i) {
+      Words<4> a[1][2];
+      half.template widen_chunk<Format::kNvfp4, true>(i / kChunks, i % kChunks, a);
+      mma_16x8x16<true>(sums, a[0][0], b[i][0], b[i][1]);
+      mma_16x8x16<true>(sums, a[0][1], b[i][2], b[i][3]);
     }
   }
 

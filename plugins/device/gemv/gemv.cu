@@ -7,6 +7,9 @@
 // A block holds up to 16 tokens. More are shared among crews of blocks that take the same strips at
 // the same time, so a weight leaves memory once and reaches the other crews from L2. Nothing about
 // the order of a token's sums depends on the other tokens, or on their number.
+//
+// Every crew widens the weights again, which in NVFP4 is most of the work. So if a tile of tokens
+// is too long for shared memory, a block still takes all eight, and reads their ends from L2.
 #include <algorithm>
 
 #include "device/gemv/few_rows.cuh"
@@ -50,9 +53,14 @@ struct Teams {
   uint64_t team_of = 0, place_of = 0;
 };
 
+// What each block of a crew keeps in shared memory.
+struct Staged {
+  int tokens, columns;
+};
+
 // One of a crew's `blocks`. The crews are the grid's second axis.
-template <int kStrips, int kTiles>
-__device__ __forceinline__ void run_block(const Gemv& args, int crew_tokens, const Teams& teams,
+template <int kStrips, int kTiles, bool kLongRows = false>
+__device__ __forceinline__ void run_block(const Gemv& args, Staged staged, const Teams& teams,
                                           int block, int blocks) {
   const Matrix &weight = args.projection.weight, &multiplier = args.multiplier.weight;
   const int own_bits = threadIdx.x / kWarp * 4, team = teams.team_of >> own_bits & 15;
@@ -60,8 +68,8 @@ __device__ __forceinline__ void run_block(const Gemv& args, int crew_tokens, con
   const int warps = teams.warps, strips = (static_cast<uint32_t>(weight.rows) + kStripSpan - 1) /
                                           kStripSpan * (kStripSpan / kStripRows);
   const int first_strip = team * blocks + block, stride = teams.count * blocks;
-  const int first_token = blockIdx.y * crew_tokens;
-  const int tokens = min(crew_tokens, static_cast<int>(args.x.rows) - first_token);
+  const int first_token = blockIdx.y * staged.tokens;
+  const int tokens = min(staged.tokens, static_cast<int>(args.x.rows) - first_token);
   if (warp < kStrips && blockIdx.y == 0) {
     prefetch_strip(warp ? multiplier : weight, strip_start(first_strip));
   }
@@ -72,7 +80,8 @@ __device__ __forceinline__ void run_block(const Gemv& args, int crew_tokens, con
   auto* const all_sums = dynamic_shared<WarpSums<kStrips, kTiles>>();
   auto* const warp_sums = all_sums + 2 * team * warps;
   StagedRows x(reinterpret_cast<uint8_t*>(all_sums + 2 * (blockDim.x / kWarp)), tokens,
-               weight.columns, weight.format == Format::kNvfp4, args.norm);
+               kLongRows ? staged.columns : weight.columns, weight.format == Format::kNvfp4,
+               args.norm);
   StripReader<kStrips> reader(warp, warps);
   const auto aim_at = [&](int strip) {
     return [&, strip](auto& targets) {
@@ -84,7 +93,8 @@ __device__ __forceinline__ void run_block(const Gemv& args, int crew_tokens, con
   };
 
   wait_for_previous_kernel();
-  x.start_copy(args.x.data + first_token * 2 * weight.columns);
+  const uint8_t* const source = args.x.data + first_token * 2 * weight.columns;
+  x.start_copy(source, weight.columns);
   reader.open(aim_at(first_strip));
   x.finish<kTiles>();
 #pragma unroll 1
@@ -116,7 +126,13 @@ __device__ __forceinline__ void run_block(const Gemv& args, int crew_tokens, con
     }
 
     float sums[kTiles][kStrips][4] = {};
-    reader.multiply(weight.format, token_row, sums, aim_at(strip + stride), tile_bytes);
+    if constexpr (kLongRows) {
+      const UnstagedEnd end{source + lane_token * 2 * weight.columns, uint32_t(staged.columns),
+                            uint32_t(weight.columns)};
+      reader.multiply(weight.format, token_row, sums, aim_at(strip + stride), 0, end);
+    } else {
+      reader.multiply(weight.format, token_row, sums, aim_at(strip + stride), tile_bytes);
+    }
     warp_sums[turn * warps + warp].put(sums);
     asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "r"(warps * kWarp) : "memory");
     if (!writes) continue;
@@ -141,24 +157,23 @@ __device__ __forceinline__ void run_block(const Gemv& args, int crew_tokens, con
 }
 
 // With fewer registers it would spill, and a spill's reload waits behind the loads from memory.
-template <int kStrips, int kTiles>
+template <int kStrips, int kTiles, bool kLongRows = false>
 __global__ __launch_bounds__(kMostGemvWarps* kWarp,
-                             1) void gemv_kernel(const __grid_constant__ Gemv args, int crew_tokens,
+                             1) void gemv_kernel(const __grid_constant__ Gemv args, Staged staged,
                                                  const Teams teams) {
-  run_block<kStrips, kTiles>(args, crew_tokens, teams, blockIdx.x, gridDim.x);
+  run_block<kStrips, kTiles, kLongRows>(args, staged, teams, blockIdx.x, gridDim.x);
 }
 
 template <int kTiles>
 __global__ __launch_bounds__(kMostGemvWarps* kWarp,
                              1) void gemv_pair_kernel(const __grid_constant__ Gemv main,
                                                       const __grid_constant__ Gemv side,
-                                                      int side_blocks, int crew_tokens,
+                                                      int side_blocks, Staged staged,
                                                       const Teams teams) {
   if (blockIdx.x < side_blocks) {
-    run_block<1, kTiles>(side, crew_tokens, teams, blockIdx.x, side_blocks);
+    run_block<1, kTiles>(side, staged, teams, blockIdx.x, side_blocks);
   } else {
-    run_block<1, kTiles>(main, crew_tokens, teams, blockIdx.x - side_blocks,
-                         gridDim.x - side_blocks);
+    run_block<1, kTiles>(main, staged, teams, blockIdx.x - side_blocks, gridDim.x - side_blocks);
   }
 }
 
@@ -180,11 +195,12 @@ Teams choose_teams(int strips, int batches, int columns, const Gpu& gpu) {
 }
 
 // How a product is shared out. `kernels` are those for one tile of tokens, and for the most.
+// With `for_long_rows`, one tile need not fit whole.
 template <int kStrips, class Kernel>
 struct Plan {
   static constexpr int kMostTiles = 2 / kStrips;  // More sums would not fit the registers.
 
-  Plan(const Gemv& args, const Kernel (&kernels)[2], const Gpu& gpu)
+  Plan(const Gemv& args, const Kernel (&kernels)[2], const Gpu& gpu, Kernel for_long_rows = nullptr)
       : strips(strip_count(args.projection.weight.rows)),
         teams(choose_teams(
             strips, ceil_div(args.projection.weight.row_bytes(), StripReader<kStrips>::kBatchBytes),
@@ -194,15 +210,20 @@ struct Plan {
     const auto fitting = [&](int tiles) {
       return std::min(tiles * kMmaTokens, (room - sums_bytes(kStrips, tiles, warps)) / pitch);
     };
-    const int most_tokens = std::max({1, fitting(1), fitting(kMostTiles)});
+    const int most_tokens =
+        std::max({for_long_rows ? kMmaTokens : 1, fitting(1), fitting(kMostTiles)});
     // SMs that have no strip of their own take some of the tokens.
     const int fewest_crews = std::max(ceil_div(rows, most_tokens), gpu.multiprocessors / strips);
-    crew_tokens = ceil_div(rows, fewest_crews);
-    crews = ceil_div(rows, crew_tokens);
-    const int tiles = ceil_div(crew_tokens, kMmaTokens);
+    staged = {ceil_div(rows, fewest_crews), args.x.columns};
+    crews = ceil_div(rows, staged.tokens);
+    const int tiles = ceil_div(staged.tokens, kMmaTokens), sums = sums_bytes(kStrips, tiles, warps);
     kernel = kernels[tiles > 1];
+    if (for_long_rows && staged.tokens > fitting(tiles)) {
+      kernel = for_long_rows;
+      staged.columns = StagedRows::columns_in((room - sums) / staged.tokens);
+    }
     threads = warps * kWarp;
-    bytes = sums_bytes(kStrips, tiles, warps) + crew_tokens * pitch;
+    bytes = sums + staged.tokens * StagedRows::pitch(staged.columns);
     resident = resident_blocks(kernel, threads, bytes, gpu) / crews;
     blocks = std::clamp(resident, 1, strips);
   }
@@ -210,16 +231,21 @@ struct Plan {
   int strips;
   Teams teams;
   Kernel kernel;
-  int crew_tokens, crews, threads, bytes;
+  Staged staged;
+  int crews, threads, bytes;
   int resident, blocks;  // Of one crew: those that fit at once, and those that have work.
 };
 
 template <int kStrips>
 void launch(const Gemv& args, const Gpu& gpu, Stream stream) {
-  const Plan<kStrips, decltype(&gemv_kernel<1, 1>)> plan(
-      args, {gemv_kernel<kStrips, 1>, gemv_kernel<kStrips, 2 / kStrips>}, gpu);
+  using Kernel = decltype(&gemv_kernel<1, 1>);
+  const bool may_stage_a_part =  // A norm needs whole rows.
+      kStrips == 1 && args.projection.weight.format == Format::kNvfp4 && !args.norm.weight;
+  const Plan<kStrips, Kernel> plan(
+      args, {gemv_kernel<kStrips, 1>, gemv_kernel<kStrips, 2 / kStrips>}, gpu,
+      may_stage_a_part ? Kernel{gemv_kernel<1, 1, true>} : nullptr);
   launch_early(plan.kernel, dim3(plan.blocks, plan.crews), plan.threads, plan.bytes, gpu, stream,
-               args, plan.crew_tokens, plan.teams);
+               args, plan.staged, plan.teams);
 }
 
 }  // namespace
@@ -239,7 +265,7 @@ void gemv_pair(const Gemv& main, const Gemv& side, const Gpu& gpu, Stream stream
   const int side_blocks = ceil_div(strip_count(side_weight.rows), plan.teams.count * side_turns);
   const int blocks = std::clamp(plan.resident - side_blocks, 1, plan.blocks);
   launch_early(plan.kernel, dim3(side_blocks + blocks, plan.crews), plan.threads, plan.bytes, gpu,
-               stream, main, side, side_blocks, plan.crew_tokens, plan.teams);
+               stream, main, side, side_blocks, plan.staged, plan.teams);
 }
 
 }  // namespace thor_trt

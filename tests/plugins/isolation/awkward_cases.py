@@ -48,6 +48,8 @@ def _linear():
             yield f"gemm-{weight_format}-{outputs}", wide
     # On an H100, so many strips and such long rows make a block take several teams of warps.
     yield "gemv-teams", partial(cases.linear_case, (1, 2), 2112, 2120, weight_format="nvfp4")
+    # Seven such rows exceed shared memory, so their ends stay outside it.
+    yield "gemv-long-rows", partial(cases.linear_case, (1, 7), 16448, 1096, weight_format="nvfp4")
     side = partial(cases.linear_case, weight_format="fp8", norm="rms", has_side=1)
     yield "gemv-side", partial(side, (1, 2), 64, 136)
     yield "gemv-side-two-tiles", partial(side, (1, 9), 64, 1096)

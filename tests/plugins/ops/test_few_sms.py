@@ -5,10 +5,12 @@ import contextlib
 import pytest
 
 from tests.plugins.ops import harness, stateful
+from tests.plugins.ops.cases import linear_case, named
 from tests.plugins.ops.fused_moe_cases import assert_moe_matches, moe_case
 from tests.plugins.ops.gated_delta_net_cases import drafts_case
 from tests.support.gpu import needs_gpu
-from thor_trt import library
+from thor_trt import definitions, library
+from thor_trt.contracts import GEMV_ROWS
 from thor_trt.kernels import abi, native
 
 
@@ -34,6 +36,18 @@ def test_the_experts_of_a_step(sms, tokens, weight_format):
     with sized_for(sms):
         (y,) = harness.run_guarded(op, inputs, tactic)
     assert_moe_matches(op, inputs, y, tactic.arithmetic)
+
+
+@needs_gpu
+@pytest.mark.parametrize("sms", [20, 12])
+@pytest.mark.parametrize(("inputs", "outputs"), [(17408, 5120), (14400, 328), (24576, 1096)])
+def test_rows_too_long_for_shared_memory_keep_their_bits(sms, inputs, outputs):
+    options = {"weight_format": "nvfp4", "epilogue": "residual", "device": "cuda"}
+    op, tensors = rows = linear_case((GEMV_ROWS, 1), inputs, outputs, **options)
+    with sized_for(sms):
+        (y,) = harness.run_guarded(op, tensors, harness.find_tactic(op, "portable"))
+        harness.check_company(rows, "portable")
+    harness.assert_close(y, definitions.run(*rows)[0], "bf16", named(*rows)["residual"])
 
 
 @needs_gpu
