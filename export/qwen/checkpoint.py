@@ -16,7 +16,7 @@ from export.checkpoints.stored_weights import StoredWeights, wrong_shape
 from export.checkpoints.tensor_files import FLOAT_TYPES, TensorFiles, find_files
 from export.checkpoints.text_files import read_json
 from export.checkpoints.weights import Computed, Weights
-from export.qwen.config import DENSE_3_5, EMBEDDING, HEAD, MOE_3_5, NEXT, Config
+from export.qwen.config import DENSE_3_5, EMBEDDING, HEAD, HEAD_LAYER, MOE_3_5, NEXT, Config
 from export.qwen.options import MTP, is_routed
 from export.qwen.shapes import drafter_shapes, tensor_shapes
 from export.qwen.stacked_experts import UnstackedFiles
@@ -99,7 +99,7 @@ def _folded(
     others = {prefix + name.removeprefix("model.") for name in modules} - set(layers.values())
     rotations.check_others(sorted(others), _ATTENTION_CLASSES[config.family], GATED_HEAD_WIDTH)
     if config.tied_head:
-        matrices[HEAD], layers[HEAD] = matrices[EMBEDDING], HEAD.removesuffix(".weight")
+        matrices[HEAD], layers[HEAD] = matrices[EMBEDDING], HEAD_LAYER
     folded = {}
     for name, matrix in matrices.items():
         # Since transformers 5 no router is `Linear`, and an expert only if a tool has made it so.

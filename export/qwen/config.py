@@ -19,6 +19,7 @@ from thor_trt.errors import Error
 
 NEXT, DENSE_3_5, MOE_3_5 = "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD_LAYER = HEAD.removesuffix(".weight")
 HEAD_RUNS = 16  # The head is quantised a run at a time, which bounds the memory.
 ROW_MULTIPLE = FusedLinear().limits()["N"].step  # Of a matrix, and of each of its runs.
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from export.checkpoints.weights import Computed, LazyTensor, Weights
-from export.qwen.config import EMBEDDING, HEAD, Config
+from export.qwen.config import EMBEDDING, HEAD, HEAD_LAYER, Config
 from export.qwen.options import DRAFT_HEAD, MTP, Options
 from export.qwen.precision import choose_layers
 from export.qwen.source import Source
@@ -18,7 +18,6 @@ from thor_trt.errors import Error
 
 FC = f"{MTP}fc.weight"
 FC_INPUTS = ("embedding", "hidden")  # In the order of its columns.
-_HEAD = HEAD.removesuffix(".weight")
 
 
 def check_options(config: Config, options: Options) -> None:
@@ -35,7 +34,9 @@ def check_options(config: Config, options: Options) -> None:
 
 def shares_head(options: Options, layers: Mapping[str, Layer]) -> bool:
     """Otherwise the drafter has an NVFP4 copy, since the head is most of what a draft reads."""
-    head = layers[_HEAD].weight_format if _HEAD in layers else options.format_of(_HEAD)
+    head = (
+        layers[HEAD_LAYER].weight_format if HEAD_LAYER in layers else options.format_of(HEAD_LAYER)
+    )
     return not options.draft_vocabulary and (head == "nvfp4" or options.precision == "bf16")
 
 
@@ -62,7 +63,7 @@ def choose_drafter_layers(
     keep = [rule for rule in options.keep if rule.lower().startswith(MTP[:-1])]
     weights = drafter_weights(source, own_head=False)
     own = choose_layers(weights, replace(options, keep=keep, drafter=False))
-    del own[_HEAD]
+    del own[HEAD_LAYER]
     if not shares_head(options, layers):
         stored = source.weights.storage(HEAD)
         own[DRAFT_HEAD] = Layer("nvfp4", not (stored.usable and stored.weight_format == "nvfp4"))

@@ -10,12 +10,11 @@ from export.checkpoints.decoded.matrix import DecodedMatrix
 from export.checkpoints.weights import Weights
 from export.qwen.adapter import AdaptedWeights
 from export.qwen.checkpoint import QwenCheckpoint
-from export.qwen.config import HEAD
+from export.qwen.config import HEAD, HEAD_LAYER
 from export.qwen.options import MTP, Options, is_expert, is_routed, may_be_quantised
 from export.rounding.precision import Layer, Naming, commonest_quantised
 from thor_trt.contracts import WeightFormat
 
-_HEAD = HEAD.removesuffix(".weight")
 _NAMING = Naming(
     joined=(
         r"[qkv]_proj$",
@@ -52,10 +51,12 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
     formats |= dict.fromkeys(adapted_layers(weights) & formats.keys(), "bf16")
     keep = [x for x in options.keep if not (options.drafter and x.lower().startswith(MTP[:-1]))]
     spared = {name for name in weight_only_layers(weights, options) if formats[name] == "nvfp4"}
-    formats |= {name: "fp8" for name in spared - {_HEAD} if not is_routed(name)}
+    formats |= {name: "fp8" for name in spared - {HEAD_LAYER} if not is_routed(name)}
     layers = _NAMING.settle(formats, keep, weights)
-    if _HEAD in spared and layers[_HEAD].weight_format == "nvfp4":  # It seldom has many rows.
-        layers[_HEAD] = replace(layers[_HEAD], rounds_inputs=False)
+    if (
+        HEAD_LAYER in spared and layers[HEAD_LAYER].weight_format == "nvfp4"
+    ):  # It seldom has many rows.
+        layers[HEAD_LAYER] = replace(layers[HEAD_LAYER], rounds_inputs=False)
     if any(map(is_routed, spared)):  # A node has all of a layer's experts.
         blocks = {name.partition(".experts.")[0] for name in spared}
         routed = [name for name in layers if name.partition(".experts.")[0] in blocks]

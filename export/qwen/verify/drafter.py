@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from export.checkpoints.weights import Weights
-from export.qwen.config import EMBEDDING, HEAD
+from export.qwen.config import EMBEDDING, HEAD_LAYER
 from export.qwen.drafter import FC, FC_INPUTS
 from export.qwen.options import DRAFT_HEAD, MTP
 from export.qwen.source import Source
@@ -76,7 +76,7 @@ def run_upstream_drafter(
     inputs, matrix = (torch.cat(parts, 1) for parts in zip(*halves, strict=True))
 
     def renamed(name: str) -> str:
-        return HEAD.removesuffix(".weight") if name == DRAFT_HEAD else name.replace(MTP, "model.")
+        return HEAD_LAYER if name == DRAFT_HEAD else name.replace(MTP, "model.")
 
     tensors = {**source.weights.tensors, **{renamed(k): x for k, x in stored.tensors.items()}}
     formats, projections = None, []
