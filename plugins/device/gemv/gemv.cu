@@ -53,6 +53,10 @@ struct Teams {
   uint64_t team_of = 0, place_of = 0;
 };
 
+// The most shared memory for rows staged in part. With all of it, they and the next kernels ran
+// slower: it comes out of L1, and an SM seems to keep that split while kernels overlap.
+constexpr int kLongRowsRoom = 193 * 1024;
+
 // What each block of a crew keeps in shared memory.
 struct Staged {
   int tokens, columns;
@@ -220,7 +224,7 @@ struct Plan {
     kernel = kernels[tiles > 1];
     if (for_long_rows && staged.tokens > fitting(tiles)) {
       kernel = for_long_rows;
-      staged.columns = StagedRows::columns_in((room - sums) / staged.tokens);
+      staged.columns = StagedRows::columns_in((kLongRowsRoom - sums) / staged.tokens);
     }
     threads = warps * kWarp;
     bytes = sums + staged.tokens * StagedRows::pitch(staged.columns);
