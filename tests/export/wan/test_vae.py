@@ -156,7 +156,9 @@ def test_nearly_every_step_is_the_end_of_a_convolution(release, passes):
 @pytest.mark.parametrize("side", ["decoder", "encoder"])
 def test_memory_does_not_grow_with_a_videos_length(side, backend):
     vae, *_ = opened("ti2v", backend)
-    latents, frame = random(1, 48, 12, 2, 3).numpy(), random(32, 48, 3).numpy()
+    # Enough frames to outweigh what varies between runs: Python's free lists fill, and a busy GPU
+    # still holds one call's pinned buffer when the next call takes another.
+    latents, frame = random(1, 48, 52, 4, 6).numpy(), random(64, 96, 3).numpy()
 
     def run(length):
         if side == "encoder":
@@ -164,8 +166,8 @@ def test_memory_does_not_grow_with_a_videos_length(side, backend):
         return sum(map(len, vae.decode(latents[:, :, :length])))
 
     run(4)
-    short, long = (peak_memory(lambda n=n: run(n)) for n in (4, 12))
-    frames_bytes = 4 * (12 - 4) * frame.size
+    short, long = (peak_memory(lambda n=n: run(n)) for n in (4, 52))
+    frames_bytes = 4 * (52 - 4) * frame.size
     assert 0 < long.gpu <= short.gpu if backend == "cuda" else long.gpu == 0
     assert long.host - short.host < frames_bytes / 3  # The latents do grow.
 
