@@ -19,7 +19,7 @@ def main() -> int:
     for name, size in {"downloads": 48, "bundles": 44}.items():
         add(f"--{name}", type=Path, metavar="DIR", help=f"needs {size} GiB (default: TMPDIR)")
     add("--json", type=Path, metavar="FILE", help="write the results there after each stage")
-    add("--time-limit", type=float, default=300, metavar="S", help="of a stage (default: 300)")
+    add("--time-limit", type=float, default=900, metavar="S", help="of a stage (default: 900)")
     args = parser.parse_args()
     for folder in args.downloads, args.bundles, args.json and args.json.parent:
         if folder and not folder.is_dir():
