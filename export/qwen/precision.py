@@ -53,9 +53,8 @@ def choose_layers(weights: Weights, options: Options) -> dict[str, Layer]:
     spared = {name for name in weight_only_layers(weights, options) if formats[name] == "nvfp4"}
     formats |= {name: "fp8" for name in spared - {HEAD_LAYER} if not is_routed(name)}
     layers = _NAMING.settle(formats, keep, weights)
-    if (
-        HEAD_LAYER in spared and layers[HEAD_LAYER].weight_format == "nvfp4"
-    ):  # It seldom has many rows.
+    # The head seldom has many rows, so it keeps NVFP4 and takes them in BF16.
+    if HEAD_LAYER in spared and layers[HEAD_LAYER].weight_format == "nvfp4":
         layers[HEAD_LAYER] = replace(layers[HEAD_LAYER], rounds_inputs=False)
     if any(map(is_routed, spared)):  # A node has all of a layer's experts.
         blocks = {name.partition(".experts.")[0] for name in spared}
