@@ -57,7 +57,7 @@ _VIDEOS: dict[str, dict[str, float]] = {
     "1280x720": {"text_encoder": 1, "transformer_720p": _STEPS, "decoder_720p": _LATENTS},
 }
 _MORE_PIXELS = 1280 * 720 / (832 * 480)
-_MP4_SECONDS = 3.8  # At 832x480, in the rehearsal of the README. The VAE decodes meanwhile.
+_MP4_SECONDS = 2.6  # At 832x480, in the rehearsal of the README. The VAE decodes meanwhile.
 _MODELS = {"80b": "Qwen3-Next-80B", "35b": "Qwen3.6-35B-A3B", "27b": "Qwen3.8-27B"}
 _TOKENS = {"decode": 1, "speculate": 2.9, "streams": 8, "prefill": 2048}
 _PUBLISHED = {
